@@ -1,0 +1,1 @@
+"""quantvet: is this file a faithful quantization of that one?"""

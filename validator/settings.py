@@ -1,0 +1,83 @@
+"""What to check and how, as plain values. Reading them from flags and files happens elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from validator.report import Severity
+
+
+@dataclass(frozen=True)
+class QuantConfig:
+    """What the quantizer was told to leave alone."""
+
+    exclude: tuple[str, ...] = ()
+    nodes_to_exclude: tuple[str, ...] = ()
+    op_types_to_quantize: tuple[str, ...] = ()
+    max_samples: int = 200
+    random_seed: int | None = None
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.exclude or self.nodes_to_exclude or self.op_types_to_quantize)
+
+
+@dataclass(frozen=True)
+class Override:
+    """Another severity for a rule's findings on the subjects that match; None turns them off."""
+
+    rule: str
+    severity: Severity | None
+    subjects: tuple[str, ...] = ("*",)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """Settings of the `outputs` step."""
+
+    enabled: bool = False
+    inputs: Path | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    min_sqnr: float | None = None
+    min_cosine: float | None = None
+    dims: Mapping[str, int] = field(default_factory=dict)
+    timeout_seconds: float = 600
+    memory_mib: int | None = None
+    custom_op_library: Path | None = None
+    """Native code: set from a flag or an Action input only, never from a file."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    quant_config: QuantConfig = QuantConfig()
+    source_model_dir: Path | None = None
+    quantized_model_dir: Path | None = None
+    ignore: tuple[str, ...] = ()
+    overrides: tuple[Override, ...] = ()
+    """The last one that matches a finding wins."""
+    strict: bool = False
+    min_verified_fraction: float | None = None
+    min_weight_sqnr: float | None = None
+    run: RunSettings = field(default_factory=RunSettings)
+    libggml: Path | None = None
+    """Native code: set from a flag or an Action input only, never from a file."""
+    imatrix: Path | None = None
+    workspace: Path = Path()
+    """Symlinks may lead anywhere inside this folder."""
+    extra_excluded_domains: tuple[str, ...] = ()
+    max_examples: int = 50
+    max_hash_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Pair:
+    quantized: Path
+    source: Path | None = None
+    settings: Settings = field(default_factory=Settings)
+    claimed: bool = True
+    """Somebody called this model quantized. If not, and it holds no quantization, only `integrity` runs."""
+    reason: str = ""
+    """Why this source was chosen, or why there is none."""

@@ -1,0 +1,1 @@
+"""Step 4: what is in the model, and did quantization run?"""

@@ -1,0 +1,1 @@
+"""Is this a whole, well-formed model with all its data?"""

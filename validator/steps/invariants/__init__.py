@@ -1,0 +1,1 @@
+"""Are scales, zero points, axes, biases and packing valid?"""

@@ -1,0 +1,1 @@
+"""Step 2: are the tensors that were to stay unquantized byte-identical?"""

@@ -1,0 +1,1 @@
+"""Step 3: are header and signature the same, apart from what quantization requires?"""

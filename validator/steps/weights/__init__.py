@@ -1,0 +1,1 @@
+"""Is each weight a faithful quantization of its source weight?"""

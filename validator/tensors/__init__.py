@@ -1,0 +1,1 @@
+"""Tensors whose bytes stay on disk: element types, payloads, and lazy views."""

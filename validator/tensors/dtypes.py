@@ -1,0 +1,97 @@
+"""Element types, under ONNX's names and numbers."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class DType(NamedTuple):
+    code: int
+    name: str
+    bits: int
+    kind: str
+    """`int`, `uint`, `float` or `other`."""
+    numpy: str
+    """What a value is read as. Types that numpy lacks are widened to int8, uint8 or float32."""
+    narrow: str = ""
+    """The name in ml_dtypes of a float type that numpy lacks."""
+    mantissa: int = 0
+    min_exponent: int = 0
+    """The smallest normal number is 2 to this power."""
+    largest: float = 0.0
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @property
+    def is_wide_float(self) -> bool:
+        """A type that models compute in, as opposed to a float8 or float4 code."""
+        return self.kind == "float" and self.bits >= 16
+
+    @property
+    def range(self) -> tuple[float, float]:
+        if self.kind == "int":
+            return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+        return (0, 2**self.bits - 1) if self.kind == "uint" else (-self.largest, self.largest)
+
+    @property
+    def roundoff(self) -> float:
+        """The largest relative error of rounding a normal number to this float type."""
+        return 2.0 ** -(self.mantissa + 1)
+
+    def nbytes(self, count: int) -> int:
+        return (count * self.bits + 7) // 8
+
+
+FLOAT = DType(1, "FLOAT", 32, "float", "<f4", "", 23, -126, 3.4028234663852886e38)
+UINT8 = DType(2, "UINT8", 8, "uint", "u1")
+INT8 = DType(3, "INT8", 8, "int", "i1")
+UINT16 = DType(4, "UINT16", 16, "uint", "<u2")
+INT16 = DType(5, "INT16", 16, "int", "<i2")
+INT32 = DType(6, "INT32", 32, "int", "<i4")
+INT64 = DType(7, "INT64", 64, "int", "<i8")
+STRING = DType(8, "STRING", 0, "other", "u1")
+BOOL = DType(9, "BOOL", 8, "other", "u1")
+FLOAT16 = DType(10, "FLOAT16", 16, "float", "<f2", "", 10, -14, 65504.0)
+DOUBLE = DType(11, "DOUBLE", 64, "float", "<f8", "", 52, -1022, 1.7976931348623157e308)
+UINT32 = DType(12, "UINT32", 32, "uint", "<u4")
+UINT64 = DType(13, "UINT64", 64, "uint", "<u8")
+COMPLEX64 = DType(14, "COMPLEX64", 64, "other", "<c8")
+COMPLEX128 = DType(15, "COMPLEX128", 128, "other", "<c16")
+BFLOAT16 = DType(16, "BFLOAT16", 16, "float", "<f4", "bfloat16", 7, -126, 3.3895313892515355e38)
+FLOAT8E4M3FN = DType(17, "FLOAT8E4M3FN", 8, "float", "<f4", "float8_e4m3fn", 3, -6, 448.0)
+FLOAT8E4M3FNUZ = DType(18, "FLOAT8E4M3FNUZ", 8, "float", "<f4", "float8_e4m3fnuz", 3, -7, 240.0)
+FLOAT8E5M2 = DType(19, "FLOAT8E5M2", 8, "float", "<f4", "float8_e5m2", 2, -14, 57344.0)
+FLOAT8E5M2FNUZ = DType(20, "FLOAT8E5M2FNUZ", 8, "float", "<f4", "float8_e5m2fnuz", 2, -15, 57344.0)
+UINT4 = DType(21, "UINT4", 4, "uint", "u1")
+INT4 = DType(22, "INT4", 4, "int", "i1")
+FLOAT4E2M1 = DType(23, "FLOAT4E2M1", 4, "float", "<f4", "float4_e2m1fn", 1, 0, 6.0)
+FLOAT8E8M0 = DType(24, "FLOAT8E8M0", 8, "float", "<f4", "float8_e8m0fnu", 0, -127, 2.0**127)
+UINT2 = DType(25, "UINT2", 2, "uint", "u1")
+INT2 = DType(26, "INT2", 2, "int", "i1")
+FLOAT6E2M3 = DType(27, "FLOAT6E2M3", 6, "float", "<f4", "float6_e2m3fn", 3, 0, 7.5)
+FLOAT6E3M2 = DType(28, "FLOAT6E3M2", 6, "float", "<f4", "float6_e3m2fn", 2, -2, 28.0)
+
+BY_CODE = {value.code: value for value in list(globals().values()) if isinstance(value, DType)}
+
+
+def by_code(code: int) -> DType:
+    """An unknown code gives a type of no width, whose tensors cannot be read."""
+    return BY_CODE.get(code) or DType(code, f"TYPE_{code}" if code else "UNDEFINED", 0, "other", "u1")
+
+
+@cache
+def value_table(dtype: DType) -> NDArray[Any]:
+    """The value of each bit pattern of a float type of at most eight bits."""
+    import ml_dtypes  # slow to import, and only these types need it
+
+    return np.arange(2**dtype.bits, dtype=np.uint8).view(getattr(ml_dtypes, dtype.narrow)).astype(np.float32)
