@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
+
+SCHEMA = 1
+# The one step of the entry that stands, in a merged report, for the shards that never arrived.
+MERGE_STEP = "reports"
+MAX_EVIDENCE = 20
 
 
 class Severity(StrEnum):
@@ -25,10 +31,22 @@ class Finding:
     hint: str
     also: tuple[str, ...] = ()
     """Further subjects of the same rule and severity, folded into this finding."""
+    waived: bool = False
+    """An error that the baseline has too, lowered to a warning by `--fail-on new`."""
 
     @property
     def count(self) -> int:
         return 1 + len(self.also)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "rule": self.rule,
+            "severity": self.severity.value,
+            "subject": self.subject,
+            "message": self.message,
+            "hint": self.hint,
+            **_present(also=list(self.also), waived=self.waived),
+        }
 
 
 @dataclass(frozen=True)
@@ -78,12 +96,52 @@ class StepResult:
     def status(self) -> str:
         return {True: "ok", False: "fail", None: "skipped"}[self.ok]
 
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "status": self.status,
+            "ok": self.ok,
+            "reason": self.reason,
+            **_present(incomplete=self.incomplete, skipped=self.skipped and self.ok is False),
+            "findings": [finding.to_dict() for finding in self.findings],
+            "facts": strict_json(self.facts),
+        }
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A model beside its entry in a baseline report. `model` is that entry's path, None if there is none."""
+
+    model: str | None
+    figures: tuple[Change, ...] = ()
+    layers: tuple[Change, ...] = ()
+    """The SQNR, in dB, of the worst name patterns."""
+    new: tuple[Finding, ...] = ()
+    mended: tuple[Finding, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "figures": [dict(vars(change)) for change in self.figures],
+            "layers": [dict(vars(change)) for change in self.layers],
+            "new": [finding.to_dict() for finding in self.new],
+            "mended": [finding.to_dict() for finding in self.mended],
+        }
+
 
 @dataclass(frozen=True)
 class ModelReport:
     quantized: str
     source: str | None
     steps: tuple[StepResult, ...]
+    baseline: Comparison | None = None
 
     @property
     def ok(self) -> bool:
@@ -96,10 +154,30 @@ class ModelReport:
     def step(self, name: str) -> StepResult | None:
         return next((step for step in self.steps if step.step == name), None)
 
+    @property
+    def incomplete(self) -> bool:
+        return any(step.incomplete for step in self.steps)
+
+    @property
+    def is_placeholder(self) -> bool:
+        """This is no model, but the shards that a merged report lacks."""
+        return self.step(MERGE_STEP) is not None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "quantized": self.quantized,
+            "source": self.source,
+            "ok": self.ok,
+            "steps": [step.to_dict() for step in self.steps],
+            **_present(baseline=self.baseline and self.baseline.to_dict()),
+        }
+
 
 @dataclass(frozen=True)
 class Report:
     models: tuple[ModelReport, ...]
+    shard: tuple[int, int] | None = None
+    """This is part I of N, counted from 1."""
 
     @property
     def ok(self) -> bool:
@@ -109,7 +187,100 @@ class Report:
     def status(self) -> str:
         if not self.ok:
             return "failed"
-        return "partial" if any(step.incomplete for model in self.models for step in model.steps) else "success"
+        return "partial" if any(model.incomplete for model in self.models) else "success"
 
     def count(self, severity: Severity) -> int:
         return sum(found.count for model in self.models for found in model.findings if found.severity is severity)
+
+    @property
+    def summary(self) -> str:
+        """The verdict in a line. It quotes nothing from a model."""
+        models = [model for model in self.models if not model.is_placeholder]
+        failed = sum(not model.ok for model in models)
+        if not models:
+            text = "no models were checked"
+        elif failed:
+            text = f"{failed} of {len(models)} models failed"
+        else:
+            text = f"{len(models)} of {len(models)} models passed"
+            if partial := sum(model.incomplete for model in models):
+                text += f", {partial} only partly checked"
+        if lost := sum(found.count for model in self.models if model.is_placeholder for found in model.findings):
+            text = f"{plural(lost, 'shard')} missing; of the rest, {text}"
+        return f"{text} (shard {self.shard[0]} of {self.shard[1]})" if self.shard else text
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON report. `saved.load_report` reads it back whole."""
+        return {
+            "schema": SCHEMA,
+            "ok": self.ok,
+            "status": self.status,
+            "summary": self.summary,
+            "evidence": _first(self._evidence()),
+            "next_actions": _first(self._next_actions()),
+            **_present(shard=self.shard and {"index": self.shard[0], "count": self.shard[1]}),
+            "models": [model.to_dict() for model in self.models],
+        }
+
+    def _of(self, severity: Severity) -> Iterator[tuple[ModelReport, list[Finding]]]:
+        return ((model, group) for model in self.models for group in by_rule(model.findings, severity))
+
+    def _undone(self) -> Iterator[tuple[ModelReport, StepResult]]:
+        return ((model, step) for model in self.models for step in model.steps if step.incomplete)
+
+    def _evidence(self) -> Iterator[str]:
+        for severity in (Severity.ERROR, Severity.WARNING):
+            for model, group in self._of(severity):
+                first, others = group[0], total(group) - 1
+                more = f" (and {others} more)" if others else ""
+                yield f"{model.quantized}: {severity} {first.rule} at {first.subject}{more}: {first.message}"
+        for model, step in self._undone():
+            yield f"{model.quantized}: {step.step} is incomplete: {step.reason}"
+        for model in self.models:
+            if model.ok:
+                yield f"{model.quantized}: passed {', '.join(step.step for step in model.steps if step.ok)}"
+
+    def _next_actions(self) -> Iterator[str]:
+        for severity in (Severity.ERROR, Severity.WARNING):
+            yield from (group[0].hint for _, group in self._of(severity))
+        for model, step in self._undone():
+            if model.ok:
+                yield f"Check again once this no longer holds: {step.reason}."
+
+
+def by_rule(findings: Iterable[Finding], severity: Severity) -> list[list[Finding]]:
+    """The findings of one severity, a list for each rule, in order of first appearance."""
+    groups: dict[tuple[str, bool], list[Finding]] = {}
+    for finding in findings:
+        if finding.severity is severity:
+            groups.setdefault((finding.rule, finding.waived), []).append(finding)
+    return list(groups.values())
+
+
+def total(findings: Iterable[Finding]) -> int:
+    return sum(finding.count for finding in findings)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def strict_json(value: Any) -> Any:
+    """The value in JSON's own types. JSON has no NaN or infinity, so those become null."""
+    if isinstance(value, Mapping):
+        return {str(key): strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return strict_json(value.tolist()) if hasattr(value, "tolist") else value  # numpy's scalars and arrays
+
+
+def _present(**optional: Any) -> dict[str, Any]:
+    return {key: value for key, value in optional.items() if value}
+
+
+def _first(lines: Iterable[str]) -> list[str]:
+    distinct = list(dict.fromkeys(lines))
+    rest = len(distinct) - MAX_EVIDENCE
+    return distinct[:MAX_EVIDENCE] + ([f"... and {rest} more"] if rest > 0 else [])
