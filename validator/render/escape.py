@@ -11,6 +11,8 @@ MAX_SENTENCE = 1000
 _OPENING, _CLOSING = "(\"'", ".,;:?!)\"'"
 _PIECES = re.compile(r"`([^`]+)`|(\S+)")
 _WORD = re.compile(r"[^\W_]+(?:['-][^\W\d_][^\W_]*)*|[-+]?\d[\d,./]*(?:e[-+]?\d+)?[%x]?|[=×·→]|")  # noqa: RUF001
+# At the start of a line, `1.` would open a list, and `::` a workflow command.
+_OPENER = re.compile(r"^(\d*)([.)](?= |$)|:(?=:))")
 # GitHub links these although they hold no punctuation: a commit's hash, and the start of an address.
 _LINKED = re.compile(r"(?i)(?:.*[-'])?(?:[0-9a-f]{7,}|www)(?:[-'].*)?")
 
@@ -36,7 +38,7 @@ def code(text: str, limit: int = MAX_NAME) -> str:
 
 
 def prose(text: str) -> str:
-    """A sentence for Markdown, not to be put at the start of a line.
+    """A sentence for Markdown.
 
     Backslashes would not do: GitHub finds mentions and links after it has removed them. So plain words and
     numbers pass, and every other word becomes a code span, which is also how names read best.
@@ -49,7 +51,7 @@ def prose(text: str) -> str:
         touching = match.start() == end and not (part.startswith("`") and parts and parts[-1].endswith("`"))
         parts.append(part if touching else f" {part}")
         end = match.end()
-    return "".join(parts).strip()
+    return _OPENER.sub(r"\1\\\2", "".join(parts).strip())
 
 
 def _word(word: str) -> str:

@@ -20,6 +20,7 @@ TITLES = {
     "reports": "Merged reports",
 }
 STATUS = {"ok": "ok", "fail": "FAIL", "skipped": "skipped"}
+UNCHANGED = "nothing changed"
 # A rule with more findings than this shows its first, and a count.
 UNFOLDED = 3
 BAR_CELLS = 20
@@ -188,7 +189,7 @@ def changes(model: ModelReport, comparison: Comparison) -> list[str]:
                 more = f" and {total(group) - 1:,} more" if total(group) > 1 else ""
                 phrases.append(f"{word} {severity}: {group[0].rule} at {group[0].subject}{more}")
     other = [f"compared with {comparison.model}"] if comparison.model != model.quantized else []
-    return other + ([phrase for phrase in phrases if phrase] or ["nothing changed"])
+    return other + ([phrase for phrase in phrases if phrase] or [UNCHANGED])
 
 
 def _moved(change: Change, label: str, show: Callable[[float], str]) -> str:

@@ -1,0 +1,93 @@
+"""SARIF 2.1.0, with the parts that GitHub's code scanning requires."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote
+
+from validator.render.escape import MAX_NAME, printable
+from validator.report import Finding, ModelReport, Report, Rule, Severity
+from validator.version import __version__
+
+SCHEMA_URI = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+# GitHub refuses a run with more results. Errors come first, so what is cut is the least serious.
+MAX_RESULTS = 25_000
+
+
+def sarif(report: Report, rules: Mapping[str, Rule]) -> dict[str, Any]:
+    found = [(model, finding) for model in report.models for finding in model.findings]
+    found = sorted(found, key=lambda entry: list(Severity).index(entry[1].severity))[:MAX_RESULTS]
+    used = {finding.rule: rules.get(finding.rule) or _foreign(finding) for _, finding in found}
+    indexes = {rule: index for index, rule in enumerate(sorted(used))}
+    seen: Counter[str] = Counter()
+    results = []
+    for model, finding in found:
+        # A model has no lines to hash. An alert stays the same one while its model, rule and subject do.
+        identity = hashlib.sha256(ascii((model.quantized, finding.rule, finding.subject)).encode()).hexdigest()[:16]
+        seen[identity] += 1
+        results.append(_result(model, finding, indexes[finding.rule], f"{identity}:{seen[identity]}"))
+    driver = {"name": "quantvet", "semanticVersion": __version__, "rules": [_rule(used[rule]) for rule in indexes]}
+    run = {
+        "tool": {"driver": driver},
+        "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": list(_undone(report))}],
+        "results": results,
+    }
+    return {"$schema": SCHEMA_URI, "version": "2.1.0", "runs": [run]}
+
+
+def _foreign(finding: Finding) -> Rule:
+    """A saved report may come from a version with other rules."""
+    why = "This version of quantvet does not know the rule."
+    return Rule(finding.rule, finding.severity, finding.rule.replace("_", " "), why, "See the message.")
+
+
+def _rule(rule: Rule) -> dict[str, Any]:
+    return {
+        "id": rule.id,
+        "name": rule.id.title().replace("_", ""),
+        "shortDescription": {"text": rule.summary},
+        "fullDescription": {"text": rule.why},
+        "help": {"text": f"{rule.why} {rule.fix}", "markdown": f"{rule.why}\n\n**Fix:** {rule.fix}"},
+        "defaultConfiguration": {"level": rule.severity.value},
+    }
+
+
+def _message(text: str) -> dict[str, str]:
+    """In SARIF's plain text, brackets make a link (3.11.6) and braces a placeholder (3.11.5)."""
+    return {"text": re.sub(r"[\\\[\]]", r"\\\g<0>", text).replace("{", "{{").replace("}", "}}")}
+
+
+def _uri(path: str) -> str:
+    quoted = quote(path, errors="backslashreplace")
+    if re.match(r"[A-Za-z]:/", path):
+        return f"file:///{path[:2]}{quoted[4:]}"
+    return f"file:///{quoted.lstrip('/')}" if path.startswith("/") else quoted
+
+
+def _result(model: ModelReport, finding: Finding, index: int, fingerprint: str) -> dict[str, Any]:
+    subject = printable(finding.subject, MAX_NAME)
+    more = f" and {len(finding.also):,} more" if finding.also else ""
+    place = {
+        "artifactLocation": {"uri": _uri(model.quantized)},
+        "region": {"startLine": 1, "startColumn": 1, "endLine": 1, "endColumn": 1},
+    }
+    return {
+        "ruleId": finding.rule,
+        "ruleIndex": index,
+        "level": finding.severity.value,
+        "message": _message(f"{subject}{more}: {printable(finding.message).rstrip('.')}. {printable(finding.hint)}"),
+        "locations": [{"physicalLocation": place, "logicalLocations": [{"name": subject}]}],
+        "partialFingerprints": {"primaryLocationLineHash": fingerprint},
+    }
+
+
+def _undone(report: Report) -> Iterator[dict[str, Any]]:
+    for model in report.models:
+        for step in model.steps:
+            if step.incomplete:
+                text = printable(f"{model.quantized}: {step.step} is incomplete: {step.reason}")
+                yield {"level": "warning", "message": _message(text)}
