@@ -1,0 +1,67 @@
+"""`quantvet report`."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import click
+
+from validator.cli.streams import emit
+from validator.errors import UsageError
+from validator.merge import load_merged
+from validator.render import FORMATS, render
+from validator.rules import all_rules
+
+
+@click.command()
+@click.argument("reports", nargs=-1, required=True, metavar="REPORT...")
+@click.option("--format", "format_", type=click.Choice(FORMATS), default="text", show_default=True)
+@click.option("--output", metavar="FILE", help="Write the report here instead of to standard output.")
+@click.option("--baseline", metavar="REPORT", help="Add what changed since this JSON report.")
+@click.option(
+    "--fail-on",
+    type=click.Choice(["any", "new"]),
+    default="any",
+    show_default=True,
+    help="With new, errors that the baseline has too become warnings.",
+)
+@click.option(
+    "--publish",
+    is_flag=True,
+    help="In a GitHub workflow, also write the job summary, annotations and the comment (with GITHUB_TOKEN).",
+)
+@click.option(
+    "--comment",
+    type=click.Choice(["always", "failure", "never"]),
+    default="always",
+    show_default=True,
+    help="When --publish starts a comment.",
+)
+@click.option("--comment-key", default="", metavar="KEY", help="Keeps the comments of several jobs apart.")
+def report(
+    reports: tuple[str, ...],
+    format_: str,
+    output: str | None,
+    baseline: str | None,
+    fail_on: str,
+    publish: bool,
+    comment: str,
+    comment_key: str,
+) -> int:
+    """Merge saved JSON reports, and render or publish them as one.
+
+    A REPORT is a file, a folder or a glob. Exits as `check` does; a missing shard fails.
+    """
+    if publish and not os.environ.get("GITHUB_REPOSITORY"):
+        raise UsageError("--publish works only in a GitHub workflow, and GITHUB_REPOSITORY is not set.")
+    merged = load_merged(reports, baseline, fail_on)
+    emit(render(merged, format_, rules=all_rules), output)
+    if publish:
+        from validator.github.inputs import read_token
+        from validator.github.runner import Runner
+        from validator.github.session import Session
+
+        # Standard output holds the report; the runner reads commands from standard error too.
+        Session(Runner(os.environ, read_token(os.environ), sys.stderr)).publish(merged, comment, comment_key)
+    return 0 if merged.ok else 1
