@@ -1,0 +1,152 @@
+# The same inputs and outputs as ../action.yml, which a test holds it to.
+name: quantvet without Docker
+description: Stop a broken quantized ONNX or GGUF model from being merged, on Linux, macOS or Windows runners.
+
+inputs:
+  quantized-model-path:
+    description: Quantized models, as files, folders or globs, one a line. By default those of the config file, else all that are found.
+  source-model-path:
+    description: The float model that they were made from. By default from the config file, else paired by name.
+  source-model-dir:
+    description: The folder with the source's side files. By default the source's own.
+  quantized-model-dir:
+    description: The folder with the quantized model's side files. By default the model's own.
+  ignore:
+    description: Globs of side files to leave out, one a line.
+  quant-config:
+    description: What the quantizer was told to leave alone, as JSON or the path of a JSON file.
+  config:
+    description: The config file. By default quantvet.toml, or [tool.quantvet] in pyproject.toml.
+  ignore-rules:
+    description: Ids of rules to turn off, one a line or separated by commas.
+  strict:
+    description: Whether warnings fail the check.
+    default: "false"
+  run:
+    description: Whether to run both models and compare their outputs.
+    default: "false"
+  sample-inputs:
+    description: Inputs to run the models on. By default they are generated.
+  rtol:
+    description: The relative tolerance for outputs.
+  atol:
+    description: The absolute tolerance for outputs.
+  min-sqnr:
+    description: The lowest signal to noise ratio that an output may have, in dB.
+  min-cosine:
+    description: The lowest cosine similarity that an output may have.
+  custom-op-library:
+    description: A library of custom operators for onnxruntime. It is native code, so never take it from a fork.
+  libggml:
+    description: The ggml library, to quantize GGUF tensors anew. It is native code, so never take it from a fork.
+  imatrix:
+    description: The importance matrix that the GGUF file was quantized with.
+  changed-only:
+    description: Whether to check only the pairs whose model, source, data, side files or config changed.
+    default: "false"
+  baseline:
+    description: A JSON report of the base branch to compare with.
+  fail-on:
+    description: "`any` error, or only those that are `new` since the baseline."
+    default: any
+  shard:
+    description: Check only part I of N of the pairs, written as I/N.
+  reports:
+    description: Saved JSON reports to merge and publish instead of checking models, as files, folders or globs, one a line.
+  comment:
+    description: When to start a pull request comment, one of `always`, `failure` and `never`.
+    default: always
+  comment-key:
+    description: Keeps the comments of several jobs apart.
+  github-token:
+    description: The token for the comment and for the list of changed files.
+    default: ${{ github.token }}
+  report-dir:
+    description: The folder that receives validation_report.md and validation_report.json.
+    default: .
+  sarif:
+    description: Whether to write validation_report.sarif there too.
+    default: "false"
+
+outputs:
+  ok:
+    description: "`true` if no step failed, else `false`."
+    value: ${{ steps.check.outputs.ok }}
+  status:
+    description: "`success`, `partial` (some work could not be done) or `failed`."
+    value: ${{ steps.check.outputs.status }}
+  error-count:
+    description: The number of errors.
+    value: ${{ steps.check.outputs.error-count }}
+  warning-count:
+    description: The number of warnings.
+    value: ${{ steps.check.outputs.warning-count }}
+  report-path:
+    description: The Markdown report.
+    value: ${{ steps.check.outputs.report-path }}
+  json-path:
+    description: The JSON report.
+    value: ${{ steps.check.outputs.json-path }}
+  sarif-path:
+    description: The SARIF report, if the input sarif is true.
+    value: ${{ steps.check.outputs.sarif-path }}
+
+runs:
+  using: composite
+  steps:
+    - id: python
+      uses: actions/setup-python@v6
+      with:
+        python-version: "3.11"
+        update-environment: false
+
+    - id: install
+      name: Install quantvet
+      shell: bash
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+      # -I keeps the checked-out files, which a pull request controls, off Python's path.
+      run: |
+        venv="$RUNNER_TEMP/quantvet"
+        "$PYTHON" -I -m venv "$venv"
+        python="$venv/bin/python"
+        if [ "$RUNNER_OS" = Windows ]; then python="$venv/Scripts/python.exe"; fi
+        cd "$GITHUB_ACTION_PATH/.."
+        "$python" -I -m pip install --quiet --disable-pip-version-check --constraint requirements.txt ".[run,gguf]"
+        echo "python=$python" >> "$GITHUB_OUTPUT"
+
+    - id: check
+      name: Check the models
+      shell: bash
+      env:
+        PYTHON: ${{ steps.install.outputs.python }}
+        INPUT_QUANTIZED_MODEL_PATH: ${{ inputs.quantized-model-path }}
+        INPUT_SOURCE_MODEL_PATH: ${{ inputs.source-model-path }}
+        INPUT_SOURCE_MODEL_DIR: ${{ inputs.source-model-dir }}
+        INPUT_QUANTIZED_MODEL_DIR: ${{ inputs.quantized-model-dir }}
+        INPUT_IGNORE: ${{ inputs.ignore }}
+        INPUT_QUANT_CONFIG: ${{ inputs.quant-config }}
+        INPUT_CONFIG: ${{ inputs.config }}
+        INPUT_IGNORE_RULES: ${{ inputs.ignore-rules }}
+        INPUT_STRICT: ${{ inputs.strict }}
+        INPUT_RUN: ${{ inputs.run }}
+        INPUT_SAMPLE_INPUTS: ${{ inputs.sample-inputs }}
+        INPUT_RTOL: ${{ inputs.rtol }}
+        INPUT_ATOL: ${{ inputs.atol }}
+        INPUT_MIN_SQNR: ${{ inputs.min-sqnr }}
+        INPUT_MIN_COSINE: ${{ inputs.min-cosine }}
+        INPUT_CUSTOM_OP_LIBRARY: ${{ inputs.custom-op-library }}
+        INPUT_LIBGGML: ${{ inputs.libggml }}
+        INPUT_IMATRIX: ${{ inputs.imatrix }}
+        INPUT_CHANGED_ONLY: ${{ inputs.changed-only }}
+        INPUT_BASELINE: ${{ inputs.baseline }}
+        INPUT_FAIL_ON: ${{ inputs.fail-on }}
+        INPUT_SHARD: ${{ inputs.shard }}
+        INPUT_REPORTS: ${{ inputs.reports }}
+        INPUT_COMMENT: ${{ inputs.comment }}
+        INPUT_COMMENT_KEY: ${{ inputs.comment-key }}
+        INPUT_GITHUB_TOKEN: ${{ inputs.github-token }}
+        INPUT_REPORT_DIR: ${{ inputs.report-dir }}
+        INPUT_SARIF: ${{ inputs.sarif }}
+      run: |
+        "$PYTHON" -I -X utf8 "$GITHUB_ACTION_PATH/../entrypoint.py"

@@ -1,0 +1,28 @@
+# Keeps the default branch's findings as code scanning alerts. A private repository needs GitHub Code Security.
+name: quantvet alerts
+
+on:
+  push:
+    branches: [main]
+
+permissions: {}
+
+jobs:
+  check:
+    runs-on: ubuntu-latest
+    permissions:
+      contents: read
+      security-events: write
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - id: quantvet
+        uses: OWNER/quantvet@v0.1.0
+        with:
+          sarif: true
+          comment: never
+      - if: ${{ !cancelled() && steps.quantvet.outputs.sarif-path }}
+        uses: github/codeql-action/upload-sarif@v4
+        with:
+          sarif_file: ${{ steps.quantvet.outputs.sarif-path }}
