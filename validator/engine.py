@@ -111,8 +111,11 @@ def _run_step(step: Step, job: Job[Model]) -> StepResult:
         # What the user asked for by name is left undone; the rest does not apply without a source.
         wanted = step.name == "outputs" or (step.name == "md5" and pair.settings.quant_config.has_rules)
         return (StepResult.blocked if wanted else StepResult.not_applicable)(step.name, reason)
+    import numpy as np
+
     try:
-        return step.run(job)
+        with np.errstate(all="ignore"):  # NaN and overflow are findings, not warnings on standard error
+            return step.run(job)
     except ReadError as error:  # a file changed or failed under us
         finding = reading.BY_DAMAGE[error.damage].at(error.file or pair.quantized.as_posix(), error.message)
         return StepResult(step.name, (finding,), reason="a file could not be read", incomplete=True)
