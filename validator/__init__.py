@@ -1,1 +1,44 @@
-"""quantvet: is this file a faithful quantization of that one?"""
+"""quantvet: is this file a faithful quantization of that one?
+
+Each name is imported when it is first used, so that the command starts quickly. Everything not listed here is private.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from validator.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from validator.compat import (
+        check_auxiliary_files_copied,
+        check_model_metadata_equal_except_quantization,
+        check_non_quantized_initializers_md5_unchanged,
+        get_fuzzy_node_op_summary,
+    )
+    from validator.report import Report
+    from validator.run import validate
+    from validator.verify import VerificationReport, verify_outputs
+
+__all__ = [
+    "Report",
+    "VerificationReport",
+    "check_auxiliary_files_copied",
+    "check_model_metadata_equal_except_quantization",
+    "check_non_quantized_initializers_md5_unchanged",
+    "get_fuzzy_node_op_summary",
+    "validate",
+    "verify_outputs",
+]
+_HOMES = {"Report": "report", "validate": "run", "VerificationReport": "verify", "verify_outputs": "verify"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"validator.{_HOMES.get(name, 'compat')}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

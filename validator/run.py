@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from validator.config.quant import load_quant_config
+from validator.changes import parse_shard, share, touched
+from validator.config.project import BOUNDS, Layer, Project, load_project, unknown_rule
+from validator.config.quant import load_quant_config, quant_config_file
+from validator.config.table import out_of_range
 from validator.engine import check_pairs
+from validator.errors import UsageError
+from validator.pairing.globs import is_glob
+from validator.pairing.names import is_shard
+from validator.pairing.plan import named_models, pair_up, project_models
+from validator.paths import absolute, typed_path
 from validator.report import Report
-from validator.settings import Override, Pair, RunSettings, Settings
+from validator.settings import Override, Pair
 from validator.steps.job import Progress, quiet
 
 
@@ -44,18 +53,127 @@ class Options:
     workspace: Path = Path()
 
 
+def validate(
+    quantized: str | os.PathLike[str],
+    source: str | os.PathLike[str] | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Check a model, a folder or a glob, as `quantvet check QUANTIZED --source SOURCE --config CONFIG` does.
+
+    A broken model gives a report whose `ok` is false. A wrong call raises ValueError.
+    """
+    source, config = (None if path is None else os.fspath(path) for path in (source, config))
+    return run_check(Options(paths=(os.fspath(quantized),), source=source, config=config))
+
+
 def run_check(options: Options, progress: Progress = quiet) -> Report:
     """Find the pairs and check them. Raises UsageError if the call is wrong."""
+    if options.fail_on not in ("any", "new"):
+        raise UsageError(f"--fail-on takes any or new, not {options.fail_on!r}.")
+    if options.fail_on == "new" and not options.baseline:
+        raise UsageError("--fail-on new needs --baseline, the report to compare with.")
+    if options.baseline:
+        from validator.baseline import against
+        from validator.saved import load_report
 
-    def path(text: str | None) -> Path | None:
-        return Path(text) if text else None
+        baseline = load_report(typed_path(options.baseline))
+        return against(run_check(replace(options, baseline=None, fail_on="any"), progress), baseline, options.fail_on)
+    report = check_pairs(find_pairs(options), progress)
+    return replace(report, shard=parse_shard(options.shard)) if options.shard else report
 
-    settings = Settings(
-        quant_config=load_quant_config(options.quant_config or "{}"),
-        overrides=tuple(Override(rule, None) for rule in options.ignore_rules),
-        strict=options.strict,
-        run=RunSettings(options.run, path(options.inputs), custom_op_library=path(options.custom_op_library)),
-        libggml=path(options.libggml),
-        imatrix=path(options.imatrix),
+
+def find_pairs(options: Options, project: Project | None = None) -> list[Pair]:
+    """The pairs that `run_check` would check. A `project` stands in for the config file."""
+    workspace = Path() if absolute(options.workspace) == absolute(Path()) else options.workspace
+    shard = parse_shard(options.shard) if options.shard else None
+    if "" in (*options.paths, options.source):
+        raise UsageError("A model's path is empty; is a variable unset?")
+    options = _with_contexts(options, workspace)
+    flags = _layer(options, workspace)
+    project = project or load_project(options.config, workspace)
+    changed = None if options.changed is None else [Path(name) for name in options.changed]
+    source = typed_path(options.source) if options.source else None
+    if source and not is_glob(source) and not os.path.lexists(source):
+        raise UsageError(f"The source {source.as_posix()} does not exist.")
+
+    if paths := options.paths or ((options.quantized_model_dir,) if options.quantized_model_dir else ()):
+        models = named_models([typed_path(path) for path in paths], project, workspace)
+    else:
+        models = project_models(project, workspace, changed)
+    if not models and changed is None:
+        raise UsageError(f"There is no .onnx or .gguf model to check in {', '.join(paths) or 'the workspace'}.")
+
+    planned = pair_up(models, source, project, flags, workspace)
+    pairs = [item.pair for item in planned] if changed is None else touched(planned, changed, workspace)
+    if shard:
+        pairs = share(pairs, *shard, workspace)
+    for pair in pairs:
+        _require_paths(pair)
+    return pairs
+
+
+def _with_contexts(options: Options, workspace: Path) -> Options:
+    if not options.contexts:
+        return options
+    from validator.config.context import KEYS, load_contexts
+
+    flags = (options.source, options.paths, options.source_model_dir, options.quantized_model_dir)
+    found = load_contexts(options.contexts, [key for key, flag in zip(KEYS, flags, strict=True) if not flag], workspace)
+    source, model, source_dir, model_dir = map(found.get, KEYS)
+    if not (options.paths or model or options.quantized_model_dir or model_dir):
+        raise UsageError(f"No model is named, and {' and '.join(options.contexts)} gives no quantized_model_path.")
+    return replace(
+        options,
+        paths=(model,) if model else options.paths,
+        source=options.source or source,
+        source_model_dir=options.source_model_dir or source_dir,
+        quantized_model_dir=options.quantized_model_dir or model_dir,
     )
-    return check_pairs([Pair(Path(p), path(options.source), settings) for p in options.paths], progress)
+
+
+def _layer(options: Options, workspace: Path) -> Layer:
+    def existing(field: str) -> Path | None:
+        text = getattr(options, field)
+        if text and not os.path.exists(typed_path(text)):
+            raise UsageError(f"--{field.replace('_', '-')} is {text}, which does not exist.")
+        return typed_path(text) if text else None
+
+    rules = [rule for text in options.ignore_rules for rule in text.replace(",", " ").split()]
+    for rule in rules:
+        if cause := unknown_rule(rule):
+            raise UsageError(f"`{rule}` in --ignore-rule {cause}")
+    bounds = {field: getattr(options, field) for field in BOUNDS}
+    for field, value in bounds.items():
+        if value is not None and (expected := out_of_range(value, *BOUNDS[field])):
+            raise UsageError(f"--{field.replace('_', '-')} must be {expected}, not {value:g}.")
+    quant_config = options.quant_config
+    files = [quant_config_file(quant_config) if quant_config else None, *map(typed_path, options.contexts)]
+    return Layer(
+        settings={
+            "quant_config": load_quant_config(quant_config, workspace) if quant_config else None,
+            "strict": options.strict or None,
+            **{field: existing(field) for field in ("source_model_dir", "quantized_model_dir", "libggml", "imatrix")},
+        },
+        run={
+            "enabled": options.run or None,
+            **{field: existing(field) for field in ("inputs", "custom_op_library")},
+            **bounds,
+        },
+        ignore=options.ignore,
+        overrides=tuple(Override(rule, None) for rule in rules),
+        files=tuple(file for file in files if file),
+    )
+
+
+def _require_paths(pair: Pair) -> None:
+    """The config may name files that are absent, as long as no pair that is checked needs them."""
+    settings, model = pair.settings, pair.quantized.as_posix()
+    inputs = settings.run.inputs if settings.run.enabled else None
+    for what, path in (("source", pair.source), ("imatrix", settings.imatrix), ("sample inputs", inputs)):
+        # The first shard of a source may be all that is missing, which the check reports.
+        if path and not os.path.lexists(path) and not is_shard(path):
+            raise UsageError(f"{path.as_posix()}, named as the {what} of {model}, does not exist.")
+    for folder in (settings.source_model_dir, settings.quantized_model_dir):
+        if folder and not os.path.isdir(folder):
+            raise UsageError(f"{folder.as_posix()}, named as a model folder of {model}, is not a folder.")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import sys
-import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import click
 
-from validator.cli.streams import say
+from validator.cli.streams import abandon, say
 from validator.errors import UsageError
 from validator.version import __version__
 
@@ -42,7 +42,7 @@ class _Commands(click.Group):
         members = vars(import_module(f"validator.cli.{COMMANDS[cmd_name]}")).values()
         return next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
 
-    def main(self, args: Sequence[str] | None = None, *rest: Any, **extra: Any) -> NoReturn:  # type: ignore[override]
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **extra: Any) -> NoReturn:
         """The one place where exceptions become exit codes. A command returns its code, or exits with it."""
         _prepare_process()
         try:
@@ -52,7 +52,7 @@ class _Commands(click.Group):
             click.echo(error.format_message(), err=True)
             code = WRONG_CALL
         except click.ClickException as error:
-            say(f"quantvet: {error.format_message()}")
+            say(f"quantvet: {' '.join(error.format_message().split())}")
             code = WRONG_CALL
         except UsageError as error:
             say(f"quantvet: {error}")
@@ -60,12 +60,22 @@ class _Commands(click.Group):
         except (click.Abort, KeyboardInterrupt):
             say("quantvet: Interrupted.")
             code = INTERRUPTED
-        except Exception:
-            for line in traceback.format_exc().splitlines():
-                say(line)
-            say(f"quantvet: This is a bug in quantvet {__version__}, not a verdict on the model; please report it.")
-            code = BUG
+        except Exception as error:
+            code = _unexpected(error)
         sys.exit(code or 0)
+
+
+def _unexpected(error: Exception) -> int:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        abandon(sys.stdout)
+        say(f"quantvet: A file cannot be written: {error.strerror}.")
+        return WRONG_CALL
+    import traceback
+
+    for line in "".join(traceback.format_exception(error)).splitlines():
+        say(line)
+    say(f"quantvet: This is a bug in quantvet {__version__}, not a verdict on the model; please report it.")
+    return BUG
 
 
 def _prepare_process() -> None:

@@ -2,31 +2,62 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import click
 
-from validator.cli.streams import emit
-from validator.render import render
-from validator.rules import all_rules
-from validator.run import Options, run_check
+from validator.cli.progress import progress_display
+from validator.cli.selection import options_from, selection_flags
+from validator.cli.streams import say, show
+from validator.errors import UsageError
+from validator.pairing.names import MODEL_SUFFIXES
+from validator.render import FORMATS
+from validator.run import run_check
 
 
 @click.command()
-@click.argument("paths", nargs=-1)
-@click.option("--source")
-@click.option("--quant-config")
-@click.option("--ignore-rule", "ignore_rules", multiple=True)
-@click.option("--strict", is_flag=True)
-@click.option("--run", is_flag=True)
-@click.option("--inputs")
-@click.option("--custom-op-library")
-@click.option("--libggml")
-@click.option("--imatrix")
-@click.option("--format", "format_", default="text")
-@click.option("--output")
+@selection_flags
+@click.option("--quant-config", metavar="JSON|FILE", help="What the quantizer was told to leave alone.")
+@click.option("--source-model-dir", metavar="DIR", help="Where the source's side files are. [default: its folder]")
+@click.option("--quantized-model-dir", metavar="DIR", help="Where their copies are. [default: the model's folder]")
+@click.option("--ignore", metavar="GLOB", multiple=True, help="Side files to leave out. Repeatable.")
+@click.option("--ignore-rule", "ignore_rules", metavar="ID", multiple=True, help="Turn a rule off. Repeatable.")
+@click.option("--strict", is_flag=True, help="Make warnings fail.")
+@click.option("--run", is_flag=True, help="Also run both models and compare their outputs.")
+@click.option("--inputs", metavar="PATH", help="Sample inputs for --run: an .npz, or a folder of samples.")
+@click.option("--rtol", type=float, help="With --run, demand outputs within this relative tolerance.")
+@click.option("--atol", type=float, help="With --run, demand outputs within this absolute tolerance.")
+@click.option("--min-sqnr", type=float, metavar="DB", help="With --run, demand this SQNR of every output.")
+@click.option("--min-cosine", type=float, help="With --run, demand this cosine similarity of every output.")
+@click.option("--custom-op-library", metavar="PATH", help="With --run, load this library of operators.")
+@click.option("--libggml", metavar="PATH", help="Use llama.cpp's library as the reference encoder for GGUF.")
+@click.option("--imatrix", metavar="FILE", help="The importance matrix that the GGUF model was quantized with.")
+@click.option("--baseline", metavar="REPORT", help="Add what changed since this JSON report.")
+@click.option(
+    "--fail-on",
+    type=click.Choice(["any", "new"]),
+    default="any",
+    show_default=True,
+    help="With new, errors that the baseline has too become warnings.",
+)
+@click.option("--format", "format_", type=click.Choice(FORMATS), default="text", show_default=True)
+@click.option("--output", metavar="FILE", help="Write the report here instead of to standard output.")
 def check(format_: str, output: str | None, **flags: Any) -> int:
-    """Check quantized models against their sources."""
-    report = run_check(Options(**flags))
-    emit(render(report, format_, rules=all_rules), output)
+    """Check quantized models against their sources.
+
+    A PATH is a quantized model, a folder or a glob. Without one, the models are those of quantvet.toml, or else all
+    below the working directory. Without --source, each is paired by its name; `quantvet list` shows how.
+    """
+    if output is not None and (not output or os.path.isdir(output) or output.lower().endswith(MODEL_SUFFIXES)):
+        raise UsageError(f"--output takes the report's file, which {output!r} cannot be.")
+    options = options_from(**flags)
+    with progress_display() as progress:
+        report = run_check(options, progress)
+    to_file = output not in (None, "-")
+    if format_ == "text" and not to_file and not report.models and options.changed is not None:
+        return 0
+    show(report, format_, output)
+    if to_file and not report.ok:
+        say(f"quantvet: {report.summary}; see {output}")
     return 0 if report.ok else 1

@@ -2,37 +2,71 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
 from validator.errors import UsageError
+from validator.render import render
+from validator.render.escape import inert_line, printable
+from validator.report import Report
+from validator.rules import all_rules
+
+MAX_LINE = 4000
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def inert(text: str) -> str:
+    """One line in which no terminal escape or workflow command can take effect."""
+    return inert_line(printable(text, MAX_LINE))
 
 
 def say(line: str) -> None:
-    """Print one line of diagnostics, in which no terminal escape or workflow command can take effect."""
-    text = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in line)
-    text = text.replace("##[", "##\\[")
-    if text.lstrip().startswith("::"):
-        text = text.replace("::", "\\::", 1)
-    with suppress(OSError):
-        print(text, file=sys.stderr, flush=True)
+    """Print one line of diagnostics."""
+    if sys.stderr is None:
+        return
+    try:
+        print(inert(line), file=sys.stderr, flush=True)
+    except OSError:
+        abandon(sys.stderr)
+
+
+def abandon(stream: TextIO) -> None:
+    """After a failed write, what is still buffered would fail once more as Python exits, and change the exit code."""
+    with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def emit(text: str, output: str | None = None) -> None:
-    """Write a command's result to standard output, or to the file `output`."""
+    """Write a command's result to standard output, or to the file `output`. Files and pipes get UTF-8."""
     text = text if text.endswith("\n") else text + "\n"
-    if output not in (None, "-"):
-        from validator.output import write_atomically
-
-        write_atomically(Path(output), text)
-        return
     try:
-        sys.stdout.write(text)
-        sys.stdout.flush()
+        if output not in (None, "-"):
+            from validator.output import write_atomically
+
+            write_atomically(Path(os.path.expanduser(output)), text)
+        elif sys.stdout is not None:
+            if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+                sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
+            sys.stdout.write(text)
+            sys.stdout.flush()
     except OSError as error:
-        # What is still buffered would fail once more, noisily, as Python exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        abandon(sys.stdout)
         if not isinstance(error, BrokenPipeError):  # a reader that has seen enough leaves the verdict alone
             raise UsageError(f"Standard output cannot be written: {error.strerror}.") from None
+
+
+def show(report: Report, format_: str, output: str | None) -> None:
+    """Emit a report. A terminal gets it in colour and at its own width."""
+    terminal, width = output in (None, "-") and is_terminal(sys.stdout), None
+    if terminal:
+        with suppress(OSError):
+            width = os.get_terminal_size(sys.stdout.fileno()).columns or None
+    colour = terminal and not os.environ.get("NO_COLOR")
+    emit(render(report, format_, rules=all_rules, colour=colour, width=width), output)

@@ -1,0 +1,1 @@
+"""From paths to pairs of a quantized model and its source."""
