@@ -6,6 +6,9 @@ WORKDIR /source
 COPY requirements.txt ./
 RUN python3 -m venv /opt/quantvet \
     && /opt/quantvet/bin/pip install --quiet --no-deps --only-binary :all: --requirement requirements.txt
+# The commit hook asks git for deleted files. Its one program is enough, without Perl and the helpers.
+RUN apt-get update --quiet=2 && apt-get download --quiet=2 git && dpkg-deb --extract git_*.deb /git \
+    && cp /git/usr/bin/git /opt/quantvet/bin/ && cp /git/usr/share/doc/git/copyright /opt/quantvet/git.copyright
 COPY . ./
 RUN /opt/quantvet/bin/pip install --quiet --no-deps . \
     && /opt/quantvet/bin/pip check \

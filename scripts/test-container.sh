@@ -88,5 +88,6 @@ expect int8 0 true
 grep -qx status=success "$work/int8/files/output" || die "some step could not do its work in the image"
 expect broken 1 false
 inside quantvet --version
+inside git --version
 inside python -c "import gguf, github, onnxruntime"
 echo "The image works, and takes $size."

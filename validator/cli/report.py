@@ -7,11 +7,10 @@ import sys
 
 import click
 
-from validator.cli.streams import emit
+from validator.cli.streams import show
 from validator.errors import UsageError
 from validator.merge import load_merged
-from validator.render import FORMATS, render
-from validator.rules import all_rules
+from validator.render import FORMATS
 
 
 @click.command()
@@ -56,7 +55,7 @@ def report(
     if publish and not os.environ.get("GITHUB_REPOSITORY"):
         raise UsageError("--publish works only in a GitHub workflow, and GITHUB_REPOSITORY is not set.")
     merged = load_merged(reports, baseline, fail_on)
-    emit(render(merged, format_, rules=all_rules), output)
+    show(merged, format_, output)
     if publish:
         from validator.github.inputs import read_token
         from validator.github.runner import Runner

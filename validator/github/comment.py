@@ -86,6 +86,7 @@ class Thread:
         authors = [text(mapping(comment, "user"), "login") for comment in marked]
         if not any(authors):
             return []
+        # An App that has no comment yet carries on with the workflow bot's, which is this Action's under this key.
         other_bot = any(author.endswith("[bot]") and author != WORKFLOW_BOT for author in authors)
         login = self._user or (self._app if other_bot else WORKFLOW_BOT)
         return [comment for comment, author in zip(marked, authors, strict=True) if author == login]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from validator.changes import git_changed_files
+from validator.git import git_changed_files
 from validator.errors import UsageError
 from validator.github import comment
 from validator.github.api import Api, ApiError

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import re
+from functools import lru_cache
 
 MAX_NAME = 200
 MAX_SENTENCE = 1000
@@ -37,6 +38,7 @@ def code(text: str, limit: int = MAX_NAME) -> str:
     return f"`{inner}`" if inner.strip() else '`""`'
 
 
+@lru_cache(maxsize=4096)  # a report that must shrink is rendered several times
 def prose(text: str) -> str:
     """A sentence for Markdown.
 

@@ -230,7 +230,7 @@ def _detail(step: StepResult, limit: int) -> Iterator[str]:
     for severity in Severity:
         for group in by_rule(step.findings, severity):
             for finding in group[:limit]:
-                also = f" Also at {_names(finding.also)}." if finding.also else ""
+                also = f" (also at {_names(finding.also)})" if finding.also else ""
                 items.append(_item(finding, 0, (), with_fix=False) + also)
             if rest := total(group[limit:]):
                 items.append(f"and {rest:,} more of {code(group[0].rule)}")
