@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,10 +18,19 @@ TOOL_FOLDERS = frozenset(
 )
 
 
+def on_disk(text: str) -> str:
+    """A path as the file system spells it: editors compose accents differently, and the locale may be ASCII."""
+    if text.isascii():
+        return text
+    forms = (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
+    spellings = [*forms, *(os.fsdecode(form.encode("utf-8", "replace")) for form in forms)]
+    return next(filter(os.path.lexists, spellings), text if sys.getfilesystemencoding() != "ascii" else spellings[3])
+
+
 def typed_path(text: str | os.PathLike[str]) -> Path:
     """Take a path literally if it exists; else read `~` as home and backslashes as separators."""
     text = os.fspath(text)
-    return Path(text if os.path.lexists(text) else os.path.expanduser(text.replace("\\", "/")))
+    return Path(text if os.path.lexists(text) else on_disk(os.path.expanduser(text.replace("\\", "/"))))
 
 
 def absolute(path: str | Path) -> Path:

@@ -36,7 +36,9 @@ def load_contexts(files: Sequence[str], wanted: Collection[str], workspace: Path
 def _locate(table: Table, key: str, file: Path, workspace: Path) -> Path:
     """Nothing says whether a relative path starts at the file or at the working directory, so try both."""
     given = typed_path(str(table.path(key)))
-    places = list({absolute(path): path for path in (Path(os.path.normpath(file.parent / given)), given)}.values())
+    places = list(
+        {absolute(path): path for path in (typed_path(os.path.normpath(file.parent / given)), given)}.values()
+    )
     present = [path for path in places if os.path.lexists(path)]
     if len(present) > 1:
         table.fail(key, f"could be {present[0].as_posix()} or {present[1].as_posix()}; pass the path as a flag")

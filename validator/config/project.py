@@ -14,7 +14,7 @@ from validator.config.table import Table, suggestion
 from validator.config.text import decode, parse_toml, read_bytes
 from validator.errors import ReadError, UsageError
 from validator.files import resolve
-from validator.paths import absolute, typed_path, within
+from validator.paths import absolute, on_disk, typed_path, within
 from validator.report import Severity
 from validator.rules import all_rules
 from validator.settings import Override, RunSettings, Settings
@@ -121,7 +121,7 @@ class _Reader:
         for text in table.paths(key):
             if os.name != "nt" and PureWindowsPath(text).drive:
                 table.fail(key, f"is the Windows path {text}; write it relative to this file")
-            path = Path(os.path.normpath(self.file.parent / text))
+            path = Path(on_disk(os.path.normpath(self.file.parent / text)))
             if within(self.file, self.workspace):
                 confine(table, key, path, self.workspace)
                 path = self.workspace / absolute(path).relative_to(absolute(self.workspace))
@@ -192,6 +192,7 @@ def _overrides(rules: Table) -> Iterator[Override]:
         for glob in value:
             if isinstance(value[glob], dict):
                 subjects.fail(glob, 'starts a name with dots, which needs quotes, as in "lm_head.weight"')
+            replace(subjects, values={glob: glob}).strings(glob)  # here the pattern is the key; the same limits hold
             yield Override(rule, _severity(subjects, glob), (glob, f"{glob}.*"))
 
 

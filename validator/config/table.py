@@ -13,6 +13,9 @@ from typing import Any, NoReturn
 from validator.errors import UsageError
 from validator.limits import MAX_NAME_LENGTH
 
+# fnmatch scans the rest of a glob anew for each bracket.
+MAX_BRACKETS = 32
+
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     from difflib import get_close_matches
@@ -84,6 +87,8 @@ class Table:
             self._wrong(key, "a string or a list of strings")
         if any(len(str(item)) > MAX_NAME_LENGTH for item in items):
             self.fail(key, f"holds a string longer than the limit of {MAX_NAME_LENGTH:,} characters")
+        if any(str(item).count("[") > MAX_BRACKETS for item in items):
+            self.fail(key, f"holds a pattern with more brackets than the limit of {MAX_BRACKETS}")
         return tuple(str(item) for item in items if item != "")
 
     def paths(self, key: str) -> tuple[str, ...]:

@@ -49,6 +49,18 @@ def read_text(path: Path, workspace: Path) -> str:
     return decode(read_bytes(path, workspace), path.as_posix())
 
 
+def _invalid(name: str, text: str, line: int, language: str, cause: object) -> UsageError:
+    """The parser's own words, unless the line shows one of the slips of copying and pasting."""
+    content = "".join(text.split("\n")[line - 1 : line])
+    if content.lstrip().startswith("```"):
+        cause = "remove the Markdown fence"
+    elif "\xa0" in content or "\xa0" in "".join(text.split("\n")[line - 2 : line - 1]):
+        cause = f"{cause}; there is a no-break space here or on the line before"
+    elif "\u201c" in content or "\u201d" in content:
+        cause = "it takes straight quotes, not curly ones"
+    return UsageError(f"{name}, line {line}: this is not valid {language} ({cause}).")
+
+
 def parse_json(text: str, name: str) -> Table:
     def unique(items: list[tuple[str, Any]]) -> dict[str, Any]:
         values = dict(items)
@@ -63,7 +75,7 @@ def parse_json(text: str, name: str) -> Table:
     try:
         values = json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
-        raise UsageError(f"{name}, line {error.lineno}: this is not valid JSON ({_json_cause(error)}).") from None
+        raise _invalid(name, text, error.lineno, "JSON", _json_cause(error)) from None
     except UsageError:
         raise
     except (RecursionError, ValueError):
@@ -81,8 +93,8 @@ def _json_cause(error: json.JSONDecodeError) -> str:
         return "it allows no comments"
     if "trailing comma" in error.msg or (before.endswith(",") and rest.startswith(("]", "}"))):
         return "it allows no comma after the last item"
-    if rest.startswith(("'", "\u201c", "\u201d", "\u2018")):
-        return 'it takes only straight double quotes, "'
+    if rest.startswith("'"):
+        return 'it takes only double quotes, "'
     return f"{error.msg.removesuffix(' at').lower()} at column {error.colno}"
 
 
@@ -101,7 +113,7 @@ def parse_toml(text: str, name: str) -> Table:
         line = int(found[1]) if found else text.rstrip().count("\n") + 1
         if any(word in cause for word in ("'\\'", "hex value", "Escaped")):
             cause = _BACKSLASHES
-        raise UsageError(f"{name}, line {line}: this is not valid TOML ({cause[:1].lower()}{cause[1:]}).") from None
+        raise _invalid(name, text, line, "TOML", cause[:1].lower() + cause[1:]) from None
     except (RecursionError, ValueError):
         raise UsageError(f"{name} is nested too deeply, or holds a number that is too long.") from None
 
@@ -143,10 +155,10 @@ def parse_yaml(text: str, name: str, wanted: frozenset[str]) -> Table:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = _BACKSLASHES if "double-quoted" in str(error.context) and "\\" in text else error.problem
-        raise UsageError(f"{name}, line {line}: this is not valid YAML ({cause}).") from None
+        raise _invalid(name, text, line, "YAML", cause) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise UsageError(f"{name}, line {line}: this is not valid YAML (it holds a control character).") from None
+        raise _invalid(name, text, line, "YAML", "it holds a control character") from None
     except (RecursionError, ValueError, OverflowError) as error:
         if isinstance(error, UsageError):
             raise
