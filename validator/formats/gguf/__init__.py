@@ -1,0 +1,1 @@
+"""GGUF files: headers, shards, tensor types and their codecs."""
