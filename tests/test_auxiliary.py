@@ -1,6 +1,7 @@
 """Step 1: side files."""
 
 import os
+import struct
 from pathlib import Path
 
 import onnx
@@ -107,6 +108,17 @@ def test_shared_and_nested_folders_are_skipped_unless_named():
     write("f/int8/config.json", "{}")
     named = step("f/model.onnx", "f/int8/model.onnx", source_model_dir=Path("f"))
     assert (named.status, named.findings, named.facts["source_auxiliary_file_count"]) == ("ok", (), 1)
+
+
+def test_a_gguf_model_needs_no_side_files_unless_the_folders_are_named():
+    write("f/tokenizer.json", "{}")
+    for folder in "fq":
+        write(f"{folder}/m.gguf", struct.pack("<4sIQQ8x", b"GGUF", 3, 0, 0))
+    for settings, ok in ((Settings(), True), (Settings(source_model_dir=Path("f")), False)):
+        (result,) = (
+            check_pairs([Pair(Path("q/m.gguf"), Path("f/m.gguf"), settings)], only=["auxiliary"]).models[0].steps
+        )
+        assert (said(result), result.ok) == ({("side_file_missing", "tokenizer.json")}, ok)
 
 
 def test_a_file_above_the_limit_is_not_passed_as_equal():

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from validator.changes import parse_shard, share, touched
-from validator.config.project import BOUNDS, Layer, Project, load_project, unknown_rule
+from validator.config.project import BOUNDS, Layer, Project, load_project, project_from, unknown_rule
 from validator.config.quant import load_quant_config, quant_config_file
 from validator.config.table import out_of_range
 from validator.engine import check_pairs
@@ -57,14 +59,17 @@ def validate(
     quantized: str | os.PathLike[str],
     source: str | os.PathLike[str] | None = None,
     *,
-    config: str | os.PathLike[str] | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
 ) -> Report:
     """Check a model, a folder or a glob, as `quantvet check QUANTIZED --source SOURCE --config CONFIG` does.
 
-    A broken model gives a report whose `ok` is false. A wrong call raises ValueError.
+    `config` may also be a mapping, with the keys of quantvet.toml or of a quant config. A broken model gives a report
+    whose `ok` is false. A wrong call raises ValueError.
     """
-    source, config = (None if path is None else os.fspath(path) for path in (source, config))
-    return run_check(Options(paths=(os.fspath(quantized),), source=source, config=config))
+    options = Options(paths=(os.fspath(quantized),), source=None if source is None else os.fspath(source))
+    if isinstance(config, Mapping):
+        return check_pairs(find_pairs(options, project_from(config)))
+    return run_check(replace(options, config=None if config is None else os.fspath(config)))
 
 
 def run_check(options: Options, progress: Progress = quiet) -> Report:
@@ -110,6 +115,10 @@ def find_pairs(options: Options, project: Project | None = None) -> list[Pair]:
         pairs = share(pairs, *shard, workspace)
     for pair in pairs:
         _require_paths(pair)
+    # A bound that is never tested would read as met.
+    bound = next((field for field in BOUNDS if getattr(options, field) is not None), None)
+    if bound and pairs and not any(pair.settings.run.enabled for pair in pairs):
+        raise UsageError(f"--{bound.replace('_', '-')} has no effect without --run.")
     return pairs
 
 

@@ -106,8 +106,8 @@ def self_test(libggml: str | None, quick: bool) -> int:
     if not can_run:
         tagged("self-test", "outputs was not tested: onnxruntime is not installed")
     if libggml is not None:
-        from validator.cli import ggml
+        from validator.cli.ggml import self_test as codecs_agree
 
-        ok &= ggml.self_test(typed_path(libggml), quick)
+        ok &= codecs_agree(typed_path(libggml), quick)
     emit(f"exported symbols self-test (__all__): {'ok' if ok else 'FAIL'}")
     return 0 if ok else 1

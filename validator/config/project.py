@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
 
+from validator.config.quant import KEYS as QUANT_KEYS
 from validator.config.quant import load_quant_config, parse_quant_config
 from validator.config.table import Table, suggestion
 from validator.config.text import decode, parse_toml, read_bytes
@@ -106,23 +108,32 @@ def load_project(given: str | None, workspace: Path) -> Project:
                 raise UsageError(f"{name} has no [tool.quantvet] table.")
             return Project()
         top = top.table("tool").table("quantvet")
-    reader = _Reader(file, workspace)
-    layer = reader.layer(top, TOP_KEYS)
-    return Project(file, layer, tuple(map(reader.entry, top.tables("models"))), reader.paths(top, "skip"))
+    return _Reader(file, workspace).project(top)
+
+
+def project_from(values: Mapping[str, Any]) -> Project:
+    """Settings that a program gives: the keys of quantvet.toml, or those of a quant config."""
+    if not set(values).isdisjoint(QUANT_KEYS):
+        return Project(layer=Layer({"quant_config": load_quant_config(values)}))
+    return _Reader(None, Path()).project(Table(json.loads(json.dumps(dict(values), default=str)), "config"))
 
 
 @dataclass(frozen=True)
 class _Reader:
-    file: Path
+    file: Path | None
     workspace: Path
+
+    def project(self, top: Table) -> Project:
+        layer = self.layer(top, TOP_KEYS)
+        return Project(self.file, layer, tuple(map(self.entry, top.tables("models"))), self.paths(top, "skip"))
 
     def paths(self, table: Table, key: str) -> tuple[Path, ...]:
         paths = []
         for text in table.paths(key):
             if os.name != "nt" and PureWindowsPath(text).drive:
                 table.fail(key, f"is the Windows path {text}; write it relative to this file")
-            path = Path(on_disk(os.path.normpath(self.file.parent / text)))
-            if within(self.file, self.workspace):
+            path = Path(on_disk(os.path.normpath(self.file.parent / text if self.file else text)))
+            if self.file and within(self.file, self.workspace):
                 confine(table, key, path, self.workspace)
                 path = self.workspace / absolute(path).relative_to(absolute(self.workspace))
             paths.append(path)
@@ -145,7 +156,7 @@ class _Reader:
                     part.fail(key, "names native code, which is loaded only from a flag or an Action input")
         table.allow(keys)
         run.allow(RUN_KEYS)
-        files, quant_config = [self.file], None
+        files, quant_config = [self.file] if self.file else [], None
         if isinstance(table.values.get("quant-config"), dict):
             quant_config = parse_quant_config(table.table("quant-config"))
         elif str(table.values.get("quant-config")).lstrip().startswith("{"):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import unicodedata
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
@@ -58,10 +59,13 @@ def _positions(parts: tuple[str, ...], names: tuple[str, ...]) -> set[int]:
     return positions
 
 
-def covers(pattern: Path, path: Path) -> bool:
-    root, parts = _split(pattern)
-    start, whole = absolute(first_shard(root)).parts, absolute(path).parts
-    return whole[: len(start)] == start and len(parts) in _positions(parts, whole[len(start) :])
+def covering(patterns: Iterable[Path]) -> Callable[[Path], bool]:
+    """Tell whether any of the patterns stands for an absolute path."""
+    splits = [(absolute(first_shard(root)).parts, parts) for root, parts in map(_split, patterns)]
+    return lambda path: any(
+        path.parts[: len(start)] == start and len(parts) in _positions(parts, path.parts[len(start) :])
+        for start, parts in splits
+    )
 
 
 def find_models(pattern: Path, workspace: Path) -> list[Path]:

@@ -28,6 +28,9 @@ _DETAIL = re.compile(
 )
 
 
+Base = tuple[str, ...]
+
+
 class Kind(Enum):
     PLAIN = auto()
     FULL = auto()
@@ -37,7 +40,7 @@ class Kind(Enum):
 
 class Name(NamedTuple):
     kind: Kind
-    bases: tuple[tuple[str, ...], ...]
+    bases: tuple[Base, ...]
     """The words without those for precision; then, for a quantized name, also without those for the method."""
     mentions_half: bool
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from validator.config.project import Layer, Project
 from validator.errors import UsageError
-from validator.pairing.globs import covers, find_models, is_glob
+from validator.pairing.globs import covering, find_models, is_glob
 from validator.pairing.names import Kind, first_shard, is_gguf, is_model, model_name
 from validator.pairing.sources import Finder, Match
 from validator.paths import absolute
@@ -45,21 +45,25 @@ def project_models(project: Project, workspace: Path, changed: Sequence[Path] | 
         for pattern in entry.patterns:
             found = find_models(pattern, workspace)
             # A stale entry must not block the commits that have nothing to do with it.
-            if not found and (changed is None or any(is_model(path) and covers(pattern, path) for path in changed)):
+            if not found and (
+                changed is None or any(map(covering([pattern]), map(absolute, filter(is_model, changed))))
+            ):
                 entry.table.fail("quantized", f"is {pattern.as_posix()}, which matches no model")
             models += found
     return _not_skipped(models, project)
 
 
 def _not_skipped(models: list[Path], project: Project, asked: Path | None = None) -> list[Path]:
-    skip = [pattern for pattern in project.skip if asked is None or not covers(pattern, asked)]
-    return [model for model in models if not any(covers(pattern, model) for pattern in skip)]
+    skipped = covering(glob for glob in project.skip if asked is None or not covering([glob])(absolute(asked)))
+    return [model for model in models if not skipped(absolute(model))]
 
 
 def pair_up(models: list[Path], source: Path | None, project: Project, flags: Layer, workspace: Path) -> list[Planned]:
     """`source` and `flags` win over the config, and the config over naming conventions."""
-    models = list({absolute(model): model for model in reversed(models)}.values())[::-1]
-    entries = {m: [e for e in project.entries if any(covers(p, m) for p in e.patterns)] for m in models}
+    distinct = {absolute(model): model for model in models}
+    models = list(distinct.values())
+    tests = [(entry, covering(entry.patterns)) for entry in project.entries]
+    entries = {m: [entry for entry, covers in tests if covers(whole)] for whole, m in distinct.items()}
     given = {m: source or next((e.source for e in reversed(entries[m]) if e.source), None) for m in models}
     sharing = Counter(given.values())
     finder = Finder(workspace)
@@ -71,7 +75,7 @@ def pair_up(models: list[Path], source: Path | None, project: Project, flags: La
         else:
             match = _against(model, origin, sharing[origin] == 1, finder)
             if match.source and not match.reason:
-                match = match._replace(reason="named as its source" if source else f"named in {project.file}")
+                match = match._replace(reason="named as its source" if source else "named in the config")
         layers = [project.layer, *(entry.layer for entry in entries[model]), flags]
         settings = Settings(workspace=workspace)
         for layer in layers:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ from validator.errors import ReadError
 from validator.files import resolve
 from validator.formats import open_model
 from validator.pairing.globs import find_models
-from validator.pairing.names import Kind, first_shard, is_gguf, is_model, model_name, read_name
+from validator.pairing.names import Base, Kind, first_shard, is_gguf, is_model, model_name, read_name
 from validator.paths import absolute, within
 
 # As in int8/onnx/decoder/model.onnx. Names further up say more about the machine than about the model.
@@ -34,14 +36,35 @@ class Candidate(NamedTuple):
         return self.folder_kind if own is Kind.PLAIN else own
 
 
+class Shelf:
+    """Models by format and base name, so that a folder of many pairs takes linear time."""
+
+    def __init__(self, models: Iterable[Path]) -> None:
+        self.floats: dict[tuple[bool, Base], list[Path]] = {}
+        self.quantized: set[tuple[bool, Base]] = set()
+        for model in models:
+            name = model_name(model)
+            if name.kind is Kind.QUANTIZED:
+                self.quantized.update((is_gguf(model), base) for base in name.bases)
+            else:
+                self.floats.setdefault((is_gguf(model), name.bases[0]), []).append(model)
+
+    def namesakes(self, model: Path) -> list[Path]:
+        """The models that are named like this one, but not as quantized."""
+        bases = dict.fromkeys(model_name(model).bases)
+        paths = (path for base in bases for path in self.floats.get((is_gguf(model), base), ()))
+        return [path for path in paths if absolute(path) != absolute(model)]
+
+
 class Finder:
     """Remembers what it has listed, since the models of one run share their folders."""
 
     def __init__(self, workspace: Path) -> None:
         self._workspace = workspace
-        self._listings: dict[Path, list[Path]] = {}
-        self._trees: dict[Path, list[Path]] = {}
-        self._quantized: dict[Path, bool] = {}
+        self._listing = cache(lambda folder: _listing(folder, workspace))
+        self._beside = cache(lambda folder: Shelf(sorted({*map(first_shard, filter(is_model, self._listing(folder)))})))
+        self._below = cache(lambda folder: Shelf(find_models(folder, workspace)))
+        self._holds_quantization = cache(lambda path: _holds_quantization(path, workspace))
 
     def by_convention(self, model: Path) -> Match:
         kind = model_name(model).kind
@@ -49,7 +72,7 @@ class Finder:
             return Match(None, False, "its name is that of a float model")
         derived = (Kind.QUANTIZED,) if is_gguf(model) else (Kind.QUANTIZED, Kind.HALF)
         if kind in derived:
-            beside = map(Candidate, self._models(model.parent))
+            beside = map(Candidate, self._beside(model.parent).namesakes(model))
             if match := self._choose(model, Candidate(model), beside, "the float model of that name beside it"):
                 return match
         claimed = kind is Kind.QUANTIZED
@@ -70,31 +93,31 @@ class Finder:
         name = model_name(model)
         if name.kind is not Kind.PLAIN:
             return name.kind is Kind.FULL
-        others = (model_name(other) for other in self._models(model.parent) if is_gguf(other) == is_gguf(model))
-        return any(other.kind is Kind.QUANTIZED and name.bases[0] in other.bases for other in others)
+        return (is_gguf(model), name.bases[0]) in self._beside(model.parent).quantized
 
     def in_folder(self, model: Path, folder: Path, alone: bool) -> Match:
         """The source among those that the user pointed at. `alone` says that no other model looks for one there."""
-        if folder not in self._trees:
-            self._trees[folder] = find_models(folder, self._workspace)
-        models = [p for p in self._trees[folder] if is_gguf(p) == is_gguf(model) and absolute(p) != absolute(model)]
-        floats = [path for path in models if model_name(path).kind is not Kind.QUANTIZED]
+        shelf = self._below(folder)
+        namesakes = shelf.namesakes(model)
         # Of encoder/model.onnx and decoder/model.onnx, take the one whose folders are named as the model's are.
         for depth in range(FOLDER_LEVELS, -1, -1):
-            near = [p for p in floats if p.parts[-1 - depth : -1] == model.parts[-1 - depth : -1]]
+            near = [p for p in namesakes if p.parts[-1 - depth : -1] == model.parts[-1 - depth : -1]]
             if match := self._choose(model, Candidate(model), map(Candidate, near), "the source of that name", True):
                 return match._replace(claimed=True)
-        if alone and len(floats) == 1:
-            return Match(floats[0], True, f"the only float model in {folder.as_posix()}")
+        if alone:
+            floats = [path for (gguf, _), paths in shelf.floats.items() if gguf == is_gguf(model) for path in paths]
+            floats = [path for path in floats if absolute(path) != absolute(model)]
+            if len(floats) == 1:
+                return Match(floats[0], True, f"the only float model in {folder.as_posix()}")
         return Match(None, model_name(model).kind is Kind.QUANTIZED, f"{folder.as_posix()} has no model of that name")
 
     def _choose(
         self, model: Path, own: Candidate, candidates: Iterable[Candidate], reason: str, half: bool = False
     ) -> Match | None:
         name = model_name(model)
-        floats = [c for c in candidates if c.kind is not Kind.QUANTIZED and is_gguf(c.path) == is_gguf(model)]
+        floats = list(candidates)
         for base in name.bases:
-            named = [c for c in floats if c.path != model and model_name(c.path).bases[0] == base]
+            named = [c for c in floats if model_name(c.path).bases[0] == base]
             if not is_gguf(model):
                 # ONNX quantizers start from float32, and a float16 file is one more of their products.
                 full = [c for c in named if c.kind is not Kind.HALF]
@@ -123,31 +146,24 @@ class Finder:
             if sibling != folder and name.kind is not Kind.QUANTIZED and name.bases[0] in bases:
                 places.append((sibling, name.kind))
         for place, kind in places:
-            yield from (Candidate(path, kind) for path in self._models(place / model.parent.relative_to(folder)))
+            shelf = self._beside(place / model.parent.relative_to(folder))
+            yield from (Candidate(path, kind) for path in shelf.namesakes(model))
 
-    def _listing(self, folder: Path) -> list[Path]:
-        if folder not in self._listings:
-            try:
-                resolve(folder, folder, self._workspace)
-                self._listings[folder] = [folder / name for name in sorted(os.listdir(folder))]
-            except (OSError, ReadError):
-                self._listings[folder] = []
-        return self._listings[folder]
 
-    def _models(self, folder: Path) -> list[Path]:
-        return list(dict.fromkeys(first_shard(path) for path in self._listing(folder) if is_model(path)))
+def _listing(folder: Path, workspace: Path) -> list[Path]:
+    try:
+        resolve(folder, folder, workspace)
+        return [folder / name for name in sorted(os.listdir(folder))]
+    except (OSError, ReadError):
+        return []
 
-    def _holds_quantization(self, path: Path) -> bool:
-        if path not in self._quantized:
-            try:
-                model = open_model(path, self._workspace)
-            except ReadError:
-                return False  # it stays a candidate, and the check says what is wrong with it
-            try:
-                self._quantized[path] = model.is_quantized
-            finally:
-                model.close()
-        return self._quantized[path]
+
+def _holds_quantization(path: Path, workspace: Path) -> bool:
+    try:
+        with closing(open_model(path, workspace)) as model:
+            return model.is_quantized
+    except ReadError:
+        return False  # it stays a candidate, and the check says what is wrong with it
 
 
 def _ambiguous(paths: Sequence[Path]) -> str:

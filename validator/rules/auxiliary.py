@@ -7,7 +7,8 @@ SIDE_FILE_MISSING = Rule(
     Severity.ERROR,
     "A file of the source's folder is not in the quantized model's folder.",
     "Quantizers write only the model. Without its tokenizer, labels or preprocessing config, the folder cannot be "
-    "used in place of the source's.",
+    "used in place of the source's. A GGUF file holds these itself, so there it is a warning unless the folders "
+    "were named.",
     "Copy the file from the source's folder, or leave it out of the comparison with `--ignore`.",
 )
 SIDE_FILE_CHANGED = Rule(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path, PurePath
 
@@ -13,12 +14,12 @@ from validator.errors import ReadError
 from validator.files import DataFile, resolve
 from validator.formats import Model, open_model
 from validator.paths import absolute, walk, within
-from validator.report import Finding, StepResult
+from validator.report import Finding, Severity, StepResult
 from validator.rules import auxiliary as rules
 from validator.rules.reading import BY_DAMAGE
 from validator.settings import Settings
 from validator.steps.auxiliary.contents import explain, same_bytes
-from validator.steps.auxiliary.listing import LITTER, WEIGHTS, folders_of, side_file_filter
+from validator.steps.auxiliary.listing import LITTER, WEIGHTS, folders_of, is_familiar, is_weights, side_file_filter
 from validator.steps.job import Job
 
 STEP = "auxiliary"
@@ -41,7 +42,16 @@ def run(job: Job[Model]) -> StepResult:
     folders = folders_of(job.pair)
     if isinstance(folders, str):
         return StepResult.not_applicable(STEP, folders)
-    return compare_folders(*folders, job.settings, [model for model in (job.source, job.quantized) if model])
+    settings = job.settings
+    result = compare_folders(*folders, settings, [model for model in (job.source, job.quantized) if model])
+    if job.quantized.format != "gguf" or settings.source_model_dir or settings.quantized_model_dir:
+        return result
+    # llama.cpp's converter writes into the checkpoint's folder, and puts the tokenizer and config inside the model.
+    missing = rules.SIDE_FILE_MISSING.id
+    lowered = (
+        replace(found, severity=Severity.WARNING) if found.rule == missing else found for found in result.findings
+    )
+    return replace(result, findings=tuple(lowered))
 
 
 def compare_folders(
@@ -111,25 +121,38 @@ def _list(root: Path, other: Path, counts: Callable[[PurePath], bool], workspace
     paths = list(islice(walk(root, workspace, enter), MAX_FILES + 1))
     if len(paths) > MAX_FILES:
         return None
-    files = frozenset(name.as_posix() for path in paths if counts(name := path.relative_to(root)))
-    return _Folder(root, files, tuple(path for path in paths if path.suffix.lower() == ".onnx"))
+    names = (path.relative_to(root) for path in paths if not is_weights(path.name))
+    models = tuple(path for path in paths if path.name.lower().endswith(".onnx"))
+    return _Folder(root, frozenset(name.as_posix() for name in names if counts(name)), models)
 
 
 def _weight_files(folders: list[_Folder], opened: Sequence[Model], workspace: Path) -> set[str]:
-    """External data can have any name, so ask every model in the folders, unless there is no file to ask about."""
+    """External data can have any name. If the open models do not account for an odd file, ask the others."""
     paths = [path for model in opened for path in (model.path, *model.data_paths)]
 
     def names() -> set[str]:
         inside = ((path, folder.root) for folder in folders for path in paths if within(path, folder.root))
         return {absolute(path).relative_to(absolute(root)).as_posix() for path, root in inside}
 
-    known, found = {absolute(path) for path in paths}, names()
-    if all(folder.files <= found for folder in folders):
+    found = names()
+    if all(is_familiar(name) for folder in folders for name in folder.files - found):
         return found
-    for path in (path for folder in folders for path in folder.models if absolute(path) not in known):
-        with suppress(ReadError), closing(open_model(path, workspace)) as model:
-            paths += model.data_paths
+    known, workspace = {model.path for model in opened}, absolute(workspace)
+    for path in (path for folder in folders for path in folder.models if path not in known):
+        with suppress(OSError):
+            status = path.stat()
+            paths += _data_paths(path, workspace, (status.st_ino, status.st_size, status.st_mtime_ns))
     return names()
+
+
+@lru_cache(maxsize=4096)
+def _data_paths(path: Path, workspace: Path, version: tuple[int, ...]) -> tuple[Path, ...]:
+    """Cached for each `version` of the file, or every pair of a folder would read all the others again."""
+    try:
+        with closing(open_model(path, workspace)) as model:
+            return tuple(model.data_paths)
+    except ReadError:
+        return ()
 
 
 def _compare(name: str, source: _Folder, copy: _Folder, settings: Settings) -> tuple[Finding | None, str | None]:

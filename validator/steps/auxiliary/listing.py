@@ -21,20 +21,26 @@ LITTER = (
     *(".git", ".gitattributes", ".gitignore", ".gitkeep", "*.dvc", ".DS_Store", "._*", "Thumbs.db", "desktop.ini"),
     *("quantvet.toml", "validation_report.md", "validation_report.json"),
 )
+_FAMILIAR = (".json", ".txt", ".md", ".yaml", ".yml", ".csv", ".py", ".jinja", ".png", ".jpg", "license", "notice")
+_fits_weights, _fits_litter = glob_matcher(WEIGHTS), glob_matcher(LITTER)
 
 
 def is_weights(name: str) -> bool:
-    return glob_matcher(WEIGHTS)(name.lower())
+    return _fits_weights(name.lower())
+
+
+def is_familiar(path: str) -> bool:
+    """Nobody gives external data such a name."""
+    return path.lower().endswith(_FAMILIAR)
 
 
 def side_file_filter(ignore: Iterable[str]) -> Callable[[PurePath], bool]:
     """Tell whether a relative path counts. A glob may fit the path, or the name, of a file or of a folder above it."""
-    weights, litter = glob_matcher(WEIGHTS), glob_matcher(LITTER)
     globs = [re.sub(r"^(\./)+", "", glob.replace("\\", "/")).rstrip("/") for glob in ignore]
     ignored = glob_matcher([*globs, *(glob.removeprefix("**/") for glob in globs)])
 
     def counts(path: PurePath) -> bool:
-        if weights(path.name.lower()) or litter(path.name) or not TOOL_FOLDERS.isdisjoint(path.parts):
+        if is_weights(path.name) or _fits_litter(path.name) or not TOOL_FOLDERS.isdisjoint(path.parts):
             return False
         return not any(ignored(part.as_posix()) or ignored(part.name) for part in (path, *path.parents[:-1]))
 
