@@ -1,8 +1,8 @@
 """Check sound quantizations of trained models, and print a Markdown table of what quantvet says about them.
 
-    python -m venv .bench/venv
-    .bench/venv/bin/pip install -r benchmarks/requirements-trained.txt
-    .bench/venv/bin/python benchmarks/trained.py [--run] [FAMILY | FAMILY/VARIANT]...
+    python -m venv .bench/venv && . .bench/venv/bin/activate
+    pip install -r benchmarks/requirements-trained.txt
+    python benchmarks/trained.py [--run] [FAMILY | FAMILY/VARIANT]...
 
 The first run downloads three models from Hugging Face and builds about 2 GB of files; later runs reuse them.
 Exits 1 if a check raises an error, verifies under 99% of the weights, or was given a model that is not sound.
