@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from validator.formats.onnx.schemes.site import Family, LayoutError, Site, Undec
 from validator.limits import MAX_RANK
 from validator.tensors import dtypes
 from validator.tensors.encoded import Encoded, Grid
-from validator.tensors.lazy import Array, Box, InMemory, Mapped, Shape, Window, extent
+from validator.tensors.lazy import Array, Box, InMemory, Mapped, Shape, Window, extent, whole
 from validator.tensors.tensor import Tensor
 
 DECODE_ERRORS = (ReadError, LayoutError, Undecodable)
@@ -101,10 +102,13 @@ class Constants:
             if first is None or (first.tensor is None and first not in self._known) or node.output is None:
                 continue
             data = self.get(first)
-            result = self._through(node, data) if data and data.links < MAX_CHAIN else None
-            if result is not None and node.output.tensor is None:
-                self._known[node.output] = result
-                self.absorbed.add(node)
+            if data is None or data.links >= MAX_CHAIN:
+                continue
+            results = self._split(node, data) if node.op == "Split" else [self._through(node, data)]
+            for value, result in zip(node.outputs, results, strict=False):
+                if value is not None and result is not None:
+                    self._known[value] = result
+                    self.absorbed.add(node)
 
     def get(self, value: Value | None) -> Constant | None:
         if value is None:
@@ -177,6 +181,8 @@ class Constants:
             axes = list(range(len(data.shape)))
             perm = node.integers("perm") or axes[::-1]
             return data.transposed(perm) if sorted(perm) == axes else None
+        if node.op == "Slice":
+            return self._slice(node, data)
         shape = self._new_shape(node, data.shape) if node.op in _SHAPERS else None
         fits = shape is not None and min(shape, default=0) >= 0 and prod(shape) == data.size > 0
         return data.reshaped(shape) if fits and shape is not None else None
@@ -207,6 +213,33 @@ class Constants:
             return Encoded(Mapped(quantize, floats.values(), laid.scale, *([laid.zero] if laid.zero else [])), grid)
 
         return Constant(data.stored, data.shape, opened, data.perm, site, data.unrounded or data, data.links + 1)
+
+    def _slice(self, node: Node, data: Constant) -> Constant | None:
+        starts, ends = (self.integers(node.input(slot)) for slot in (1, 2))
+        if not data.is_weight or starts is None or ends is None:
+            return None
+        axes = self.integers(node.input(3)) if node.input(3) else list(range(len(starts)))
+        steps = self.integers(node.input(4)) if node.input(4) else [1]
+        rank, box = len(data.shape), list(whole(data.shape))
+        if axes is None or steps is None or set(steps) != {1} or any(not -rank <= axis < rank for axis in axes):
+            return None
+        for axis, start, end in zip(axes, starts, ends, strict=False):
+            box[axis] = slice(start, end).indices(max(0, data.shape[axis]))[:2]
+        return data.window(tuple(box)) if all(stop > start for start, stop in box) else None
+
+    def _split(self, node: Node, data: Constant) -> list[Constant | None]:
+        axis, count, box = node.integer("axis", 0), len(node.outputs), list(whole(data.shape))
+        if node.domain or not data.is_weight or not -len(box) <= axis < len(box):
+            return []
+        even = [data.shape[axis] // count] * count
+        sizes = self.integers(node.input(1)) if node.input(1) else node.integers("split") or even
+        if not sizes or min(sizes) <= 0 or sum(sizes) != data.shape[axis]:
+            return []
+        parts: list[Constant | None] = []
+        for stop, size in zip(accumulate(sizes), sizes, strict=True):
+            box[axis] = (stop - size, stop)
+            parts.append(data.window(tuple(box)))
+        return parts
 
     def _new_shape(self, node: Node, shape: Shape) -> Shape | None:
         rank = len(shape)

@@ -48,17 +48,18 @@ def _integer(node: Node) -> list[Site]:
         else:
             scales.append(maker.input(1) if maker and maker.op in linear.QUANTIZERS else None)
     rest = [factor for factor in factors if _uncast(factor) not in map(_uncast, scales)]
-    if len(rest) == 2:  # the activation was reshaped after it was quantized: the weight's scale is the stored one
-        rest = [factor for factor in rest if (value := _uncast(factor)) and value.tensor]
+    # Quantizers write the two factors in the order of the operands; a computed one belongs to the activation.
+    if len(rest) == 2 and (first := _uncast(rest[0])) and first.tensor and (second := _uncast(rest[1])):
+        stored = node.input(0)
+        rest = rest if second.tensor or (stored and stored.tensor) else rest[::-1]
+    if len(rest) == scales.count(None):
+        scales = [scale or rest.pop(0) for scale in scales]
     axes = (None, 0) if node.op == "ConvInteger" else (-2, -1)
-    sites = []
-    for slot in (0, 1):
-        if data := node.input(slot):
-            zero = node.input(slot + 2)
-            computed = zero is not None and zero.producer is not None and zero.producer.op == "DynamicQuantizeLinear"
-            scale = scales[slot] or (rest[0] if len(rest) == 1 and not computed else None)
-            sites.append(Site(node, data, scale, zero, linear.decode, axes[slot], slot=slot))
-    return sites
+    return [
+        Site(node, data, scales[slot], node.input(slot + 2), linear.decode, axes[slot], slot=slot)
+        for slot in (0, 1)
+        if (data := node.input(slot))
+    ]
 
 
 def _decode_recurrent(site: Site, data: Encoded, scale: Encoded | None, zero: Encoded | None) -> Encoded:

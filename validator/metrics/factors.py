@@ -1,0 +1,102 @@
+"""Fits found = expected * (a factor for each input channel) * (a factor for each output channel)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from validator.metrics.rounding import Comparison
+from validator.tensors.lazy import CHUNK, Array, Box, InMemory, Lazy, Mapped, Shape, boxes, slices
+
+# Alternating least squares gains a digit or two a round on a dense weight.
+ROUNDS = 40
+SETTLED = 1e-7
+KEPT_IN_MEMORY = 8 * CHUNK
+
+
+class Factor(NamedTuple):
+    """`bound` is the most that rounding alone can have moved each value: infinite where the data say nothing."""
+
+    value: Array
+    bound: Array
+
+
+class Fit(NamedTuple):
+    inputs: Factor
+    outputs: Factor
+
+    def lazy(self, shape: Shape) -> Lazy:
+        return Mapped(np.multiply, InMemory(self.inputs.value, shape), InMemory(self.outputs.value, shape))
+
+
+class _Part(NamedTuple):
+    """Terms of the normal equations, summed over the axes that neither factor runs along."""
+
+    box: Box
+    cross: Array
+    power: Array
+    reach: Array
+
+
+def _parts(comparison: Comparison, kept: Shape) -> Iterator[_Part]:
+    found, grid = comparison.found, comparison.found.grid
+    summed = tuple(axis for axis, size in enumerate(kept) if size == 1)
+    for box in boxes(found.shape):
+        expected, decoded = comparison.expected.full(box).astype(np.float64), found.decode(box).astype(np.float64)
+        if found.scale is None:
+            # The step of a float follows its size. Weighting by that would let the smallest values decide.
+            weight, half = np.ones(expected.shape), np.abs(decoded) * grid.dtype.roundoff
+        else:
+            codes, scale = found.codes.full(box).astype(np.float64), np.abs(found.scale.read(box).astype(np.float64))
+            half = scale * grid.gap(codes) / 2
+            # A saturated code only says that the value was at least this large.
+            low, high = comparison.ends
+            weight = (
+                np.where((codes <= low) | (codes >= high), 1e-6, 1.0) if grid.dtype.bits > 4 else np.ones(codes.shape)
+            )
+            weight = weight / (scale * scale)
+        half = half + np.abs(decoded) * (comparison.relative + comparison.computing) + comparison.floor
+        terms = (weight * decoded * expected, weight * expected * expected, weight * np.abs(expected) * half)
+        yield _Part(box, *(np.nan_to_num(t, nan=0, posinf=0, neginf=0).sum(summed, keepdims=True) for t in terms))
+
+
+def _within(shape: Shape, box: Box) -> tuple[slice, ...]:
+    return slices(tuple((0, 1) if size == 1 else span for size, span in zip(shape, box, strict=True)))
+
+
+def _solve(parts: Iterator[_Part], shape: Shape, other: Array) -> Factor:
+    """The best factor of the given shape, the other being fixed."""
+    cross, power, reach = np.zeros(shape), np.zeros(shape), np.zeros(shape)
+    axes = tuple(axis for axis, size in enumerate(shape) if size == 1)
+    for part in parts:
+        fixed, where = other[_within(other.shape, part.box)], _within(shape, part.box)
+        cross[where] += (part.cross * fixed).sum(axes, keepdims=True)
+        power[where] += (part.power * fixed * fixed).sum(axes, keepdims=True)
+        reach[where] += (part.reach * np.abs(fixed)).sum(axes, keepdims=True)
+    known = power > 0
+    return Factor(np.where(known, cross / power, 1), np.where(known, reach / power, np.inf))
+
+
+def fit(comparison: Comparison, inputs: Shape, outputs: Shape) -> Fit:
+    """The two factors are only fixed up to a constant that one gains and the other loses."""
+    kept = tuple(map(max, inputs, outputs))
+    small = prod(kept) <= KEPT_IN_MEMORY and prod(comparison.found.shape) <= 16 * KEPT_IN_MEMORY
+    cached = list(_parts(comparison, kept)) if small else None
+
+    def parts() -> Iterator[_Part]:
+        return _parts(comparison, kept) if cached is None else iter(cached)
+
+    inner = Factor(np.ones(inputs), np.zeros(inputs))
+    outer = _solve(parts(), outputs, inner.value)
+    # With one input channel in a group, as in a depthwise Conv, the output factor says it all.
+    if any(size > 1 and other == 1 for size, other in zip(inputs, outputs, strict=True)):
+        for _ in range(ROUNDS):
+            before = outer.value
+            inner = _solve(parts(), inputs, outer.value)
+            outer = _solve(parts(), outputs, inner.value)
+            if (np.abs(outer.value - before) <= np.maximum(SETTLED * np.abs(before), outer.bound / 100)).all():
+                break
+    return Fit(inner, outer)

@@ -1,0 +1,121 @@
+"""One operand, measured against its source."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from validator.formats.onnx.constants import DECODE_ERRORS, Constant
+from validator.formats.onnx.layers import SCALE_SHIFT
+from validator.formats.onnx.operands import Frame, Operand, Role, ShapeMismatch
+from validator.metrics.rounding import Comparison, energy, sqnr
+from validator.steps.weights.judge import State, Verdict, judge
+from validator.tensors.lazy import Lazy, boxes
+
+
+@dataclass(slots=True, eq=False)
+class Assessment:
+    operand: Operand
+    verdict: Verdict | None = None
+    """None if nothing could be compared; `reason` then says why."""
+    reason: str = ""
+    identical: bool = False
+    how: str = ""
+    """What explains the difference between the two, if something does."""
+    proven: bool = False
+    """A wrong verdict stands even if the matching is uncertain."""
+    doubt: str = ""
+    """Why a wrong verdict may yet have an innocent cause."""
+    rescaled: Comparison | None = None
+    """What a wrong verdict was measured against, if that was not the source as it is."""
+
+    @property
+    def state(self) -> State | None:
+        return self.verdict.state if self.verdict else None
+
+    @property
+    def sound(self) -> bool:
+        return self.verdict is not None and self.verdict.sound
+
+    def give_up(self, reason: str) -> None:
+        self.verdict, self.reason = None, reason
+
+    def compare(self) -> tuple[Frame, Comparison]:
+        """Opened anew for each use, since a frame holds on to buffers."""
+        frame = self.operand.frame(unrounded=True)
+        return frame, Comparison(frame.found, frame.expected, self.operand.source.tensor.dtype, frame.magnitude)
+
+
+_SAME = Verdict(State.EXACT)
+
+
+def assess(operand: Operand) -> Assessment:
+    result = _assess(operand)
+    match = operand.match
+    if result.sound or result.verdict is None or match is None or operand.role is not Role.WEIGHT or not match.folded:
+        return result
+    # A Mul can vanish into the next operator instead. A BatchNormalization has nowhere else to go.
+    if all(step.kind != SCALE_SHIFT for step in match.folded) and (plain := _assess(operand.unfolded())).sound:
+        return plain
+    return result
+
+
+def _assess(operand: Operand) -> Assessment:
+    result, source, found = Assessment(operand, how=operand.how), operand.source, operand.found
+    if found is None:
+        result.reason = "no counterpart was found"
+        return result
+    try:
+        if not operand.how and _stored_alike(source, found) and source.tensor.same_bytes(found.tensor):
+            result.verdict, result.identical = _SAME, True
+        else:
+            frame, comparison = result.compare()
+            if not operand.how and frame.found.is_float and frame.found.grid.dtype is source.tensor.dtype:
+                _unconverted(result, frame, comparison)
+            else:
+                result.verdict = judge(comparison, frame.inputs)
+    except ShapeMismatch as error:
+        result.reason, result.proven = str(error), found.size == source.size
+    except DECODE_ERRORS as error:
+        result.reason = f"it cannot be decoded: {error}"
+    return result
+
+
+def _stored_alike(source: Constant, found: Constant) -> bool:
+    floats = found.unrounded or found
+    plain = floats.site is None and source.site is None and source.size == source.tensor.size
+    return plain and floats.shape == source.shape and floats.perm == source.perm is not None
+
+
+def _unconverted(result: Assessment, frame: Frame, comparison: Comparison) -> None:
+    """A float tensor that kept its type has no excuse to differ in any bit."""
+    pairs = zip(frame.found.codes.chunks(), frame.expected.chunks(), strict=True)
+    if all(np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in pairs):
+        assert result.operand.found is not None
+        moved = result.operand.found.tensor.shape != result.operand.source.tensor.shape
+        result.verdict, result.identical = _SAME, True
+        result.how = (
+            ""
+            if not moved
+            else "merged"
+            if result.operand.found.tensor.size > result.operand.source.size
+            else "reshaped"
+        )
+        return
+    result.verdict = judge(Comparison(frame.found, frame.expected, comparison.source_type, exact=True), frame.inputs)
+
+
+def rounding_cost(result: Assessment) -> float | None:
+    """The SQNR of floats that the graph quantizes as it runs. Raises one of DECODE_ERRORS."""
+    found = result.operand.found
+    assert found is not None and found.unrounded is not None
+    return _sqnr(found.open().values(), found.unrounded.open().values())
+
+
+def _sqnr(found: Lazy, expected: Lazy) -> float | None:
+    signal = noise = 0.0
+    for box in boxes(expected.shape):
+        values = expected.full(box).astype(np.float64)
+        signal, noise = signal + energy(values), noise + energy(found.full(box) - values)
+    return sqnr(signal, noise)

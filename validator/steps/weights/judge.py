@@ -1,0 +1,145 @@
+"""Is this tensor a faithful rounding of the values that it should hold?"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from math import prod
+
+import numpy as np
+
+from validator.metrics.deviation import Deviation, measure
+from validator.metrics.rounding import Comparison, sqnr
+from validator.tensors.lazy import CHUNK, Shape, boxes
+
+# "A few" of a tensor's values or blocks. Tuning moves values all over a tensor; damage strikes one place.
+FEW = 0.1
+# Unrelated values correlate at 0 and rounded ones near 1. Even GPTQ at 2 bits stays well on the upper side.
+RELATED = 0.5
+# Tuning spreads its error evenly, so no block has four times the tensor's RMS error and loses its signal too.
+OUTLIER = 4.0
+# An event that chance would bring about once in this many tries is not chance.
+ODDS = 100
+
+
+class State(Enum):
+    EXACT = auto()
+    TUNED = auto()
+    DOUBTFUL = auto()
+    WRONG = auto()
+
+
+@dataclass(slots=True)
+class Verdict:
+    state: State
+    sqnr_db: float | None = None
+    max_steps: float | None = None
+    deviation: Deviation | None = None
+    local: bool = False
+    """Most of the tensor is exact, which proves both that it is the right tensor and that the rest is damage."""
+    cause: str = ""
+
+    @property
+    def sound(self) -> bool:
+        return self.state in (State.EXACT, State.TUNED)
+
+
+def judge(comparison: Comparison, inputs: Shape = (), fitted: bool = False) -> Verdict:
+    """`fitted` says that the expected values hold estimated factors, so that no code need be exactly the nearest."""
+    if rounded := comparison.rounded():
+        verdict = Verdict(State.EXACT, sqnr(rounded.signal, rounded.noise), rounded.max_steps)
+        # Calibration clips a distribution's tails, never its bulk.
+        if 2 * rounded.clipped > prod(comparison.found.shape) > 2:
+            verdict.state, verdict.cause = State.WRONG, "the scale is far too small: most values lie beyond the range"
+        return verdict
+    found = measure(comparison, inputs)
+    local = _is_local(found, fitted, comparison.found.is_float)
+    state, cause = (State.WRONG, "") if local else _diffuse(found, comparison, fitted)
+    return Verdict(state, sqnr(found.signal, found.noise), found.max_steps, found, local, cause)
+
+
+def _is_local(found: Deviation, fitted: bool, floats: bool) -> bool:
+    if fitted:
+        # The fit is good to a fraction of a step, so among codes that are nearly all the nearest, 2 steps stand out.
+        return found.off <= FEW * found.count and found.max_steps > 2
+    exact, near = found.blocks - found.off_blocks, found.off_blocks - found.far_blocks
+    if found.far:
+        # Tuning that moves some codes far moves many more by one, all over the tensor.
+        few = found.off_blocks <= FEW * found.blocks or found.off <= max(1, found.count * (FEW if floats else FEW**2))
+        return (
+            near <= found.far_blocks
+            and 2 * found.off < found.count + exact
+            and (few or (exact > 0 and 2 * found.lost_blocks > found.far_blocks))
+        )
+    # Tuned rounding flips the codes nearest to a tie first. These many lie nearer to one than the worst flip does:
+    nearer = found.count * 2 * (found.max_steps - 0.5)
+    return found.off_blocks <= max(1, found.blocks // ODDS) and found.off * ODDS < nearer
+
+
+def _diffuse(found: Deviation, comparison: Comparison, fitted: bool) -> tuple[State, str]:
+    if comparison.found.is_float:
+        # Converters round to nearest or cut off; either gives one of the two neighbours.
+        return (State.WRONG if found.far else State.TUNED), ""
+    excess = found.error - found.rounding
+    # At least a decibel was lost, and other scales or zero points would win nearly all of it back.
+    if not fitted and excess > found.rounding / 4:
+        if found.without_scale - found.rounding < excess / 4:
+            return State.WRONG, "the codes are right, but belong to other scales"
+        # A zero point that is rounded after the codes were chosen is off by half a step at most.
+        if found.without_offset - found.rounding < excess / 4 and excess > found.count / 4:
+            return State.WRONG, "the codes are right, but belong to other zero points"
+    if not found.far:
+        return State.TUNED, ""
+    if found.correlation < RELATED:
+        return State.WRONG, ""
+    compensated = _starts_exact(found)
+    if found.lost > max(1, (OUTLIER * found.rms) ** 2) and not (compensated and _has_dead_inputs(found)):
+        return State.WRONG, ""
+    if compensated:
+        return State.TUNED, ""
+    # Choosing between the two neighbours, however it is done, cannot cost more than a step on average.
+    if fitted or _scales_fit(comparison) or found.without_offset - found.rounding < excess / 4:
+        return (State.TUNED if found.rms <= 1 else State.DOUBTFUL), ""
+    if found.rms <= 1:
+        return State.DOUBTFUL, ""
+    return State.WRONG, "it was quantized from other values, as from another checkpoint: its scales fit those"
+
+
+def _starts_exact(found: Deviation) -> bool:
+    """GPTQ rounds one input channel plainly, and passes its error on to the others."""
+    if found.off_by_input is None or found.live_by_input is None:
+        return False
+    exact = int(np.count_nonzero((found.off_by_input == 0) & (found.live_by_input > 0)))
+    channels = found.off_by_input.size
+    by_chance = channels * (1 - found.off / found.count) ** (found.count / channels)
+    return 0 < exact <= channels / 2 and by_chance * ODDS < 1
+
+
+def _has_dead_inputs(found: Deviation) -> bool:
+    """GPTQ zeroes the weights of input channels that calibration never saw active."""
+    return found.live_by_input is not None and bool((found.live_by_input == 0).any())
+
+
+def _scales_fit(comparison: Comparison) -> bool:
+    """Whether the scales were taken from this source: its extremes then span a whole number of steps."""
+    found = comparison.found
+    if found.scale is None or not found.group or not found.grid.uniform:
+        return True
+    counts = tuple(-(-size // share) for size, share in zip(found.shape, found.group, strict=True))
+    first = next(boxes(counts, max(1, CHUNK // prod(found.group))))
+    region = tuple(
+        (0, min(b * share, size)) for (_, b), share, size in zip(first, found.group, found.shape, strict=True)
+    )
+    shape = tuple(b for _, b in first)
+    low, high, powers = np.zeros(shape), np.zeros(shape), True
+    for box in boxes(tuple(b for _, b in region)):
+        scale = found.scale.read(box).astype(np.float64)
+        position = comparison.expected.full(box) / scale
+        powers = powers and bool((np.frexp(np.abs(scale))[0] == 0.5).all())
+        groups = np.ix_(*(np.arange(a, b) // share for (a, b), share in zip(box, found.group, strict=True)))
+        np.minimum.at(low, groups, position)
+        np.maximum.at(high, groups, position)
+    # Powers of two say nothing about where they came from.
+    spans = np.stack([high - low, 2 * np.maximum(high, -low)])
+    whole = np.abs(spans - np.rint(spans)) <= spans * (comparison.relative + comparison.computing)
+    return powers or bool(whole.any(0).mean() > 0.5)

@@ -1,0 +1,200 @@
+"""From a measured operand to its class in the ledger, and to a finding if it calls for one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from validator.formats.onnx.constants import DECODE_ERRORS
+from validator.formats.onnx.counterparts import Counterparts
+from validator.formats.onnx.operands import Operand, Role
+from validator.metrics.rounding import Comparison
+from validator.report import Finding
+from validator.rules import weights as rules
+from validator.steps.weights import allowances, diagnosis
+from validator.steps.weights.assessment import Assessment, rounding_cost
+from validator.steps.weights.judge import State, Verdict
+from validator.steps.weights.ledger import Class
+from validator.tensors.dtypes import FLOAT
+from validator.tensors.lazy import Lazy
+
+# An error with half the power of the weight itself.
+RUINED_DB = 3.0
+# Causes are looked for in this many wrong tensors, each beside this many other layers: the search is quadratic.
+DIAGNOSED = 32
+COMPARED = 256
+_HINTS = {
+    diagnosis.CLAMPED: "Keep this node in float32 with the converter's `node_block_list` or `op_block_list`.",
+    diagnosis.PERMUTED: "Quantize again; any step that reorders channels must reorder scales and codes together.",
+}
+
+
+class Ruling(NamedTuple):
+    verdict: Class
+    detail: str = ""
+    finding: Finding | None = None
+    sqnr_db: float | None = None
+
+
+def is_matrix(operand: Operand) -> bool:
+    return sum(size > 1 for size in operand.source.shape) > 1
+
+
+def _where(operand: Operand) -> str:
+    """The layer, and the counterpart's name if that is another."""
+    twin = operand.found.stored.name if operand.found else ""
+    parts = [f"in {operand.match.source.node.label}" if operand.match else ""]
+    parts.append(f"stored as {twin}" if twin not in ("", operand.source.stored.name) else "")
+    return ", ".join(filter(None, parts)) + ": " * any(parts)
+
+
+class Rulings:
+    def __init__(self, pairs: Counterparts, results: Sequence[Assessment]) -> None:
+        self.pairs, self.diagnosed = pairs, 0
+        self.results = sorted(results, key=lambda result: result.sound)
+        measured = [result for result in results if result.verdict and result.operand.role is Role.WEIGHT]
+        self.mostly_wrong = 2 * sum(result.state is State.WRONG for result in measured) > max(2, len(measured))
+
+    def rule(self, result: Assessment) -> Ruling:
+        try:
+            if result.verdict is None:
+                return self._unmeasured(result)
+            return self._sound(result, result.verdict) if result.sound else self._unsound(result, result.verdict)
+        except DECODE_ERRORS as error:
+            return Ruling(Class.UNVERIFIED, f"it cannot be decoded: {error}")
+
+    def _unmeasured(self, result: Assessment) -> Ruling:
+        operand, name = result.operand, result.operand.source.stored.name
+        certain = operand.match is not None and operand.match.certain
+        if certain and result.proven:
+            return Ruling(Class.WRONG, "", rules.WEIGHT_MISMATCH.at(name, f"{_where(operand)}{result.reason}"))
+        if certain and operand.found is None and operand.role is Role.BIAS and not is_matrix(operand):
+            if not operand.also and not any(chunk.any() for chunk in operand.source.open().values().chunks()):
+                return Ruling(Class.EXPLAINED, "merged")
+            if not self._could_hide(operand.source.size):
+                message = f"{_where(operand)}the quantized layer has no bias, and no other tensor can hold it"
+                return Ruling(Class.WRONG, "", rules.TENSOR_MISSING.at(name, message))
+        return Ruling(Class.UNVERIFIED, result.reason)
+
+    def _could_hide(self, size: int) -> bool:
+        """Whether a bias can have moved: into a tensor that nothing accounts for, or into another layer's bias."""
+        if any(constant.size % size == 0 for constant in self.pairs.unclaimed):
+            return True
+        moved = (r for r in self.results if r.verdict and not r.sound and not is_matrix(r.operand))
+        return any(result.verdict and not result.verdict.local for result in moved)
+
+    def _sound(self, result: Assessment, verdict: Verdict) -> Ruling:
+        operand, quality = result.operand, verdict.sqnr_db
+        assert operand.found is not None
+        simulated = operand.found.unrounded is not None and not operand.source.is_quantized
+        if result.identical and not simulated:
+            return Ruling(Class.EXPLAINED, result.how) if result.how else Ruling(Class.IDENTICAL)
+        if simulated:
+            quality = rounding_cost(result)
+        ruling = Ruling(Class.EXPLAINED if result.how else Class.QUANTIZED, result.how, None, quality)
+        if quality is None or quality >= RUINED_DB or not is_matrix(operand):
+            return ruling
+        name = operand.source.stored.name
+        if operand.role is Role.WEIGHT and self._erased(operand):
+            message = (
+                f"{_where(operand)}the whole tensor decodes to zero, though the source is not: its scale is too large"
+            )
+            return Ruling(Class.WRONG, "", rules.WEIGHT_MISMATCH.at(name, message), quality)
+        return ruling._replace(finding=rules.WEIGHT_RUINED.at(name, f"{_where(operand)}its SQNR is {quality:.1f} dB"))
+
+    @staticmethod
+    def _erased(operand: Operand) -> bool:
+        """Quantizers put a floor under their scales, so weights near float32's epsilon may round to nothing."""
+        frame = operand.frame()
+        if any(chunk.any() for chunk in frame.found.values().chunks()):
+            return False
+        return any(abs(chunk).max() > 256 * FLOAT.roundoff for chunk in frame.expected.chunks())
+
+    def _unsound(self, result: Assessment, verdict: Verdict) -> Ruling:
+        operand, match = result.operand, result.operand.match
+        comparison = result.rescaled or result.compare()[1]
+        converted = comparison.found.grid.dtype is not operand.source.tensor.dtype
+        if converted and comparison.found.is_float and allowances.is_mask(comparison, match and match.source):
+            return Ruling(Class.EXPLAINED, "mask")
+        if operand.role is Role.BIAS and match and allowances.is_corrigible(match, self.pairs.matching):
+            return self._bias(result, verdict, comparison)
+        cause = ""
+        if self.diagnosed < DIAGNOSED:
+            self.diagnosed += 1
+            cause = diagnosis.diagnose(verdict, comparison, self._others(operand, comparison))
+        # A cause that reproduces the stored values is proof, however the two tensors were paired.
+        proven = verdict.local or (cause not in ("", verdict.cause) and (match is not None and match.certain))
+        doubt = "" if proven else self._doubt(result, verdict)
+        if not doubt:
+            checkpoint = self.mostly_wrong and not proven and "checkpoint" not in cause
+            cause = "most layers differ, as if it was made from another checkpoint" if checkpoint else cause
+            return self._wrong(result, verdict, comparison, cause or verdict.cause)
+        what = diagnosis.describe(verdict, comparison, operand.source.tensor.shape)
+        finding = rules.WEIGHT_UNEXPLAINED.at(operand.source.stored.name, f"{_where(operand)}{what}; {doubt}")
+        return Ruling(Class.UNVERIFIED, doubt, finding if operand.source.size > 1 else None, verdict.sqnr_db)
+
+    def _doubt(self, result: Assessment, verdict: Verdict) -> str:
+        match = result.operand.match
+        if match is None or not match.certain:
+            return "its counterpart was only guessed, from a name or the order of layers"
+        if result.doubt:
+            return result.doubt
+        if verdict.state is State.DOUBTFUL:
+            return "it is near its source, but further from it than tuned rounding explains"
+        if result.operand.role is not Role.WEIGHT and allowances.beside_rewrite(match, self.pairs.matching):
+            return "an optimizer rewrote the arithmetic around it"
+        return ""
+
+    def _bias(self, result: Assessment, verdict: Verdict, comparison: Comparison) -> Ruling:
+        operand, match = result.operand, result.operand.match
+        assert match is not None
+        added = match.target.biases
+        if len(added) > len(match.source.biases) and not match.folded and _all_equal_source(result, comparison):
+            cause = f"the bias is added {len(added)} times: by {match.target.node.label} itself and by an Add after it"
+        else:
+            fault = allowances.bias_fault(verdict, comparison, self._others(operand, comparison))
+            if fault is None:
+                near = verdict.sqnr_db is not None and verdict.sqnr_db > 0
+                far = "it moved by more than its own size, which bias correction may or may not explain"
+                return Ruling(Class.EXPLAINED, "corrected") if near else Ruling(Class.UNVERIFIED, far)
+            cause = fault
+        return self._wrong(result, verdict, comparison, cause)
+
+    @staticmethod
+    def _wrong(result: Assessment, verdict: Verdict, comparison: Comparison, cause: str) -> Ruling:
+        operand, found = result.operand, comparison.found
+        kept = found.is_float and found.grid.dtype is operand.source.tensor.dtype
+        comparable = kept and not operand.how and not result.how and not result.rescaled
+        bits = diagnosis.differing_bits(found.codes, comparison.expected) if comparable else None
+        what = diagnosis.describe(verdict, comparison, operand.source.tensor.shape, bits)
+        rule = rules.TENSOR_CHANGED if kept else rules.WEIGHT_MISMATCH
+        message = f"{_where(operand)}{what}" + (f". Cause: {cause}" if cause else "")
+        return Ruling(Class.WRONG, "", rule.at(operand.source.stored.name, message, _HINTS.get(cause)), verdict.sqnr_db)
+
+    def _others(self, operand: Operand, comparison: Comparison) -> Iterator[tuple[str, Lazy]]:
+        """What the other layers of this shape should hold, the unsound ones first."""
+        alike = (
+            result.operand
+            for result in self.results
+            if result.verdict and result.operand.source.size == operand.source.size > 1
+            if result.operand.source.stored is not operand.source.stored
+        )
+        for other in islice(alike, COMPARED):
+            expected = other.frame().expected
+            if expected.shape == comparison.found.shape:
+                yield other.source.stored.name, expected
+
+
+def _all_equal_source(result: Assessment, comparison: Comparison) -> bool:
+    """Whether the layer's own bias is the source's, so that whatever else is added comes on top."""
+    source = result.operand.source
+    if source.size != comparison.found.shape[0] or is_matrix(result.operand):
+        return False
+    values = source.open().values().reshaped(comparison.found.shape)
+    assert result.operand.match is not None
+    return all(
+        bias.constant.size == source.size
+        and Comparison(bias.constant.open().reshaped(values.shape), values, source.tensor.dtype).rounded()
+        for bias in result.operand.match.target.biases
+    )
