@@ -1,1 +1,126 @@
 """Rules of the `outputs` step."""
+
+from validator.report import Rule, Severity
+
+MODEL_DOES_NOT_LOAD = Rule(
+    "model_does_not_load",
+    Severity.ERROR,
+    "onnxruntime loads the source, but not the quantized model.",
+    "Quantizers return normally after writing a model that no runtime accepts. The finding quotes onnxruntime, which "
+    "was tried on the CPU with graph optimizations off and on.",
+    "Mend the node that the message names, or quantize without the option that produced it. For operators of your "
+    "own, pass `--custom-op-library`.",
+)
+INFERENCE_FAILED = Rule(
+    "inference_failed",
+    Severity.ERROR,
+    "The quantized model fails on inputs that the source accepts, or a model crashes onnxruntime.",
+    "The model loads, but an input was renamed or frozen, a kernel rejects its operands, or the process dies.",
+    "Mend the node or the input that the message names, then quantize again.",
+)
+INFERENCE_LIMIT_EXCEEDED = Rule(
+    "inference_limit_exceeded",
+    Severity.ERROR,
+    "A model takes more time or memory than the limit.",
+    "The limits keep a damaged or hostile model from exhausting the runner. The outputs were not compared.",
+    "If the model is merely large, raise `timeout-seconds` or `memory-mib` under `[run]`, or give fewer samples.",
+)
+OUTPUT_SHAPE_CHANGED = Rule(
+    "output_shape_changed",
+    Severity.ERROR,
+    "An output is missing, or has another shape than the source's on the same inputs.",
+    "Quantization changes values, never shapes. The one exception is the number of boxes that NonMaxSuppression "
+    "keeps, which is a warning.",
+    "Check that the source is the model that was quantized, and leave out any step that rewrites the graph.",
+)
+OUTPUT_NOT_FINITE = Rule(
+    "output_not_finite",
+    Severity.ERROR,
+    "An output holds NaN or infinity where the source's does not.",
+    "The usual causes are an activation above 65504 in float16, and a scale of zero.",
+    "Keep the layer that is named in float32 (`node_block_list` or `nodes_to_exclude`), or mend its scale.",
+)
+OUTPUT_OUT_OF_BOUNDS = Rule(
+    "output_out_of_bounds",
+    Severity.ERROR,
+    "An output is further from the source's than the bounds that you set.",
+    "Raised only with `--rtol`, `--atol`, `--min-sqnr` or `--min-cosine`. Those replace the default verdict, whose "
+    "errors then become warnings.",
+    "Give the model more bits, or leave the layer that is named out of quantization, or widen the bound.",
+)
+OUTPUT_DIVERGES = Rule(
+    "output_diverges",
+    Severity.ERROR,
+    "The quantized model computes something else than its weights and its precision account for.",
+    "With the rounding of activations taken out, the model should equal its twin: the source with the decoded weights "
+    "put in. It does not, so the graph itself is wrong, as with a bias added twice or a Relu that was dropped.",
+    "Compare the layer that is named with the source's. Quantize again with that layer excluded, or with another "
+    "output format or release of the quantizer.",
+)
+OUTPUT_UNEXPLAINED = Rule(
+    "output_unexplained",
+    Severity.WARNING,
+    "An output differs from the twin's by more than rounding, and a fault cannot be shown.",
+    "The twin is not exact, the inputs were made up, or the difference is small beside what the weights cost. "
+    "Quantizers that approximate an operator on purpose cause it too.",
+    "Compare the layer that is named with the source's, give real samples with `--inputs`, or set `--min-sqnr`.",
+)
+OUTPUT_RUINED = Rule(
+    "output_ruined",
+    Severity.WARNING,
+    "Little is left of an output, though no fault of the graph was found.",
+    "The error has at least half the power of the output itself (an SQNR under 3 dB). The format is too coarse for "
+    "this model. If the `weights` step failed too, this is an error.",
+    "Give the weights or the activations more bits, and set `--min-sqnr` to the quality that you need.",
+)
+OUTPUT_SLICE_COLLAPSED = Rule(
+    "output_slice_collapsed",
+    Severity.ERROR,
+    "Part of an output is constant, where the source's varies.",
+    "Typically a detector's scores, which share one scale with its pixel coordinates and all round to zero, while the "
+    "SQNR of the whole output looks fine. It is an error for scores that a Concat joins to other values, and a warning "
+    "for any other slice.",
+    "Add the last Concat and the nodes before it to `nodes_to_exclude`, or give boxes and scores an output each.",
+)
+ACTIVATION_RANGE_CLIPS = Rule(
+    "activation_range_clips",
+    Severity.ERROR,
+    "An activation's range cuts off its values, and that causes most of an output's error.",
+    "The model was run again without that range to show it. It is an error if more than a tenth of the values are cut "
+    "off, which no calibration method does on purpose, and a warning if a few large ones are.",
+    "Calibrate again on data that is prepared as the real inputs are, with MinMax or a higher percentile.",
+)
+ACTIVATION_RANGE_TOO_WIDE = Rule(
+    "activation_range_too_wide",
+    Severity.ERROR,
+    "An activation's range is so wide that rounding erases its values, and that causes most of an output's error.",
+    "The model was run again without that rounding to show it. It is an error if most values lie within one step of "
+    "zero while fifteen sixteenths of the range go unused, and a warning if outliers or a mask do use the range.",
+    "Calibrate again on data that is prepared as the real inputs are. For outliers, use Percentile calibration, "
+    "SmoothQuant or 16-bit activations, or add the node to `nodes_to_exclude`.",
+)
+OPTIMIZATION_CHANGES_OUTPUT = Rule(
+    "optimization_changes_output",
+    Severity.ERROR,
+    "The model computes something else once onnxruntime optimizes its graph, as it does by default.",
+    "Fusing QDQ nodes into an integer kernel assumes parameters that the file need not have: it discards a bias's own "
+    "scale and zero point, and a weight's axis. If the model is right only when optimized, this is a warning.",
+    "Quantize the layer that is named again, with its bias on input scale x weight scale, or add it to "
+    "`nodes_to_exclude`.",
+)
+INTEGER_KERNEL_SATURATES = Rule(
+    "integer_kernel_saturates",
+    Severity.WARNING,
+    "The model loses accuracy on this CPU, whose uint8 by int8 kernels saturate.",
+    "On x86 without VNNI, onnxruntime adds pairs of products in 16 bits. The file is sound, and other CPUs run it "
+    "exactly.",
+    "Quantize with `reduce_range=True` or uint8 weights, or set the session option `session.x64quantprecision` to 1.",
+)
+INPUTS_GENERATED = Rule(
+    "inputs_generated",
+    Severity.NOTE,
+    "The outputs were compared on made-up inputs.",
+    "They can lie outside what the model was calibrated for, so only a gross failure is an error, and the figures say "
+    "little about accuracy on real data.",
+    "Give real samples with `--inputs`.",
+)

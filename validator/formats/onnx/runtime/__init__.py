@@ -1,0 +1,1 @@
+"""Running ONNX models: their inputs, the copies that are run, and the child process that runs them."""

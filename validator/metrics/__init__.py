@@ -1,0 +1,1 @@
+"""Streaming error measures. They measure, and leave the judging to the steps."""
