@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import errno
+import gc
 import io
 import os
 import sys
@@ -79,8 +81,11 @@ def _unexpected(error: Exception) -> int:
 
 
 def _prepare_process() -> None:
-    # A pool of BLAS threads takes longer to start than a small check, and the work is spread over threads already.
-    if "numpy" not in sys.modules:
+    if "numpy" not in sys.modules:  # otherwise the process is some other program's
+        # Looking for garbage among modules, as they are imported and again at exit, is a fifth of a small check.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
+        # A pool of BLAS threads takes longer to start than a small check, and the work is spread over threads already.
         for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
             os.environ.setdefault(name, "1")
     for stream in (sys.stdout, sys.stderr):
