@@ -67,3 +67,14 @@ def _dim(proto: pb.TensorShapeProto.Dimension) -> Dim:
     if proto.HasField("dim_value"):
         return proto.dim_value if proto.dim_value >= 0 else None
     return text(proto.dim_param) or None
+
+
+def to_proto(tensor: ValueType) -> pb.TypeProto:
+    """For a tensor of known type and rank. Axes lose their names."""
+    assert tensor.dtype is not None and tensor.shape is not None
+    proto = pb.TypeProto()
+    proto.tensor_type.elem_type = tensor.dtype.code
+    proto.tensor_type.shape.SetInParent()
+    for size in tensor.shape:
+        proto.tensor_type.shape.dim.add(dim_value=size if isinstance(size, int) else None)
+    return proto

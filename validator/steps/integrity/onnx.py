@@ -2,18 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from validator.formats.onnx.graph import OnnxModel
-from validator.report import StepResult
-from validator.rules import reading
+from validator.formats.onnx.inference import Inference
+from validator.report import Finding, Severity, StepResult
+from validator.rules.integrity import NODES_NOT_SORTED, VERSION_UNKNOWN
+from validator.steps.integrity import onnx_data, onnx_declarations, onnx_operators, onnx_wiring
 from validator.steps.job import Job
+
+MAX_LISTED = 50
 
 
 def run(job: Job[OnnxModel]) -> StepResult:
-    model = job.quantized
-    findings = tuple(
-        reading.BY_DAMAGE[problem.damage].at(problem.file or tensor.name, f"{tensor.name}: {problem.message}")
-        for tensor in model.tensors
-        if (problem := tensor.problem)
+    model, source = job.quantized, job.source
+    defects = list(_defects(model))
+    if defects and source:
+        known = set(map(_identity, _defects(source)))
+        defects = [_inherited(finding) if _identity(finding) in known else finding for finding in defects]
+    findings = (
+        *onnx_data.unreadable(model, "model"),
+        *(onnx_data.unreadable(source, "source") if source else ()),
+        *onnx_data.layout(model),
+        *defects,
     )
-    facts = {"node_count": len(model.nodes), "tensor_count": len(model.tensors)}
-    return StepResult("integrity", findings, facts, "only the tensors' data is checked", incomplete=True)
+    facts = {
+        "node_count": len(model.nodes),
+        "tensor_count": len(model.tensors),
+        "ir_version": model.proto.ir_version,
+        "opset": model.opsets.get(""),
+        "unknown_operators": dict(model.derived(Inference).unknown_ops.most_common(MAX_LISTED)),
+    }
+    if any(finding.rule == VERSION_UNKNOWN.id for finding in defects):
+        return StepResult("integrity", findings, facts, "the model is newer than the installed onnx", incomplete=True)
+    return StepResult("integrity", findings, facts)
+
+
+def _defects(model: OnnxModel) -> Iterator[Finding]:
+    yield from onnx_wiring.check(model)
+    yield from onnx_operators.check(model)
+    yield from onnx_declarations.check(model)
+
+
+def _identity(finding: Finding) -> tuple[str, str, Severity]:
+    return finding.rule, "" if finding.rule == NODES_NOT_SORTED.id else finding.subject, finding.severity
+
+
+def _inherited(finding: Finding) -> Finding:
+    message = f"inherited from the source: {finding.message}"
+    return replace(finding, severity=Severity.WARNING, message=message, hint=f"Mend the source first. {finding.hint}")
