@@ -46,9 +46,12 @@ class Deviation:
     lost: float = 0
     """Of the blocks that have lost half of their signal's power or more, the worst mean square error in steps."""
     lost_blocks: int = 0
+    blank_blocks: int = 0
+    """Blocks that hold one code throughout, though their source varies by steps."""
     worst: Block | None = None
     off_by_input: Array | None = None
     live_by_input: Array | None = None
+    """For each input channel: whether any of its codes is off, and whether any stands for more than zero."""
     # Sums of squares on the grid: the error as it is, that of plain rounding, and what is left of the error
     # once each block is given the scale, or the zero point, that suits it best.
     error: float = 0
@@ -101,7 +104,7 @@ def measure(comparison: Comparison, inputs: Shape = ()) -> Deviation:
     shape = comparison.found.shape
     total = Deviation(block_shape(shape, comparison.found.group))
     if inputs:
-        total.off_by_input, total.live_by_input = np.zeros(inputs), np.zeros(inputs)
+        total.off_by_input, total.live_by_input = np.zeros(inputs, bool), np.zeros(inputs, bool)
     for box in tiles(shape, total.block):
         cells = comparison.cells(box)
         _add_errors(total, cells, box, inputs)
@@ -111,28 +114,33 @@ def measure(comparison: Comparison, inputs: Shape = ()) -> Deviation:
 
 def _add_errors(total: Deviation, cells: Cells, box: Box, inputs: Shape) -> None:
     steps, block = cells.steps, total.block
-    off, square = steps > 0.5, steps * steps
-    error = np.nan_to_num(cells.found - cells.expected, copy=False, nan=0, posinf=0, neginf=0)
-    most, sizes = by_block(steps, block, np.maximum), by_block(np.ones_like(steps), block)
-    mean_square = by_block(square, block) / sizes
-    lost = (2 * by_block(error * error, block) >= by_block(cells.expected**2, block)) & (most > 1)
+    off, error = steps > 0.5, cells.found - cells.expected
+    if not math.isfinite(noise := energy(error)):
+        noise = energy(np.nan_to_num(error, copy=False, nan=0, posinf=0, neginf=0))
+    most = by_block(steps, block, np.maximum)
+    mean_square = by_block(steps * steps, block) / math.prod(block)
     total.count += steps.size
     total.signal += energy(cells.expected)
-    total.noise += energy(error)
+    total.noise += noise
     total.off += int(np.count_nonzero(off))
     total.far += int(np.count_nonzero(steps > 1))
     total.max_steps = max(total.max_steps, float(most.max()))
-    total.square_steps += float(square.sum(dtype=np.float64))
+    total.square_steps += energy(steps)
     total.blocks += most.size
     total.off_blocks += int(np.count_nonzero(most > 0.5))
-    total.far_blocks += int(np.count_nonzero(most > 1))
-    total.lost_blocks += int(np.count_nonzero(lost))
-    total.lost = max(total.lost, float(mean_square.max(where=lost, initial=0)))
+    if (far := most > 1).any():
+        lost = far & (2 * by_block(error * error, block) >= by_block(cells.expected**2, block))
+        total.far_blocks += int(np.count_nonzero(far))
+        total.lost_blocks += int(np.count_nonzero(lost))
+        total.lost = max(total.lost, float(mean_square.max(where=lost, initial=0)))
+        if math.prod(block) >= BLOCK // 2 and (lost := lost & (mean_square > 1)).any():
+            blank = by_block(cells.found, block, np.maximum) == by_block(cells.found, block, np.minimum)
+            total.blank_blocks += int(np.count_nonzero(lost & blank))
     if total.off_by_input is not None and total.live_by_input is not None:
         others = tuple(axis for axis, size in enumerate(inputs) if size == 1)
         where = slices(tuple((0, 1) if size == 1 else span for size, span in zip(inputs, box, strict=True)))
-        total.off_by_input[where] += off.sum(others, keepdims=True)
-        total.live_by_input[where] += (cells.codes != 0).sum(others, keepdims=True)
+        total.off_by_input[where] |= off.any(others, keepdims=True)
+        total.live_by_input[where] |= (cells.codes != 0).any(others, keepdims=True)
     score = np.where(most > 0.5, mean_square, 0)
     if score.max() > (total.worst.mean_square if total.worst else 0):
         total.worst = _block(cells, box, block, np.unravel_index(score.argmax(), score.shape), float(score.max()))
@@ -151,8 +159,11 @@ def _block(cells: Cells, box: Box, block: Shape, at: tuple[np.intp, ...], mean_s
 
 
 def _add_fits(total: Deviation, cells: Cells, comparison: Comparison) -> None:
-    block, codes = total.block, np.nan_to_num(cells.codes, nan=0, posinf=0, neginf=0)
-    position = np.where(cells.clipped, codes, cells.position)
+    block, codes, position = total.block, cells.codes, cells.position
+    if not comparison.found.grid.uniform:
+        codes = np.nan_to_num(codes, nan=0, posinf=0, neginf=0)
+    if cells.clipped.any():
+        position = np.where(cells.clipped, codes, position)
     both, found, expected = total.products
     total.products = (both + float(np.vdot(codes, position)), found + energy(codes), expected + energy(position))
     if comparison.found.is_float or math.prod(block) < 4:

@@ -31,6 +31,11 @@ class Fit(NamedTuple):
     def lazy(self, shape: Shape) -> Lazy:
         return Mapped(np.multiply, InMemory(self.inputs.value, shape), InMemory(self.outputs.value, shape))
 
+    def doubt(self, shape: Shape) -> Lazy:
+        """By what share of itself the product of the two factors may be off; a tenth at most, or it would hide damage."""
+        shares = (np.fmin(part.bound / np.abs(part.value), 0.1) for part in self)
+        return Mapped(np.maximum, *(InMemory(share, shape) for share in shares))
+
 
 class _Part(NamedTuple):
     """Terms of the normal equations, summed over the axes that neither factor runs along."""

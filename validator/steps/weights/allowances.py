@@ -9,10 +9,10 @@ import numpy as np
 from validator.formats.onnx.graph import Value
 from validator.formats.onnx.layers import Layer
 from validator.formats.onnx.matching import Match, Matching
-from validator.metrics.rounding import Comparison
+from validator.metrics.rounding import Comparison, energy
 from validator.steps.weights.diagnosis import is_clamped
-from validator.steps.weights.judge import Verdict
-from validator.tensors.lazy import CHUNK, Lazy, Mapped, boxes
+from validator.steps.weights.judge import FEW, ODDS, Verdict
+from validator.tensors.lazy import CHUNK, Lazy, boxes
 
 # exp() of anything below this is 0 in float32, so every such number masks a score equally well.
 MASKS = -104.0
@@ -48,11 +48,15 @@ def _feeds_softmax(value: Value | None) -> bool:
     return False
 
 
-def bias_fault(verdict: Verdict, comparison: Comparison, others: Iterable[tuple[str, Lazy]]) -> str | None:
+def bias_fault(verdict: Verdict, comparison: Comparison, others: Iterable[tuple[str, Lazy]], tuned: bool) -> str | None:
     """Bias correction moves every value, by amounts that depend on the data. Name what it cannot have done."""
     deviation = verdict.deviation
-    if deviation is None or verdict.local:
-        return None if deviation and deviation.max_steps <= 2 else ""
+    if deviation is None:
+        return ""
+    if verdict.local:
+        # Beside a tuned or rescaled weight, a few values may move a little and the rest stay within the slack.
+        small = tuned and deviation.noise * deviation.count < deviation.signal
+        return None if small or deviation.max_steps <= 2 else ""
     if deviation.count > CHUNK or deviation.count < 2:
         return None
     found, expected = comparison.found.values().array(), comparison.expected.array()
@@ -61,8 +65,9 @@ def bias_fault(verdict: Verdict, comparison: Comparison, others: Iterable[tuple[
     if not found.any():
         return "the bias is all zero" if deviation.far > deviation.count / 2 else None
     ratio = float(np.vdot(found, expected) / np.vdot(expected, expected))
-    if abs(ratio - 1) > 1 / 4 and comparison.against(Mapped(lambda v: v * ratio, comparison.expected)).rounded():
-        return f"it is {ratio:.4g} times the source's"
+    # A correction follows the data, not the bias, so it is never the same multiple of every value.
+    if len(found.flat) >= 8 and energy(found - ratio * expected) * ODDS**2 < deviation.noise:
+        return f"it is {ratio:.3g} times the source's"
     if deviation.far > deviation.count / 2:
         for name, other in others:
             if comparison.against(other).rounded():
@@ -70,6 +75,23 @@ def bias_fault(verdict: Verdict, comparison: Comparison, others: Iterable[tuple[
         if comparison.found.is_float and np.array_equal(np.sort(found, None), np.sort(expected, None)):
             return "its values are the source's in another order"
     return None
+
+
+def is_rotated(comparison: Comparison) -> bool:
+    """QuaRot multiplies weights by an orthogonal matrix, which changes every value but no row's (or column's) length."""
+    shape = comparison.found.shape
+    if len(shape) != 2:
+        return False
+    lengths = [np.zeros((2, size)) for size in shape]
+    for box in boxes(shape):
+        squares = np.square([comparison.found.decode(box), comparison.expected.full(box)], dtype=np.float64)
+        for axis, (start, stop) in enumerate(box):
+            lengths[axis][:, start:stop] += squares.sum(2 - axis)
+    # Unrelated rows would differ by as much as the rows do among themselves.
+    return any(
+        np.std(found - expected) < np.std(expected) / 3 and abs(found.sum() / expected.sum() - 1) < FEW
+        for found, expected in lengths
+    )
 
 
 def is_corrigible(match: Match, pairs: Matching) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,9 @@ from validator.formats.onnx.layers import SCALE_SHIFT
 from validator.formats.onnx.operands import Frame, Operand, Role, ShapeMismatch
 from validator.metrics.rounding import Comparison, energy, sqnr
 from validator.steps.weights.judge import State, Verdict, judge
-from validator.tensors.lazy import Lazy, boxes
+from validator.tensors.dtypes import INT32
+from validator.tensors.encoded import Encoded, Grid
+from validator.tensors.lazy import InMemory, Mapped, boxes
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +30,8 @@ class Assessment:
     """A wrong verdict stands even if the matching is uncertain."""
     doubt: str = ""
     """Why a wrong verdict may yet have an innocent cause."""
+    step: float = 0
+    """If set, floats that the graph rounds as it runs are measured in steps of this size."""
     rescaled: Comparison | None = None
     """What a wrong verdict was measured against, if that was not the source as it is."""
 
@@ -44,7 +49,24 @@ class Assessment:
     def compare(self) -> tuple[Frame, Comparison]:
         """Opened anew for each use, since a frame holds on to buffers."""
         frame = self.operand.frame(unrounded=True)
+        if step := self.step:
+            codes = Mapped(lambda values: values / np.float64(step), frame.found.values())
+            frame.found = Encoded(codes, Grid(INT32), InMemory(np.array(step), codes.shape))
         return frame, Comparison(frame.found, frame.expected, self.operand.source.tensor.dtype, frame.magnitude)
+
+    def coarsen(self) -> bool:
+        """Allow for tuning of floats that the graph rounds: measure them in the steps that this rounding takes."""
+        found = self.operand.found
+        if found is None or found.unrounded is None or self.step:
+            return False
+        # A rounding error is uniform over a step, which makes its mean square a twelfth of the step's square.
+        self.step = math.sqrt(12 * _powers(found)[1] / found.size)
+        if not 0 < self.step < math.inf:
+            self.step = 0
+            return False
+        frame, comparison = self.compare()
+        self.verdict = judge(comparison, frame.inputs, fitted=True)
+        return True
 
 
 _SAME = Verdict(State.EXACT)
@@ -106,16 +128,16 @@ def _unconverted(result: Assessment, frame: Frame, comparison: Comparison) -> No
     result.verdict = judge(Comparison(frame.found, frame.expected, comparison.source_type, exact=True), frame.inputs)
 
 
-def rounding_cost(result: Assessment) -> float | None:
+def rounding_cost(found: Constant) -> float | None:
     """The SQNR of floats that the graph quantizes as it runs. Raises one of DECODE_ERRORS."""
-    found = result.operand.found
-    assert found is not None and found.unrounded is not None
-    return _sqnr(found.open().values(), found.unrounded.open().values())
+    return sqnr(*_powers(found))
 
 
-def _sqnr(found: Lazy, expected: Lazy) -> float | None:
+def _powers(found: Constant) -> tuple[float, float]:
+    assert found.unrounded is not None
+    rounded, floats = found.open().values(), found.unrounded.open().values()
     signal = noise = 0.0
-    for box in boxes(expected.shape):
-        values = expected.full(box).astype(np.float64)
-        signal, noise = signal + energy(values), noise + energy(found.full(box) - values)
-    return sqnr(signal, noise)
+    for box in boxes(floats.shape):
+        values = floats.full(box).astype(np.float64)
+        signal, noise = signal + energy(values), noise + energy(rounded.full(box) - values)
+    return signal, noise

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from validator.metrics.deviation import Deviation, by_block, tiles
+from validator.metrics.deviation import by_block, tiles
 from validator.metrics.rounding import Comparison
 from validator.steps.weights.judge import FEW, Verdict
 from validator.tensors.dtypes import FLOAT16
@@ -78,7 +78,7 @@ def diagnose(verdict: Verdict, comparison: Comparison, others: Iterable[tuple[st
             # Only the codes may have been exchanged, and the scales left in place.
             if fits(comparison.found, other) or _alike(comparison.found.decode(box), other.full(box)):
                 return f"it holds another layer's weights, those of {name}"
-    if _scales_permuted(comparison, found):
+    if verdict.other_scales and _scales_permuted(comparison):
         return PERMUTED
     if found.worst.all_zero:
         return "the whole tensor decodes to zero" if not found.products[1] else "that block decodes to zero"
@@ -164,7 +164,7 @@ def _shift(comparison: Comparison) -> int:
     return 0
 
 
-def _scales_permuted(comparison: Comparison, deviation: Deviation) -> bool:
+def _scales_permuted(comparison: Comparison) -> bool:
     """Work out the scale that each group's codes imply, and see whether those are the stored ones, reordered."""
     found = comparison.found
     if found.scale is None or not found.group or found.group == found.shape or prod(found.shape) > 256 * CHUNK:
@@ -181,7 +181,7 @@ def _scales_permuted(comparison: Comparison, deviation: Deviation) -> bool:
     right = np.where(np.isfinite(right), right, used)
     typical = float(np.median(bound))
     misplaced = np.abs(right / used - 1) > bound
-    if np.count_nonzero(misplaced) < 2 or deviation.correlation < 0:
+    if np.count_nonzero(misplaced) < 2:
         return False
     return bool(np.quantile(np.abs(np.sort(right) / np.sort(used) - 1), 1 - FEW) <= typical) and _gain(right, used)
 

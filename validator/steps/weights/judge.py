@@ -38,6 +38,10 @@ class Verdict:
     local: bool = False
     """Most of the tensor is exact, which proves both that it is the right tensor and that the rest is damage."""
     cause: str = ""
+    other_scales: bool = False
+    """The codes are a rounding of the source, but under other scales than the stored ones."""
+    unanchored: bool = False
+    """It is close to this source, but nothing in it shows that it was made from this one and no other."""
 
     @property
     def sound(self) -> bool:
@@ -53,9 +57,23 @@ def judge(comparison: Comparison, inputs: Shape = (), fitted: bool = False) -> V
             verdict.state, verdict.cause = State.WRONG, "the scale is far too small: most values lie beyond the range"
         return verdict
     found = measure(comparison, inputs)
-    local = _is_local(found, fitted, comparison.found.is_float)
-    state, cause = (State.WRONG, "") if local else _diffuse(found, comparison, fitted)
-    return Verdict(state, sqnr(found.signal, found.noise), found.max_steps, found, local, cause)
+    verdict = Verdict(State.WRONG, sqnr(found.signal, found.noise), found.max_steps, found)
+    verdict.local = _is_local(found, fitted, comparison.found.is_float)
+    excess = found.error - found.rounding
+    # At least a decibel was lost, and other scales or zero points would win nearly all of it back.
+    costly = not fitted and excess > found.rounding / 4
+    offset = found.without_offset - found.rounding < excess / 4
+    verdict.other_scales = (
+        not fitted and (costly or verdict.local) and found.without_scale - found.rounding < excess / 4
+    )
+    if verdict.other_scales:
+        verdict.cause = "the codes are right, but belong to other scales"
+    elif costly and offset and excess > found.count / 4:
+        # A zero point that is rounded after the codes were chosen is off by half a step at most.
+        verdict.cause = "the codes are right, but belong to other zero points"
+    elif not verdict.local:
+        _judge_spread(verdict, found, comparison, anchored=fitted or offset)
+    return verdict
 
 
 def _is_local(found: Deviation, fitted: bool, floats: bool) -> bool:
@@ -76,40 +94,34 @@ def _is_local(found: Deviation, fitted: bool, floats: bool) -> bool:
     return found.off_blocks <= max(1, found.blocks // ODDS) and found.off * ODDS < nearer
 
 
-def _diffuse(found: Deviation, comparison: Comparison, fitted: bool) -> tuple[State, str]:
-    if comparison.found.is_float:
-        # Converters round to nearest or cut off; either gives one of the two neighbours.
-        return (State.WRONG if found.far else State.TUNED), ""
-    excess = found.error - found.rounding
-    # At least a decibel was lost, and other scales or zero points would win nearly all of it back.
-    if not fitted and excess > found.rounding / 4:
-        if found.without_scale - found.rounding < excess / 4:
-            return State.WRONG, "the codes are right, but belong to other scales"
-        # A zero point that is rounded after the codes were chosen is off by half a step at most.
-        if found.without_offset - found.rounding < excess / 4 and excess > found.count / 4:
-            return State.WRONG, "the codes are right, but belong to other zero points"
+def _judge_spread(verdict: Verdict, found: Deviation, comparison: Comparison, anchored: bool) -> None:
+    """Judge an error that is spread over the tensor. The verdict arrives as wrong."""
     if not found.far:
-        return State.TUNED, ""
-    if found.correlation < RELATED:
-        return State.WRONG, ""
+        # Every code is one of the two neighbours: AdaRound, or a converter that cuts off instead of rounding.
+        verdict.state = State.TUNED
+        return
+    if comparison.found.is_float or found.correlation < RELATED:
+        return
     compensated = _starts_exact(found)
-    if found.lost > max(1, (OUTLIER * found.rms) ** 2) and not (compensated and _has_dead_inputs(found)):
-        return State.WRONG, ""
-    if compensated:
-        return State.TUNED, ""
+    # GPTQ's errors have long tails, so a ruined block only counts if it is blank, or if little else is far off.
+    alone = found.lost > max(1, (OUTLIER * found.rms) ** 2) and 2 * found.lost_blocks > found.far_blocks
+    if (alone or found.blank_blocks) and not (compensated and _has_dead_inputs(found)):
+        return
     # Choosing between the two neighbours, however it is done, cannot cost more than a step on average.
-    if fitted or _scales_fit(comparison) or found.without_offset - found.rounding < excess / 4:
-        return (State.TUNED if found.rms <= 1 else State.DOUBTFUL), ""
-    if found.rms <= 1:
-        return State.DOUBTFUL, ""
-    return State.WRONG, "it was quantized from other values, as from another checkpoint: its scales fit those"
+    if compensated or anchored or _scales_fit(comparison):
+        verdict.state = State.TUNED if found.rms <= 1 else State.DOUBTFUL
+    elif found.rms <= 1:
+        # onnxruntime's GPTQ rounds twice, on two grids: sqrt(2/12) steps, and a little more where it clips.
+        verdict.state, verdict.unanchored = State.TUNED if found.rms <= 0.5 else State.DOUBTFUL, True
+    else:
+        verdict.cause = "it was quantized from other values, as from another checkpoint: its scales fit those"
 
 
 def _starts_exact(found: Deviation) -> bool:
     """GPTQ rounds one input channel plainly, and passes its error on to the others."""
     if found.off_by_input is None or found.live_by_input is None:
         return False
-    exact = int(np.count_nonzero((found.off_by_input == 0) & (found.live_by_input > 0)))
+    exact = int(np.count_nonzero(~found.off_by_input & found.live_by_input))
     channels = found.off_by_input.size
     by_chance = channels * (1 - found.off / found.count) ** (found.count / channels)
     return 0 < exact <= channels / 2 and by_chance * ODDS < 1
@@ -117,7 +129,7 @@ def _starts_exact(found: Deviation) -> bool:
 
 def _has_dead_inputs(found: Deviation) -> bool:
     """GPTQ zeroes the weights of input channels that calibration never saw active."""
-    return found.live_by_input is not None and bool((found.live_by_input == 0).any())
+    return found.live_by_input is not None and not found.live_by_input.all()
 
 
 def _scales_fit(comparison: Comparison) -> bool:

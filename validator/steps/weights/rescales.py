@@ -225,7 +225,7 @@ class _Tracer:
             elif self._follows_unmatched(match):
                 rescale.unknown = "its input channels were rescaled, and what comes before it could not be verified"
             else:
-                rescale.refuted = "its input channels are rescaled, and nothing before it undoes that"
+                rescale.refuted = "nothing before it undoes that"
         elif arriving:
             undoes = uneven or len(axes) < len(shapes[0]) or not _agree(gauge, _mean(inner, axes))
             rescale.confirmed = undoes and not _agree(arriving.factor, _ONE)
@@ -240,20 +240,25 @@ class _Tracer:
             rescale.confirmed = rescale.confirmed or _agree(carried.factor, _ONE)
         self._send(match.folded[-1].output if match.folded else match.source.output, carried)
 
-    @staticmethod
-    def _refit(result: Assessment) -> tuple[_Rescale, Factor, Factor, tuple[Shape, Shape]] | None:
+    def _refit(self, result: Assessment) -> tuple[_Rescale, Factor, Factor, tuple[Shape, Shape]] | None:
+        assert result.verdict is not None
         frame, comparison = result.compare()
-        found = fit(comparison, frame.inputs, frame.outputs)
-        rescaled = comparison.against(Mapped(np.multiply, frame.expected, found.lazy(frame.found.shape)))
+        found, shape = fit(comparison, frame.inputs, frame.outputs), frame.found.shape
+        expected = Mapped(np.multiply, frame.expected, found.lazy(shape))
+        rescaled = comparison.against(expected, Mapped(np.multiply, Mapped(np.abs, expected), found.doubt(shape)))
         verdict = judge(rescaled, frame.inputs, fitted=True)
         # Tuning adds its own error to that of rounding, and the factors are that much less certain.
-        spread = max(1.0, 2 * (verdict.max_steps or 0)) if verdict.deviation else 1.0
+        spread = max(2.0, 4 * verdict.deviation.rms) if verdict.deviation else 2.0 if result.step else 1.0
         inner, outer = (Factor(part.value, part.bound * spread) for part in found)
-        if verdict.state is State.WRONG or any((part.value < -part.bound).any() for part in (inner, outer)):
-            if verdict.local and result.verdict and not result.verdict.local:
-                result.verdict, result.rescaled = verdict, rescaled
-            return None
-        return _Rescale(result, verdict), inner, outer, (frame.inputs, frame.outputs)
+        if verdict.state is not State.WRONG and not any((part.value < -part.bound).any() for part in (inner, outer)):
+            return _Rescale(result, verdict), inner, outer, (frame.inputs, frame.outputs)
+        direct, refitted = result.verdict.deviation, verdict.deviation
+        if verdict.local and not result.sound and direct and refitted and 4 * refitted.off < direct.off:
+            # The rescale accounts for nearly all of the difference, and what is left is damage.
+            result.verdict, result.rescaled = verdict, rescaled
+        elif not result.verdict.local and result.coarsen():
+            return self._refit(result)
+        return None
 
     def _taint(self, value: Value | None, result: Assessment) -> None:
         """Whatever factor leaves a layer that could not be fitted is unknown."""
@@ -300,12 +305,12 @@ def explain(pairs: Matching, results: Sequence[Assessment]) -> None:
         if rescale.refuted:
             if not result.sound:
                 result.verdict.state = State.WRONG
-                result.verdict.cause = f"{result.verdict.cause or 'its channels are rescaled'}; {rescale.refuted}"
+                result.verdict.cause = f"its channels are rescaled, but {rescale.refuted}"
         elif rescale.unknown:
             if not result.sound:
                 result.doubt = rescale.unknown
-        elif rescale.confirmed:
-            result.verdict, result.proven = rescale.verdict, False
+        elif rescale.confirmed and (rescale.significant or result.state is not State.EXACT):
+            result.verdict = rescale.verdict
             result.how = "smoothed" if result.operand.role is Role.OTHER else "equalized"
         for shift, verdict in rescale.shifts:
             if rescale.confirmed and not rescale.refuted and not rescale.unknown:

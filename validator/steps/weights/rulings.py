@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
+
 from validator.formats.onnx.constants import DECODE_ERRORS
 from validator.formats.onnx.counterparts import Counterparts
+from validator.formats.onnx.matching import Match
 from validator.formats.onnx.operands import Operand, Role
+from validator.metrics.deviation import BLOCK
 from validator.metrics.rounding import Comparison
 from validator.report import Finding
 from validator.rules import weights as rules
 from validator.steps.weights import allowances, diagnosis
 from validator.steps.weights.assessment import Assessment, rounding_cost
-from validator.steps.weights.judge import State, Verdict
+from validator.steps.weights.judge import RELATED, State, Verdict
 from validator.steps.weights.ledger import Class
 from validator.tensors.dtypes import FLOAT
 from validator.tensors.lazy import Lazy
@@ -56,11 +61,33 @@ class Rulings:
         measured = [result for result in results if result.verdict and result.operand.role is Role.WEIGHT]
         self.mostly_wrong = 2 * sum(result.state is State.WRONG for result in measured) > max(2, len(measured))
 
+    @cached_property
+    def rotated(self) -> bool:
+        """Whether most weights differ because a rotation was applied to them all, which we cannot check."""
+        unrelated = (
+            result
+            for result in self.results
+            if result.verdict and result.verdict.deviation and result.verdict.deviation.correlation < RELATED
+        )
+        return self.mostly_wrong and any(allowances.is_rotated(r.compare()[1]) for r in islice(unrelated, DIAGNOSED))
+
+    @cached_property
+    def same_checkpoint(self) -> bool:
+        """Whether some trained tensor came through bit for bit."""
+        kept = (r.operand.source for r in self.results if r.identical and r.operand.source.size >= BLOCK)
+        return any(np.ptp(source.open().values().flat(0, BLOCK)) > 0 for source in kept)
+
+    @cached_property
+    def tuned(self) -> set[Match | None]:
+        return {r.operand.match for r in self.results if r.state is not State.EXACT and r.operand.role is Role.WEIGHT}
+
     def rule(self, result: Assessment) -> Ruling:
         try:
             if result.verdict is None:
                 return self._unmeasured(result)
-            return self._sound(result, result.verdict) if result.sound else self._unsound(result, result.verdict)
+            if result.sound and not (result.verdict.unanchored and not self.same_checkpoint):
+                return self._sound(result, result.verdict)
+            return self._unsound(result, result.verdict)
         except DECODE_ERRORS as error:
             return Ruling(Class.UNVERIFIED, f"it cannot be decoded: {error}")
 
@@ -91,7 +118,7 @@ class Rulings:
         if result.identical and not simulated:
             return Ruling(Class.EXPLAINED, result.how) if result.how else Ruling(Class.IDENTICAL)
         if simulated:
-            quality = rounding_cost(result)
+            quality = rounding_cost(operand.found)
         ruling = Ruling(Class.EXPLAINED if result.how else Class.QUANTIZED, result.how, None, quality)
         if quality is None or quality >= RUINED_DB or not is_matrix(operand):
             return ruling
@@ -140,8 +167,10 @@ class Rulings:
             return "its counterpart was only guessed, from a name or the order of layers"
         if result.doubt:
             return result.doubt
-        if verdict.state is State.DOUBTFUL:
-            return "it is near its source, but further from it than tuned rounding explains"
+        if verdict.state is not State.WRONG:
+            return "it is near its source, but tuning and a slightly different checkpoint would look alike"
+        if self.rotated:
+            return "the model's weights were rotated, as by QuaRot"
         if result.operand.role is not Role.WEIGHT and allowances.beside_rewrite(match, self.pairs.matching):
             return "an optimizer rewrote the arithmetic around it"
         return ""
@@ -151,15 +180,16 @@ class Rulings:
         assert match is not None
         added = match.target.biases
         if len(added) > len(match.source.biases) and not match.folded and _all_equal_source(result, comparison):
-            cause = f"the bias is added {len(added)} times: by {match.target.node.label} itself and by an Add after it"
-        else:
-            fault = allowances.bias_fault(verdict, comparison, self._others(operand, comparison))
-            if fault is None:
-                near = verdict.sqnr_db is not None and verdict.sqnr_db > 0
-                far = "it moved by more than its own size, which bias correction may or may not explain"
-                return Ruling(Class.EXPLAINED, "corrected") if near else Ruling(Class.UNVERIFIED, far)
-            cause = fault
-        return self._wrong(result, verdict, comparison, cause)
+            message = f"it is added {len(added)} times: by {match.target.node.label} itself, and by the Add after it"
+            hint = "Remove the bias input of that operator, or the Add: the quantizer fused the bias and kept the Add."
+            return Ruling(Class.WRONG, "", rules.WEIGHT_MISMATCH.at(operand.source.stored.name, message, hint))
+        tuned = match in self.tuned or result.how in ("equalized", "smoothed")
+        fault = allowances.bias_fault(verdict, comparison, self._others(operand, comparison), tuned)
+        if fault is not None:
+            return self._wrong(result, verdict, comparison, fault)
+        if verdict.sqnr_db is not None and verdict.sqnr_db > 0:
+            return Ruling(Class.EXPLAINED, "corrected")
+        return Ruling(Class.UNVERIFIED, "it moved by more than its own size, which bias correction may explain")
 
     @staticmethod
     def _wrong(result: Assessment, verdict: Verdict, comparison: Comparison, cause: str) -> Ruling:
