@@ -228,7 +228,9 @@ def _is_tame(node: Node, inputs: Inputs, integers: tuple[int, ...] | None) -> bo
     if any(abs(item) > _LARGEST_ATTRIBUTE for name in node.attributes for item in _integers(node, name)):
         return False
     shapes = [found.shape or () if found else () for found in inputs]
-    if any(abs(prod(n for n in shape if n and isinstance(n, int))) > _LARGEST_SIZE for shape in (*shapes, integers or ())):
+    if any(
+        abs(prod(n for n in shape if n and isinstance(n, int))) > _LARGEST_SIZE for shape in (*shapes, integers or ())
+    ):
         return False
     if node.op in _CONVOLUTIONS and not len(shapes[0]) == len(shapes[_CONVOLUTIONS[node.op]]) > 2:
         return False

@@ -37,7 +37,9 @@ def check(model: OnnxModel) -> Iterator[Finding]:
 
 
 def _is_no_type(model: OnnxModel, code: int) -> bool:
-    return code <= 0 or (code not in dtypes.BY_CODE and code not in pb.TensorProto.DataType.values() and not _new(model))
+    return code <= 0 or (
+        code not in dtypes.BY_CODE and code not in pb.TensorProto.DataType.values() and not _new(model)
+    )
 
 
 def _new(model: OnnxModel) -> bool:

@@ -48,7 +48,9 @@ def check(model: OnnxModel) -> Iterator[Finding]:
         made = f"the {value.producer.op} node {value.producer.label} gives {value.name} as {ValueType(actual).label}"
         # onnxruntime makes a Constant an initializer, and takes the type of those from their data.
         severity = Severity.WARNING if value.tensor and not value.is_output else None
-        yield rules.TYPE_MISMATCH.at(value.name, f"{made}, but it is declared {ValueType(declared).label}", None, severity)
+        yield rules.TYPE_MISMATCH.at(
+            value.name, f"{made}, but it is declared {ValueType(declared).label}", None, severity
+        )
 
 
 def _named(domain: str) -> str:

@@ -128,4 +128,6 @@ def _order(model: OnnxModel) -> Iterator[Finding]:
         reader, value, producer = early[0]
         others = len({node for node, _, _ in early}) - 1
         message = f"{reader.label} reads {value.name}, but comes before {producer.label}, which makes it"
-        yield rules.NODES_NOT_SORTED.at(reader.label, message + f"; {others:,} more nodes come too early" * (others > 0))
+        yield rules.NODES_NOT_SORTED.at(
+            reader.label, message + f"; {others:,} more nodes come too early" * (others > 0)
+        )

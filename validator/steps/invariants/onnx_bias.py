@@ -1,0 +1,120 @@
+"""An integer bias is added straight to the integer sums, so its scale is fixed and it must fit its type."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from validator.formats.onnx.graph import Node, Value
+from validator.formats.onnx.schemes.linear import DEQUANTIZERS
+from validator.formats.onnx.schemes.site import Site
+from validator.report import Finding
+from validator.rules import invariants as rules
+from validator.steps.invariants.onnx_scope import MAX_HOPS, REARRANGING, Scope
+from validator.tensors import dtypes
+from validator.tensors.dtypes import DType
+from validator.tensors.lazy import Array
+
+# onnxruntime's own bound for fusing (microsoft/onnxruntime#28229), without its absolute term: scales go to 3e-11.
+SCALE_TOLERANCE = 0.01
+_LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm"})
+
+
+def dequantizer(scope: Scope, value: Value | None) -> Site | None:
+    """The DequantizeLinear that a value comes from. Optimizers move one past changes of layout."""
+    for _ in range(MAX_HOPS):
+        node = value.producer if value else None
+        if node and node.op in DEQUANTIZERS and (listed := scope.by_node.get(node)):
+            return listed[0]
+        if node is None or node.op not in REARRANGING:
+            break
+        value = node.input(0)
+    return None
+
+
+def check(scope: Scope) -> Iterator[Finding]:
+    for site in scope.sites:
+        if site.input_scale:
+            yield from _saturated(scope, site.node, site, dtypes.INT32)
+    for node in scope.model.nodes:
+        bias = dequantizer(scope, node.input(2)) if node.op in _LAYERS else None
+        dtype = scope.inference.type_of(bias.data).dtype if bias else None
+        if bias is None or bias in scope.misfits or dtype not in (dtypes.INT32, dtypes.INT16):
+            continue
+        assert dtype is not None
+        scales = _scales(scope, node, bias, report=dtype is dtypes.INT32)
+        wrong = _off_scale(node, *scales) if scales else np.zeros(0, np.intp)
+        if dtype is dtypes.INT32:
+            yield from _zero_point(scope, node, bias)
+            if scales and len(wrong):
+                yield _mismatch(node, bias, *scales, wrong)
+        # On a scale that was fitted to the bias itself, the largest value is meant to reach the limit.
+        if scales and not len(wrong):
+            yield from _saturated(scope, node, bias, dtype)
+
+
+def _scales(scope: Scope, node: Node, bias: Site, report: bool) -> tuple[Array, Array] | None:
+    """The bias's scale and the one that it should have, for each channel or for all."""
+    data, weight = dequantizer(scope, node.input(0)), dequantizer(scope, node.input(1))
+    if data is None or weight is None or data in scope.misfits or weight in scope.misfits:
+        return None  # the layer runs in floats, where any scale will do
+    found, first, second = (scope.vector(site.scale) for site in (bias, data, weight))
+    if found is None or first is None or second is None:
+        reason = "a scale is not a constant"
+    elif first.size > 1 or weight.block:
+        reason = "the input or the weight has several scales for one output channel"
+    else:
+        if node.op == "ConvTranspose" and found.size == second.size * node.integer("group", 1):
+            second = np.tile(second, found.size // second.size)
+        if found.size == second.size or 1 in (found.size, second.size):
+            found, expected = np.broadcast_arrays(found, first * second)
+            return found, expected
+        reason = f"it has {found.size} scales and the weight {second.size}"
+    if report:
+        scope.skip(bias.data.name, f"the scale of the bias of {node.label} is unchecked: {reason}")
+    return None
+
+
+def _off_scale(node: Node, found: Array, expected: Array) -> Array:
+    """Scales that are not finite, or too small for float32 to hold to 1%, are left to the rules for scales."""
+    usable = np.isfinite(found) & np.isfinite(expected) & (abs(expected) >= 2.0**dtypes.FLOAT.min_exponent)
+    # QGemm multiplies the sum, bias included, by alpha, so its own convention has alpha / beta in the bias's scale.
+    factors = {1.0, node.number("alpha", 1.0) / (node.number("beta", 1.0) or 1.0)}
+    off = (np.flatnonzero(usable & ~(abs(found / (expected * f) - 1) <= SCALE_TOLERANCE)) for f in sorted(factors))
+    return min(off, key=len)
+
+
+def _mismatch(node: Node, bias: Site, found: Array, expected: Array, wrong: Array) -> Finding:
+    first = int(wrong[0])
+    where = f" on {len(wrong):,} of {found.size:,} channels, the first {first}" if found.size > 1 else ""
+    message = (
+        f"the bias {bias.data.name} of {node.label} has the scale {found[first]:.4g}, but input scale x weight scale "
+        f"is {expected[first]:.4g} (a ratio of {found[first] / expected[first]:.4g}){where}"
+    )
+    return rules.BIAS_SCALE_MISMATCH.at(bias.data.name, message)
+
+
+def _zero_point(scope: Scope, node: Node, bias: Site) -> Iterator[Finding]:
+    zeros = scope.vector(bias.zero_point)
+    if zeros is None and bias.zero_point:
+        scope.skip(bias.data.name, f"the zero point of the bias of {node.label} is not a constant")
+    elif zeros is not None and zeros.any():
+        found = zeros[np.flatnonzero(zeros)[0]]
+        message = f"the bias {bias.data.name} of {node.label} has the zero point {found:.0f}; expected 0"
+        yield rules.BIAS_ZERO_POINT_NONZERO.at(bias.data.name, message)
+
+
+def _saturated(scope: Scope, node: Node, bias: Site, dtype: DType) -> Iterator[Finding]:
+    codes = scope.vector(bias.data)
+    if codes is None:
+        return
+    # Quantizers that clip in float32 stop at the last float32 below the limit, and symmetric ones at its negative.
+    limit = min(dtype.range[1], float(np.nextafter(np.float32(-dtype.range[0]), np.float32(0))))
+    clipped = np.flatnonzero(abs(codes) >= limit)
+    if len(clipped):
+        message = (
+            f"{len(clipped):,} of the {codes.size:,} values of the bias {bias.data.name} of {node.label} are at the "
+            f"limit of {dtype.name}, the first on channel {clipped[0]}: {codes[clipped[0]]:.0f}"
+        )
+        yield rules.BIAS_SATURATED.at(bias.data.name, message)

@@ -1,0 +1,111 @@
+"""NaN and infinity in float tensors, other than those that the source has too and those of masks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from validator.formats.onnx.graph import OnnxModel, Value
+from validator.report import Finding, Severity
+from validator.rules.invariants import VALUE_NOT_FINITE
+from validator.steps.invariants.onnx_scales import tally
+from validator.steps.invariants.onnx_scope import MAX_HOPS, REARRANGING, Scope, role
+from validator.steps.invariants.onnx_screen import suspects
+from validator.tensors.tensor import Tensor
+
+# With a source, the `weights` step reads every larger tensor beside its own, and a NaN fails that comparison.
+SMALL = 2**16
+_PASSES_ON = REARRANGING | {"Cast", "CastLike", "Expand", "Tile", "Slice", "Trilu", "Neg"}
+_ARITHMETIC = frozenset({"Mul", "Div", "MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN"})
+_SELECTING = frozenset(
+    {"Where", "Clip", "Min", "Max", "Pad", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+    | {"NonMaxSuppression", "ScatterND", "ScatterElements", "Shape"}
+)
+
+
+class _Census(NamedTuple):
+    nans: int
+    infinities: int
+
+
+def _census(tensor: Tensor) -> _Census:
+    return _Census(tally(tensor, np.isnan).hits, tally(tensor, np.isinf).hits)
+
+
+def check(scope: Scope) -> Iterator[Finding]:
+    source, scales = scope.source, {site.scale for site in scope.sites}
+    read = {
+        tensor: value
+        for value in scope.model.constants
+        if (tensor := value.tensor) and tensor.dtype.kind == "float" and (tensor.size <= SMALL or source is None)
+        if value not in scales and (value.consumers or value.is_output) and tensor.readable
+    }
+    flagged = suspects(read)
+    originals = cache(lambda: {tensor.name: tensor for tensor in source.tensors} if source else {})
+    anywhere = cache(lambda: _anywhere(source) if source else _Census(0, 0))
+    for tensor in filter(flagged.__contains__, read if flagged else ()):
+        ours, twin = _census(tensor), originals().get(tensor.name)
+        if twin and twin.size == tensor.size and twin.readable and twin.dtype.is_float:
+            theirs = _census(twin)
+            if ours.nans > theirs.nans or ours.infinities > theirs.infinities:
+                yield from _judge(read[tensor], tensor, ours, twin)
+        # Optimizers rename and fold constants, so without a namesake any such value in the source explains it.
+        elif ours.nans and not anywhere().nans or ours.infinities and not anywhere().infinities:
+            yield from _judge(read[tensor], tensor, ours, None)
+        elif _is_weight(read[tensor], tensor):
+            yield from _judge(read[tensor], tensor, ours, None)
+
+
+def _anywhere(source: OnnxModel) -> _Census:
+    found = [_census(t) for t in suspects(t for t in source.tensors if t.size <= SMALL and t.readable)]
+    return _Census(sum(census.nans for census in found), sum(census.infinities for census in found))
+
+
+def _uses(value: Value) -> set[str]:
+    """The operators that work on a constant once it has been cast and shaped."""
+    uses: set[str] = set()
+    values = [value]
+    for _ in range(MAX_HOPS):
+        if not values:
+            break
+        for reader in values.pop().consumers:
+            if role(reader) in _PASSES_ON and reader.output and reader.output.consumers:
+                values.append(reader.output)
+            else:
+                uses.add(role(reader))
+    return uses
+
+
+def _is_weight(value: Value, tensor: Tensor) -> bool:
+    """A mask holds one or two finite values besides; learned values are all different."""
+    finite: set[float] = set()
+    for chunk in tensor.chunks():
+        finite.update(np.unique(chunk[np.isfinite(chunk)])[:3].tolist())
+        if len(finite) > 2:
+            return not _uses(value) <= _SELECTING | {"Add"} or len(tensor.shape) == 1
+    return False
+
+
+def _judge(value: Value, tensor: Tensor, census: _Census, twin: Tensor | None) -> Iterator[Finding]:
+    uses, first = _uses(value), tally(tensor, lambda chunk: ~np.isfinite(chunk))
+    selects = bool(uses) and uses <= _SELECTING
+    if twin is not None:  # it changed: harmless only as a bound, or as a fill that stays out of reach
+        severity = Severity.WARNING if selects and not census.nans else Severity.ERROR
+    elif census.nans:
+        severity = Severity.WARNING if selects and tensor.size == 1 else Severity.ERROR
+    elif uses & _ARITHMETIC or _is_weight(value, tensor):
+        severity = Severity.ERROR
+    elif selects or not tally(tensor, np.isposinf).hits:  # minus infinity is how a mask is added to scores
+        return
+    else:
+        severity = Severity.WARNING
+    reader = f", which {value.consumers[0].label} reads," if value.consumers else ""
+    expected = f"the source has {twin.flat(first.position, first.position + 1)[0]:.6g}" if twin else "expected a number"
+    message = (
+        f"{first.hits:,} of the {tensor.size:,} {tensor.dtype.name} values of {tensor.name}{reader} are not finite: "
+        f"at index {first.position} it has {first.first}; {expected}"
+    )
+    yield VALUE_NOT_FINITE.at(tensor.name, message, severity=severity)

@@ -1,0 +1,131 @@
+"""Ranges so wide that a signal whose size we know falls between two codes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import log
+from typing import NamedTuple
+
+from validator.formats.onnx.graph import Node, Value
+from validator.formats.onnx.schemes.linear import DEQUANTIZERS
+from validator.formats.onnx.schemes.site import Site
+from validator.report import Finding, Severity
+from validator.rules.invariants import ATTENTION_SCORES_ERASED, PROBABILITIES_COLLAPSED
+from validator.steps.invariants.onnx_scope import MAX_HOPS, REARRANGING, Scope, operands, role
+
+# A score that is d below another gets exp(-d) of its weight. From this step on that is less than 8 bits resolve,
+# so Softmax sees only ties and zeros.
+ERASING_STEP = log(256)
+# Rounding by half of this step changes a weight by a factor of e.
+COARSE_STEP = 2.0
+# What 2 and 4 bits give: the least at which anything is quantized, and the least at which it is done as a rule.
+FEW_STEPS, ENOUGH_STEPS = 4, 16
+
+_PASSES = REARRANGING | {"Cast", "Dropout"}
+_CARRIES = _PASSES | {"Concat", "Split", "Slice", "Gather", "GatherND", "GatherElements", "ReduceMax", "TopK"}
+_MASKS = frozenset({"Add", "Sub", "Where", "Max"})
+_PRODUCTS = frozenset({"MatMul", "FusedMatMul", "Einsum", "Gemm", "Conv"})
+# Position biases and masks are applied by this many nodes at most.
+_MAX_MASKS = 3
+
+
+class _Stage(NamedTuple):
+    """A quantization on the way to Softmax, in the units of Softmax's input."""
+
+    site: Site
+    step: float
+    span: float
+
+
+class _Path(NamedTuple):
+    stages: list[_Stage]
+    """From Softmax backwards."""
+    product: Node | None = None
+    """The node that makes the scores, if the path leads to one."""
+    unmasked: _Stage | None = None
+    """The stage that quantizes that node's result before any mask."""
+
+
+def check(scope: Scope) -> Iterator[Finding]:
+    if not scope.by_node:
+        return
+    seen: set[Value] = set()
+    for node in scope.model.nodes:
+        if node.op.endswith(("Softmax", "Sigmoid")):
+            op = role(node)
+            if op in ("Softmax", "LogSoftmax"):
+                yield from _scores(scope, node)
+            if op in ("Softmax", "Sigmoid", "HardSigmoid"):
+                yield from _probabilities(scope, node, seen)
+
+
+def _trace(scope: Scope, value: Value | None, factor: float, masks: int) -> _Path:
+    stages: list[_Stage] = []
+    for _ in range(MAX_HOPS):
+        node = value.producer if value else None
+        if node is None:
+            break
+        op, inputs, site = role(node), operands(node), scope.written(node)
+        if node.op in DEQUANTIZERS and inputs[0] and inputs[0].is_input and scope.by_node.get(node):
+            site = scope.by_node[node][0]
+        if site and (affine := scope.affine(site)):
+            low, high = affine.range
+            stages.append(_Stage(site, affine.step(1 / factor) * factor, (high - low) * factor))
+        if op in _PRODUCTS:
+            return _Path(stages, node, stages[-1] if stages else None)
+        if op in _MASKS and masks:
+            for operand in inputs:
+                rest = _trace(scope, operand, factor, masks - 1)
+                if rest.product:
+                    return rest._replace(stages=stages + rest.stages)
+        if op in ("Mul", "Div") and len(inputs) == 2:
+            slot = 0 if op == "Mul" and scope.scalar(inputs[0]) else 1
+            by = abs(scope.scalar(inputs[slot]) or 0.0)
+            factor = (factor * by if op == "Mul" else factor / by) if by else 0.0
+            value = inputs[1 - slot] if 0 < factor < float("inf") else None
+        else:
+            value = inputs[0] if op in _PASSES and inputs else None
+    return _Path(stages)
+
+
+def _scores(scope: Scope, softmax: Node) -> Iterator[Finding]:
+    path = _trace(scope, softmax.input(0), 1.0, _MAX_MASKS)
+    worst = max(path.stages, key=lambda stage: stage.step, default=None)
+    if worst is None or worst.step < COARSE_STEP:
+        return
+    message = f"{worst.site.data.name} enters {softmax.label} on a step of {worst.step:.3g}; expected well below 1"
+    erased = worst.step >= ERASING_STEP
+    if path.unmasked and len(path.stages) > 1:
+        steps = path.unmasked.span / worst.step
+        erased = steps < (ENOUGH_STEPS if erased else FEW_STEPS)
+        message += f". The scores themselves, from {path.unmasked.site.data.name}, span {path.unmasked.span:.3g}"
+    elif path.product and any(map(scope.constants.get, operands(path.product)[:2])):
+        erased = False  # a classifier's logits are as large as their range says
+    yield ATTENTION_SCORES_ERASED.at(worst.site.data.name, message, severity=None if erased else Severity.WARNING)
+
+
+def _probabilities(scope: Scope, maker: Node, seen: set[Value]) -> Iterator[Finding]:
+    stack: list[tuple[Node, Node | None]] = [(maker, None)]
+    while stack:
+        node, concat = stack.pop()
+        concat = node if role(node) == "Concat" else concat
+        site = scope.written(node)
+        affine = scope.affine(site) if site and site.data not in seen else None
+        if site and affine and (step := affine.step(0.5)) > 1 / ENOUGH_STEPS:
+            seen.add(site.data)
+            shared = f", which {concat.label} joins with larger values," if concat else ""
+            message = (
+                f"the results of {maker.label}{shared} lie between 0 and 1, but {node.label} quantizes them as "
+                f"{site.data.name} on a step of {step:.3g}; expected {1 / ENOUGH_STEPS} or less"
+            )
+            severity = None if step > 1 / FEW_STEPS else Severity.WARNING
+            yield PROBABILITIES_COLLAPSED.at(site.data.name, message, severity=severity)
+            if severity is None:
+                continue
+        for value in node.outputs if role(node) == "Split" else node.outputs[:1]:
+            if value and (value not in seen or (site and affine)):
+                seen.add(value)
+                for reader in dict.fromkeys(value.consumers):
+                    op = role(reader)
+                    if op == "Concat" or (op in _CARRIES and reader.input(0) is value):
+                        stack.append((reader, concat))
