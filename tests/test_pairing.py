@@ -88,6 +88,8 @@ def test_a_lone_model_is_claimed_by_its_name_or_by_a_source(name, claimed):
     touch(name, "../reference.onnx")
     assert find_pairs(Options(paths=(name,)))[0].claimed is claimed
     assert find_pairs(Options(paths=(name,), source="../reference.onnx"))[0].claimed
+    assert find_pairs(Options(paths=(name,), quant_config="{}"))[0].claimed
+    assert find_pairs(Options(contexts=(str(write("c.yaml", f"quantized_model_path: {name}")),)))[0].claimed
 
 
 def test_a_split_model_counts_once_and_an_imatrix_is_no_model():

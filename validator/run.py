@@ -94,6 +94,7 @@ def find_pairs(options: Options, project: Project | None = None) -> list[Pair]:
     shard = parse_shard(options.shard) if options.shard else None
     if "" in (*options.paths, options.source):
         raise UsageError("A model's path is empty; is a variable unset?")
+    called_quantized = bool(options.quant_config or (options.contexts and not options.paths))
     options = _with_contexts(options, workspace)
     flags = _layer(options, workspace)
     project = project or load_project(options.config, workspace)
@@ -111,6 +112,8 @@ def find_pairs(options: Options, project: Project | None = None) -> list[Pair]:
 
     planned = pair_up(models, source, project, flags, workspace)
     pairs = [item.pair for item in planned] if changed is None else touched(planned, changed, workspace)
+    if called_quantized and [typed_path(path) for path in paths] == models and len(models) == 1:
+        pairs = [replace(pair, claimed=True) for pair in pairs]
     if shard:
         pairs = share(pairs, *shard, workspace)
     for pair in pairs:

@@ -22,6 +22,8 @@ from validator.rules import all_rules
 from validator.settings import Override, RunSettings, Settings
 
 FILE_NAME = "quantvet.toml"
+# Each path is a search of the workspace, and each severity a pattern to try on every finding.
+MAX_ITEMS = 2000
 _SHARED = ("quant-config", "ignore", "strict", "min-verified-fraction", "min-weight-sqnr", "imatrix", "rules", "run")
 TOP_KEYS = ("models", "skip", *_SHARED)
 MODEL_KEYS = ("quantized", "source", "source-model-dir", "quantized-model-dir", *_SHARED)
@@ -125,7 +127,11 @@ class _Reader:
 
     def project(self, top: Table) -> Project:
         layer = self.layer(top, TOP_KEYS)
-        return Project(self.file, layer, tuple(map(self.entry, top.tables("models"))), self.paths(top, "skip"))
+        entries = tuple(map(self.entry, top.tables("models")))
+        top.limit("models", "paths", sum(len(entry.patterns) for entry in entries), MAX_ITEMS)
+        layers = (layer, *(entry.layer for entry in entries))
+        top.limit("rules", "severities", sum(len(each.overrides) for each in layers), MAX_ITEMS)
+        return Project(self.file, layer, entries, self.paths(top, "skip"))
 
     def paths(self, table: Table, key: str) -> tuple[Path, ...]:
         paths = []
@@ -200,10 +206,10 @@ def _overrides(rules: Table) -> Iterator[Override]:
             yield Override(rule, _severity(rules, rule))
             continue
         subjects = rules.table(rule)
+        rules.limit_patterns(rule, value)
         for glob in value:
             if isinstance(value[glob], dict):
                 subjects.fail(glob, 'starts a name with dots, which needs quotes, as in "lm_head.weight"')
-            replace(subjects, values={glob: glob}).strings(glob)  # here the pattern is the key; the same limits hold
             yield Override(rule, _severity(subjects, glob), (glob, f"{glob}.*"))
 
 

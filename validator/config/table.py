@@ -15,6 +15,9 @@ from validator.limits import MAX_NAME_LENGTH
 
 # fnmatch scans the rest of a glob anew for each bracket.
 MAX_BRACKETS = 32
+# Compiling patterns takes seconds for each megabyte. Plain names cost nothing, and may be many more.
+MAX_PATTERN_CHARACTERS = 32_768
+MAX_PATH_LENGTH = 1024
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -85,16 +88,25 @@ class Table:
         # Exporters number their tensors, and people leave the quotes off such names.
         if not all(isinstance(item, str) or type(item) is int for item in items):
             self._wrong(key, "a string or a list of strings")
-        if any(len(str(item)) > MAX_NAME_LENGTH for item in items):
-            self.fail(key, f"holds a string longer than the limit of {MAX_NAME_LENGTH:,} characters")
-        if any(str(item).count("[") > MAX_BRACKETS for item in items):
-            self.fail(key, f"holds a pattern with more brackets than the limit of {MAX_BRACKETS}")
-        return tuple(str(item) for item in items if item != "")
+        strings = tuple(str(item) for item in items if item != "")
+        self.limit_patterns(key, strings)
+        return strings
+
+    def limit(self, key: str, what: str, found: int, limit: int) -> None:
+        if found > limit:
+            self.fail(key, f"has {found:,} {what}, above the limit of {limit:,}")
+
+    def limit_patterns(self, key: str, strings: Collection[str]) -> None:
+        patterns = [text for text in strings if re.search(r"^\^|[*?\[]", text)]
+        self.limit(key, "characters in a name", max(map(len, strings), default=0), MAX_NAME_LENGTH)
+        self.limit(key, "characters of patterns", sum(map(len, patterns)), MAX_PATTERN_CHARACTERS)
+        self.limit(key, "brackets in a pattern", max((text.count("[") for text in patterns), default=0), MAX_BRACKETS)
 
     def paths(self, key: str) -> tuple[str, ...]:
         """Paths or globs of paths, with forward slashes."""
         items = self.strings(key)
         for item in items:
+            self.limit(key, "characters in a path", len(item), MAX_PATH_LENGTH)
             if re.search(r"[\x00-\x1f\ud800-\udfff]", item):
                 self.fail(key, f"holds a control character, as a lone backslash makes one ({item!r}); write / instead")
         return tuple(item.strip().replace("\\", "/") for item in items if item.strip())

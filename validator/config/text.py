@@ -13,6 +13,8 @@ from validator.files import resolve
 from validator.limits import MAX_CONFIG_BYTES
 from validator.paths import within
 
+# The parsers of TOML and YAML are written in Python, and take seconds for each megabyte.
+MAX_SLOW_CHARACTERS = 2**18
 _BACKSLASHES = "write a path with / and any other backslash twice"
 
 
@@ -61,6 +63,11 @@ def _invalid(name: str, text: str, line: int, language: str, cause: object) -> U
     return UsageError(f"{name}, line {line}: this is not valid {language} ({cause}).")
 
 
+def _limit_size(text: str, name: str) -> None:
+    if len(text) > MAX_SLOW_CHARACTERS:
+        raise UsageError(f"{name} is larger than {MAX_SLOW_CHARACTERS >> 10} KiB, the limit for TOML and YAML.")
+
+
 def parse_json(text: str, name: str) -> Table:
     def unique(items: list[tuple[str, Any]]) -> dict[str, Any]:
         values = dict(items)
@@ -101,6 +108,7 @@ def _json_cause(error: json.JSONDecodeError) -> str:
 def parse_toml(text: str, name: str) -> Table:
     import tomllib
 
+    _limit_size(text, name)
     # tomllib takes quadratic time in the parts of one dotted key.
     if deep := re.search(r"""(?m)(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.){64}""", text):
         line = text.count("\n", 0, deep.end()) + 1
@@ -121,6 +129,8 @@ def parse_toml(text: str, name: str) -> Table:
 def parse_yaml(text: str, name: str, wanted: frozenset[str]) -> Table:
     """Read the `wanted` keys of the top two levels. Nothing else is built, so aliases and tags have no effect."""
     import yaml
+
+    _limit_size(text, name)
 
     def entries(node: yaml.Node, seen: set[int]) -> dict[str, yaml.Node]:
         merged: dict[str, yaml.Node] = {}

@@ -12,7 +12,7 @@ from validator.config.project import Layer, Project
 from validator.errors import UsageError
 from validator.pairing.globs import covering, find_models, is_glob
 from validator.pairing.names import Kind, first_shard, is_gguf, is_model, model_name
-from validator.pairing.sources import Finder, Match
+from validator.pairing.sources import FLOAT_NAME, Finder, Match
 from validator.paths import absolute
 from validator.settings import Pair, Settings
 
@@ -83,7 +83,7 @@ def pair_up(models: list[Path], source: Path | None, project: Project, flags: La
         pair = Pair(model, match.source, settings, match.claimed, match.reason)
         planned.append(Planned(pair, tuple(file for layer in layers for file in layer.files)))
     if source and planned and not any(item.pair.source for item in planned):
-        pair = max((item.pair for item in planned), key=lambda pair: pair.claimed)
+        pair = max((item.pair for item in planned), key=lambda pair: (pair.claimed, pair.reason != FLOAT_NAME))
         raise UsageError(f"No source was found for {pair.quantized.as_posix()}: {pair.reason}.")
     return _without_sources(planned)
 
@@ -91,7 +91,7 @@ def pair_up(models: list[Path], source: Path | None, project: Project, flags: La
 def _against(model: Path, source: Path, alone: bool, finder: Finder) -> Match:
     """Pair a model with a source that was named. Among several models there may be float ones, the source too."""
     if not alone and (finder.is_named_as_source(model) or absolute(model) == absolute(first_shard(source))):
-        return Match(None, False, "its name is that of a float model")
+        return Match(None, False, FLOAT_NAME)
     if is_glob(source) or os.path.isdir(source):
         return finder.in_folder(model, source, alone)
     half_gguf = is_gguf(model) and model_name(model).kind is Kind.HALF

@@ -18,6 +18,7 @@ from validator.paths import absolute, within
 
 # As in int8/onnx/decoder/model.onnx. Names further up say more about the machine than about the model.
 FOLDER_LEVELS = 3
+FLOAT_NAME = "its name is that of a float model"
 
 
 class Match(NamedTuple):
@@ -69,7 +70,7 @@ class Finder:
     def by_convention(self, model: Path) -> Match:
         kind = model_name(model).kind
         if self.is_named_as_source(model):
-            return Match(None, False, "its name is that of a float model")
+            return Match(None, False, FLOAT_NAME)
         derived = (Kind.QUANTIZED,) if is_gguf(model) else (Kind.QUANTIZED, Kind.HALF)
         if kind in derived:
             beside = map(Candidate, self._beside(model.parent).namesakes(model))
