@@ -47,7 +47,7 @@ def _compare(job: Job[OnnxModel], bench: Bench, outcome: Outcome) -> StepResult:
     weights_failed = any(step.step == "weights" and step.ok is False for step in job.earlier)
     second = twin.compare(bench, outcome, gaps, weights_failed)
     if bounds.has_bounds(settings):
-        findings += (replace(finding, severity=Severity.WARNING) for finding in second.findings)
+        findings += map(_at_most_a_warning, second.findings)
     else:
         findings += second.findings
         failing |= second.failing
@@ -59,11 +59,11 @@ def _compare(job: Job[OnnxModel], bench: Bench, outcome: Outcome) -> StepResult:
     facts = bounds.summary(gaps, failing | third.failing, error)
     for entry in facts["output_details"]:
         optimized = third.gaps.get(entry["name"])
-        entry |= second.figures[entry["name"]] | {"optimized_sqnr_db": optimized and bounds.rounded(optimized.sqnr, 2)}
+        entry |= second.figures[entry["name"]] | {"optimized_sqnr_db": bounds.sqnr_fact(optimized)}
     facts |= _worst(facts["output_details"]) | {
         "inputs": "generated" if bench.generated else "given",
         "num_samples": len(bench.samples),
-        "twin_exact": not second.doubts,
+        "caveats": second.doubts,
         "fusions": third.fusions,
         "onnxruntime": bench.runtime.version,
     }
@@ -78,6 +78,10 @@ def _compare(job: Job[OnnxModel], bench: Bench, outcome: Outcome) -> StepResult:
     elif weights_failed and not error and not bounds.has_bounds(settings):
         reason = "the twin has the same faulty weights, so only the rest of the model was judged"
     return StepResult(STEP, (*findings, *_note(bench)), facts, reason, incomplete=reason is not None)
+
+
+def _at_most_a_warning(finding: Finding) -> Finding:
+    return replace(finding, severity=Severity.WARNING) if finding.severity is Severity.ERROR else finding
 
 
 def _worst(details: list[dict[str, Any]]) -> dict[str, float | None]:

@@ -86,6 +86,10 @@ class Bench:
             for wanted in required_inputs(model):
                 if not wanted.can_be_fed:
                     raise Blocked(f"the input {wanted.name} is not a tensor of a type that numpy has")
+        theirs = {wanted.name: wanted.shape for wanted in required_inputs(self.quantized)}
+        for name, _, shape in required_inputs(self.source):
+            if shape and len(shape) == 4 and theirs.get(name) == (shape[0], *shape[2:], shape[1]) != shape:
+                raise Blocked(f"the input {name} has its channels last in the quantized model, and first in the source")
 
     def _load(self, model: Staged) -> None:
         try:

@@ -90,9 +90,9 @@ def summary(gaps: Gaps, failing: Collection[str], error: str | None) -> dict[str
             "is_close": name not in failing,
             "max_diff": gap.max_diff,
             "mean_diff": gap.mean_diff,
-            "sqnr_db": rounded(gap.sqnr, 2) if gap.count else None,
-            "cosine": rounded(gap.cosine, 6) if gap.count else None,
-            "top1_agreement": rounded(gap.top1, 4),
+            "sqnr_db": sqnr_fact(gap),
+            "cosine": round(gap.cosine, 6) if gap.count else None,
+            "top1_agreement": gap.top1 and round(gap.top1, 4),
         }
         for index, (name, gap) in enumerate(gaps.items())
     ]
@@ -109,5 +109,5 @@ def summary(gaps: Gaps, failing: Collection[str], error: str | None) -> dict[str
     }
 
 
-def rounded(value: float | None, digits: int) -> float | None:
-    return None if value is None else round(value, digits)
+def sqnr_fact(gap: Gap | None) -> float | None:
+    return round(gap.sqnr, 2) if gap and gap.count else None

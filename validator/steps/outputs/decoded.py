@@ -10,6 +10,7 @@ from validator.formats.onnx.constants import DECODE_ERRORS
 from validator.formats.onnx.counterparts import counterparts
 from validator.formats.onnx.graph import OnnxModel, Value
 from validator.formats.onnx.operands import Operand, Role
+from validator.formats.onnx.schemes.site import Undecodable
 from validator.metrics.factors import fit
 from validator.metrics.rounding import Comparison
 from validator.tensors.lazy import Array, Lazy, Mapped
@@ -20,31 +21,50 @@ class Replacements(NamedTuple):
     """Each in its source tensor's own shape, with folding, smoothing and equalization undone."""
     undecoded: list[str]
     """Quantized weights that could not be put in."""
+    estimated: bool = False
+    """A rescale was fitted, or a bias was corrected or coarsely rounded, and the arrays hold that only roughly."""
 
 
 def decoded_weights(source: OnnxModel, quantized: OnnxModel) -> Replacements:
     pairs = counterparts(source, quantized)
     arrays: dict[Value, Lazy] = {}
     undecoded = [constant.stored.name for constant in pairs.unclaimed if constant.is_quantized and constant.size > 1]
+    estimated = False
     for operand in pairs.operands:
         found, ours = operand.found, operand.source
-        # A bias is stored far more finely than the sums that it is added to, so the source's serves.
-        if found is None or operand.role is Role.BIAS or ours.stored in arrays:
-            continue
-        if not found.is_quantized and found.tensor.dtype is ours.tensor.dtype:
+        if found is None or (ours.stored in arrays and operand.role is not Role.BIAS):
             continue
         try:
-            values = _decoded(operand)
+            if operand.role is Role.BIAS:
+                values, rough = _bias(operand)
+            elif not found.is_quantized and found.tensor.dtype is ours.tensor.dtype:
+                continue
+            elif decoded := _decoded(operand):
+                values, rough = decoded
+            else:
+                raise Undecodable
         except DECODE_ERRORS:
-            values = None
-        if values is None:
             undecoded.append(ours.stored.name)
-        else:
-            arrays[ours.stored] = values.reshaped(ours.tensor.shape)
-    return Replacements(arrays, sorted(set(undecoded)))
+            continue
+        estimated |= rough
+        if values is not None:
+            arrays.setdefault(ours.stored, values.reshaped(ours.tensor.shape))
+    return Replacements(arrays, sorted(set(undecoded)), estimated)
 
 
-def _decoded(operand: Operand) -> Lazy | None:
+def _bias(operand: Operand) -> tuple[Lazy | None, bool]:
+    """A bias that is the source's, rounded, goes in. For any other the source's stays, so that a wrong one shows."""
+    match, ours, frame = operand.match, operand.source, operand.frame()
+    assert match is not None
+    if not Comparison(frame.found, frame.expected, ours.tensor.dtype, frame.magnitude).rounded():
+        return None, not (len(match.target.biases) > len(match.source.biases) > 0 and not match.folded)
+    if operand.how or ours.is_quantized or ours.size != ours.tensor.size or frame.found.grid.dtype.bits >= 32:
+        return None, frame.found.grid.dtype.bits < 32
+    return frame.found.values(), False
+
+
+def _decoded(operand: Operand) -> tuple[Lazy, bool] | None:
+    """The values, and whether a rescale had to be fitted to get them."""
     ours, match = operand.source, operand.match
     if ours.is_quantized or ours.size != ours.tensor.size or (ours.perm is None and len(ours.tensor.shape) > 1):
         return None
@@ -58,8 +78,8 @@ def _decoded(operand: Operand) -> Lazy | None:
         if any((np.abs(part.value / np.median(part.value) - 1) > part.bound).any() for part in factors):
             expected = Mapped(np.multiply, expected, factors.lazy(expected.shape))
     if expected is frame.source:
-        return frame.found.values()
-    return Mapped(_in_proportion, frame.source, frame.found.values(), expected)
+        return frame.found.values(), False
+    return Mapped(_in_proportion, frame.source, frame.found.values(), expected), expected is not frame.expected
 
 
 def _in_proportion(source: Array, found: Array, expected: Array) -> Array:

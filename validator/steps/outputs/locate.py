@@ -16,6 +16,8 @@ from validator.metrics.outputs import Gap
 from validator.steps.outputs.bench import Bench
 from validator.tensors.lazy import Array
 
+_TRAILING = ("Relu", "Clip", "BatchNormalization")
+
 
 class Symptom(NamedTuple):
     output: str
@@ -92,7 +94,7 @@ def _first(model: OnnxModel, differs: Mapping[str, bool], output: str) -> Node |
 
 
 def from_source(bench: Bench, symptom: Symptom, reference: Draft, rounded: bool) -> Node | None:
-    """The node of the source at which the quantized model, with or without its rounding, parts from `reference`."""
+    """The layer of the source at which the quantized model, with or without its rounding, parts from `reference`."""
     try:
         other = unround(bench.quantized, bench.source, bench.runtime.new_path(), () if rounded else None)
     except DECODE_ERRORS:
@@ -101,7 +103,13 @@ def from_source(bench: Bench, symptom: Symptom, reference: Draft, rounded: bool)
     aliases = {gauge.origin.name: gauge.floats for gauge in reversed(other.gauges)}
     names = {name: aliases.get(name, name) for name in computed(bench.source) if name in aliases or name in shared}
     found = parting(bench, symptom, bench.source, reference, other.draft, names)
-    return found.node if found else None
+    if found is None:
+        return None
+    # Quantizers merge a layer with the normalization and the Relu after it, which leaves nothing between to compare.
+    node = found.node
+    while node.op in _TRAILING and (value := node.input(0)) and value.producer and value.name not in found.compared:
+        node = value.producer
+    return node
 
 
 def said(node: Node | None) -> str:

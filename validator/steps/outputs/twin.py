@@ -6,21 +6,24 @@ the activations costs (the quantized model with and without it), and a rest, whi
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from validator.formats.onnx.constants import DECODE_ERRORS
-from validator.formats.onnx.graph import Node, OnnxModel
+from validator.formats.onnx.graph import OnnxModel
 from validator.formats.onnx.runtime.process import RunFailure
 from validator.formats.onnx.runtime.staging import Draft
 from validator.formats.onnx.runtime.unrounded import unround
-from validator.metrics.outputs import Gap
+from validator.formats.onnx.schemes import operator_of
+from validator.formats.onnx.schemes.site import Family
+from validator.metrics.outputs import Gap, decibels
 from validator.report import Finding, Severity, plural
 from validator.rules import outputs as rules
 from validator.steps.outputs import calibration, locate
-from validator.steps.outputs.allowance import ONE_BIT, in_db, is_gross, is_ruined, negligible
+from validator.steps.outputs.allowance import ONE_BIT, RUINED, clearly_worse, in_db, is_gross, is_ruined, negligible
 from validator.steps.outputs.bench import Bench, Gaps, Outcome, Run
-from validator.steps.outputs.bounds import rounded
+from validator.steps.outputs.bounds import sqnr_fact
 from validator.steps.outputs.collapse import collapsed_slices
 from validator.steps.outputs.decoded import decoded_weights
 from validator.tensors import dtypes
@@ -28,8 +31,9 @@ from validator.tensors import dtypes
 # A rest under a tenth of the weights' error moves the output's SQNR by less than half a decibel, and whether it moves
 # it towards the source or away is then chance.
 MATERIAL = 0.1
-# Quark's simulation of an NPU puts these in place of the exact functions.
-_APPROXIMATIONS = ("HardSigmoid", "HardSwish")
+# What Quark's options for NPUs and for equalization replace, and by what.
+_SUBSTITUTES = {"Sigmoid": "HardSigmoid", "Clip": "Relu", "Softmax": "Floor"}
+_FIGURES = ("twin", "weights", "activations", "unexplained")
 
 
 @dataclass
@@ -43,34 +47,53 @@ class Result:
     figures: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-def compare(bench: Bench, outcome: Outcome, from_source: Gaps, weights_failed: bool) -> Result:
-    return _Comparison(bench, outcome, from_source, weights_failed).result
+class Parts(NamedTuple):
+    """One output's error, taken apart."""
+
+    total: Gap
+    """The quantized model from the source."""
+    twin: Gap
+    """The quantized model from the twin."""
+    weights: Gap
+    """The twin from the source."""
+    activations: Gap
+    """The quantized model from itself unrounded."""
+    unexplained: Gap
+    """The unrounded model from the twin."""
+    unrounded: Gap
+    """The unrounded model from the source."""
+
+    @property
+    def rest(self) -> Gap:
+        """Unrounding goes wrong if a range stood in for an operator unnoticed, but the model as it is then agrees."""
+        return min(self.unexplained, self.twin, key=lambda gap: gap.error)
+
+
+def compare(bench: Bench, outcome: Outcome, total: Gaps, weights_failed: bool) -> Result:
+    return _Comparison(bench, outcome, total, weights_failed).result
 
 
 class _Comparison:
-    def __init__(self, bench: Bench, outcome: Outcome, from_source: Gaps, weights_failed: bool) -> None:
-        self.bench, self.result = bench, Result()
+    def __init__(self, bench: Bench, outcome: Outcome, total: Gaps, weights_failed: bool) -> None:
+        self.bench, self.result, self.located = bench, Result(), False
         self.replacements = decoded_weights(bench.source, bench.quantized)
-        twin = self.run_twin(outcome.source)
+        twin, weights = self.run_twin(outcome.source, total)
+        self.weight_doubts = len(self.result.doubts)
         ideal, suspects = self.run_unrounded(outcome.quantized)
-        from_twin, rest = bench.gaps(twin, outcome.quantized), bench.gaps(twin, ideal)
-        weights, activations = bench.gaps(outcome.source, twin), bench.gaps(ideal, outcome.quantized)
-        unrounded = bench.gaps(outcome.source, ideal)
+        from_twin, unexplained = bench.gaps(twin, outcome.quantized), bench.gaps(twin, ideal)
+        activations, unrounded = bench.gaps(ideal, outcome.quantized), bench.gaps(outcome.source, ideal)
 
-        ranges = calibration.judge(bench, suspects, twin, from_twin, rest)
-        self.add(ranges.findings, ranges.outputs)
+        self.add(*calibration.judge(bench, suspects, twin, from_twin, unexplained))
         for finding in collapsed_slices(bench, twin, outcome.quantized, from_twin):
             self.add([finding], [finding.subject])
-        self.located = False
-        for name, gap in from_source.items():
-            parts = {"twin": from_twin, "weights": weights, "activations": activations, "unexplained": rest}
-            self.result.figures[name] = {f"{key}_sqnr_db": rounded(gaps[name].sqnr, 2) for key, gaps in parts.items()}
-            if gap.count and not gap.not_finite:
-                # Unrounding can go wrong where a range stood in for an operator, but then the model as it is agrees.
-                nearest = min(rest[name], from_twin[name], key=lambda gap: (gap.not_finite, gap.error))
-                found = self.judge(name, nearest, weights[name], activations[name], unrounded[name])
-                if found is None and is_ruined(gap) and name not in self.result.failing:
-                    found = _ruined(name, gap, weights[name], weights_failed)
+        for name in bench.outputs:
+            parts = Parts(*(gaps[name] for gaps in (total, from_twin, weights, activations, unexplained, unrounded)))
+            self.result.figures[name] = {f"{key}_sqnr_db": sqnr_fact(getattr(parts, key)) for key in _FIGURES}
+            if parts.total.count and not parts.total.not_finite:
+                found = _ruined(name, parts, True) if weights_failed else None
+                found = found or self.judge(name, parts)
+                if name not in self.result.failing and (found is None or found.severity is Severity.NOTE):
+                    found = _ruined(name, parts, False) or found
                 self.add([found] if found else [], [name])
 
     def add(self, findings: list[Finding], outputs: list[str]) -> None:
@@ -81,70 +104,109 @@ class _Comparison:
     def twin_draft(self) -> Draft:
         return Draft(self.bench.source, self.bench.runtime.new_path(), self.replacements.arrays)
 
-    def run_twin(self, source: Run) -> Run:
-        doubts, (arrays, undecoded) = self.result.doubts, self.replacements
+    def run_twin(self, source: Run, total: Gaps) -> tuple[Run, Gaps]:
+        """The twin and its distance from the source, which stands in for a twin that cannot be right."""
+        bench, doubts, (arrays, undecoded, _) = self.bench, self.result.doubts, self.replacements
         if undecoded:
             doubts.append(f"the twin lacks {plural(len(undecoded), 'quantized weight')}, such as {undecoded[0]}")
-        if added := _approximations(self.bench.source, self.bench.quantized):
-            doubts.append(f"the quantizer approximated a function by {added.label} ({added.op})")
         try:
-            return self.bench.run(self.twin_draft().write()) if arrays else source
+            twin = bench.run(self.twin_draft().write()) if arrays else source
+            gaps = bench.gaps(source, twin)
+            if not any(clearly_worse(gap, total[name]) for name, gap in gaps.items()):
+                return twin, gaps
+            doubts.append("the decoded weights do worse in the source's graph than the quantized model does")
         except (RunFailure, *DECODE_ERRORS) as error:
             doubts.append(f"the twin cannot be run: {error}")
-            self.replacements = self.replacements._replace(arrays={})
-            return source
+        self.replacements = self.replacements._replace(arrays={})
+        return source, bench.gaps(source, source)
 
     def run_unrounded(self, quantized: Run) -> tuple[Run, list[calibration.Suspect]]:
-        bench = self.bench
+        bench, doubts = self.bench, self.result.doubts
+        if added := _substitute(bench.source, bench.quantized):
+            doubts.append(f"Quark put {added} in the place of another function, as some of its options do")
         try:
             model = unround(bench.quantized, bench.source, bench.runtime.new_path())
             if model.left:
-                self.result.doubts.append(f"the rounding at {model.left[0].label} cannot be taken out")
-            return calibration.run_gauged(bench, model) if model.changed else (quantized, [])
+                doubts.append(f"the rounding at {model.left[0].label} cannot be taken out")
+            run, suspects = calibration.run_gauged(bench, model) if model.changed else (quantized, [])
+            if not any(gap.not_finite for gap in bench.gaps(quantized, run).values()):
+                return run, suspects
+            doubts.append("without its rounding the model gives NaN or infinity")
         except (RunFailure, *DECODE_ERRORS) as error:
-            self.result.doubts.append(f"the model cannot be run without its rounding: {error}")
-            return quantized, []
+            doubts.append(f"the model cannot be run without its rounding: {error}")
+        return quantized, []
 
-    def judge(self, name: str, rest: Gap, weights: Gap, activations: Gap, unrounded: Gap) -> Finding | None:
-        """The rest may be as large as the activations' rounding, since an approximation that small does no harm."""
-        bench, result = self.bench, self.result
-        allowed = activations.error + negligible(rest) * (ONE_BIT if _computes_in_half(bench.quantized) else 1)
+    def allowed(self, parts: Parts) -> float:
+        """The rest may be as large as the activations' rounding, since an approximation that small does no harm.
+
+        Tuned biases and fitted rescales make up for the weights' error, or share their format, so they are of its size.
+        """
+        rounding = parts.activations.error + parts.weights.error * self.replacements.estimated
+        floor = negligible(parts.rest) * (ONE_BIT if _computes_in_half(self.bench.quantized) else 1)
+        return min(rounding, RUINED * parts.rest.signal) + floor
+
+    def judge(self, name: str, parts: Parts) -> Finding | None:
+        bench, rest, allowed = self.bench, parts.rest, self.allowed(parts)
         if not rest.error > allowed:
             return None
         node = None
         if not self.located:
             self.located = True
             node = locate.from_source(bench, locate.Symptom(name, rest), self.twin_draft(), rounded=False)
-        cost = f"rounding the activations explains {in_db(activations)}" if activations.error else "it should be equal"
-        message = f"it is {in_db(rest)} from the twin, the source with the same weights, but {cost}{locate.said(node)}"
-        if result.doubts:
-            result.undecided = True
-            doubt = result.doubts[0]
-        elif unrounded.error <= weights.error:
-            doubt = "it is nearer to the source than the twin is"
-        elif rest.error < MATERIAL * weights.error:
-            doubt = f"the weights cost far more ({in_db(weights)})"
-        elif (bench.generated or rest.discrete) and not is_gross(rest, allowed):
-            doubt = "near ties may fall either way" if rest.discrete else "the inputs were made up"
-        else:
+        explained = "exact" if allowed == 0 else f"{decibels(rest.signal, allowed):.1f} dB"
+        message = f"it is {in_db(rest)} from the twin (the source with the same weights)"
+        message += f"{'' if rest.discrete else f', where precision accounts for {explained}'}{locate.said(node)}"
+        doubt = self.doubt(parts)
+        if doubt is None:
             return rules.OUTPUT_DIVERGES.at(name, message)
-        return rules.OUTPUT_UNEXPLAINED.at(name, f"{message}; no fault is shown, since {doubt}")
+        return rules.OUTPUT_UNEXPLAINED.at(name, f"{message}; no fault is shown, since {doubt[0]}", severity=doubt[1])
+
+    def doubt(self, parts: Parts) -> tuple[str, Severity] | None:
+        """Why a rest above the allowance shows no fault, and how much it then matters."""
+        bench, doubts, rest = self.bench, self.result.doubts, parts.rest
+        # Weights that the twin lacks can account for much, but at eight bits not for half of the output.
+        if doubts and not (len(doubts) == self.weight_doubts and is_ruined(rest) and not _is_coarse(bench.quantized)):
+            self.result.undecided = True
+            return doubts[0], Severity.WARNING
+        if parts.unrounded.error <= parts.weights.error:
+            return "it is nearer to the source than the twin is", Severity.NOTE
+        if rest.error < MATERIAL * parts.weights.error:
+            return f"the weights cost far more ({in_db(parts.weights)})", Severity.WARNING
+        for applies, why in (
+            (bench.generated, "the inputs were made up"),
+            (rest.discrete, "near ties may fall either way"),
+            (_computes_in_half(bench.quantized), "some graphs amplify the rounding of float16"),
+        ):
+            if applies and not is_gross(rest, parts.activations.error + negligible(rest)):
+                return why, Severity.WARNING
+        return None
 
 
-def _ruined(name: str, gap: Gap, weights: Gap, weights_failed: bool) -> Finding:
-    message = (
-        f"it is {in_db(gap)} from the source (cosine {gap.cosine:.3f}); the weights alone make it {in_db(weights)}"
-    )
-    if weights_failed and is_ruined(weights):
+def _ruined(name: str, parts: Parts, weights_failed: bool) -> Finding | None:
+    if not is_ruined(parts.total):
+        return None
+    message = f"it is {in_db(parts.total)} from the source, with a cosine of {parts.total.cosine:.3f}"
+    if weights_failed:
         return rules.OUTPUT_RUINED.at(name, message, "Mend what the `weights` step found.", Severity.ERROR)
-    return rules.OUTPUT_RUINED.at(name, message)
+    cause = "weights" if parts.weights.error > parts.activations.error else "activations"
+    return rules.OUTPUT_RUINED.at(name, f"{message}; the precision of the {cause} costs the most")
 
 
 def _computes_in_half(model: OnnxModel) -> bool:
-    """That rounding is in every operator and cannot be taken out, so it gets one more bit."""
+    """That rounding is in every operator, and cannot be taken out."""
     return any(tensor.dtype is dtypes.FLOAT16 for tensor in model.tensors)
 
 
-def _approximations(source: OnnxModel, quantized: OnnxModel) -> Node | None:
-    had, has = ([node for node in model.nodes if node.op in _APPROXIMATIONS] for model in (source, quantized))
-    return has[0] if len(has) > len(had) and quantized.proto.producer_name.startswith("quark") else None
+def _is_coarse(model: OnnxModel) -> bool:
+    """Some weight may have fewer than eight bits of precision."""
+    families = {operator.family for node in model.nodes if (operator := operator_of(node))}
+    narrow = any(
+        0 < tensor.dtype.bits < 8 or (tensor.dtype.narrow and tensor.dtype.bits == 8) for tensor in model.tensors
+    )
+    return narrow or bool(families & {Family.WEIGHT_ONLY, Family.BLOCK_FLOAT})
+
+
+def _substitute(source: OnnxModel, quantized: OnnxModel) -> str | None:
+    had, has = (Counter(node.op for node in model.nodes) for model in (source, quantized))
+    found = (new for old, new in _SUBSTITUTES.items() if has[old] < had[old] and has[new] > had[new])
+    return next(found, None) if quantized.proto.producer_name.startswith("quark") else None

@@ -103,7 +103,9 @@ class Origins:
                 bounded,
             )
         maker = value.producer
-        layer = f"{maker.label} ({maker.op})" if maker else f"the input {value.name}"
+        before = maker.input(0) if maker and maker.op in _CLAMPS else None
+        first = (before and before.producer) or maker
+        layer = f"{first.label} ({first.op})" if first else f"the input {value.name}"
         if len(value.consumers) == 1 and value.consumers[0].op in _CLAMPS and not value.is_output:
             maker = value.consumers[0]
         if maker is None or maker.op not in _CLAMPS or maker.output is None:

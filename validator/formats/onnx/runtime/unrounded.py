@@ -153,7 +153,7 @@ class _Rewriter:
     def visit(self, node: Node) -> None:
         operator, found = operator_of(node), self.sites.get(node, [])
         shadowed = any(value in self.shadows for value in node.inputs)
-        if node in self.constants.absorbed or node.op in _EXACT or not any(node.outputs):
+        if (node in self.constants.absorbed and node.op != "Cast") or node.op in _EXACT or not any(node.outputs):
             return
         if operator is not None and node.input(0) is not None:
             done = self.quantized(node, operator, found)
@@ -189,7 +189,7 @@ class _Rewriter:
         return True
 
     def float_type(self, site: Site) -> int:
-        scale = self.constants.get(site.scale)
+        scale = None if site.node.domain in linear.QUARK_DOMAINS else self.constants.get(site.scale)
         return site.node.integer("output_dtype", 0) or (scale.tensor.dtype.code if scale else _FLOAT)
 
     def parameter(self, writer: _Writer, value: Value, site: Site, data: str) -> str:
@@ -291,6 +291,8 @@ class _Rewriter:
             self.shadow(writer, written, result)
         elif sums:
             writer.cast(writer.op("Floor", writer.op("Add", result, writer.constant(0.5))), dtypes.INT32.code, names[0])
+            if node.output and all(reader.op == "Cast" for reader in node.output.consumers):
+                self.shadows[node.output] = result
         else:
             writer.op("Identity", result, to=names[0])
         return True
