@@ -21,12 +21,15 @@ FUTURE_VERSIONS = (4, 5)
 DEFAULT_ALIGNMENT = 32
 WINDOW = 2**16
 
-# The largest models have about 100 keys, 2,000 tensors, and a million strings in tokens and merges together.
-MAX_KEYS = 20_000
-MAX_TENSORS = 100_000
-MAX_ITEMS = 20_000_000
-MAX_NESTED_ARRAYS = 100_000
-MAX_NAME_BYTES = 16 * 2**20
+# For all shards together. The largest models have 100 keys, 2,000 tensors, and a million strings in their vocabulary.
+LIMITS = {
+    "the number of metadata keys": 50_000,
+    "the number of tensors": 100_000,
+    "the number of strings": 20_000_000,
+    "the number of numbers": 100_000_000,
+    "the number of arrays": 100_000,
+    "the length of all names": 16 * 2**20,
+}
 
 UINT32, STRING, ARRAY = 4, 8, 9
 KINDS = (
@@ -37,13 +40,25 @@ _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _INTEGERS = frozenset((0, 1, 2, 3, 4, 5, 10, 11))
 
 
+class Budget:
+    """Counts what the headers of one model declare."""
+
+    def __init__(self) -> None:
+        self._spent = dict.fromkeys(LIMITS, 0)
+
+    def spend(self, what: str, count: int) -> None:
+        limits.enforce(what, self._spent[what] + count, LIMITS[what])
+        self._spent[what] += count
+
+
 class Cursor:
     """Reads a file from front to back through a small window. Every length is checked against the file first."""
 
-    def __init__(self, file: DataFile, position: int = 0, order: str = "<") -> None:
-        self.file, self.position, self.order = file, position, order
-        self._start, self._window = position, b""
-        self._items = self._arrays = self._name_bytes = 0
+    def __init__(
+        self, file: DataFile, budget: Budget, position: int = 0, order: str = "<", window: int = WINDOW
+    ) -> None:
+        self.file, self.budget, self.position, self.order = file, budget, position, order
+        self._start, self._window, self._ahead = position, b"", window
 
     def skip(self, length: int) -> None:
         if self.position + length > self.file.size:
@@ -55,7 +70,10 @@ class Cursor:
         start = self.position
         self.skip(length)
         if self.position > self._start + len(self._window):
-            self._start, self._window = start, self.file.read(start, min(max(length, WINDOW), self.file.size - start))
+            self._start, self._window = (
+                start,
+                self.file.read(start, min(max(length, self._ahead), self.file.size - start)),
+            )
         return self._window[start - self._start : self.position - self._start]
 
     def number(self, code: str) -> Any:
@@ -63,20 +81,18 @@ class Cursor:
 
     def name(self, length: int) -> str:
         limits.enforce("the length of a name", length, limits.MAX_NAME_LENGTH)
-        self._name_bytes += length
-        limits.enforce("the length of all names", self._name_bytes, MAX_NAME_BYTES)
+        self.budget.spend("the length of all names", length)
         return self.take(length).decode(errors="backslashreplace")
 
     def skip_values(self, kind: int, count: int = 1, depth: int = 0) -> None:
         if kind in _SCALARS:
             self.skip(count * struct.calcsize(self.order + _SCALARS[kind]))
+            self.budget.spend("the number of numbers", count)
         elif kind == STRING:
-            self._items += count
-            limits.enforce("the number of strings", self._items, MAX_ITEMS)
+            self.budget.spend("the number of strings", count)
             self._skip_strings(count)
         elif kind == ARRAY:
-            self._arrays += count
-            limits.enforce("the number of arrays", self._arrays, MAX_NESTED_ARRAYS)
+            self.budget.spend("the number of arrays", count)
             limits.enforce("the nesting of arrays", depth, limits.MAX_NESTING)
             for _ in range(count):
                 self.skip_values(self.number("I"), self.number("Q"), depth + 1)
@@ -117,7 +133,7 @@ class Value(NamedTuple):
         return int(self._cursor(4).number("Q"))
 
     def _cursor(self, skip: int = 0) -> Cursor:
-        return Cursor(self.file, self.start + skip, self.order)
+        return Cursor(self.file, Budget(), self.start + skip, self.order, min(WINDOW, self.stop - self.start))
 
     def integer(self) -> int | None:
         return int(self._cursor().number(_SCALARS[self.kind])) if self.kind in _INTEGERS else None
@@ -140,15 +156,18 @@ class Value(NamedTuple):
 
 
 def _items(cursor: Cursor, kind: int, count: int) -> Iterator[bytes | float]:
+    if kind in _SCALARS:
+        for start in range(0, count, WINDOW):
+            layout = struct.Struct(f"{cursor.order}{min(WINDOW, count - start)}{_SCALARS[kind]}")
+            yield from layout.unpack(cursor.take(layout.size))
+        return
     for _ in range(count):
         if kind == ARRAY:
             yield from _items(cursor, cursor.number("I"), cursor.number("Q"))
-        elif kind == STRING:
+        else:
             length = cursor.number("Q")
             for start in range(0, max(length, 1), WINDOW):
                 yield cursor.take(min(WINDOW, length - start))
-        else:
-            yield cursor.number(_SCALARS[kind])
 
 
 class TensorInfo(NamedTuple):
@@ -180,8 +199,8 @@ class Header:
         return self.values[key].text() if key in self.values else None
 
 
-def read_header(file: DataFile) -> Header:
-    cursor = Cursor(file)
+def read_header(file: DataFile, budget: Budget) -> Header:
+    cursor = Cursor(file, budget)
     if not MAGIC.startswith(magic := file.read(0, min(4, file.size))):
         raise ReadError(Damage.MALFORMED, f"the file starts with {magic!r}, not with the magic {MAGIC!r}", file.name)
     cursor.skip(4)
@@ -193,8 +212,8 @@ def read_header(file: DataFile) -> Header:
     if version not in VERSIONS:
         raise ReadError(Damage.MALFORMED, f"its GGUF version is {version}, but llama.cpp loads only 2 and 3", file.name)
     tensor_count, key_count = cursor.number("Q"), cursor.number("Q")
-    limits.enforce("the number of tensors", tensor_count, MAX_TENSORS)
-    limits.enforce("the number of metadata keys", key_count, MAX_KEYS)
+    budget.spend("the number of tensors", tensor_count)
+    budget.spend("the number of metadata keys", key_count)
 
     values: dict[str, Value] = {}
     repeated = []

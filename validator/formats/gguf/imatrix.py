@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from validator import limits
 from validator.errors import Damage, ReadError, UsageError
 from validator.files import open_model_file
-from validator.formats.gguf.header import MAGIC, MAX_TENSORS, Cursor, read_header
+from validator.formats.gguf.header import MAGIC, Budget, Cursor, read_header
 from validator.formats.gguf.reader import Tensor
 from validator.formats.gguf.types import F32
 from validator.tensors.lazy import Array
@@ -26,7 +25,10 @@ class Imatrix:
         try:
             self._file = open_model_file(path, workspace)
             try:
-                self._read_gguf() if self._file.read(0, 4) == MAGIC else self._read_dat()
+                if self._file.read(0, 4) == MAGIC:
+                    self._read_gguf()
+                else:
+                    self._read_dat()
                 if not self._sums:
                     raise ReadError(Damage.MALFORMED, "it has no entries")
             except ReadError:
@@ -39,7 +41,7 @@ class Imatrix:
         self._file.close()
 
     def _read_gguf(self) -> None:
-        header = read_header(self._file)
+        header = read_header(self._file, Budget())
         for tensor in (Tensor(info, header) for info in header.tensors):
             name, _, part = tensor.name.rpartition(".")
             if part in ("in_sum2", "counts"):
@@ -48,9 +50,9 @@ class Imatrix:
                 (self._sums if part == "in_sum2" else self._counts)[name] = (tensor.start, tensor.elements)
 
     def _read_dat(self) -> None:
-        cursor = Cursor(self._file)
+        cursor = Cursor(self._file, Budget())
         entries = cursor.number("I")
-        limits.enforce("the number of entries", entries, MAX_TENSORS)
+        cursor.budget.spend("the number of tensors", entries)
         for _ in range(entries):
             name = cursor.name(cursor.number("I"))
             self._calls[name], length = cursor.number("i"), cursor.number("I")

@@ -12,7 +12,7 @@ from pathlib import Path
 from validator import limits
 from validator.errors import ReadError
 from validator.files import MAX_OPEN_FILES, DataFile, open_model_file
-from validator.formats.gguf.header import MAX_TENSORS, VERSIONS, Header, TensorInfo, read_header
+from validator.formats.gguf.header import VERSIONS, Budget, Header, TensorInfo, read_header
 from validator.formats.gguf.types import TensorType, by_code, why_unknown
 from validator.tensors.lazy import Array
 from validator.tensors.tensor import aligned_bytes
@@ -26,12 +26,14 @@ _SHARD_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE
 class Tensor:
     info: TensorInfo
     header: Header
+    inside: str | None = None
+    """The earlier tensor whose bytes it overlaps."""
 
     @property
     def name(self) -> str:
         return self.info.name
 
-    @property
+    @cached_property
     def type(self) -> TensorType:
         return by_code(self.info.code)
 
@@ -70,6 +72,8 @@ class Tensor:
         """Why its bytes cannot be read, if they cannot."""
         if self.cut_off:
             return f"{self.header.file.name} is truncated"
+        if self.inside is not None:  # or a small file could have its bytes read once for each of its tensors
+            return f"it overlaps {self.inside}"
         if not self.type.known:
             return why_unknown(self.type)
         if self.ragged:
@@ -98,6 +102,18 @@ class Tensor:
         return f"{self.type.name} {list(self.shape)}"
 
 
+def tensors_of(header: Header) -> list[Tensor]:
+    """In the header's order."""
+    tensors = [Tensor(info, header) for info in header.tensors]
+    end, last = 0, ""
+    for index, tensor in sorted(enumerate(tensors), key=lambda item: item[1].start):
+        if tensor.elements and tensor.start < end:
+            tensors[index] = Tensor(tensor.info, header, last)
+        elif not tensor.cut_off and tensor.nbytes:
+            end, last = tensor.start + tensor.nbytes, tensor.name
+    return tensors
+
+
 @dataclass(frozen=True)
 class Shard:
     path: Path
@@ -120,8 +136,8 @@ class GgufModel:
         """Of tensors that share a name, the first."""
         found: dict[str, Tensor] = {}
         for header in self.headers:
-            for info in header.tensors:
-                found.setdefault(info.name, Tensor(info, header))
+            for tensor in tensors_of(header):
+                found.setdefault(tensor.name, tensor)
         return found
 
     @property
@@ -161,28 +177,25 @@ class GgufModel:
 
 def read_gguf(file: DataFile, path: Path, workspace: Path) -> GgufModel:
     """Read the headers. A damaged or absent further shard is recorded, not raised."""
-    header = read_header(file)
+    budget = Budget()
+    header = read_header(file, budget)
     named = _SHARD_NAME.fullmatch(path.name)
     if not named or (header.integer("split.count") or 0) < 2 or not 1 <= int(named[2]) <= int(named[3]):
         return GgufModel(path, (Shard(path, header),))
     limits.enforce("the number of shards", int(named[3]), MAX_SHARDS)
     shards: list[Shard] = []
-    room = MAX_TENSORS - len(header.tensors)
     for number in range(1, int(named[3]) + 1):
         other = path.with_name(f"{named[1]}-{number:05}-of-{named[3]}{named[4]}")
-        content = header if number == int(named[2]) else _read_shard(other, workspace, number, room)
-        if isinstance(content, Header) and content is not header:
-            room -= len(content.tensors)
+        content = header if number == int(named[2]) else _read_shard(other, workspace, number, budget)
         shards.append(Shard(other, content))
     return GgufModel(path, tuple(shards))
 
 
-def _read_shard(path: Path, workspace: Path, number: int, room: int) -> Header | ReadError:
+def _read_shard(path: Path, workspace: Path, number: int, budget: Budget) -> Header | ReadError:
     file = None
     try:
         file = open_model_file(path, workspace)
-        header = read_header(file)
-        limits.enforce("the number of tensors", MAX_TENSORS - room + len(header.tensors), MAX_TENSORS)
+        header = read_header(file, budget)
     except ReadError as error:
         if file is not None:
             file.close()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from validator.errors import Damage, ReadError
 from validator.formats.gguf.header import VERSIONS, Header
-from validator.formats.gguf.reader import GgufModel, Tensor
+from validator.formats.gguf.reader import GgufModel, Tensor, tensors_of
 from validator.formats.gguf.types import why_unknown
 from validator.report import Finding, StepResult
 from validator.rules import gguf as rules
@@ -100,7 +100,7 @@ def _repeats(model: GgufModel) -> Iterator[Finding]:
 
 
 def _placement(header: Header) -> Iterator[Finding]:
-    tensors = [Tensor(info, header) for info in header.tensors]
+    tensors = tensors_of(header)
     misplaced = list(_misplaced(tensors, header.alignment))
     yield from misplaced
     if misplaced or not tensors or any(tensor.cut_off or tensor.ragged or not tensor.type.known for tensor in tensors):
@@ -117,16 +117,12 @@ def _placement(header: Header) -> Iterator[Finding]:
 
 
 def _misplaced(tensors: list[Tensor], alignment: int) -> Iterator[Finding]:
-    end, last = 0, ""
-    for tensor in sorted(tensors, key=lambda tensor: tensor.start):
+    for tensor in tensors:
         if tensor.info.offset % alignment:
             message = f"its offset, {tensor.info.offset:,}, is no multiple of the alignment, {alignment}"
             yield rules.TENSOR_MISPLACED.at(tensor.name, message)
-        elif tensor.elements and tensor.start < end:
-            message = f"it starts at byte {tensor.start:,}, inside {last}, which ends at byte {end:,}"
-            yield rules.TENSOR_MISPLACED.at(tensor.name, message)
-        if not tensor.cut_off and tensor.start + tensor.nbytes > end:
-            end, last = tensor.start + tensor.nbytes, tensor.name
+        elif tensor.inside is not None:
+            yield rules.TENSOR_MISPLACED.at(tensor.name, f"it starts at byte {tensor.start:,}, inside {tensor.inside}")
 
 
 def _llama_limits(header: Header) -> Iterator[Finding]:

@@ -60,7 +60,7 @@ def _difference(key: str, source: Header, model: Header) -> str | None:
     if old.order == new.order and all(a == b for a, b in zip_longest(old.pieces(), new.pieces())):
         return None
     pairs = enumerate(zip_longest(old.items(), new.items()))
-    first = next(((index, a, b) for index, (a, b) in pairs if repr(a) != repr(b)), None)  # NaN equals NaN
+    first = next(((index, a, b) for index, (a, b) in pairs if a != b and (a == a or b == b)), None)  # NaN equals NaN
     if first is None and old.order != new.order:
         return None
     if first is None or (old.kind == ARRAY and old.length != new.length) or old.kind not in (ARRAY, STRING):

@@ -67,7 +67,7 @@ def run(job: Job[GgufModel]) -> StepResult:
         _match(books, source, model, _Planner(model, library, imatrix))
         plans = _sampled(books.plans)
         tallies = _measure_all(plans, job)
-    facts = _judge_all(books, plans, tallies, unused_imatrix=imatrix is not None and library is None)
+    facts = _judge_all(books, plans, tallies, unused_imatrix=imatrix is not None and not any(p.imatrix for p in plans))
     failure = library.failure if library else None
     if failure and settings.libggml:
         books.findings.append(gguf_rules.LIBGGML_FAILED.at(settings.libggml.name, failure))
@@ -175,13 +175,15 @@ class _Planner:
         in_python, steerable = codecs.can_encode(kind), plan.layout is not None and plan.layout.steered
         matrices = math.prod(tensor.shape[2:])
         covered = self.imatrix is not None and self.imatrix.covers(tensor.name, plan.width, matrices)
-        plan = replace(plan, steered=steerable and (self.recorded or covered))
+        informed = not (steerable and self.recorded) or (self.imatrix is not None and not covered)
+        plan = replace(plan, steered=steerable and (self.recorded or covered), informed=informed)
         # One matrix may be given for several files. Python's exact check is not given up for one that records none.
         weighted = steerable and covered and (self.recorded or not in_python)
         if weighted or not in_python:
             requires = self.requires_importance(kind)
             if requires is not None and (weighted or not requires):
-                return replace(plan, encoder="libggml", imatrix=self.imatrix if weighted else None)
+                plan = replace(plan, encoder="libggml")
+                return replace(plan, imatrix=self.imatrix, informed=True) if weighted else plan
         return replace(plan, encoder="python" if in_python else None)
 
 
@@ -259,11 +261,14 @@ def _coverage(rows: list[dict[str, Any]], unused_imatrix: bool) -> Iterator[Find
     rule = gguf_rules.REFERENCE_PARTIAL
     if alone := [row for row in rows if row["reference"] is None]:
         kinds = ", ".join(sorted({row["type"] for row in alone}))
-        message = f"{len(alone):,} tensors ({kinds}) were judged by their decoded weights, with no reference encoder"
+        message = f"{len(alone):,} of {len(rows):,} tensors ({kinds}) were decoded and judged with no reference encoder"
         yield rule.at(alone[0]["name"], message)
     sampled = [row for row in rows if row["reference"] == "libggml"]
     compared, total = (sum(row[key] for row in sampled) for key in ("rows_compared", "rows"))
     if compared < total:
         yield rule.at("libggml", f"libggml encoded {share(compared, total)} rows; all rows were decoded and judged")
     if unused_imatrix:
-        yield rule.at("imatrix", "only libggml can encode with an importance matrix, and --libggml was not given")
+        yield rule.at(
+            "imatrix",
+            "no reference was encoded with it: that takes --libggml, and a tensor that was made with an entry of it",
+        )

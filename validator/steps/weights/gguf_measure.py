@@ -42,6 +42,8 @@ class Plan:
     stride: int = 1
     steered: bool = False
     """An importance matrix may have shaped its bytes."""
+    informed: bool = True
+    """As far as the file tells, the reference is given all that its encoder was."""
 
     @property
     def layout(self) -> Layout | None:
@@ -155,9 +157,9 @@ class _Chunk:
         self.result.differences = self.result.differences.plus(differences)
         self.result.rows_compared += differences.blocks // self.per_row
         self.reference[at], self.compared[at] = reference, True
-        differing = positions if isinstance(at, slice) else at[positions]
+        differing: Array = positions if isinstance(at, slice) else at[positions]
         self.differing[differing] = True
-        return np.asarray(differing)
+        return differing
 
     def _reference_error(self, at: Array) -> Array:
         residual = self.source[at] - self.plan.decode(self.kind, self.reference[at])
@@ -182,7 +184,7 @@ class _Chunk:
 
         def fields(blocks: Array) -> Array:
             assert layout.scales is not None
-            return np.abs(np.hstack([part for part in layout.scales(blocks) if part is not None]))
+            return np.asarray(np.abs(np.hstack([part for part in layout.scales(blocks) if part is not None])))
 
         def differs(at: Array, reference: Array) -> Array:
             # A subnormal scale moves with the subnormal weights that a conversion to the source's type rounded.
@@ -225,10 +227,15 @@ class _Chunk:
             residual = self._reference_error(at)
             # Where the reference happens to be nearly exact, a ratio to it says nothing.
             worse = ~(self.error[at] <= REFERENCE_RATIO**2 * np.fmax(self.baseline[at], plain / 4))
-            if importance is not None:  # the encoder minimizes this error, and lets the plain one go
-                weights = np.sqrt(importance.reshape(self.per_row, -1)[at % self.per_row])
-                found = power((self.source[at] - self.decoded[at]) * weights)
-                worse &= ~(found <= REFERENCE_RATIO**2 * power(residual * weights))
+            # The encoders minimize an error that favours large or important weights, so that must be worse too.
+            source = self.source[at]
+            emphasis = (
+                np.abs(source)
+                if importance is None
+                else np.sqrt(importance.reshape(self.per_row, -1)[at % self.per_row])
+            )
+            found = power((source - self.decoded[at]) * emphasis)
+            worse &= ~(found <= REFERENCE_RATIO**2 * power(residual * emphasis))
             self.flaws[at[worse]] |= Flaw.INEXACT.value
 
     def _worst(self, blocks: Array) -> Example:

@@ -14,9 +14,9 @@ from validator.steps.weights.gguf_measure import Plan
 from validator.steps.weights.gguf_tally import Example, Tally
 from validator.steps.weights.ledger import Class
 
-# The share of blocks that must agree with the reference before the rest must too. Another encoder, or an importance
-# matrix, leaves about 1% alike. A search under fused multiply-add leaves two thirds; mere rounding leaves all but ties.
-AGREEMENT = {"python": 0.95, "libggml": 0.5}
+# The share of blocks that must agree with the reference before the rest must too. Another encoder, or another
+# importance matrix, leaves about 1% alike. Fused multiply-add changes a few percent, or a third in Q2_K and Q5_K.
+AGREEMENT, SEARCH_AGREEMENT = 0.95, 0.5
 # Tuned rounding moves some codes in nearly every block. Stray codes in fewer blocks than this are damage.
 ISOLATED_SHARE = 0.1
 # A tensor's L2 error, in units of what plain rounding gives: a whole bit is lost, or two under an importance matrix.
@@ -28,11 +28,11 @@ SHOWN_BYTES = 16
 HINT = "Quantize again from this source with llama-quantize, and leave out any step that rewrites the file afterwards."
 UNRECORDED = " If it was made with an importance matrix that its metadata does not record, pass that with `--imatrix`."
 _CAUSES = {
-    Flaw.ERASED: "have lost their scale, and with it their weights",
-    Flaw.NOISY: "have far more error than their type causes",
-    Flaw.FAR: "hold codes that no rounding of the source gives",
-    Flaw.STRAY: "hold a code that is not the nearest to its source weight",
-    Flaw.INEXACT: "differ from the reference by more than builds do, though the others reproduce it",
+    Flaw.ERASED: "with a scale of zero",
+    Flaw.NOISY: "with far more error than the type causes",
+    Flaw.FAR: "with codes that no rounding of the source gives",
+    Flaw.STRAY: "with a code that is not the nearest to its source weight",
+    Flaw.INEXACT: "further from the reference than builds of one encoder differ",
 }
 
 
@@ -46,9 +46,10 @@ class Verdict(NamedTuple):
 
 def _reproduced(plan: Plan, tally: Tally) -> bool:
     """The reference encoder, given this source, is what made the tensor."""
-    if plan.encoder is None or (plan.steered and plan.encoder == "python"):
+    if plan.encoder is None or not plan.informed:
         return False
-    return tally.agreeing >= AGREEMENT[plan.encoder] * tally.witnesses > 0
+    needed = SEARCH_AGREEMENT if plan.encoder == "libggml" and plan.imatrix is None else AGREEMENT
+    return tally.agreeing >= needed * tally.witnesses > 0
 
 
 def judge(plan: Plan, tally: Tally, others_clean: bool) -> Verdict:
