@@ -7,12 +7,11 @@ from typing import Any
 
 import click
 
+from validator.cli.flags import options_from, report_flags, selection_flags
 from validator.cli.progress import progress_display
-from validator.cli.selection import options_from, selection_flags
 from validator.cli.streams import say, show
 from validator.errors import UsageError
 from validator.pairing.names import MODEL_SUFFIXES
-from validator.render import FORMATS
 from validator.run import run_check
 
 
@@ -33,16 +32,7 @@ from validator.run import run_check
 @click.option("--custom-op-library", metavar="PATH", help="With --run, load this library of operators.")
 @click.option("--libggml", metavar="PATH", help="Use llama.cpp's library as the reference encoder for GGUF.")
 @click.option("--imatrix", metavar="FILE", help="The importance matrix that the GGUF model was quantized with.")
-@click.option("--baseline", metavar="REPORT", help="Add what changed since this JSON report.")
-@click.option(
-    "--fail-on",
-    type=click.Choice(["any", "new"]),
-    default="any",
-    show_default=True,
-    help="With new, errors that the baseline has too become warnings.",
-)
-@click.option("--format", "format_", type=click.Choice(FORMATS), default="text", show_default=True)
-@click.option("--output", metavar="FILE", help="Write the report here instead of to standard output.")
+@report_flags
 def check(format_: str, output: str | None, **flags: Any) -> int:
     """Check quantized models against their sources.
 

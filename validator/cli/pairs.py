@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from validator.cli.selection import options_from, selection_flags
+from validator.cli.flags import options_from, selection_flags
 from validator.cli.streams import emit, inert, say
 from validator.config.project import FILE_NAME, Project, load_project
 from validator.errors import UsageError

@@ -1,9 +1,10 @@
-"""The flags that choose the pairs, which `check` and `list` share."""
+"""The flags that several commands share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import click
@@ -11,9 +12,17 @@ import click
 from validator.errors import UsageError
 from validator.git import git_changed_files, staged_but_not_passed
 from validator.paths import typed_path
+from validator.render import FORMATS
 from validator.run import Options
 
-_FLAGS = (
+Command = Callable[..., int]
+
+
+def _together(*flags: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: reduce(lambda inner, flag: flag(inner), reversed(flags), command)
+
+
+selection_flags = _together(
     click.argument("paths", nargs=-1, metavar="[PATH]..."),
     click.option("--source", metavar="PATH", help="The float model, or a folder in which to find it by name."),
     click.option("--config", metavar="FILE", help="Use this file instead of quantvet.toml or pyproject.toml."),
@@ -32,12 +41,18 @@ _FLAGS = (
     click.option("--changed-since", metavar="REF", help="Take only the pairs that changed since this git ref."),
     click.option("--shard", metavar="I/N", help="Take the I-th of N shares of about equal size."),
 )
-
-
-def selection_flags(command: Callable[..., int]) -> Callable[..., int]:
-    for flag in reversed(_FLAGS):
-        command = flag(command)
-    return command
+report_flags = _together(
+    click.option("--baseline", metavar="REPORT", help="Add what changed since this JSON report."),
+    click.option(
+        "--fail-on",
+        type=click.Choice(["any", "new"]),
+        default="any",
+        show_default=True,
+        help="With new, errors that the baseline has too become warnings.",
+    ),
+    click.option("--format", "format_", type=click.Choice(FORMATS), default="text", show_default=True),
+    click.option("--output", metavar="FILE", help="Write the report here instead of to standard output."),
+)
 
 
 def options_from(changed: bool, changed_since: str | None, **flags: Any) -> Options:
