@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from tests.reports import everything, failing, finding, model, passing, show
 from validator.render import FORMATS, figures
+from validator.render.escape import prose
 from validator.render.markdown import markdown
 from validator.report import Change, Comparison, Finding, ModelReport, Report, Severity, StepResult
 
@@ -134,7 +135,7 @@ def quoting(name, copies):
 
 
 TRICKS = [
-    *"`|\\*_~$<>&#@:!()[]\n\r\t '\".",
+    *"=+-`|\\*_~$<>&#@:!()[]\n\r\t '\".",
     *("```", "\n```\n", "\\|", "1. ", "- ", "> ", "===", "<!--", "-->", "</details>", "</code>", "<img src=x>", "&lt;"),
     *("@someone", "#12", "GH-12", "abcdef12", ":tada:", "[a](b)", "http://example.com", "www.example.com", "a@b.co"),
     *("\x1b[2J", "\x9b", "\u202e", "\u2028", "\u200b", "\ud800", "\0", "::error::", "##[error]", "word"),
@@ -171,6 +172,7 @@ def test_ordinary_names_stay_readable():
     report = Report((model(finding("onnx::MatMul_12|größe")),))
     assert "onnx::MatMul_12|größe" in show(report, "text")
     assert "`onnx::MatMul_12|größe`" in show(report, "markdown")
+    assert prose("at [1, 0]: found (x[2, 3]), 12.5% of `a b`.") == "at `[1, 0]`: found (`x[2, 3]`), 12.5% of `a b`."
 
 
 SOURCE = "".join(path.read_text("utf-8") for path in Path(figures.__file__).parent.glob("*.py"))

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from validator.git import git_changed_files
 from validator.errors import UsageError
+from validator.git import git_changed_files
 from validator.github import comment
 from validator.github.api import Api, ApiError
 from validator.github.event import Event

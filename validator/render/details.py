@@ -44,6 +44,7 @@ def _reasons(facts: Facts, key: str, name: str, header: str) -> Table:
 
 def _fuzzy(facts: Facts) -> Iterator[Table]:
     yield _histogram(facts, "op_type_counts", "Op type", "Nodes")
+    yield _histogram(facts, "weights_by_type", "Type", "Weights")
     for key, kinds, header in (
         ("node_patterns", "op_type_counts", ("Node name pattern", "Op types")),
         ("initializer_patterns", "dtype_counts", ("Initializer name pattern", "Types")),
@@ -70,6 +71,15 @@ def _md5(facts: Facts) -> Iterator[Table]:
     yield _reasons(facts, "mismatches", "name", "Tensor that differs")
     yield _listed(facts, "external_data_missing", "Missing data file")
     yield _listed(facts, "exclude_patterns", "Exclude rule")
+
+
+def _integrity(facts: Facts) -> Iterator[Table]:
+    yield _histogram(facts, "unknown_operators", "Unknown operator", "Nodes")
+
+
+def _invariants(facts: Facts) -> Iterator[Table]:
+    yield _reasons(facts, "unchecked", "subject", "Not checked")
+    yield _listed(facts, "unchecked_tensors", "Not checked")
 
 
 def _weights(facts: Facts) -> Iterator[Table]:
@@ -105,13 +115,16 @@ def _outputs(facts: Facts) -> Iterator[Table]:
             for row in records(facts, "output_details")
         ],
     )
+    yield _listed(facts, "caveats", "Caveat", str)
 
 
 _TABLES: dict[str, Callable[[Facts], Iterator[Table]]] = {
+    "integrity": _integrity,
     "fuzzy": _fuzzy,
     "auxiliary": _auxiliary,
     "metadata": _metadata,
     "md5": _md5,
+    "invariants": _invariants,
     "weights": _weights,
     "outputs": _outputs,
 }

@@ -10,10 +10,11 @@ MAX_NAME = 200
 MAX_SENTENCE = 1000
 
 _OPENING, _CLOSING = "(\"'", ".,;:?!)\"'"
-_PIECES = re.compile(r"`([^`]+)`|(\S+)")
-_WORD = re.compile(r"[^\W_]+(?:['-][^\W\d_][^\W_]*)*|[-+]?\d[\d,./]*(?:e[-+]?\d+)?[%x]?|[=×·→]|")  # noqa: RUF001
-# At the start of a line, `1.` would open a list, and `::` a workflow command.
-_OPENER = re.compile(r"^(\d*)([.)](?= |$)|:(?=:))")
+# A code span of ours, or a word. A shape or a list in brackets is one word.
+_PIECES = re.compile(r"`([^`]+)`|((?:\[[^][`]*]|\S)+)")
+_WORD = re.compile(r"[^\W_]+(?:['-][^\W\d_][^\W_]*)*|[-+]?\d[\d,./]*(?:e[-+]?\d+)?[%x]?|[=+×·→]|")  # noqa: RUF001
+# At the start of a line, `1.` or `+` would open a list, `=` make a heading, and `::` a workflow command.
+_OPENER = re.compile(r"^(\d*)([.)](?= |$)|:(?=:)|(?<!\d)[=+])")
 # GitHub links these although they hold no punctuation: a commit's hash, and the start of an address.
 _LINKED = re.compile(r"(?i)(?:.*[-'])?(?:[0-9a-f]{7,}|www)(?:[-'].*)?")
 

@@ -74,14 +74,16 @@ def step_figures(step: StepResult) -> list[str]:
     return [phrase for phrase in (*phrases, step.reason) if phrase]
 
 
-def _counted(facts: Facts, key: str, noun: str, rest: str = "") -> str:
+def _counted(facts: Facts, key: str, noun: str) -> str:
     count = number(facts, key)
-    return f"{plural(int(count), noun)} {rest}".rstrip() if count else ""
+    return plural(int(count), noun) if count else ""
 
 
 def _integrity(facts: Facts) -> Iterator[str]:
     yield _counted(facts, "node_count", "node")
     yield _counted(facts, "tensor_count", "tensor")
+    if opset := number(facts, "opset"):
+        yield f"opset {opset:.0f}"
 
 
 def _fuzzy(facts: Facts) -> Iterator[str]:
@@ -104,7 +106,7 @@ def _auxiliary(facts: Facts) -> Iterator[str]:
 
 def _metadata(facts: Facts) -> Iterator[str]:
     if (count := number(facts, "mismatch_count")) is not None:
-        yield f"{plural(int(count), 'difference')} that quantization does not explain"
+        yield plural(int(count), "unexplained difference") if count else "nothing differs but for quantization"
 
 
 def _md5(facts: Facts) -> Iterator[str]:
@@ -116,14 +118,14 @@ def _md5(facts: Facts) -> Iterator[str]:
 
 
 def _invariants(facts: Facts) -> Iterator[str]:
-    if unchecked := number(facts, "unchecked") or len(items(facts, "unchecked") or mapping(facts, "unchecked")):
-        yield f"{unchecked:,.0f} unchecked"
+    yield _counted(facts, "quantized_node_count", "quantized node")
+    yield _counted(facts, "tensor_count", "tensor")
 
 
 def _weights(facts: Facts) -> Iterator[str]:
-    if (verified := number(facts, "verified_fraction")) is not None:
-        yield f"{percent(verified)} verified"
     classes = mapping(facts, "classes")
+    if (verified := number(facts, "verified_fraction")) is not None:
+        yield f"{percent(verified)} {'judged' if number(mapping(classes, 'wrong'), 'count') else 'verified'}"
     found = [(number(mapping(classes, name), "count"), name) for name in classes]
     yield ", ".join(f"{count:,.0f} {name}" for count, name in found if count)
     if left := number(facts, "float_fraction"):
@@ -135,9 +137,10 @@ def _weights(facts: Facts) -> Iterator[str]:
 
 def _outputs(facts: Facts) -> Iterator[str]:
     yield _counted(facts, "num_outputs", "output")
-    for key, words in (("max_diff", "largest difference"), ("mean_diff", "mean")):
+    yield _counted(facts, "num_samples", f"{text(facts, 'inputs')} sample".strip())
+    for key, form in (("sqnr_db", "SQNR {:.1f} dB"), ("cosine", "cosine {:.4f}"), ("max_diff", "off by up to {:.3g}")):
         if (value := number(facts, key)) is not None:
-            yield f"{words} {value:.3g}"
+            yield form.format(value)
 
 
 _FIGURES: dict[str, Callable[[Facts], Iterator[str]]] = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from validator.facts import facts_of, number
@@ -14,6 +15,7 @@ from validator.report import Finding, ModelReport, Report, Severity, StepResult,
 _VERDICT_MARKS = {"success": "✅", "partial": "⚠️", "failed": "❌"}
 _SEVERITY_MARKS = {Severity.ERROR: "❌", Severity.WARNING: "⚠️", Severity.NOTE: "💬"}
 OPEN_ROWS = 10
+OPEN_ITEMS = 4
 NAMED = 3
 SHORTENED = "_Some detail was left out to fit GitHub's size limit. The JSON report has all of it._"
 ALL = 1_000_000
@@ -70,7 +72,8 @@ def _blocks(report: Report, room: _Room) -> Iterator[str]:
     models = [model for model in sorted(report.models, key=_urgency) if not model.is_placeholder]
     alone = len(models) == 1
     if alone:
-        yield " · ".join(filter(None, (_pair(models[0]), *map(prose, _glance(models[0])))))
+        glance = " · ".join(filter(None, map(prose, _glance(models[0]))))
+        yield "\\\n".join(filter(None, (_pair(models[0]), glance)))
     yield from _to_do(report, room, name_models=not alone)
     yield from _baseline(models, room)
     if alone:
@@ -84,7 +87,7 @@ def _blocks(report: Report, room: _Room) -> Iterator[str]:
         for model in detailed
         for block in _folded(f"{_mark(model)} {html_code(model.quantized)}", _sections(model, room))
     )
-    yield from _folded("Step by step", each) if len(detailed) > OPEN_ROWS else each
+    yield from _folded("Step by step", each) if len(detailed) > OPEN_ITEMS else each
 
 
 def _urgency(model: ModelReport) -> int:
@@ -102,14 +105,14 @@ def _pair(model: ModelReport) -> str:
 
 
 def _verified(model: ModelReport) -> str:
+    """Beside a failure, "100%" would read as reassurance."""
     share = number(facts_of(model, "weights"), "verified_fraction")
-    return "" if share is None else figures.percent(share)
+    return figures.percent(share) if share is not None and model.ok else ""
 
 
 def _glance(model: ModelReport) -> tuple[str, ...]:
     verified = _verified(model)
-    # Beside a failure, "100% verified" would read as reassurance.
-    weights = f"{verified} of weights verified" if verified and model.ok else ""
+    weights = f"{verified} of weights verified" if verified else ""
     return figures.scheme(model), figures.sizes(facts_of(model, "weights")), weights
 
 
@@ -130,39 +133,58 @@ def _bullets(items: Sequence[str], limit: int) -> str:
 
 
 def _to_do(report: Report, room: _Room, name_models: bool) -> Iterator[str]:
-    """Errors, then warnings, an item for each rule across all models; then the work that was left undone."""
-    home = {id(finding): model.quantized for model in report.models for finding in model.findings}
-    findings = [finding for model in report.models for finding in model.findings]
-    nameless = {model.quantized for model in report.models if model.is_placeholder or not name_models}
-    items = []
-    for group in (*by_rule(findings, Severity.ERROR), *by_rule(findings, Severity.WARNING)):
-        shown = figures.fold(group)
+    """Errors, warnings, then the work that was left undone. Beside errors, a long list of the rest folds away."""
+    errors = list(_items(report, Severity.ERROR, name_models))
+    rest = [*_items(report, Severity.WARNING, name_models), *_undone(report, name_models)]
+    if errors and rest and len(errors) + len(rest) > OPEN_ITEMS:
+        yield _bullets(errors, room.items)
+        yield from _folded(f"⚠️ {plural(len(rest), 'more thing')} to look at", [_bullets(rest, room.items)])
+    else:
+        yield _bullets(errors + rest, room.items)
+
+
+def _items(report: Report, severity: Severity, name_models: bool) -> Iterator[str]:
+    """What is wrong, where, and the fix. Across several models, each rule gets one item."""
+    home = {id(finding): model for model in report.models for finding in model.findings}
+    for group in by_rule((finding for model in report.models for finding in model.findings), severity):
+        if name_models:
+            paths = [home[id(finding)].quantized for finding in group if not home[id(finding)].is_placeholder]
+            shown = [(group[0], total(group) - 1)]
+            where = f" in {_names(list(dict.fromkeys(paths)))}" if paths else ""
+        else:
+            shown, where = [(finding, len(others)) for finding, others in figures.fold(group)], ""
         for index, (finding, others) in enumerate(shown):
-            paths = list(dict.fromkeys(home[id(each)] for each in (group if len(shown) == 1 else [finding])))
-            mends = index + 1 == len(shown) or shown[index + 1][0].hint != finding.hint
-            items.append(_item(finding, len(others), [path for path in paths if path not in nameless], mends))
-    undone: dict[str, list[tuple[str, str]]] = {}
+            place = _place(finding, others)
+            if where:
+                lead = "" if finding.subject == paths[0] else f"{place}: "
+                lines = [_title(finding) + where, lead + prose(finding.message)]
+            else:
+                lines = [f"{_title(finding)} at {place}", prose(finding.message)]
+            if finding.hint and (index + 1 == len(shown) or shown[index + 1][0].hint != finding.hint):
+                lines.append(f"**Fix:** {prose(finding.hint)}")
+            yield "\\\n  ".join(filter(None, lines))
+
+
+def _title(finding: Finding) -> str:
+    known = " (an error that the baseline has too)" if finding.waived else ""
+    return f"{_SEVERITY_MARKS[finding.severity]} **{code(finding.rule)}**{known}"
+
+
+def _place(finding: Finding, others: int) -> str:
+    return code(finding.subject) + (f" and {others:,} more" if others else "")
+
+
+def _undone(report: Report, name_models: bool) -> Iterator[str]:
+    """For models that passed; one that failed is to be checked again anyway."""
+    by_reason: dict[str, list[tuple[str, str]]] = {}
     for model in report.models:
         for step in model.steps:
             if step.incomplete and model.ok:
-                undone.setdefault(step.reason or "no reason was given", []).append((step.step, model.quantized))
-    for reason, places in undone.items():
+                by_reason.setdefault(step.reason or "no reason was given", []).append((step.step, model.quantized))
+    for reason, places in by_reason.items():
         steps, paths = (list(dict.fromkeys(column)) for column in zip(*places, strict=True))
         where = f" of {_names(paths)}" if name_models else ""
-        items.append(f"⚠️ **Not fully checked:** {_names(steps)}{where}: {prose(reason)}")
-    yield _bullets(items, room.items)
-
-
-def _item(finding: Finding, others: int, models: Sequence[str], with_fix: bool) -> str:
-    head = f"{_SEVERITY_MARKS[finding.severity]} **{code(finding.rule)}** at {code(finding.subject)}"
-    if models and finding.subject != models[0]:
-        head += f" of {code(models[0])}"
-    if others:
-        head += f", and {others:,} more" + (f" in {plural(len(models), 'model')}" if len(models) > 1 else "")
-    if finding.waived:
-        head += " (an error that the baseline has too)"
-    fix = f"\\\n  **Fix:** {prose(finding.hint)}" if with_fix and finding.hint else ""
-    return f"{head}: {prose(finding.message)}{fix}"
+        yield f"⚠️ **Not fully checked:** {_names(steps)}{where}: {prose(reason)}"
 
 
 def _baseline(models: Sequence[ModelReport], room: _Room) -> Iterator[str]:
@@ -181,12 +203,13 @@ def _baseline(models: Sequence[ModelReport], room: _Room) -> Iterator[str]:
 
 
 def _overview(models: Sequence[ModelReport], room: _Room) -> Iterator[str]:
-    """A row for each model. In a long list, those with nothing to look at fold away."""
+    """A row for each model. In a long list, those that passed fold away."""
     listed = models[: room.models]
-    calm = [model for model in listed if _urgency(model) == 2] if len(listed) > OPEN_ROWS else []
-    yield _model_table(listed[: len(listed) - len(calm)])
+    fold = len(listed) > OPEN_ROWS
+    calm = [model for model in listed if fold and model.ok and not model.incomplete]
+    yield _model_table([model for model in listed if not (fold and model.ok) or model.incomplete])
     if calm:
-        yield from _folded(f"✅ {plural(len(calm), 'model')} passed without a warning", [_model_table(calm)])
+        yield from _folded(f"✅ {plural(len(calm), 'model')} passed", [_model_table(calm)])
     if rest := len(models) - len(listed):
         yield f"And {plural(rest, 'more model')}."
 
@@ -195,15 +218,20 @@ def _model_table(models: Sequence[ModelReport]) -> str:
     rows = []
     for model in models:
         failed = ", ".join(step.step for step in model.steps if step.ok is False)
-        result = f"FAIL in {failed}" if failed else "partial" if model.incomplete else "ok"
-        cells = (
-            ", ".join(filter(None, (result, "" if failed else figures.tally(list(model.findings))))),
-            figures.scheme(model),
-            figures.sizes(facts_of(model, "weights")),
-            _verified(model),
+        passed = ", ".join(filter(None, ("partial" if model.incomplete else "ok", figures.tally(list(model.findings)))))
+        size = number(facts_of(model, "weights"), "quantized_bytes")
+        rows.append(
+            (
+                f"{_mark(model)}&nbsp;{code(model.quantized)}",
+                prose(f"FAIL in {failed}" if failed else passed),
+                prose(figures.scheme(model)),
+                figures.size(size).replace(" ", "&nbsp;") if size else "",
+                _verified(model),
+            )
         )
-        rows.append((f"{_mark(model)} {code(model.quantized)}", *map(prose, cells)))
-    return _grid(("Model", "Result", "Scheme", "Size", "Weights checked"), rows)
+    header = ("Model", "Result", "Scheme", "Size", "Verified")
+    filled = [any(column) for column in zip(*rows, strict=True)]
+    return _grid(list(compress(header, filled)), [list(compress(row, filled)) for row in rows])
 
 
 def _grid(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -214,8 +242,9 @@ def _grid(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def _sections(model: ModelReport, room: _Room) -> Iterator[str]:
     for step in model.steps:
         title = figures.TITLES.get(step.step) or code(step.step)
+        mark = "❌ " if step.ok is False else "⚠️ " if step.incomplete else "✅ " if step.ok else ""
         status = figures.STATUS[step.status] + (", in part" if step.ok and step.incomplete else "")
-        yield f"#### {title} — {status}"
+        yield f"#### {title} — {mark}{status}"
         said = [*map(prose, figures.step_figures(step)), figures.tally(step.findings)]
         yield " · ".join(filter(None, said))
         if bars := figures.chart(step.facts):
@@ -231,7 +260,7 @@ def _detail(step: StepResult, limit: int) -> Iterator[str]:
         for group in by_rule(step.findings, severity):
             for finding in group[:limit]:
                 also = f" (also at {_names(finding.also)})" if finding.also else ""
-                items.append(_item(finding, 0, (), with_fix=False) + also)
+                items.append(f"{_title(finding)} at {code(finding.subject)}: {prose(finding.message)}{also}")
             if rest := total(group[limit:]):
                 items.append(f"and {rest:,} more of {code(group[0].rule)}")
     if items:
