@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from validator.errors import ReadError
@@ -20,21 +21,27 @@ _BY_CAUSE = {Cause.LOAD: rules.MODEL_DOES_NOT_LOAD, Cause.LIMIT: rules.INFERENCE
 
 
 def run(job: Job[OnnxModel]) -> StepResult:
-    settings, source = job.settings.run, job.reference
-    given = read_samples(settings.inputs, required_inputs(source), job.settings.workspace) if settings.inputs else None
-    with open_runtime(settings.timeout_seconds, settings.memory_mib, settings.custom_op_library) as runtime:
-        bench = Bench(runtime, source, job.quantized)
-        try:
-            return _compare(job, bench, bench.both(given, settings.dims))
-        except Blocked as blocked:
-            return StepResult.blocked(STEP, str(blocked))
-        except ReadError as error:
-            return StepResult.blocked(STEP, f"a model's data cannot be read: {error.message}")
-        except OSError as error:
-            return StepResult.blocked(STEP, f"temporary files cannot be written: {error.strerror}")
-        except Failed as failed:
-            finding = _BY_CAUSE.get(failed.cause, rules.INFERENCE_FAILED).at(failed.model.path.as_posix(), str(failed))
-            return StepResult(STEP, (finding, *_note(bench)), bounds.summary({}, (), finding.message))
+    settings = job.settings.run
+    try:
+        with open_runtime(settings.timeout_seconds, settings.memory_mib, settings.custom_op_library) as runtime:
+            return _run(job, Bench(runtime, job.reference, job.quantized))
+    except Blocked as blocked:
+        return StepResult.blocked(STEP, str(blocked))
+    except ReadError as error:
+        return StepResult.blocked(STEP, f"a model's data cannot be read: {error.message}")
+    except OSError as error:
+        return StepResult.blocked(STEP, f"temporary files cannot be written: {error.strerror}")
+
+
+def _run(job: Job[OnnxModel], bench: Bench) -> StepResult:
+    path, dims = job.settings.run.inputs, job.settings.run.dims
+    given = read_samples(path, required_inputs(bench.source), job.settings.workspace) if path else None
+    try:
+        outcome = bench.both(given, dims)
+    except Failed as failed:
+        finding = _BY_CAUSE.get(failed.cause, rules.INFERENCE_FAILED).at(failed.model.path.as_posix(), str(failed))
+        return StepResult(STEP, (finding, *_note(bench)), bounds.summary({}, (), finding.message))
+    return _compare(job, bench, outcome)
 
 
 def _compare(job: Job[OnnxModel], bench: Bench, outcome: Outcome) -> StepResult:
@@ -92,8 +99,6 @@ def _worst(details: list[dict[str, Any]]) -> dict[str, float | None]:
 def _note(bench: Bench) -> list[Finding]:
     if not (bench.generated and bench.samples):
         return []
-    shapes = ", ".join(
-        f"{name} {list(array.shape)}" for (name, array), _ in zip(bench.samples[0].items(), range(3), strict=False)
-    )
+    shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in islice(bench.samples[0].items(), 3))
     message = f"the verdict rests on {plural(len(bench.samples), 'sample')} of generated inputs ({shapes or 'none'}), "
     return [rules.INPUTS_GENERATED.at(bench.quantized.path.as_posix(), f"{message}so only gross failure is an error")]

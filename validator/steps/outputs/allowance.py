@@ -47,6 +47,8 @@ def is_gross(gap: Gap, allowed: float) -> bool:
 
 
 def in_db(gap: Gap) -> str:
+    if gap.not_finite or (gap.misshapen and not gap.count):
+        return "NaN or infinitely far" if gap.not_finite else "of another shape"
     if gap.discrete:
         return f"{gap.top1 or 0:.0%} equal"
     return "exact" if gap.error == 0 else f"{gap.sqnr:.1f} dB"

@@ -22,11 +22,12 @@ from validator.report import Finding, Severity
 from validator.rules import outputs as rules
 from validator.steps.outputs import locate
 from validator.steps.outputs.allowance import ONE_BIT, chance, clearly_worse, in_db, is_gross, negligible
-from validator.steps.outputs.bench import Bench, Gaps, Outcome, Run
+from validator.steps.outputs.bench import Bench, Blocked, Gaps, Outcome, Run
 from validator.tensors import dtypes
 
 # These change the layout for the kernels' sake, and fuse nothing.
 _PLUMBING = ("Transpose", "Reshape", "Cast", "ReorderInput", "ReorderOutput", "QuantizeLinear", "DequantizeLinear")
+# Quantized operators whose kernels never add uint8 by int8 products in 16 bits.
 _KEPT_FLOAT = ("MatMulNBits", "GatherBlockQuantized", "MatMulBnb4")
 
 
@@ -44,12 +45,11 @@ def compare(bench: Bench, outcome: Outcome, plain: Gaps) -> Result:
     """`plain` is the unoptimized model's distance from the source."""
     result, saved = Result(), bench.runtime.new_path().with_suffix(".onnx")
     try:
-        run = _run_saving(bench, outcome.staged, saved)
+        result.gaps = bench.gaps(outcome.source, _run_saving(bench, outcome.staged, saved))
     except RunFailure as failure:
-        rule = rules.INFERENCE_LIMIT_EXCEEDED if failure.cause is Cause.LIMIT else rules.OPTIMIZATION_CHANGES_OUTPUT
-        message = f"the model runs with graph optimizations off, but not with them on, as by default: {failure}"
-        return Result([rule.at(bench.quantized.path.as_posix(), message)], set(bench.outputs))
-    result.gaps = gaps = bench.gaps(outcome.source, run)
+        if failure.cause is Cause.UNAVAILABLE:
+            raise Blocked(str(failure)) from None
+        return Result([_failure(bench, failure)], set(bench.outputs))
     with ExitStack() as stack:
         optimized = _read(saved, stack)
         if optimized:
@@ -58,37 +58,38 @@ def compare(bench: Bench, outcome: Outcome, plain: Gaps) -> Result:
         saturating = _has_signed_kernels(optimized or bench.quantized) and kernels_saturate(bench.runtime)
         precise = _run_precise(bench, outcome) if saturating else None
         if precise:
-            result.findings += _saturation(gaps, precise)
-        located = False
-        for name, gap in (precise or gaps).items():
-            before = plain[name]
-            fused = ", ".join(f"{count} {kind}" for kind, count in result.fusions.items()) or "none that can be named"
-            message = (
-                f"it is {in_db(gap)} from the source with graph optimizations on, and {in_db(before)} with them off"
-            )
-            if gap.not_finite > before.not_finite or (gap.misshapen and not before.misshapen and not before.count):
-                message = "graph optimizations make it NaN or infinite, or change its shape"
-            elif not clearly_worse(gap, before):
-                if clearly_worse(before, gap) and not saturating:
-                    message += f", so it relies on these fusions: {fused}"
-                    result.findings.append(
-                        rules.OPTIMIZATION_CHANGES_OUTPUT.at(name, message, severity=Severity.WARNING)
-                    )
-                continue
-            if saturating and not precise:
+            result.findings += _saturation(result.gaps, precise)
+        fusions = ", ".join(f"{count} {kind}" for kind, count in result.fusions.items()) or "none that can be named"
+        for name, on in (precise or result.gaps).items():
+            off, rule = plain[name], rules.OPTIMIZATION_CHANGES_OUTPUT
+            message = f"it is {in_db(on)} from the source with graph optimizations on, and {in_db(off)} with them off"
+            misshapen = bool(on.misshapen and off.count and not on.count)
+            if not (misshapen or clearly_worse(on, off)):
+                if clearly_worse(off, on) and not saturating:
+                    message += f", so it relies on these fusions: {fusions}"
+                    result.findings.append(rule.at(name, message, severity=Severity.WARNING))
+            elif saturating and not precise:
                 message += "; onnxruntime cannot run it without the kernels that saturate, to rule out a wrong fusion"
                 result.findings.append(rules.INTEGER_KERNEL_SATURATES.at(name, message))
-                continue
-            node = None
-            if optimized and not located:
-                noise = ONE_BIT * (before.error + negligible(gap)) / (gap.signal or np.inf)
-                located, node = True, _fused_node(bench, optimized, locate.Symptom(name, gap, noise), result.fusions)
-            certain = not bench.generated or is_gross(gap, before.error + negligible(gap))
-            severity = Severity.ERROR if certain else Severity.WARNING
-            message += f"; the fusions are: {fused}{locate.said(node)}"
-            result.findings.append(rules.OPTIMIZATION_CHANGES_OUTPUT.at(name, message, severity=severity))
-            result.failing.update([name] * certain)
+            else:
+                sound = off.error + negligible(on)
+                symptom = locate.Symptom(name, on, ONE_BIT * sound / (on.signal or np.inf))
+                node = _fused_node(bench, optimized, symptom, result.fusions) if optimized else None
+                optimized = None  # the search is made once
+                certain = misshapen or not bench.generated or is_gross(on, sound)
+                message += f"; the fusions are: {fusions}{locate.said(node)}"
+                result.findings.append(rule.at(name, message, severity=Severity.ERROR if certain else Severity.WARNING))
+                result.failing.update([name] * certain)
     return result
+
+
+def _failure(bench: Bench, failure: RunFailure) -> Finding:
+    subject = bench.quantized.path.as_posix()
+    message = f"the model runs with graph optimizations off, but not with them on, as they are by default: {failure}"
+    if failure.cause is Cause.LIMIT:
+        return rules.INFERENCE_LIMIT_EXCEEDED.at(subject, message)
+    hint = "Quantize to types that the fused operator takes, or add the node that is named to `nodes_to_exclude`."
+    return rules.OPTIMIZATION_CHANGES_OUTPUT.at(subject, message, hint)
 
 
 def _kind(node: Node) -> str:

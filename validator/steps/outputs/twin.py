@@ -6,6 +6,7 @@ the activations costs (the quantized model with and without it), and a rest, whi
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -75,7 +76,8 @@ def compare(bench: Bench, outcome: Outcome, total: Gaps, weights_failed: bool) -
 
 class _Comparison:
     def __init__(self, bench: Bench, outcome: Outcome, total: Gaps, weights_failed: bool) -> None:
-        self.bench, self.result, self.located = bench, Result(), False
+        self.bench, self.result = bench, Result()
+        self.located = self.guessed = False
         self.replacements = decoded_weights(bench.source, bench.quantized)
         twin, weights = self.run_twin(outcome.source, total)
         self.weight_doubts = len(self.result.doubts)
@@ -126,6 +128,7 @@ class _Comparison:
             doubts.append(f"Quark put {added} in the place of another function, as some of its options do")
         try:
             model = unround(bench.quantized, bench.source, bench.runtime.new_path())
+            self.guessed = model.guessed
             if model.left:
                 doubts.append(f"the rounding at {model.left[0].label} cannot be taken out")
             run, suspects = calibration.run_gauged(bench, model) if model.changed else (quantized, [])
@@ -141,7 +144,10 @@ class _Comparison:
 
         Tuned biases and fitted rescales make up for the weights' error, or share their format, so they are of its size.
         """
-        rounding = parts.activations.error + parts.weights.error * self.replacements.estimated
+        # Ranges that cut off the wrong values of a faulty graph pass for costly rounding. So unless the unrounded model
+        # may itself be at fault, rounding is credited with half of the distance from the twin at most.
+        rounding = min(parts.activations.error, math.inf if self.guessed else parts.twin.error / 2)
+        rounding += parts.weights.error * self.replacements.estimated
         floor = negligible(parts.rest) * (ONE_BIT if _computes_in_half(self.bench.quantized) else 1)
         return min(rounding, RUINED * parts.rest.signal) + floor
 

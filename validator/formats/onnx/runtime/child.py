@@ -129,7 +129,7 @@ def main() -> None:
             else:
                 reply = {"result": getattr(server, action)(**request)}
         except Exception as error:  # onnxruntime's exceptions share no narrower base
-            reply = {"error": f"{type(error).__name__}: {error}"[:100_000]}
+            reply = {"error": f"{type(error).__name__}: {error}"[:100_000], "system": isinstance(error, OSError)}
         print(json.dumps(reply), file=replies, flush=True)
 
 

@@ -131,13 +131,15 @@ class Generator:
         return None
 
     def _floats(self, wanted: Input, shape: Shape, rng: np.random.Generator) -> Array:
-        """Normal values. The quantized model's range for the input, if it has one, spans six standard deviations."""
+        """Normal values. The quantized model's range for the input, if it has one, spans eight standard deviations."""
         values, known = rng.standard_normal(shape, np.float32), self.quantized.derived(sites)
         for node, value in _readers(self.quantized.graph.values.get(wanted.name)):
             for site in known.get(node, ()):
                 found = fixed_range(site, self.quantized) if site.writes and node.input(0) is value else None
                 if found and not found.grid.dtype.is_wide_float:  # those have a range, but no calibration
-                    return np.clip((found.low + found.high) / 2 + values * (found.high - found.low) / 6, *found.ends)
+                    middle, width = (found.low + found.high) / 2, found.high - found.low
+                    mean = middle if abs(middle) > width / 4 else 0  # a range about zero is lopsided only by chance
+                    return np.clip(mean + values * width / 8, found.low, found.high)
         return values
 
     def _integers(self, wanted: Input, shape: Shape, rng: np.random.Generator, index: int, sizes: Sizes) -> Array:

@@ -39,7 +39,7 @@ _NOISE = re.compile(
 
 class Cause(Enum):
     UNAVAILABLE = auto()
-    """onnxruntime or the custom operator library cannot be had. No model is at fault."""
+    """onnxruntime, the custom operator library or room on disk cannot be had. No model is at fault."""
     LOAD = auto()
     RUN = auto()
     CRASH = auto()
@@ -112,7 +112,11 @@ class Runtime:
     def run(self, sample: Arrays) -> Arrays:
         path = self.new_path()
         request = {"names": sample.names, "inputs": str(sample.path), "outputs": str(path), "optional": self._watched}
-        return Arrays(path, self._ask(Cause.RUN, action="run", **request))
+        names = self._ask(Cause.RUN, action="run", **request)
+        # This process has no limit of its own, and holds two models' outputs at once while the child is alive.
+        if (size := path.stat().st_size) > (_default_memory() or size * 4) // 4:
+            raise RunFailure(Cause.LIMIT, f"its outputs take {size // 2**20:,} MiB, too much to compare")
+        return Arrays(path, names)
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -176,7 +180,7 @@ class Runtime:
             self.stop()
             raise self._out_of_memory()
         message = reply["error"].replace(f"{self.folder}{os.sep}", "")
-        raise RunFailure(cause, _NOISE.sub("", message[: 8 * MAX_MESSAGE]))
+        raise RunFailure(Cause.UNAVAILABLE if reply["system"] else cause, _NOISE.sub("", message[: 8 * MAX_MESSAGE]))
 
     def _out_of_memory(self) -> RunFailure:
         limit = f"the limit of {self.memory // 2**20:,} MiB" if self.memory else "there is"

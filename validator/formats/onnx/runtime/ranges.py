@@ -46,10 +46,6 @@ class Range(NamedTuple):
     def high(self) -> float:
         return self.codes[1] * self.step
 
-    @property
-    def ends(self) -> tuple[float, float]:
-        return self.low, self.high
-
 
 def small_constant(value: Value | None, model: OnnxModel) -> Array | None:
     constant = model.derived(Constants).get(value)
@@ -88,12 +84,15 @@ class Origins:
         self.values = {name: value for graph in reversed(source.graphs) for name, value in graph.values.items()}
         kept, had = (sum(node.op in _CLAMPS for node in model.nodes) for model in (quantized, source))
         self.clamps_removed = kept < had
+        self.guessed = False
+        """Some range that is not found in the source may stand in for a Relu or a Clip."""
 
     def of(self, site: Site, found: Range) -> Origin:
         floats = site.node.input(0) if site.node.op.endswith("QuantizeLinear") else None
         names = [_SUFFIX.sub("", value.name) for value in (floats, site.data) if value]
         value = next((self.values[name] for name in names if name in self.values), None)
         if value is None:
+            self.guessed |= self.clamps_removed
             maker = floats.producer if floats else site.node
             bounded = maker is not None and maker.op.removeprefix("QLinear") in _BOUNDED
             return Origin(

@@ -24,6 +24,8 @@ from validator.tensors.tensor import ALIGNMENT, FileRange, Tensor
 
 # Shape inference reads shapes and axes from the graph itself, so small tensors have to be in it.
 INLINE_BYTES = 1024
+# These get a seed, so that two models draw the same noise.
+_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 _EXTERNAL = pb.TensorProto.EXTERNAL
 
 
@@ -80,6 +82,8 @@ class Draft:
             subgraphs = iter(node.subgraphs)
             for attribute in copy.attribute:
                 self._attribute(node, attribute, subgraphs)
+            if node.op in _RANDOM and not node.domain and all(item.name != "seed" for item in copy.attribute):
+                copy.attribute.add(name="seed", type=pb.AttributeProto.FLOAT, f=0)
 
     def _attribute(self, node: Node, attribute: pb.AttributeProto, subgraphs: Iterator[Graph]) -> None:
         kinds = pb.AttributeProto

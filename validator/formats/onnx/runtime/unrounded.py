@@ -2,7 +2,7 @@
 
 Beside each tensor of activation codes runs a shadow: the same codes as float32, neither rounded nor cut off. Readers
 that we know take the shadow, and fused integer operators give way to the float operators that they stand for. The real
-codes are still made, so the graph stays well typed whatever else reads them.
+codes are still made for any other reader, so the graph stays well typed.
 """
 
 from __future__ import annotations
@@ -56,6 +56,8 @@ class Unrounded(NamedTuple):
     changed: bool
     left: list[Node]
     """The nodes that still round an activation, or read a rounded one."""
+    guessed: bool
+    """It may have lost a Relu or a Clip that a range stood in for."""
 
 
 def unround(model: OnnxModel, source: OnnxModel, path: Path, only: Collection[Site] | None = None) -> Unrounded:
@@ -68,7 +70,12 @@ def unround(model: OnnxModel, source: OnnxModel, path: Path, only: Collection[Si
             del proto.node[index]
         if graph in rewriter.dropped:
             _sort(proto)
-    return Unrounded(rewriter.draft, rewriter.gauges, bool(rewriter.dropped), rewriter.left)
+    return Unrounded(rewriter.draft, rewriter.gauges, bool(rewriter.dropped), rewriter.left, rewriter.origins.guessed)
+
+
+def _plainly_dequantizes(node: Node, codes: Value) -> bool:
+    known = node.op in linear.DEQUANTIZERS and operator_of(node) is not None
+    return known and node.input(0) is codes and not node.integer("block_size", 0)
 
 
 def _sort(proto: pb.GraphProto | pb.FunctionProto) -> None:
@@ -184,6 +191,8 @@ class _Rewriter:
                 writer.cast(self.floats(writer, found[0]), self.float_type(found[0]), output.name)
         elif operator.acts_as == "Identity":
             self.shadow(self.edit(node), found[0], first.name)
+            if node.op in linear.QUANTIZERS and output in self.shadows and not output.is_output:
+                self.edit(node, drop=all(_plainly_dequantizes(reader, output) for reader in output.consumers))
         else:
             return self.defuse(node, operator, found)
         return True
