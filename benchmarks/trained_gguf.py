@@ -1,6 +1,6 @@
 """Check a trained model as the real llama-quantize writes it, sound and with one block zeroed.
 
-    python -m benchmarks.trained_gguf [--llama .tools] [--folder .bench/gguf] [PRESET]...
+    python -m benchmarks.trained_gguf [--llama .tools] [--folder .bench/gguf] [--imatrix FILE] [PRESET]...
 
 Needs huggingface_hub and llama.cpp. Prints the table of docs/gguf.md, and exits 1 if a verdict is wrong.
 """
@@ -101,7 +101,9 @@ def main() -> int:
     parser.add_argument("presets", nargs="*", default=PRESETS)
     parser.add_argument("--llama", type=Path, default=Path(".tools"), help="the prefix that llama.cpp is installed in")
     parser.add_argument("--folder", type=Path, default=Path(".bench/gguf"))
+    parser.add_argument("--imatrix", help="quantize with this output of llama-imatrix; only libggml is given it")
     options = parser.parse_args()
+    steering = ["--imatrix", options.imatrix] if options.imatrix else []
     options.folder.mkdir(parents=True, exist_ok=True)
     source, broken = options.folder / "smol-F16.gguf", options.folder / "smol-zeroed.gguf"
     if not source.exists():
@@ -113,12 +115,12 @@ def main() -> int:
     print("|---" * 8 + "|")
     right = True
     for preset in options.presets:
-        model = options.folder / f"smol-{preset}.gguf"
+        model = options.folder / f"smol-{preset}{'-imatrix' if steering else ''}.gguf"
         if not model.exists():
-            command = [options.llama / "bin" / "llama-quantize", source, model, preset]
+            command = [options.llama / "bin" / "llama-quantize", *steering, source, model, preset]
             subprocess.run(command, check=True, capture_output=True)
         zero_one_block(model, broken)
-        for reference, flags in (("Python", []), ("libggml", ["--libggml", str(library)])):
+        for reference, flags in (("Python", []), ("libggml", ["--libggml", str(library), *steering])):
             report, seconds = check(model, source, flags)
             facts = next(step["facts"] for step in report["models"][0]["steps"] if step["step"] == "weights")
             steps = check(broken, source, flags)[0]["models"][0]["steps"]

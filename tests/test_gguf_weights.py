@@ -72,6 +72,16 @@ def test_both_files_may_be_converted_from_one_checkpoint(tmp_path, kind, source_
             assert report.status == "success"
 
 
+@pytest.mark.parametrize("kind", ["Q5_0", "MXFP4"])
+def test_a_source_with_fewer_digits_may_reproduce_all_but_a_few_blocks(tmp_path, kind):
+    values = np.random.default_rng(0).standard_t(6, (1024, 512)) * 0.02
+    values[:30] *= np.logspace(-4, -1, 30)[:, None]
+    tensors = {g.UP: values.astype(np.float32)}
+    report = against(tmp_path, tensors, tensors, kind)
+    assert passes(report)
+    assert 0 < g.facts(report)["blocks"]["differing_share"] < 0.1
+
+
 @pytest.mark.parametrize("kind", ["F16", "BF16"])
 def test_a_flipped_bit_in_a_conversion(tmp_path, kind):
     path, source = g.write(tmp_path / "q.gguf", precise(), kind), g.write(tmp_path / "source.gguf", precise(), "F32")

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,14 +27,14 @@ from validator.steps.weights.gguf_measure import Plan, measure
 from validator.steps.weights.gguf_tally import Tally
 from validator.steps.weights.gguf_verdict import HINT, SHOWN_BYTES, block_counts, judge, statistics
 from validator.steps.weights.ledger import LISTED, Class, Entry, conclude
+from validator.steps.weights.workers import in_parallel
 from validator.tensors.lazy import Array
 
 OUTPUT, EMBEDDING = "output.weight", "token_embd.weight"
 # Weights times Layout.cost that libggml encodes for one model: about five seconds.
 ENCODING_BUDGET = 2**28
-# Threads take this many weights at a time. More than two threads only wait for the interpreter's lock.
+# Threads take this many weights at a time, so that they can share one huge tensor.
 SPAN = 2**23
-THREADS = 2
 
 
 @dataclass
@@ -209,19 +208,14 @@ def _measure_all(plans: Sequence[Plan], job: Job[GgufModel]) -> list[Tally | Non
 
     # Freeing one large array teaches glibc to keep a chunk's temporaries, instead of mapping them anew each time.
     np.empty(2**24, np.uint8)
+    sizes = [(stop - start) * plans[index].width for index, start, stop in spans]
+    parts = in_parallel(work, spans, sizes, partial(job.progress, f"{job.quantized.path.as_posix()}: weights"))
     tallies: list[Tally | None] = [Tally() for _ in plans]
-    pool = ThreadPoolExecutor(min(THREADS, os.cpu_count() or 1))
-    try:
-        large = sum(plan.tensor.elements for plan in plans) > SPAN
-        parts: Iterator[Tally | None] = pool.map(work, spans) if large else map(work, spans)
-        for done, ((index, _, _), part) in enumerate(zip(spans, parts, strict=True), 1):
-            if part is None or (total := tallies[index]) is None:
-                tallies[index] = None
-            else:
-                total.add(part)
-            job.progress(f"{job.quantized.path.as_posix()}: weights", done / len(spans))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    for (index, _, _), part in zip(spans, parts, strict=True):
+        if part is None or (total := tallies[index]) is None:
+            tallies[index] = None
+        else:
+            total.add(part)
     return tallies
 
 

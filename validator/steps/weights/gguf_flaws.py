@@ -145,8 +145,11 @@ def _rounding(
     slack += np.float32(source_type.underflow + (0 if layout.rerounds else layout.floor))
     off = np.flatnonzero(past_tie > slack)
     block = at[off] // source.shape[1]
-    flaws[block] |= Flaw.INEXACT.value
-    slack = slack[off] + np.abs(weight[off]) * source_type.roundoff
+    # Under eight bits, an F16 source reproduces nearly all blocks even of an encoder that saw more digits.
+    inherited = np.abs(weight[off]) * source_type.roundoff
+    reproduces = source_type == F16 and layout.bits < 8
+    flaws[block[past_tie[off] > slack[off] + inherited * reproduces]] |= Flaw.INEXACT.value
+    slack = slack[off] + inherited
     stray = past_tie[off] > slack
     if layout.refits:
         _order(flaws, np.unique(block[stray]), source, decoded, np.abs(scales))

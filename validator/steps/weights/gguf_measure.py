@@ -15,12 +15,12 @@ from validator.formats.gguf.imatrix import Imatrix
 from validator.formats.gguf.layouts import LAYOUTS, Layout
 from validator.formats.gguf.libggml import Libggml, LibraryError
 from validator.formats.gguf.reader import Tensor
-from validator.formats.gguf.types import TensorType
+from validator.formats.gguf.types import F16, TensorType
 from validator.steps.weights.gguf_flaws import DEFECTS, Blocks, Flaw, block_flaws, cast_flaws, noisy, power
 from validator.steps.weights.gguf_tally import Example, Tally
 from validator.tensors.lazy import CHUNK, Array
 
-# Fused multiply-add sends a search down another path, to a block with up to 1.1 times the error.
+# Fused multiply-add sends a search down another path, to a block with up to 1.25 times the error.
 REFERENCE_RATIO = 1.5
 # libggml is also asked about this many rows of a chunk that look wrong; if it clears them, about all.
 SECOND_OPINIONS = 4
@@ -182,19 +182,25 @@ class _Chunk:
     def _other_scale(self, layout: Layout, at: Array) -> Array:
         """Those of the blocks whose scale or offset is not the reference's."""
 
+        source_type = self.plan.source.type
+
         def fields(blocks: Array) -> Array:
             assert layout.scales is not None
             return np.asarray(np.abs(np.hstack([part for part in layout.scales(blocks) if part is not None])))
 
         def differs(at: Array, reference: Array) -> Array:
-            # A subnormal scale moves with the subnormal weights that a conversion to the source's type rounded.
+            # A subnormal scale moves by a unit if the weight behind it was first rounded to an F16 source.
             apart = np.abs(fields(self.stored[at]) - fields(reference))
-            tiny = fields(reference) * layout.reach < 2.0**self.plan.source.type.min_exponent
+            tiny = (fields(reference) < 2.0**F16.min_exponent) & (source_type == F16)
             return np.asarray(at[~(apart <= 2 * layout.underflow * tiny).all(axis=1)])
 
-        at = differs(at, self.reference[at])
+        at = at[self.error[at] > 0]  # a block that holds its source exactly may do so with any scale
+        if len(at):
+            at = differs(at, self.reference[at])
+        # A scale that is a power of two also jumps where rounding to the source's type reached the next one.
+        wobble = SCALE_WOBBLE + (0 if layout.halves else source_type.roundoff)
         # Where most blocks differ nothing is demanded exactly, and two more encodings would be wasted.
-        for factor in (1 - SCALE_WOBBLE, 1 + SCALE_WOBBLE):
+        for factor in (1 - wobble, 1 + wobble):
             if 0 < len(at) <= max(len(self.stored) // 2, 8):
                 at = differs(at, codecs.encode(self.kind, self.source[at] * np.float32(factor)))
         return at
