@@ -53,7 +53,7 @@ SHAPE_MISMATCH = Rule(
     Severity.ERROR,
     "The shapes of a node's inputs do not fit together.",
     "onnxruntime infers shapes as it loads a model, and refuses it. The usual cause is a weight that was stored "
-    "transposed, flattened or packed under the wrong dimensions.",
+    "transposed, flattened or packed under the wrong dimensions. In a subgraph, which may never run, it is a warning.",
     "Store the weight in the shape that the operator takes, or quantize again.",
 )
 OPERATOR_NOT_IN_OPSET = Rule(
@@ -75,7 +75,7 @@ NODE_INVALID = Rule(
     "node_invalid",
     Severity.ERROR,
     "A node's attributes, inputs or outputs are not those of its operator in the declared opset.",
-    "No runtime loads the model. Most often `axis` stands on DequantizeLinear below opset 13, or `block_size` below 21.",
+    "No runtime loads the model. Most often DequantizeLinear has `axis` below opset 13, or `block_size` below 21.",
     "Convert the source to the opset that the scheme needs (13 for `per_channel=True`), then quantize again.",
 )
 TYPE_NOT_IN_OPSET = Rule(

@@ -115,7 +115,8 @@ BIAS_SATURATED = Rule(
     Severity.ERROR,
     "A bias has codes at the limit of its type.",
     "Its scale is fixed at input scale times weight scale. Where that is tiny, as for a nearly dead channel or with "
-    "16-bit inputs, the bias does not fit and is clipped.",
+    "16-bit inputs, the bias does not fit and is clipped. It is a warning if only dead channels are hit: those whose "
+    "bias is negligible, or negative in front of a Relu.",
     "Use an int32 bias (Quark's `Int32Bias`), and let the quantizer widen the weight's scale: leave "
     "`QDQDisableWeightAdjustForInt32Bias` off, or set `MinimumRealRange`.",
 )
@@ -134,7 +135,7 @@ ATTENTION_SCORES_ERASED = Rule(
     "A mask of -10000 stretches the range until all real scores round to one code, and attention becomes a plain "
     "average. From a step of ln 256 = 5.5, one code down has no weight in 8 bits: an error, unless the scores are "
     "known to span many steps. From a step of 2, rounding alone changes a weight by a factor of e: a warning.",
-    'Put the nodes that apply the mask, and the Softmax, in `nodes_to_exclude`, or set `op_types_to_quantize=["MatMul"]`.',
+    "Put the mask's nodes and the Softmax in `nodes_to_exclude`, or limit `op_types_to_quantize` to MatMul.",
 )
 PROBABILITIES_COLLAPSED = Rule(
     "probabilities_collapsed",

@@ -101,7 +101,8 @@ DYNAMIC_AXIS_FROZEN = Rule(
     "dynamic_axis_frozen",
     Severity.ERROR,
     "An axis that was dynamic in the source has a fixed size.",
-    "The model refuses every other batch size or sequence length.",
+    "The model refuses every other batch size or sequence length. On an output, past its first axis, it is a warning: "
+    "exporters often name those axes wrongly.",
     "Quantize without fixing shapes (`make_dynamic_shape_fixed`, Quark's `FixShapes`), or fix them in the source too.",
 )
 IO_SHAPE_REFINED = Rule(

@@ -84,15 +84,16 @@ class Inference:
                 if value.tensor is None:  # a loop's values may change their shape from one turn to the next
                     self.types[value] = ValueType(type_name(info.type)) if graph.owner else from_proto(info.type)
             for info in (*proto.value_info, *proto.output):  # as in onnxruntime, the last one counts
-                if (named := graph.values.get(text(info.name))) and (name := type_name(info.type)):
+                named = graph.values.get(text(info.name))
+                if named and (name := type_name(info.type)):
                     self._declared[named] = name
 
     def _walk(self, nodes: Iterable[Node], opsets: Mapping[str, int]) -> None:
         types, declared = self.types, self._declared
         for node in nodes:
-            if node.op == "Constant" and node.output and node.output.tensor:
+            if node.op == "Constant" and not node.domain and len(node.proto.attribute) == 1:
                 continue
-            inputs = tuple([value and types.get(value, UNKNOWN) for value in node.inputs])
+            inputs = tuple([types.get(value, UNKNOWN) if value else None for value in node.inputs])
             function = self._functions and self._functions.get((node.domain, node.op, text(node.proto.overload)))
             outputs, flaw = self._call(function, inputs) if function else self._apply(node, inputs, opsets)
             if flaw:

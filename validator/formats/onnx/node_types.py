@@ -16,7 +16,7 @@ from validator.formats.onnx import signatures
 from validator.formats.onnx.graph import Node
 from validator.formats.onnx.native import cpp, pb
 from validator.formats.onnx.signatures import Signature, parameter_at
-from validator.formats.onnx.value_types import TENSOR_NAMES, UNKNOWN, ValueType, from_proto, to_proto
+from validator.formats.onnx.value_types import TENSOR_NAMES, UNKNOWN, Dim, ValueType, from_proto, to_proto
 from validator.tensors import dtypes
 from validator.tensors.tensor import Tensor
 
@@ -107,6 +107,8 @@ class Form:
         for name in _POSITIVE:
             if min(_integers(node, name), default=1) < 1:
                 return Flaw(Kind.FORM, f"its attribute {name} is {node.attributes[name]!s:.80}, but must be positive")
+        if node.op == "Constant" and len(node.proto.attribute) != 1:
+            return Flaw(Kind.FORM, f"it has {len(node.proto.attribute)} values, but must have one")
         if node.op == "Cast" and node.integer("to", 1) < 1:
             return Flaw(Kind.FORM, f"its attribute to is {node.attributes['to']}, which is no type")
         return None
@@ -135,14 +137,24 @@ class Form:
         for slot, name in enumerate(names):
             if name and (allowed := parameter_at(signature.outputs, slot).allowed) and name not in allowed:
                 return Outcome(unknown, self._lacking(name, slot, is_input=False))
-        shapes = [inputs[0].shape] if node.op in _KEEPS_SHAPE and inputs and inputs[0] else []
-        if node.op in INFERS_SHAPE and self.is_standard and _is_tame(node, inputs, integers):
-            inferred = self._infer(inputs, integers)
-            if isinstance(inferred, Flaw):
-                return Outcome(tuple(map(ValueType, names)), inferred)
-            shapes = [inferred.shape]
-        outputs = (ValueType(name, shapes[0] if shapes and not slot else None) for slot, name in enumerate(names))
-        return Outcome(tuple(outputs), self.flaw)
+        shape = self._shape(inputs, integers)
+        if isinstance(shape, Flaw):
+            return Outcome(tuple(map(ValueType, names)), shape)
+        return Outcome(tuple(ValueType(name, None if slot else shape) for slot, name in enumerate(names)), self.flaw)
+
+    def _shape(self, inputs: Inputs, integers: tuple[int, ...] | None) -> tuple[Dim, ...] | Flaw | None:
+        """That of the first output."""
+        node, first = self.node, inputs[0].shape if inputs and inputs[0] else None
+        if node.op in _KEEPS_SHAPE:
+            return first
+        if node.op in ("MatMulNBits", "MatMulBnb4") and first and node.integer("transB", 1):
+            k, n = node.integer("K", 0), node.integer("N", 0)
+            if isinstance(first[-1], int) and first[-1] != k:
+                return Flaw(Kind.SHAPES, f"its last dimension must be K, which is {k}", (0,))
+            return (*first[:-1], n if n > 0 else None)
+        if node.op not in INFERS_SHAPE or not self.is_standard or not _is_tame(node, inputs, integers):
+            return None
+        return _channel_flaw(node, inputs) or self._infer(inputs, integers)
 
     def _bind(self, signature: Signature, inputs: Inputs) -> dict[str, str] | Flaw:
         first: dict[str, tuple[int, str]] = {}
@@ -193,7 +205,7 @@ class Form:
         like = {"DequantizeLinear": 1, "QGemm": 8 if node.input(8) else 1}.get(node.op, len(inputs))
         return found.name if like < len(inputs) and (found := inputs[like]) else ""
 
-    def _infer(self, inputs: Inputs, integers: tuple[int, ...] | None) -> ValueType | Flaw:
+    def _infer(self, inputs: Inputs, integers: tuple[int, ...] | None) -> tuple[Dim, ...] | Flaw | None:
         types = {f"i{slot}": to_proto(found).SerializeToString() for slot, found in enumerate(inputs) if found}
         data = {}
         if integers is not None:
@@ -208,8 +220,8 @@ class Form:
             except cpp().shape_inference.InferenceError as error:
                 slots = tuple(slot for slot, found in enumerate(inputs) if found)
                 return Flaw(Kind.SHAPES, _first_line(error), slots[:4])
-            return from_proto(pb.TypeProto.FromString(inferred.get("o0", b"")))
-        return UNKNOWN
+            return from_proto(pb.TypeProto.FromString(inferred.get("o0", b""))).shape
+        return None
 
 
 def _first_line(error: Exception) -> str:
@@ -235,6 +247,19 @@ def _is_tame(node: Node, inputs: Inputs, integers: tuple[int, ...] | None) -> bo
     if node.op in _CONVOLUTIONS and not len(shapes[0]) == len(shapes[_CONVOLUTIONS[node.op]]) > 2:
         return False
     return not any(attribute.ref_attr_name for attribute in node.proto.attribute)
+
+
+def _channel_flaw(node: Node, inputs: Inputs) -> Flaw | None:
+    """onnx's inference does not compare a convolution's channels; its kernel does."""
+    slot = _CONVOLUTIONS.get(node.op, 0)
+    data, weight = inputs[0], inputs[slot]
+    if not (slot and data and data.shape and weight and weight.shape):
+        return None
+    given, taken = data.shape[1], weight.shape[node.op != "ConvTranspose"]
+    groups = 1 if node.op == "ConvTranspose" else node.integer("group", 1)
+    if isinstance(given, int) and isinstance(taken, int) and given != taken * groups:
+        return Flaw(Kind.SHAPES, f"the weight takes {taken * groups} channels, not {given}", (0, slot))
+    return None
 
 
 def _stub(node: Node) -> bytes:

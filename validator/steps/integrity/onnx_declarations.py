@@ -30,7 +30,15 @@ def check(model: OnnxModel) -> Iterator[Finding]:
         if info.type.WhichOneof("value") is None:
             name = text(info.name)
             yield rules.DECLARATION_INVALID.at(name, f"the output {name} has no type", severity=Severity.WARNING)
-    for info in (*graph.input, *graph.output):
+    # onnxruntime overrules `value_info` for inputs, outputs and constants.
+    computed = [
+        info
+        for info in graph.value_info
+        if not info.type.tensor_type.elem_type
+        and (named := model.graph.values.get(text(info.name)))
+        and not (named.is_input or named.is_output or named.tensor)
+    ]
+    for info in (*graph.input, *graph.output, *computed):
         if info.type.HasField("tensor_type") and _is_no_type(model, code := info.type.tensor_type.elem_type):
             name = text(info.name)
             yield rules.DECLARATION_INVALID.at(name, f"{name} is declared with the element type {code}, which is none")

@@ -37,7 +37,9 @@ def check(model: OnnxModel) -> Iterator[Finding]:
         if flaw.kind is Kind.RUNTIME_ONLY:
             nonstandard.setdefault(node.op, []).append(node)
         else:
-            severity = Severity.WARNING if node.domain in too_new else None
+            # A branch may be there for other shapes than those that the inputs declare.
+            doubtful = node.domain in too_new or (flaw.kind is Kind.SHAPES and node.graph.owner is not None)
+            severity = Severity.WARNING if doubtful else None
             yield _RULES[flaw.kind].at(node.label, _described(node, flaw, inference), severity=severity)
     for op, nodes in nonstandard.items():
         message = f"{inference.flaws[nodes[0]].text} ({len(nodes):,} of the nodes, the first {nodes[0].label})"

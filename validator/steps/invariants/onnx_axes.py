@@ -12,7 +12,6 @@ from validator.formats.onnx.schemes.linear import DEQUANTIZERS
 from validator.formats.onnx.schemes.site import Site
 from validator.report import Finding, Severity
 from validator.rules.invariants import AXIS_MISMATCH
-from validator.steps.invariants.onnx_bias import dequantizer
 from validator.steps.invariants.onnx_scope import MAX_VECTOR, Scope
 from validator.tensors.lazy import Lazy, boxes
 
@@ -42,7 +41,7 @@ def _channel_axis(node: Node, weight: Constant) -> int:
 
 def _varies(scope: Scope, scale: Value | None) -> bool:
     values = scope.vector(scale)
-    return values is not None and bool(values.min() != values.max())
+    return values is not None and bool(values.min() < values.max())
 
 
 def _judge(scope: Scope, node: Node, site: Site, codes: Constant, needed: int) -> Iterator[Finding]:
@@ -54,7 +53,7 @@ def _judge(scope: Scope, node: Node, site: Site, codes: Constant, needed: int) -
     )
     # onnxruntime has integer kernels for these, and takes them when the activation is quantized too.
     fusable = node.op != "ConvTranspose" and (node.op == "Conv" or len(shape) == 2)
-    if fusable and dequantizer(scope, node.input(0)):
+    if fusable and scope.dequantizer(node.input(0)):
         yield AXIS_MISMATCH.at(site.data.name, f"{message}, and an integer kernel applies them there")
         return
     made_along = [stated]
@@ -66,7 +65,7 @@ def _judge(scope: Scope, node: Node, site: Site, codes: Constant, needed: int) -
             made_along = []
     if made_along == [needed]:
         yield AXIS_MISMATCH.at(site.data.name, f"{message}, and the codes were made along that one")
-    elif made_along == [stated] and not dequantizer(scope, node.input(0)):
+    elif made_along == [stated] and not scope.dequantizer(node.input(0)):
         message += "; that computes correctly while the layer runs in floats"
         yield AXIS_MISMATCH.at(site.data.name, message, severity=Severity.NOTE)
     else:

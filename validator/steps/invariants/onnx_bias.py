@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from validator.formats.onnx.graph import Node, Value
-from validator.formats.onnx.schemes.linear import DEQUANTIZERS
+from validator.formats.onnx.constants import DECODE_ERRORS
+from validator.formats.onnx.graph import Node
 from validator.formats.onnx.schemes.site import Site
-from validator.report import Finding
+from validator.report import Finding, Severity
 from validator.rules import invariants as rules
-from validator.steps.invariants.onnx_scope import MAX_HOPS, REARRANGING, Scope
+from validator.steps.invariants.onnx_scope import MAX_HOPS, Scope, role
 from validator.tensors import dtypes
 from validator.tensors.dtypes import DType
 from validator.tensors.lazy import Array
@@ -21,24 +21,12 @@ SCALE_TOLERANCE = 0.01
 _LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm"})
 
 
-def dequantizer(scope: Scope, value: Value | None) -> Site | None:
-    """The DequantizeLinear that a value comes from. Optimizers move one past changes of layout."""
-    for _ in range(MAX_HOPS):
-        node = value.producer if value else None
-        if node and node.op in DEQUANTIZERS and (listed := scope.by_node.get(node)):
-            return listed[0]
-        if node is None or node.op not in REARRANGING:
-            break
-        value = node.input(0)
-    return None
-
-
 def check(scope: Scope) -> Iterator[Finding]:
     for site in scope.sites:
         if site.input_scale:
             yield from _saturated(scope, site.node, site, dtypes.INT32)
     for node in scope.model.nodes:
-        bias = dequantizer(scope, node.input(2)) if node.op in _LAYERS else None
+        bias = scope.dequantizer(node.input(2)) if node.op in _LAYERS else None
         dtype = scope.inference.type_of(bias.data).dtype if bias else None
         if bias is None or bias in scope.misfits or dtype not in (dtypes.INT32, dtypes.INT16):
             continue
@@ -56,7 +44,7 @@ def check(scope: Scope) -> Iterator[Finding]:
 
 def _scales(scope: Scope, node: Node, bias: Site, report: bool) -> tuple[Array, Array] | None:
     """The bias's scale and the one that it should have, for each channel or for all."""
-    data, weight = dequantizer(scope, node.input(0)), dequantizer(scope, node.input(1))
+    data, weight = scope.dequantizer(node.input(0)), scope.dequantizer(node.input(1))
     if data is None or weight is None or data in scope.misfits or weight in scope.misfits:
         return None  # the layer runs in floats, where any scale will do
     found, first, second = (scope.vector(site.scale) for site in (bias, data, weight))
@@ -111,10 +99,66 @@ def _saturated(scope: Scope, node: Node, bias: Site, dtype: DType) -> Iterator[F
         return
     # Quantizers that clip in float32 stop at the last float32 below the limit, and symmetric ones at its negative.
     limit = min(dtype.range[1], float(np.nextafter(np.float32(-dtype.range[0]), np.float32(0))))
-    clipped = np.flatnonzero(abs(codes) >= limit)
-    if len(clipped):
-        message = (
-            f"{len(clipped):,} of the {codes.size:,} values of the bias {bias.data.name} of {node.label} are at the "
-            f"limit of {dtype.name}, the first on channel {clipped[0]}: {codes[clipped[0]]:.0f}"
-        )
+    clipped = abs(codes) >= limit
+    if not clipped.any():
+        return
+    first = int(clipped.argmax())
+    message = (
+        f"{clipped.sum():,} of the {codes.size:,} values of the bias {bias.data.name} of {node.label} are at the "
+        f"limit of {dtype.name}, the first on channel {first}: {codes[first]:.0f}"
+    )
+    if dtype is dtypes.INT32 and _is_harmless(scope, node, bias, clipped):
+        message += "; these channels are dead in the source too" if scope.source else "; these channels look dead"
+        yield rules.BIAS_SATURATED.at(bias.data.name, message, severity=Severity.WARNING)
+    else:
         yield rules.BIAS_SATURATED.at(bias.data.name, message)
+
+
+def _is_harmless(scope: Scope, node: Node, bias: Site, clipped: Array) -> bool:
+    """A bias that overflows 32 bits dwarfs its channel's weights, so the channel is a constant.
+
+    Trained networks have such channels. Nothing is lost if a Relu zeroes that constant, or if it was all but zero.
+    """
+    decoded = scope.constants.decoded(bias)
+    try:
+        found = decoded.array().reshape(-1) if decoded else None
+        wanted = _source_bias(scope, bias)
+    except DECODE_ERRORS:
+        return False
+    if found is None or found.size != clipped.size:
+        return False
+    rectified = (found < 0) & _is_rectified(scope, node)
+    if wanted is None or wanted.size != found.size:
+        harmless = rectified & (abs(found) <= abs(found[~clipped]).max(initial=0))
+    else:  # overflow turns a positive bias into the lowest code too, so the sign has to come from the source
+        negligible = abs(wanted - found) <= abs(wanted).max() / 256
+        harmless = negligible | (rectified & (wanted < 0) & (abs(found) <= abs(wanted).max()))
+    return bool(harmless[clipped].all())
+
+
+def _source_bias(scope: Scope, bias: Site) -> Array | None:
+    if scope.source is None:
+        return None
+    from validator.formats.onnx.counterparts import counterparts  # matching the models is costly, and seldom needed
+
+    for operand in counterparts(scope.source, scope.model).operands:
+        if operand.found and operand.found.stored is bias.data:
+            return operand.frame().expected.array().reshape(-1)
+    return None
+
+
+def _is_rectified(scope: Scope, node: Node) -> bool:
+    """Whether the layer's negative results become zero before anything reads them."""
+    for _ in range(MAX_HOPS):
+        site = scope.written(node)
+        affine = site and scope.affine(site)
+        if (affine and affine.range[0] == 0) or node.op == "Relu":
+            return True
+        if node.op == "Clip":
+            return (scope.scalar(node.input(1)) if node.input(1) else node.attributes.get("min")) == 0
+        if node.output is None or node.output.is_output or len(node.output.consumers) != 1:
+            break
+        node = node.output.consumers[0]
+        if role(node) not in ("Identity", "Relu", "Clip"):
+            break
+    return False

@@ -12,6 +12,7 @@ from validator.formats.onnx.schemes.site import Site
 from validator.report import Finding
 from validator.rules.invariants import CLAMP_REMOVED
 from validator.steps.invariants.onnx_scope import MAX_HOPS, REARRANGING, Scope, operands, role, scalar
+from validator.tensors.dtypes import FLOAT
 
 _CLAMPS = ("Relu", "Clip")
 # A clamp gives the same result before and after these.
@@ -45,11 +46,12 @@ def check(scope: Scope) -> Iterator[Finding]:
         return
     finder = _Finder(model)
     fewer = sum(node.op in _CLAMPS or "activation" in node.attributes for node in model.nodes) < len(clamps)
+    static = any(site.writes and site.node.op != "DynamicQuantizeLinear" for site in scope.sites)
     for clamp in clamps:
         try:
             yield from _judge(scope, source, clamp, finder)
         except _Unknown as reason:
-            if fewer and any(site.writes and site.node.op != "DynamicQuantizeLinear" for site in scope.sites):
+            if fewer and static:
                 scope.skip(clamp.label, f"whether the model still clamps as the source's {clamp.op} does: {reason}")
 
 
@@ -90,7 +92,7 @@ def _bounds(clamp: Node, constants: Constants) -> tuple[float, float]:
     high = scalar(constants, clamp.input(2)) if clamp.input(2) else clamp.number("max", inf)
     if low is None or high is None:
         raise _Unknown("its bounds are not constants")
-    return low, high
+    return (-inf if low <= -FLOAT.largest else low), (inf if high >= FLOAT.largest else high)
 
 
 def _judge(scope: Scope, source: OnnxModel, clamp: Node, finder: _Finder) -> Iterator[Finding]:

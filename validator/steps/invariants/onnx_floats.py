@@ -53,9 +53,7 @@ def check(scope: Scope) -> Iterator[Finding]:
             if ours.nans > theirs.nans or ours.infinities > theirs.infinities:
                 yield from _judge(read[tensor], tensor, ours, twin)
         # Optimizers rename and fold constants, so without a namesake any such value in the source explains it.
-        elif ours.nans and not anywhere().nans or ours.infinities and not anywhere().infinities:
-            yield from _judge(read[tensor], tensor, ours, None)
-        elif _is_weight(read[tensor], tensor):
+        elif any(n and not m for n, m in zip(ours, anywhere(), strict=True)) or _is_weight(read[tensor], tensor):
             yield from _judge(read[tensor], tensor, ours, None)
 
 
@@ -80,32 +78,38 @@ def _uses(value: Value) -> set[str]:
 
 
 def _is_weight(value: Value, tensor: Tensor) -> bool:
-    """A mask holds one or two finite values besides; learned values are all different."""
+    """Learned values all differ. So do those of a mask only if a position bias is added to it, over two axes."""
     finite: set[float] = set()
     for chunk in tensor.chunks():
         finite.update(np.unique(chunk[np.isfinite(chunk)])[:3].tolist())
         if len(finite) > 2:
-            return not _uses(value) <= _SELECTING | {"Add"} or len(tensor.shape) == 1
+            uses = _uses(value)
+            return not uses <= _SELECTING and (len(tensor.shape) == 1 or not _may_mask(tensor, uses))
     return False
+
+
+def _may_mask(tensor: Tensor, uses: set[str]) -> bool:
+    """Minus infinity, added to scores, takes them out of Softmax."""
+    return uses <= _SELECTING | {"Add"} and not tally(tensor, np.isposinf).hits
 
 
 def _judge(value: Value, tensor: Tensor, census: _Census, twin: Tensor | None) -> Iterator[Finding]:
     uses, first = _uses(value), tally(tensor, lambda chunk: ~np.isfinite(chunk))
     selects = bool(uses) and uses <= _SELECTING
-    if twin is not None:  # it changed: harmless only as a bound, or as a fill that stays out of reach
-        severity = Severity.WARNING if selects and not census.nans else Severity.ERROR
-    elif census.nans:
-        severity = Severity.WARNING if selects and tensor.size == 1 else Severity.ERROR
-    elif uses & _ARITHMETIC or _is_weight(value, tensor):
-        severity = Severity.ERROR
-    elif selects or not tally(tensor, np.isposinf).hits:  # minus infinity is how a mask is added to scores
-        return
-    else:
-        severity = Severity.WARNING
+    if census.nans:  # on purpose only as a fill
+        broken = twin is not None or not selects or tensor.size > 1
+    elif _is_weight(value, tensor):
+        broken = True
+    elif selects or (uses and _may_mask(tensor, uses)):
+        if twin is None:
+            return
+        broken = False
+    else:  # a mask may be built as ones times minus infinity
+        broken = twin is not None or (bool(uses & _ARITHMETIC) and (tensor.size > 1 or first.first > 0))
     reader = f", which {value.consumers[0].label} reads," if value.consumers else ""
     expected = f"the source has {twin.flat(first.position, first.position + 1)[0]:.6g}" if twin else "expected a number"
     message = (
         f"{first.hits:,} of the {tensor.size:,} {tensor.dtype.name} values of {tensor.name}{reader} are not finite: "
         f"at index {first.position} it has {first.first}; {expected}"
     )
-    yield VALUE_NOT_FINITE.at(tensor.name, message, severity=severity)
+    yield VALUE_NOT_FINITE.at(tensor.name, message, severity=None if broken else Severity.WARNING)

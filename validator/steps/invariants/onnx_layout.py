@@ -38,8 +38,8 @@ def check(scope: Scope) -> Iterator[Finding]:
     for site in scope.sites:
         node = site.node
         affine = site.decoder is linear.decode
-        case = (node.op, node.domain, site.slot, site.axis, site.block)
-        case += (types.get(site.data), types.get(site.scale), types.get(site.zero_point))
+        given = types.get(site.data), types.get(site.scale), types.get(site.zero_point)
+        case = node.op, node.domain, site.slot, site.axis, site.block, given
         if (affine and case in sound) or site.input_scale:  # a fused bias has no parameters of its own
             continue
         try:

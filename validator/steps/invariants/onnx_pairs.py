@@ -14,7 +14,7 @@ from validator.formats.onnx.graph import OnnxModel, Value
 from validator.formats.onnx.schemes.site import Site
 from validator.report import Finding, Severity
 from validator.rules.invariants import QDQ_MISMATCH
-from validator.steps.invariants.onnx_scope import MAX_HOPS, REARRANGING, Scope, operands, role, scalar
+from validator.steps.invariants.onnx_scope import MAX_HOPS, REARRANGING, Scope, factor, operands, role
 from validator.tensors import dtypes
 
 _KEEPS_CODES = REARRANGING | {"MaxPool", "Gather", "Slice", "Split", "Expand", "Tile", "Resize", "Pad", "Clip", "Relu"}
@@ -31,7 +31,7 @@ def check(scope: Scope) -> Iterator[Finding]:
         if not (_same(reader.scale, writer.scale) and _same(reader.zero_point, writer.zero_point)):
             for finding, ratio in _compare_values(scope, writer, reader):
                 # A factor that was itself quantized to 8 bits is off by up to 1/255.
-                if any(isclose(ratio, factor, rel_tol=2**-7) for factor in folded()) and not isclose(ratio, 1):
+                if any(isclose(ratio, by, rel_tol=2**-7) for by in folded()) and not isclose(ratio, 1):
                     message = f"{finding.message}, as if for a factor of {ratio:.4g} that the source applies"
                     yield QDQ_MISMATCH.at(finding.subject, message, severity=Severity.WARNING)
                 else:
@@ -65,7 +65,7 @@ def _compare_axes(scope: Scope, writer: Site, reader: Site) -> Iterator[Finding]
     if writer.axis is None or reader.axis is None or writer.data is not reader.data:
         return
     scales, rank = scope.vector(writer.scale), len(scope.inference.type_of(writer.data).shape or ())
-    if scales is None or scales.min() == scales.max() or (not rank and min(writer.axis, reader.axis) < 0):
+    if scales is None or not scales.min() < scales.max() or (not rank and min(writer.axis, reader.axis) < 0):
         return
     if (writer.axis - reader.axis) % (rank or 2**64) or writer.block != reader.block:
         ours, theirs = (f"axis {s.axis}" + f" in blocks of {s.block}" * bool(s.block) for s in (writer, reader))
@@ -91,7 +91,7 @@ def _compare_values(scope: Scope, writer: Site, reader: Site) -> Iterator[tuple[
         scope.skip(reader.node.label, f"its parameters cannot be compared with those of {writer.node.label}")
         return
     scale, read_scale, zero, read_zero = np.broadcast_arrays(*known)
-    if not (np.isfinite(scale * read_scale).all() and (scale * read_scale).all()):  # the rules for scales say so
+    if not np.isfinite(scale * read_scale).all():  # `scale_not_finite`
         return
     # A difference counts once it moves a value by more than rounding to a code does, and more than storing one of
     # the scales in a narrower type explains. It is largest at the ends of the range.
@@ -100,7 +100,7 @@ def _compare_values(scope: Scope, writer: Site, reader: Site) -> Iterator[tuple[
     excess = np.max(
         [abs((end - read_zero) * read_scale / scale - (end - zero)) - slack * abs(end - zero) for end in dtype.range], 0
     )
-    worst = int(excess.argmax())
+    worst = int(np.nan_to_num(excess).argmax())
     if excess[worst] > 0.5:
         ours, theirs = (f"{s[worst]:.6g} and {z[worst]:g}" for s, z in ((scale, zero), (read_scale, read_zero)))
         where = f" at index {worst}" if sizes else ""
@@ -115,6 +115,6 @@ def _factors(model: OnnxModel) -> Counter[float]:
     for node in model.nodes:
         if (op := role(node)) in ("Mul", "Div"):
             for value in operands(node)[op == "Div" :]:
-                if factor := scalar(constants, value):
-                    factors[float(f"{factor if op == 'Mul' else 1 / factor:.4g}")] += 1
+                if by := factor(constants, node, value):
+                    factors[float(f"{by if op == 'Mul' else 1 / by:.4g}")] += 1
     return factors

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import log
+from math import inf, log
 from typing import NamedTuple
 
 from validator.formats.onnx.graph import Node, Value
@@ -11,7 +11,7 @@ from validator.formats.onnx.schemes.linear import DEQUANTIZERS
 from validator.formats.onnx.schemes.site import Site
 from validator.report import Finding, Severity
 from validator.rules.invariants import ATTENTION_SCORES_ERASED, PROBABILITIES_COLLAPSED
-from validator.steps.invariants.onnx_scope import MAX_HOPS, REARRANGING, Scope, operands, role
+from validator.steps.invariants.onnx_scope import MAX_HOPS, REARRANGING, Scope, factor, operands, role
 
 # A score that is d below another gets exp(-d) of its weight. From this step on that is less than 8 bits resolve,
 # so Softmax sees only ties and zeros.
@@ -42,14 +42,14 @@ class _Path(NamedTuple):
     """From Softmax backwards."""
     product: Node | None = None
     """The node that makes the scores, if the path leads to one."""
-    unmasked: _Stage | None = None
-    """The stage that quantizes that node's result before any mask."""
+    unmasked: tuple[_Stage, ...] = ()
+    """The stages between that node and the first mask."""
 
 
 def check(scope: Scope) -> Iterator[Finding]:
     if not scope.by_node:
         return
-    seen: set[Value] = set()
+    seen: set[Node] = set()
     for node in scope.model.nodes:
         if node.op.endswith(("Softmax", "Sigmoid")):
             op = role(node)
@@ -59,30 +59,31 @@ def check(scope: Scope) -> Iterator[Finding]:
                 yield from _probabilities(scope, node, seen)
 
 
-def _trace(scope: Scope, value: Value | None, factor: float, masks: int) -> _Path:
+def _trace(scope: Scope, value: Value | None, gain: float, masks: int) -> _Path:
+    """`gain` is what the value is multiplied by on its way to Softmax."""
     stages: list[_Stage] = []
     for _ in range(MAX_HOPS):
         node = value.producer if value else None
         if node is None:
             break
         op, inputs, site = role(node), operands(node), scope.written(node)
-        if node.op in DEQUANTIZERS and inputs[0] and inputs[0].is_input and scope.by_node.get(node):
-            site = scope.by_node[node][0]
+        if node.op in DEQUANTIZERS and (codes := node.input(0)) and codes.is_input:
+            site = scope.dequantizer(value)
         if site and (affine := scope.affine(site)):
             low, high = affine.range
-            stages.append(_Stage(site, affine.step(1 / factor) * factor, (high - low) * factor))
+            stages.append(_Stage(site, affine.step(1 / gain) * gain, (high - low) * gain))
         if op in _PRODUCTS:
-            return _Path(stages, node, stages[-1] if stages else None)
+            return _Path(stages, node, tuple(stages))
         if op in _MASKS and masks:
-            for operand in inputs:
-                rest = _trace(scope, operand, factor, masks - 1)
+            for operand in inputs[:3]:
+                rest = _trace(scope, operand, gain, masks - 1)
                 if rest.product:
                     return rest._replace(stages=stages + rest.stages)
         if op in ("Mul", "Div") and len(inputs) == 2:
-            slot = 0 if op == "Mul" and scope.scalar(inputs[0]) else 1
-            by = abs(scope.scalar(inputs[slot]) or 0.0)
-            factor = (factor * by if op == "Mul" else factor / by) if by else 0.0
-            value = inputs[1 - slot] if 0 < factor < float("inf") else None
+            slot = 0 if op == "Mul" and factor(scope.constants, node, inputs[0]) else 1
+            by = abs(factor(scope.constants, node, inputs[slot]) or 0.0)
+            gain = (gain * by if op == "Mul" else gain / by) if by else 0.0
+            value = inputs[1 - slot] if 0 < gain < inf else None
         else:
             value = inputs[0] if op in _PASSES and inputs else None
     return _Path(stages)
@@ -95,37 +96,35 @@ def _scores(scope: Scope, softmax: Node) -> Iterator[Finding]:
         return
     message = f"{worst.site.data.name} enters {softmax.label} on a step of {worst.step:.3g}; expected well below 1"
     erased = worst.step >= ERASING_STEP
-    if path.unmasked and len(path.stages) > 1:
-        steps = path.unmasked.span / worst.step
-        erased = steps < (ENOUGH_STEPS if erased else FEW_STEPS)
-        message += f". The scores themselves, from {path.unmasked.site.data.name}, span {path.unmasked.span:.3g}"
+    own = min((stage for stage in path.unmasked if stage is not worst), key=lambda stage: stage.span, default=None)
+    if own:
+        erased = own.span / worst.step < (ENOUGH_STEPS if erased else FEW_STEPS)
+        message += f". The scores themselves span {own.span:.3g}, going by {own.site.data.name}"
     elif path.product and any(map(scope.constants.get, operands(path.product)[:2])):
         erased = False  # a classifier's logits are as large as their range says
     yield ATTENTION_SCORES_ERASED.at(worst.site.data.name, message, severity=None if erased else Severity.WARNING)
 
 
-def _probabilities(scope: Scope, maker: Node, seen: set[Value]) -> Iterator[Finding]:
+def _probabilities(scope: Scope, maker: Node, seen: set[Node]) -> Iterator[Finding]:
     stack: list[tuple[Node, Node | None]] = [(maker, None)]
     while stack:
         node, concat = stack.pop()
         concat = node if role(node) == "Concat" else concat
         site = scope.written(node)
-        affine = scope.affine(site) if site and site.data not in seen else None
+        affine = site and scope.affine(site)
         if site and affine and (step := affine.step(0.5)) > 1 / ENOUGH_STEPS:
-            seen.add(site.data)
             shared = f", which {concat.label} joins with larger values," if concat else ""
             message = (
                 f"the results of {maker.label}{shared} lie between 0 and 1, but {node.label} quantizes them as "
                 f"{site.data.name} on a step of {step:.3g}; expected {1 / ENOUGH_STEPS} or less"
             )
-            severity = None if step > 1 / FEW_STEPS else Severity.WARNING
-            yield PROBABILITIES_COLLAPSED.at(site.data.name, message, severity=severity)
-            if severity is None:
+            if step > 1 / FEW_STEPS:
+                yield PROBABILITIES_COLLAPSED.at(site.data.name, message)
                 continue
-        for value in node.outputs if role(node) == "Split" else node.outputs[:1]:
-            if value and (value not in seen or (site and affine)):
-                seen.add(value)
-                for reader in dict.fromkeys(value.consumers):
-                    op = role(reader)
-                    if op == "Concat" or (op in _CARRIES and reader.input(0) is value):
-                        stack.append((reader, concat))
+            yield PROBABILITIES_COLLAPSED.at(site.data.name, message, severity=Severity.WARNING)
+        for value in filter(None, node.outputs if role(node) == "Split" else node.outputs[:1]):
+            for reader in value.consumers:
+                op = role(reader)
+                if reader not in seen and (op == "Concat" or (op in _CARRIES and reader.input(0) is value)):
+                    seen.add(reader)
+                    stack.append((reader, concat))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from validator.formats.onnx.constants import DECODE_ERRORS, Constants
+from validator.formats.onnx.constants import DECODE_ERRORS, Constant, Constants
 from validator.formats.onnx.graph import Node, OnnxModel, Value
 from validator.formats.onnx.inference import Inference
 from validator.formats.onnx.schemes import OPERATORS, sites
@@ -78,7 +78,7 @@ class Scope:
         self.unchecked.setdefault(subject, reason)
 
     def vector(self, value: Value | None) -> Array | None:
-        return vector(self.constants, value)
+        return _flat(self.constants.get(value))
 
     def scalar(self, value: Value | None) -> float | None:
         return scalar(self.constants, value)
@@ -86,6 +86,17 @@ class Scope:
     def written(self, node: Node) -> Site | None:
         listed = self.by_node.get(node)
         return listed[-1] if listed and listed[-1].writes else None
+
+    def dequantizer(self, value: Value | None) -> Site | None:
+        """The DequantizeLinear that a value comes from. Optimizers move one past changes of layout."""
+        for _ in range(MAX_HOPS):
+            node = value.producer if value else None
+            if node and node.op in DEQUANTIZERS and (listed := self.by_node.get(node)):
+                return listed[0]
+            if node is None or node.op not in REARRANGING:
+                break
+            value = node.input(0)
+        return None
 
     def affine(self, site: Site) -> Affine | None:
         """None unless the parameters are usable constant scalars and the type of the codes is known."""
@@ -96,18 +107,27 @@ class Scope:
         return Affine(Grid(dtype), scale, zero)
 
 
-def vector(constants: Constants, value: Value | None) -> Array | None:
-    """A small constant as flat float64, or None if it is not one or cannot be read."""
-    constant = constants.get(value)
+def scalar(constants: Constants, value: Value | None) -> float | None:
+    return _single(constants.get(value))
+
+
+def factor(constants: Constants, node: Node, value: Value | None) -> float | None:
+    """A scalar operand as a real number, also where the node reads it as a code."""
+    operator = OPERATORS.get((node.domain, node.op))
+    site = next((site for site in operator.sites(node) if site.data is value), None) if operator else None
+    return _single(constants.decoded(site) if site else constants.get(value))
+
+
+def _single(constant: Constant | None) -> float | None:
+    values = _flat(constant) if constant and constant.size == 1 else None
+    return None if values is None else float(values[0])
+
+
+def _flat(constant: Constant | None) -> Array | None:
+    """A small constant as float64, or None if it is not one or cannot be read."""
     if constant is None or not 0 < constant.size <= MAX_VECTOR or constant.tensor.dtype.kind == "other":
         return None
     try:
         return constant.array().astype(np.float64).reshape(-1)
     except DECODE_ERRORS:
         return None
-
-
-def scalar(constants: Constants, value: Value | None) -> float | None:
-    constant = constants.get(value)
-    values = vector(constants, value) if constant and constant.size == 1 else None
-    return None if values is None else float(values[0])

@@ -69,19 +69,20 @@ def _declaration(kind: str, name: str, before: ValueType, after: ValueType, free
     elif len(before.shape) != len(after.shape):
         verdicts = [(rules.IO_SHAPE_CHANGED, Severity.ERROR)]
     else:
-        pairs = zip(before.shape, after.shape, strict=True)
-        verdicts = [_dimension(kind == "input", old, new, free) for old, new in pairs if old != new]
+        pairs = enumerate(zip(before.shape, after.shape, strict=True))
+        verdicts = [_dimension(kind == "input", axis, old, new, free) for axis, (old, new) in pairs if old != new]
     rule, severity = min(verdicts, key=lambda verdict: list(Severity).index(verdict[1]))
     message = f"the {kind} {name} is {after.shape_label}, but {before.shape_label} in the source"
     yield rule.at(name, message, severity=severity)
 
 
-def _dimension(is_input: bool, old: Dim, new: Dim, free: set[str]) -> tuple[Rule, Severity]:
+def _dimension(is_input: bool, axis: int, old: Dim, new: Dim, free: set[str]) -> tuple[Rule, Severity]:
     """`free` names the axes that the source's caller chooses. An output's other names are only placeholders."""
     if isinstance(old, int):
         return rules.IO_SHAPE_CHANGED, Severity.ERROR if is_input or isinstance(new, int) else Severity.WARNING
     if isinstance(new, int) and (is_input or old in free):
-        return rules.DYNAMIC_AXIS_FROZEN, Severity.ERROR
+        # Exporters give a pooled output's features the name of the input's sequence axis; inference puts that right.
+        return rules.DYNAMIC_AXIS_FROZEN, Severity.ERROR if is_input or not axis else Severity.WARNING
     if is_input and old is not None:
         return rules.IO_SHAPE_CHANGED, Severity.WARNING
     return rules.IO_SHAPE_REFINED, Severity.NOTE
