@@ -18,10 +18,9 @@ SAMPLE = 4
 
 
 class Block(NamedTuple):
-    """`index` is that of the block's worst element; the sample holds its worst few."""
+    """`position` is that of the block's worst element; the sample holds its worst few."""
 
-    index: Shape
-    box: Box
+    position: Shape
     mean_square: float
     found: list[float]
     expected: list[float]
@@ -40,6 +39,8 @@ class Deviation:
     far: int = 0
     max_steps: float = 0
     square_steps: float = 0
+    far_noise: float = 0
+    far_square_steps: float = 0
     blocks: int = 0
     off_blocks: int = 0
     far_blocks: int = 0
@@ -63,6 +64,11 @@ class Deviation:
     @property
     def rms(self) -> float:
         return math.sqrt(self.square_steps / self.count)
+
+    @property
+    def gross(self) -> bool:
+        """The far codes are off by at least half as much as a typical weight is large."""
+        return self.far > 0 and 4 * self.far_noise / self.far >= self.signal / self.count
 
     @property
     def correlation(self) -> float:
@@ -123,13 +129,16 @@ def _add_errors(total: Deviation, cells: Cells, box: Box, inputs: Shape) -> None
     total.signal += energy(cells.expected)
     total.noise += noise
     total.off += int(np.count_nonzero(off))
-    total.far += int(np.count_nonzero(steps > 1))
     total.max_steps = max(total.max_steps, float(most.max()))
     total.square_steps += energy(steps)
     total.blocks += most.size
     total.off_blocks += int(np.count_nonzero(most > 0.5))
     if (far := most > 1).any():
         lost = far & (2 * by_block(error * error, block) >= by_block(cells.expected**2, block))
+        beyond = steps > 1
+        total.far += int(np.count_nonzero(beyond))
+        total.far_noise += energy(error[beyond])
+        total.far_square_steps += energy(steps[beyond])
         total.far_blocks += int(np.count_nonzero(far))
         total.lost_blocks += int(np.count_nonzero(lost))
         total.lost = max(total.lost, float(mean_square.max(where=lost, initial=0)))
@@ -153,9 +162,7 @@ def _block(cells: Cells, box: Box, block: Shape, at: tuple[np.intp, ...], mean_s
     worst = worst[steps.flat[worst] > 0.5]
     outside = tuple((a + start, b + start) for (a, b), (start, _) in zip(inside, box, strict=False))
     index = tuple(span[0] + int(i) for span, i in zip(outside, np.unravel_index(worst[0], steps.shape), strict=False))
-    return Block(
-        index, outside, mean_square, found.flat[worst].tolist(), expected.flat[worst].tolist(), not found.any()
-    )
+    return Block(index, mean_square, found.flat[worst].tolist(), expected.flat[worst].tolist(), not found.any())
 
 
 def _add_fits(total: Deviation, cells: Cells, comparison: Comparison) -> None:

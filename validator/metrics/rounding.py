@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from validator.tensors.dtypes import FLOAT, FLOAT16, DType
+from validator.tensors.dtypes import FLOAT, FLOAT16, DType, as_float32
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Array, Box, Lazy, boxes
 
@@ -189,7 +189,7 @@ class Comparison:
 
     def cells(self, box: Box) -> Cells:
         found, grid = self.found, self.found.grid
-        work = found.working_type
+        work: Any = found.working_type
         expected = np.atleast_1d(self.expected.full(box)).astype(work, copy=False)
         stored = np.atleast_1d(found.codes.full(box)).astype(work, copy=False)
         zero = 0.0 if found.zero is None else found.zero.read(box).astype(work)
@@ -225,15 +225,3 @@ class Comparison:
             position = np.where(np.isfinite(position), position, codes)
         steps[clipped] = 0
         return Cells(decoded, expected, steps, clipped, codes, position, zero)
-
-
-def as_float32(values: Array) -> Array:
-    if values.dtype != np.float16 or values.size < 1024:
-        return values.astype(np.float32, copy=False)
-    # numpy widens halves one at a time. Moving the bits and correcting the exponent's bias is exact but for inf and NaN.
-    bits = values.view(np.int16).astype(np.int32)
-    bits <<= 13
-    bits &= np.int32(-0x70002000)
-    wide = bits.view(np.float32)
-    wide *= np.float32(2.0**112)
-    return wide if max(wide.max(), -wide.min()) <= FLOAT16.largest else values.astype(np.float32)

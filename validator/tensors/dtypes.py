@@ -94,4 +94,20 @@ def value_table(dtype: DType) -> NDArray[Any]:
     """The value of each bit pattern of a float type of at most eight bits."""
     import ml_dtypes  # slow to import, and only these types need it
 
-    return np.arange(2**dtype.bits, dtype=np.uint8).view(getattr(ml_dtypes, dtype.narrow)).astype(np.float32)
+    codes: NDArray[Any] = np.arange(2**dtype.bits, dtype=np.uint8).view(getattr(ml_dtypes, dtype.narrow))
+    return codes.astype(np.float32)
+
+
+def as_float32(values: NDArray[Any]) -> NDArray[Any]:
+    """`astype`, but several times faster for halves, which numpy widens one at a time."""
+    if values.dtype != np.float16 or values.size < 1024:
+        return values.astype(np.float32, copy=False)
+    bits = values.view(np.int16)
+    if (bits & 0x7FFF).max() >= 0x7C00:  # infinite or NaN
+        return values.astype(np.float32)
+    # Move the fields into place, clear the copies of the sign, and correct the exponent's bias.
+    wide = np.left_shift(bits, 13, dtype=np.int32)
+    wide &= ~0x70000000
+    widened: NDArray[Any] = wide.view(np.float32)
+    widened *= np.float32(2.0**112)
+    return widened

@@ -261,7 +261,8 @@ def unpack_rows(octets: Array, bits: int) -> Array:
     """Split each byte of a contiguous [rows, width] array into fields: [rows, 8 / bits, width], the lowest first."""
     count, mask = 8 // bits, 2**bits - 1
     out = np.empty((len(octets), count, octets.shape[1]), np.uint8)
-    source, target = octets, out
+    source: Array = octets
+    target: Array = out
     if octets.shape[1] % 8 == 0:  # eight bytes an operation
         source, target, mask = octets.view(np.uint64), out.view(np.uint64), mask * 0x0101010101010101
     for field in range(count):

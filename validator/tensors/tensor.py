@@ -111,7 +111,8 @@ class Tensor(RowMajor):
         spread = words & mask
         for field in range(1, group):
             spread |= (words & mask << field * bits) << field * (8 - bits)
-        return spread.view(np.uint8)[start - first * group : stop - first * group]
+        fields: Array = spread.view(np.uint8)
+        return fields[start - first * group : stop - first * group]
 
     def array(self) -> Array:
         payload = self.payload

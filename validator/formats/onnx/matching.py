@@ -143,11 +143,14 @@ class Matching:
             even = len(left) == len(right)
             for hint in (_output_name, _node_name):
                 self._unique(left, right, hint, certain=True)
-            self._unique(left, right, readers.__getitem__, certain and even)
+            if even:
+                self._unique(left, right, readers.__getitem__, certain)
             self._unique(left, right, _weight_name, certain=False)
             left, right = ([layer for layer in side if layer not in self.taken] for side in (left, right))
-            for layer, twin in zip(left, right, strict=True) if even else ():
-                self._pair(layer, twin, certain and len(left) == 1)
+            # What a quantizer inserts comes last, just before the layer that it serves.
+            inserted = len(left) < len(right) and right[0] not in self._vertices
+            for layer, twin in zip(left, right, strict=False) if even or inserted else ():
+                self._pair(layer, twin, certain and len(right) == 1)
 
     @staticmethod
     def _readers(layers: Layers, layer: Layer) -> Hashable:

@@ -8,10 +8,27 @@ from __future__ import annotations
 import sys
 from functools import cache
 from importlib import import_module
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+
+class _Loaded:
+    """Hands a later `import onnx` the module that we loaded: the C++ one aborts if it is initialized twice."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self.module = module
+
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        loader: Any = self  # importlib.abc, which declares the interface, takes 10 ms to import
+        return ModuleSpec(fullname, loader, origin=self.module.__file__) if fullname == self.module.__name__ else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return self.module
+
+    def exec_module(self, module: ModuleType) -> None:
+        """It has run already."""
 
 
 def _load(name: str) -> ModuleType:
@@ -24,6 +41,8 @@ def _load(name: str) -> ModuleType:
         spec.loader.exec_module(module)
     except ImportError:
         return import_module(name)
+    sys.modules.pop(name, None)
+    sys.meta_path.insert(0, _Loaded(module))
     return module
 
 

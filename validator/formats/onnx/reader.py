@@ -183,7 +183,7 @@ class _Indexer:
         """Index the graphs and tensors that an attribute holds, and return its single tensor if it has one."""
 
         def held(single: str, many: Iterable[Any]) -> list[Any]:
-            return [*([getattr(attribute, single)] if attribute.HasField(single) else []), *many]  # type: ignore[arg-type]
+            return [*([getattr(attribute, single)] if attribute.HasField(single) else []), *many]
 
         for proto in held("g", attribute.graphs):
             subgraph = Graph(proto, text(attribute.name), node)

@@ -141,14 +141,11 @@ class _Tracer:
         if twin and twin.tensor:
             return [twin.tensor]
         # Optimizers drop what is unused, fold shapes and indices, and fuse scalars into operators.
-        if (is_weight and tensor.size > 1) or (value in self.named and value.consumers and tensor.dtype.is_float):
-            if value in self.named or not self.pairs.unclaimed:
-                finding = rules.EXCLUDED_TENSOR_MISSING.at(
-                    tensor.name, f"{tensor.header} is not in the quantized model"
-                )
-                self._fail(tensor, "missing_in_output", finding)
-                return []
-        self._note(tensor, "an optimizer removed it, or fused it into an operator")
+        if is_weight and (value in self.named or (tensor.size > 1 and not self.pairs.unclaimed)):
+            finding = rules.EXCLUDED_TENSOR_MISSING.at(tensor.name, f"{tensor.header} is not in the quantized model")
+            self._fail(tensor, "missing_in_output", finding)
+        else:
+            self._note(tensor, "an optimizer removed it, or fused it into an operator")
         return []
 
     def _quantized(self, value: Value, tensor: Tensor, use: Operand) -> _Twins:

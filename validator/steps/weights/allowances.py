@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from math import prod
 
 import numpy as np
 
@@ -64,9 +65,7 @@ def bias_fault(verdict: Verdict, comparison: Comparison, others: Iterable[tuple[
         return ""
     if not found.any():
         return "the bias is all zero" if deviation.far > deviation.count / 2 else None
-    ratio = float(np.vdot(found, expected) / np.vdot(expected, expected))
-    # A correction follows the data, not the bias, so it is never the same multiple of every value.
-    if len(found.flat) >= 8 and energy(found - ratio * expected) * ODDS**2 < deviation.noise:
+    if (ratio := multiple_of_source(comparison)) is not None:
         return f"it is {ratio:.3g} times the source's"
     if deviation.far > deviation.count / 2:
         for name, other in others:
@@ -77,8 +76,19 @@ def bias_fault(verdict: Verdict, comparison: Comparison, others: Iterable[tuple[
     return None
 
 
+def multiple_of_source(comparison: Comparison) -> float | None:
+    """The one number by which all of a bias is off, if any. A correction follows the data, and is never that."""
+    if not 8 <= prod(comparison.found.shape) <= CHUNK:
+        return None
+    found, expected = comparison.found.values().array(), comparison.expected.array()
+    ratio = float(np.vdot(found, expected) / np.vdot(expected, expected))
+    return (
+        ratio if energy(found - ratio * expected) * ODDS < energy(found - expected) and abs(ratio - 1) > FEW else None
+    )
+
+
 def is_rotated(comparison: Comparison) -> bool:
-    """QuaRot multiplies weights by an orthogonal matrix, which changes every value but no row's (or column's) length."""
+    """QuaRot multiplies weights by an orthogonal matrix, which changes every value but keeps the rows' lengths."""
     shape = comparison.found.shape
     if len(shape) != 2:
         return False
@@ -97,7 +107,7 @@ def is_rotated(comparison: Comparison) -> bool:
 def is_corrigible(match: Match, pairs: Matching) -> bool:
     """Only a layer whose weight or input is quantized has an error for its bias to correct."""
     weight, data = match.target.weight, match.target.data
-    return bool(weight and weight.is_quantized) or pairs.target.origin(data) is not data and not _only_cast(data)
+    return bool(weight and weight.is_quantized) or (pairs.target.origin(data) is not data and not _only_cast(data))
 
 
 def _only_cast(value: Value | None) -> bool:

@@ -28,7 +28,7 @@ def describe(verdict: Verdict, comparison: Comparison, stored_shape: Shape, bits
     if found is None or found.worst is None:
         return "it is not a faithful quantization"
     worst, shape = found.worst, comparison.found.shape
-    index = worst.index
+    index = worst.position
     if shape != stored_shape and prod(shape) == prod(stored_shape):
         index = tuple(map(int, np.unravel_index(np.ravel_multi_index(index, shape), stored_shape))) if index else ()
     sample = f"found {_numbers(worst.found)}, expected {_numbers(worst.expected)}"
@@ -69,7 +69,7 @@ def diagnose(verdict: Verdict, comparison: Comparison, others: Iterable[tuple[st
         steps = Comparison(codes, expected, comparison.source_type, comparison.magnitude).cells(box).steps
         return bool(np.count_nonzero(steps > 1) <= FEW / 10 * steps.size)
 
-    if not verdict.local and not fits(comparison.found):
+    if not fits(comparison.found):
         if cause := next((cause for cause, mended in _mended(comparison.found) if fits(mended)), None):
             return cause
         if shift := _shift(comparison):
@@ -130,7 +130,7 @@ def _mended(found: Encoded) -> Iterator[tuple[str, Encoded]]:
 
         def reread(values: Array) -> Array:
             wide = values.astype(np.int32)
-            return wide % (2 * half) if signed else (wide + half) % (2 * half) - half
+            return np.asarray(wide % (2 * half) if signed else (wide + half) % (2 * half) - half)
 
         cause = "unsigned codes are read as signed" if signed else "signed codes are read as unsigned"
         for zero in (found.zero and Mapped(reread, found.zero), found.zero, None):

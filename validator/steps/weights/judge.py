@@ -18,6 +18,8 @@ FEW = 0.1
 RELATED = 0.5
 # Tuning spreads its error evenly, so no block has four times the tensor's RMS error and loses its signal too.
 OUTLIER = 4.0
+# Half the range of a 4-bit code. The far codes of a tuned tensor average one or two steps at any width.
+LEAP = 8.0
 # An event that chance would bring about once in this many tries is not chance.
 ODDS = 100
 
@@ -83,12 +85,11 @@ def _is_local(found: Deviation, fitted: bool, floats: bool) -> bool:
     exact, near = found.blocks - found.off_blocks, found.off_blocks - found.far_blocks
     if found.far:
         # Tuning that moves some codes far moves many more by one, all over the tensor.
+        if 2 * found.off < found.count and 2 * found.far > found.off and found.gross:
+            return True
         few = found.off_blocks <= FEW * found.blocks or found.off <= max(1, found.count * (FEW if floats else FEW**2))
-        return (
-            near <= found.far_blocks
-            and 2 * found.off < found.count + exact
-            and (few or (exact > 0 and 2 * found.lost_blocks > found.far_blocks))
-        )
+        few = few or (exact > 0 and 2 * found.lost_blocks > found.far_blocks)
+        return few and near <= found.far_blocks and (exact > 0 or 2 * found.off < found.count)
     # Tuned rounding flips the codes nearest to a tie first. These many lie nearer to one than the worst flip does:
     nearer = found.count * 2 * (found.max_steps - 0.5)
     return found.off_blocks <= max(1, found.blocks // ODDS) and found.off * ODDS < nearer
@@ -105,6 +106,7 @@ def _judge_spread(verdict: Verdict, found: Deviation, comparison: Comparison, an
     compensated = _starts_exact(found)
     # GPTQ's errors have long tails, so a ruined block only counts if it is blank, or if little else is far off.
     alone = found.lost > max(1, (OUTLIER * found.rms) ** 2) and 2 * found.lost_blocks > found.far_blocks
+    alone = alone or (found.gross and found.far <= FEW * found.count and found.far_square_steps >= LEAP**2 * found.far)
     if (alone or found.blank_blocks) and not (compensated and _has_dead_inputs(found)):
         return
     # Choosing between the two neighbours, however it is done, cannot cost more than a step on average.
@@ -135,7 +137,7 @@ def _has_dead_inputs(found: Deviation) -> bool:
 def _scales_fit(comparison: Comparison) -> bool:
     """Whether the scales were taken from this source: its extremes then span a whole number of steps."""
     found = comparison.found
-    if found.scale is None or not found.group or not found.grid.uniform:
+    if found.scale is None or not found.group or found.grid.dtype.is_float:
         return True
     counts = tuple(-(-size // share) for size, share in zip(found.shape, found.group, strict=True))
     first = next(boxes(counts, max(1, CHUNK // prod(found.group))))

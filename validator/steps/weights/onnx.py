@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from validator.formats.onnx.counterparts import counterparts
 from validator.formats.onnx.graph import OnnxModel, Value
-from validator.formats.onnx.operands import Operand
+from validator.formats.onnx.operands import Operand, Role
 from validator.formats.onnx.schemes import sites
 from validator.report import Finding, StepResult
 from validator.steps.job import Job
@@ -62,15 +62,15 @@ def _entries(source: OnnxModel, results: Sequence[Assessment], ruled: Sequence[R
             entry.exact = result.state is State.EXACT and not result.identical
     parameters = {v for found in source.derived(sites).values() for s in found for v in (s.scale, s.zero_point)}
     for value in source.constants:
-        tensor = value.tensor
+        unused = value.tensor
         if value in entries:
             yield entries[value]
-        elif tensor and tensor.dtype.is_float and value not in parameters:
-            yield Entry(tensor.name, max(0, tensor.size), max(0, tensor.nbytes), Class.REMOVED)
+        elif unused and unused.dtype.is_float and unused.readable and value not in parameters:
+            yield Entry(unused.name, unused.size, unused.nbytes, Class.REMOVED)
 
 
 def _borrowed(operand: Operand, ruling: Ruling) -> bool:
-    return operand.role == "bias" and is_matrix(operand) and ruling.verdict is not Class.WRONG
+    return operand.role is Role.BIAS and is_matrix(operand) and ruling.verdict is not Class.WRONG
 
 
 def _stored_bits(operand: Operand, counted: set[Value]) -> float:

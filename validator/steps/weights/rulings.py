@@ -59,7 +59,7 @@ class Rulings:
         self.pairs, self.diagnosed = pairs, 0
         self.results = sorted(results, key=lambda result: result.sound)
         measured = [result for result in results if result.verdict and result.operand.role is Role.WEIGHT]
-        self.mostly_wrong = 2 * sum(result.state is State.WRONG for result in measured) > max(2, len(measured))
+        self.mostly_wrong = 2 * sum(r.state is State.WRONG and not r.doubt for r in measured) > max(2, len(measured))
 
     @cached_property
     def rotated(self) -> bool:
@@ -142,7 +142,7 @@ class Rulings:
         operand, match = result.operand, result.operand.match
         comparison = result.rescaled or result.compare()[1]
         converted = comparison.found.grid.dtype is not operand.source.tensor.dtype
-        if converted and comparison.found.is_float and allowances.is_mask(comparison, match and match.source):
+        if converted and comparison.found.is_float and allowances.is_mask(comparison, match.source if match else None):
             return Ruling(Class.EXPLAINED, "mask")
         if operand.role is Role.BIAS and match and allowances.is_corrigible(match, self.pairs.matching):
             return self._bias(result, verdict, comparison)
@@ -163,7 +163,7 @@ class Rulings:
 
     def _doubt(self, result: Assessment, verdict: Verdict) -> str:
         match = result.operand.match
-        if match is None or not match.certain:
+        if (match is None or not match.certain) and not verdict.other_scales:
             return "its counterpart was only guessed, from a name or the order of layers"
         if result.doubt:
             return result.doubt
@@ -171,7 +171,9 @@ class Rulings:
             return "it is near its source, but tuning and a slightly different checkpoint would look alike"
         if self.rotated:
             return "the model's weights were rotated, as by QuaRot"
-        if result.operand.role is not Role.WEIGHT and allowances.beside_rewrite(match, self.pairs.matching):
+        if result.operand.role is Role.BIAS and match in self.tuned:
+            return "the weight of its layer differs too"
+        if match and result.operand.role is not Role.WEIGHT and allowances.beside_rewrite(match, self.pairs.matching):
             return "an optimizer rewrote the arithmetic around it"
         return ""
 

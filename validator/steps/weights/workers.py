@@ -10,7 +10,8 @@ import numpy as np
 
 from validator.tensors.lazy import CHUNK
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 # More would add to peak memory and only queue for the lock.
 MAX_THREADS = 2

@@ -1,0 +1,31 @@
+"""Fuzzes the ONNX reader, and every step on what it accepts: any bytes must give a report.
+
+    pip install atheris
+    python -m fuzz.onnx_model CORPUS_FOLDER -max_total_time=600
+
+An empty corpus folder is seeded with small quantized models.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["validator"]):
+    from tests.test_damaged_files import SEEDS, check_bytes
+
+
+def main():
+    corpus = Path(sys.argv[1])
+    corpus.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        if not any(corpus.iterdir()):
+            for index, seed in enumerate(SEEDS):
+                (corpus / str(index)).write_bytes(bytes([index]) + seed()[1].SerializeToString())
+        atheris.Setup(sys.argv, lambda data: data and check_bytes(Path(folder), data[0] % len(SEEDS), data[1:]))
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Skips, severities, folding, and what is shared between pairs."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests import models
+from tests.cli_support import ROOT
+from validator import engine
+from validator.cli.explain import manual
+from validator.patterns import name_pattern
+from validator.report import Severity, StepResult
+from validator.rules.weights import WEIGHT_RUINED
+from validator.settings import Override, Pair, Settings
+
+
+def warnings(*subjects):
+    return StepResult("weights", tuple(WEIGHT_RUINED.at(subject, "message") for subject in subjects))
+
+
+def test_the_last_matching_override_wins_and_ignored_findings_are_counted():
+    overrides = (Override("weight_ruined", None), Override("weight_ruined", Severity.ERROR, ("head.*",)))
+    result = engine.settle(warnings("body.weight", "head.weight"), Settings(overrides=overrides))
+    assert [(finding.subject, finding.severity) for finding in result.findings] == [("head.weight", "error")]
+    assert result.facts["ignored_findings"] == {"weight_ruined": 1}
+
+
+def test_strict_makes_warnings_fail():
+    assert [engine.settle(warnings("w"), Settings(strict=strict)).ok for strict in (False, True)] == [True, False]
+
+
+def test_folding_keeps_every_subject():
+    subjects = [f"w{index}" for index in range(500)]
+    findings = engine.settle(warnings(*subjects), Settings()).findings
+    assert len(findings) == engine.MAX_FINDINGS_PER_RULE
+    assert [name for finding in findings for name in (finding.subject, *finding.also)] == subjects
+
+
+def test_a_shared_source_is_opened_once_and_a_damaged_model_stops_no_other(tmp_path, monkeypatch):
+    source = models.save(models.mlp(), tmp_path / "model.onnx")
+    paths = [models.save(models.dynamic(models.mlp()), tmp_path / f"model_{index}.onnx") for index in range(3)]
+    paths[1].write_bytes(b"")
+    opened, real = [], engine.open_model
+    monkeypatch.setattr(engine, "open_model", lambda path, workspace: opened.append(path) or real(path, workspace))
+    report = engine.check_pairs([Pair(path, source, Settings(workspace=tmp_path)) for path in paths])
+    assert ([model.ok for model in report.models], opened) == ([True, False, True], [source, *paths])
+
+
+def test_a_float_model_that_nobody_called_quantized_gets_integrity_only(tmp_path):
+    path = models.save(models.mlp(), tmp_path / "model.onnx")
+    unclaimed, claimed = engine.check_pairs([Pair(path, claimed=False), Pair(path)]).models
+    assert [step.step for step in unclaimed.steps if not step.skipped] == ["integrity"]
+    assert models.rules(claimed) == {"quantization_did_not_run"}
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("Conv_12", "Conv_*"),
+        ("model.layer.3.Conv", "model.layer.*.Conv"),
+        ("0/1_2", "*/*_*"),
+        ("Conv1", "Conv1"),
+        ("MatMul_w2", "MatMul_w2"),
+    ],
+)
+def test_name_patterns(name, pattern):
+    assert name_pattern(name) == pattern
+
+
+def test_a_check_imports_nothing_slow_and_onnx_still_imports_afterwards():
+    program = (
+        "import sys, validator\n"
+        "assert validator.validate('examples/demo/int8/model.onnx', 'examples/demo/fp32/model.onnx').ok\n"
+        "print([*{'onnx', 'ml_dtypes', 'rich', 'github', 'gguf', 'yaml', 'regex', 'onnxruntime'} & {*sys.modules}])\n"
+        "import onnx\n"
+        "onnx.checker.check_model('examples/demo/int8/model.onnx', full_check=True)\n"
+        "assert onnx.onnx_cpp2py_export.defs.has_schema('Conv', '')\n"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")
+
+
+def test_the_rules_page_is_current():
+    assert (ROOT / "docs" / "rules.md").read_text(encoding="utf-8").strip() == manual().strip(), "run `make docs`"

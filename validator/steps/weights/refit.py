@@ -1,0 +1,56 @@
+"""Is a weight sound once each of its channels is given a factor?"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from validator.formats.onnx.operands import Frame
+from validator.metrics.factors import Factor, Fit, fit, fit_without_outliers
+from validator.metrics.rounding import Comparison
+from validator.steps.weights.assessment import Assessment
+from validator.steps.weights.judge import RELATED, State, Verdict, judge
+from validator.tensors.lazy import Mapped
+
+# Damage drags a fit towards itself. Each round without the outliers takes away most of that pull.
+TRIMMING_ROUNDS = 4
+
+
+class Refit(NamedTuple):
+    verdict: Verdict
+    inputs: Factor
+    outputs: Factor
+
+
+def _judged(frame: Frame, comparison: Comparison, found: Fit) -> tuple[Verdict, Comparison]:
+    shape = frame.found.shape
+    expected = Mapped(np.multiply, frame.expected, found.lazy(shape))
+    rescaled = comparison.against(expected, Mapped(np.multiply, Mapped(np.abs, expected), found.doubt(shape)))
+    return judge(rescaled, frame.inputs, fitted=True), rescaled
+
+
+def refit(result: Assessment) -> Refit | None:
+    """None if no factors make it sound. If they do but for some damage, `result` is changed to show that damage."""
+    assert result.verdict is not None
+    frame, comparison = result.compare()
+    found = first = fit(comparison, frame.inputs, frame.outputs)
+    verdict, rescaled = _judged(frame, comparison, found)
+    latest, direct = verdict, result.verdict.deviation
+    for round_ in range(0 if result.sound or result.step else TRIMMING_ROUNDS):
+        if latest.sound or latest.local or latest.deviation is None or latest.deviation.correlation < RELATED:
+            break
+        # Floats have no rounding error to stay above, so for them the limit can tighten tenfold each round.
+        found = fit_without_outliers(comparison, found, latest.deviation.noise / 100 ** (round_ * frame.found.is_float))
+        latest, rescaled = _judged(frame, comparison, found)
+    if latest.local and not result.sound and direct and latest.deviation:
+        if 4 * latest.deviation.off < direct.off:
+            result.verdict, result.rescaled = latest, rescaled
+        if result.state is State.WRONG:
+            return None
+    # Tuning adds its own error to that of rounding, and the factors are that much less certain.
+    spread = max(2.0, 4 * verdict.deviation.rms) if verdict.deviation else 2.0 if result.step else 1.0
+    inputs, outputs = (Factor(part.value, part.bound * spread) for part in first)
+    if verdict.state is not State.WRONG and not any((part.value < -part.bound).any() for part in (inputs, outputs)):
+        return Refit(verdict, inputs, outputs)
+    return refit(result) if not result.verdict.local and result.coarsen() else None
