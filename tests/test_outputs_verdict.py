@@ -110,6 +110,12 @@ def test_on_made_up_inputs_only_a_grossly_wrong_range_fails(tmp_path, factor, se
     assert verdict(result) == {"activation_range_clips": severity}
 
 
+def test_a_few_values_past_a_range_from_little_data_are_no_error(tmp_path):
+    source = models.mlp(widths=(64, 1))
+    quantized = models.edit(models.static(source, **QDQ), "y_scale", lambda scale: scale / 2)
+    assert outputs(tmp_path, quantized, source, samples=2).ok
+
+
 def test_a_range_with_room_to_spare_is_sound(tmp_path):
     assert verdict(outputs(tmp_path, rescaled(QDQ, 3), models.mlp())) == {}
 

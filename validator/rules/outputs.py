@@ -85,15 +85,16 @@ OUTPUT_SLICE_COLLAPSED = Rule(
 ACTIVATION_RANGE_CLIPS = Rule(
     "activation_range_clips",
     Severity.ERROR,
-    "An activation's range cuts off its values, and that causes most of an output's error.",
+    "An activation's range cuts off its values, and an output suffers for it.",
     "The model was run again without that range to show it. It is an error if more than a tenth of the values are cut "
-    "off, which no calibration method does on purpose, and a warning if a few large ones are.",
+    "off, which no calibration method does on purpose, and that causes most of the output's error. It is a warning "
+    "if a few large values are.",
     "Calibrate again on data that is prepared as the real inputs are, with MinMax or a higher percentile.",
 )
 ACTIVATION_RANGE_TOO_WIDE = Rule(
     "activation_range_too_wide",
     Severity.ERROR,
-    "An activation's range is so wide that rounding erases its values, and that causes most of an output's error.",
+    "An activation's range is so wide that rounding erases its values, and an output suffers for it.",
     "The model was run again without that rounding to show it. It is an error if most values lie within one step of "
     "zero while fifteen sixteenths of the range go unused, and a warning if outliers or a mask do use the range.",
     "Calibrate again on data that is prepared as the real inputs are. For outliers, use Percentile calibration, "

@@ -61,7 +61,8 @@ def _compare(job: Job[OnnxModel], bench: Bench, outcome: Outcome) -> StepResult:
 
     job.progress(label, 2 / 3)
     third = optimizer.compare(bench, outcome, gaps)
-    findings += third.findings
+    saturated = {found.subject for found in third.findings if found.rule == rules.INTEGER_KERNEL_SATURATES.id}
+    findings = [found for found in findings if not _explained_by_saturation(found, saturated)] + third.findings
     error = next((f"{found.subject}: {found.message}" for found in findings if found.severity is Severity.ERROR), None)
     facts = bounds.summary(gaps, failing | third.failing, error)
     for entry in facts["output_details"]:
@@ -89,6 +90,11 @@ def _compare(job: Job[OnnxModel], bench: Bench, outcome: Outcome) -> StepResult:
 
 def _at_most_a_warning(finding: Finding) -> Finding:
     return replace(finding, severity=Severity.WARNING) if finding.severity is Severity.ERROR else finding
+
+
+def _explained_by_saturation(finding: Finding, outputs: set[str]) -> bool:
+    ruined = finding.rule == rules.OUTPUT_RUINED.id and finding.severity is Severity.WARNING
+    return ruined and finding.subject in outputs
 
 
 def _worst(details: list[dict[str, Any]]) -> dict[str, float | None]:

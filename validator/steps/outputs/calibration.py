@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,9 +20,13 @@ from validator.steps.outputs.bench import Bench, Gaps, Run
 # The range of least squared error cuts off 5% of normal values and 6% of Laplace ones at two bits, and fewer at more
 # bits; percentile calibration cuts off far fewer still. So no method aims at more than a tenth.
 MAX_CLIPPED = 0.1
+# The share of their power that normal values lose when a tenth of them is cut off, at 1.645 standard deviations.
+MAX_CUT = 0.03
 MOST = 0.5
 # Calibration ends a range at a value that it saw. This leaves half of eight bits to values that never come.
 MIN_USED = 1 / 16
+# One decibel. A range that is wrong by itself, but not the main loss, gets a warning if it costs this much.
+NOTICEABLE = 1.26
 
 
 class Suspect(NamedTuple):
@@ -41,8 +46,10 @@ class Suspect(NamedTuple):
         """No calibration on data like these samples gives this range."""
         fit = self.fit
         if self.clips:
-            gross = fit.clipped > MOST * fit.count and fit.cut > RUINED * fit.signal
-            return gross if generated else fit.clipped > MAX_CLIPPED * fit.count
+            share, cut = (MOST, RUINED) if generated else (MAX_CLIPPED, MAX_CUT)
+            # Three standard deviations of the count, which matters for a layer of few values.
+            chance = 3 * math.sqrt(share * (1 - share) * fit.count)
+            return fit.clipped > share * fit.count + chance and fit.cut > cut * fit.signal
         return fit.faint > MOST * fit.count and fit.used < MIN_USED and not self.gauge.origin.bounded
 
 
@@ -72,35 +79,36 @@ def _empty_fit(gauge: Gauge) -> Fit:
     return Fit(*gauge.range.codes, float(gauge.range.grid.gap(np.zeros(1))[0]))
 
 
-def judge(bench: Bench, suspects: Sequence[Suspect], twin: Run, gaps: Gaps, unrounded: Gaps) -> Verdict:
-    """`gaps` and `unrounded` are the quantized model's from the twin, with its rounding and without."""
-    if not any(clearly_worse(gap, unrounded[name]) for name, gap in gaps.items()):
-        return Verdict([], [])
+def judge(bench: Bench, suspects: Sequence[Suspect], reference: Run) -> Verdict:
+    """`reference` is what the model gives if its activations lose nothing."""
+    # The rewritten graph with every range left in, since the real one may also lose to kernels that saturate.
+    gaps = _without(bench, (), reference) if suspects else {}
     wrong = [suspect for suspect in suspects if suspect.is_wrong(bench.generated)]
     for group in (wrong, suspects if len(suspects) > len(wrong) else []):
-        mended = _mended(bench, group, twin, gaps) if group else {}
-        if mended:
-            name = min(mended, key=lambda name: gaps[name].sqnr)
-            gap, better = gaps[name], mended[name]
-            certain = group is wrong and (not bench.generated or is_gross(gap, better.error + negligible(gap)))
-            return Verdict(list(_findings(group, name, gap, better, certain)), list(mended))
+        lifted = _without(bench, group, reference) if group and gaps else {}
+        mended = [name for name, gap in lifted.items() if gap.count and clearly_worse(gaps[name], gap)]
+        helped = [name for name, gap in lifted.items() if gaps[name].error > NOTICEABLE * gap.error + negligible(gap)]
+        if mended or (helped and group is wrong):
+            name = min(mended or helped, key=lambda name: gaps[name].sqnr)
+            gap, better = gaps[name], lifted[name]
+            sure = bool(mended) and (not bench.generated or is_gross(gap, better.error + negligible(gap)))
+            return Verdict(list(_findings(group, name, gap, better, sure and group is wrong)), mended)
     return Verdict([], [])
 
 
-def _mended(bench: Bench, group: Sequence[Suspect], twin: Run, gaps: Gaps) -> Gaps:
-    """The outputs that are clearly better without these ranges."""
+def _without(bench: Bench, group: Sequence[Suspect], reference: Run) -> Gaps:
     sites = {suspect.gauge.site for suspect in group}
     try:
-        run = bench.run(unround(bench.quantized, bench.source, bench.runtime.new_path(), sites).draft.write())
+        model = unround(bench.quantized, bench.source, bench.runtime.new_path(), sites)
+        return bench.gaps(reference, bench.run(model.draft.write()))
     except RunFailure:
         return {}
-    return {name: gap for name, gap in bench.gaps(twin, run).items() if gap.count and clearly_worse(gaps[name], gap)}
 
 
 def _findings(group: Sequence[Suspect], output: str, gap: Gap, better: Gap, certain: bool) -> Iterator[Finding]:
     """Each range that is wrong by itself gets a finding. Of those that are only unusual, the worst stands for all."""
     others = f" and {len(group) - 1} more like it" if len(group) > 1 else ""
-    effect = f"; {output} is {in_db(gap)} from the twin, and {in_db(better)} without this range{others}"
+    effect = f"; the activations leave {output} {in_db(gap)}, and {in_db(better)} without this range{others}"
     for gauge, fit in group if certain else [max(group, key=_harm)]:
         step, ends = gauge.range.step, f"{gauge.range.low:.3g} to {gauge.range.high:.3g}"
         message = f"{gauge.site.node.label} has the range {ends} (scale {step:.3g}), but the values span "

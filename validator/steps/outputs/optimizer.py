@@ -74,10 +74,10 @@ def compare(bench: Bench, outcome: Outcome, plain: Gaps) -> Result:
             else:
                 sound = off.error + negligible(on)
                 symptom = locate.Symptom(name, on, ONE_BIT * sound / (on.signal or np.inf))
-                node = _fused_node(bench, optimized, symptom, result.fusions) if optimized else None
+                where = _where(bench, optimized, symptom, result.fusions) if optimized else ""
                 optimized = None  # the search is made once
                 certain = misshapen or not bench.generated or is_gross(on, sound)
-                message += f"; the fusions are: {fusions}{locate.said(node)}"
+                message += f"; the fusions are: {fusions}{where}"
                 result.findings.append(rule.at(name, message, severity=Severity.ERROR if certain else Severity.WARNING))
                 result.failing.update([name] * certain)
     return result
@@ -152,20 +152,18 @@ def _saturation(gaps: Gaps, precise: Gaps) -> list[Finding]:
     ]
 
 
-def _fused_node(bench: Bench, optimized: OnnxModel, symptom: locate.Symptom, fusions: dict[str, int]) -> Node | None:
-    """The first node of the optimized graph that goes wrong, or the fusion just before it if that has a new output."""
+def _where(bench: Bench, optimized: OnnxModel, symptom: locate.Symptom, fusions: dict[str, int]) -> str:
+    """The first node of the optimized graph that goes wrong, or the fusions before it whose outputs have new names."""
     shared = set(locate.computed(bench.quantized))
     names = {name: name for name in locate.computed(optimized) if name in shared}
     try:
         found = locate.parting(bench, symptom, optimized, bench.draft(bench.quantized), bench.draft(optimized), names)
     except ReadError:
-        return None
+        return ""
     if found is None:
-        return None
-    node = found.node
-    while _kind(node) not in fusions:
-        value = node.input(0)
-        if value is None or value.producer is None or value.name in found.compared:
-            return found.node
-        node = value.producer
-    return node
+        return ""
+    span = [found.node]
+    while (value := span[-1].input(0)) and value.producer and value.name not in found.compared:
+        span.append(value.producer)
+    fused = [node for node in span if _kind(node) in fusions] or span[:1]
+    return locate.said(fused[-1]) + (f", or at a later fusion up to {fused[0].label}" if len(fused) > 1 else "")

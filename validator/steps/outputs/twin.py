@@ -85,7 +85,7 @@ class _Comparison:
         from_twin, unexplained = bench.gaps(twin, outcome.quantized), bench.gaps(twin, ideal)
         activations, unrounded = bench.gaps(ideal, outcome.quantized), bench.gaps(outcome.source, ideal)
 
-        self.add(*calibration.judge(bench, suspects, twin, from_twin, unexplained))
+        self.add(*calibration.judge(bench, suspects, twin if self.guessed else ideal))
         for finding in collapsed_slices(bench, twin, outcome.quantized, from_twin):
             self.add([finding], [finding.subject])
         for name in bench.outputs:
