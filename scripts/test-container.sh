@@ -87,7 +87,7 @@ expect() {
 expect int8 0 true
 grep -qx status=success "$work/int8/files/output" || die "some step could not do its work in the image"
 expect broken 1 false
-inside quantvet --version
+inside quantvet self-test | tail -n 1
 inside git --version
 inside python -c "import gguf, github, onnxruntime"
 echo "The image works, and takes $size."

@@ -32,7 +32,8 @@ jobs:
 
           os.makedirs("int8", exist_ok=True)
           quantize_dynamic("fp32/model.onnx", "int8/model.onnx", nodes_to_exclude=["/head/MatMul"])
-      - run: cp fp32/*.json int8/
+      - name: Bring the tokenizer and the configs along
+        run: rsync --archive --exclude '*.onnx*' fp32/ int8/
       - uses: OWNER/quantvet@v0.1.0
         with:
           quantized-model-path: int8/model.onnx

@@ -7,24 +7,15 @@ import sys
 
 import click
 
+from validator.cli.flags import report_flags
 from validator.cli.streams import show
 from validator.errors import UsageError
 from validator.merge import load_merged
-from validator.render import FORMATS
 
 
 @click.command()
 @click.argument("reports", nargs=-1, required=True, metavar="REPORT...")
-@click.option("--format", "format_", type=click.Choice(FORMATS), default="text", show_default=True)
-@click.option("--output", metavar="FILE", help="Write the report here instead of to standard output.")
-@click.option("--baseline", metavar="REPORT", help="Add what changed since this JSON report.")
-@click.option(
-    "--fail-on",
-    type=click.Choice(["any", "new"]),
-    default="any",
-    show_default=True,
-    help="With new, errors that the baseline has too become warnings.",
-)
+@report_flags
 @click.option(
     "--publish",
     is_flag=True,
