@@ -138,9 +138,13 @@ def test_fused_operators_agree_too(tmp_path):
     assert verdicts(check(tmp_path, model)) == {"qdq_mismatch"}
 
 
-def test_a_dynamic_zero_point_of_another_tensor(tmp_path):
+@pytest.mark.parametrize(
+    ("node", "slot", "value"),
+    [("/dense2/MatMul_quant", 2, "x_zero_point"), ("/dense2/MatMul_quant_scales_mul", 0, "x_scale")],
+)
+def test_a_dynamic_parameter_of_another_tensor(tmp_path, node, slot, value):
     model = SCHEMES["dynamic"]()
-    models.node(model, "/dense2/MatMul_quant").input[2] = "x_zero_point"
+    models.node(model, node).input[slot] = value
     assert verdicts(check(tmp_path, model)) == {"qdq_mismatch"}
 
 
@@ -296,6 +300,15 @@ def biased(bias_scale, weight_scale, layer="Conv", codes=(5, 7), bias_type=np.in
 def test_tiny_scales_scalar_or_vector(tmp_path, layer, bias_scale, weight_scale, sound):
     expected = set() if sound else {"bias_scale_mismatch"}
     assert verdicts(check(tmp_path, biased(bias_scale, weight_scale, layer))) == expected
+
+
+def test_float16_bias_scales_are_as_near_as_their_type_allows(tmp_path):
+    source = models.edit(models.cnn(), "conv2.weight", lambda weight: weight / 100)
+    model = models.static(models.float16(source, keep_io_types=False), per_channel=True)
+    assert 0 < models.values(model, "conv2.bias_quantized_scale").min() < 2e-6
+    assert verdicts(check(tmp_path, model)) == set()
+    models.edit(model, "conv2.bias_quantized_scale", lambda scales: scales * 2)
+    assert verdicts(check(tmp_path, model)) == {"bias_scale_mismatch"}
 
 
 def test_a_narrow_bias_has_a_scale_of_its_own(tmp_path):

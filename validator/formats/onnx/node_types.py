@@ -88,7 +88,7 @@ class Form:
 
     def _foreign_flaw(self) -> Flaw | None:
         node, version = self.node, self.version
-        if not node.domain and version <= signatures.RUNTIME_ONLY.get(node.op, -1):
+        if not node.domain and 0 < version <= signatures.RUNTIME_ONLY.get(node.op, 0):
             return Flaw(Kind.RUNTIME_ONLY, f"{node.op} is not in opset {version}; onnxruntime has its own")
         if node.domain in signatures.newest_opsets():
             first = next((v for v in self._later_opsets() if signatures.schema_of(node.op, node.domain, v)), None)

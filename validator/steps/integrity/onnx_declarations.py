@@ -55,6 +55,10 @@ def _new(model: OnnxModel) -> bool:
 
 
 def _versions(model: OnnxModel) -> Iterator[Finding]:
+    for domain, opset in model.opsets.items():
+        if opset < 1:
+            message = f"the opset of {domain or 'the default domain'} is {opset}, but must be 1 or more"
+            yield rules.DECLARATION_INVALID.at(domain or "ai.onnx", message)
     version = model.proto.ir_version
     if version < 1:
         yield rules.DECLARATION_INVALID.at("ir_version", f"the IR version is {version}, but must be 1 or more")

@@ -14,6 +14,7 @@ from validator.rules import invariants as rules
 from validator.steps.invariants.onnx_scope import MAX_HOPS, Scope, role
 from validator.tensors import dtypes
 from validator.tensors.dtypes import DType
+from validator.tensors.encoded import Grid
 from validator.tensors.lazy import Array
 
 # onnxruntime's own bound for fusing (microsoft/onnxruntime#28229), without its absolute term: scales go to 3e-11.
@@ -56,7 +57,10 @@ def _scales(scope: Scope, node: Node, bias: Site, report: bool) -> tuple[Array, 
         if node.op == "ConvTranspose" and found.size == second.size * node.integer("group", 1):
             second = np.tile(second, found.size // second.size)
         if found.size == second.size or 1 in (found.size, second.size):
-            found, expected = np.broadcast_arrays(found, first * second)
+            # A product below 6e-5 is subnormal in float16, where the nearest value can be off by more than 1%.
+            half = scope.inference.type_of(bias.scale).dtype is dtypes.FLOAT16
+            product = Grid(dtypes.FLOAT16).nearest(first * second) if half else first * second
+            found, expected = np.broadcast_arrays(found, product)
             return found, expected
         reason = f"it has {found.size} scales and the weight {second.size}"
     if report:
@@ -108,7 +112,7 @@ def _saturated(scope: Scope, node: Node, bias: Site, dtype: DType) -> Iterator[F
         f"limit of {dtype.name}, the first on channel {first}: {codes[first]:.0f}"
     )
     if dtype is dtypes.INT32 and _is_harmless(scope, node, bias, clipped):
-        message += "; these channels are dead in the source too" if scope.source else "; these channels look dead"
+        message += "; these channels look dead"
         yield rules.BIAS_SATURATED.at(bias.data.name, message, severity=Severity.WARNING)
     else:
         yield rules.BIAS_SATURATED.at(bias.data.name, message)
@@ -119,10 +123,10 @@ def _is_harmless(scope: Scope, node: Node, bias: Site, clipped: Array) -> bool:
 
     Trained networks have such channels. Nothing is lost if a Relu zeroes that constant, or if it was all but zero.
     """
-    decoded = scope.constants.decoded(bias)
+    decoded, original = scope.constants.decoded(bias), scope.originals.get(bias.data)
     try:
         found = decoded.array().reshape(-1) if decoded else None
-        wanted = _source_bias(scope, bias)
+        wanted = original.frame().expected.array().reshape(-1) if original else None
     except DECODE_ERRORS:
         return False
     if found is None or found.size != clipped.size:
@@ -134,17 +138,6 @@ def _is_harmless(scope: Scope, node: Node, bias: Site, clipped: Array) -> bool:
         negligible = abs(wanted - found) <= abs(wanted).max() / 256
         harmless = negligible | (rectified & (wanted < 0) & (abs(found) <= abs(wanted).max()))
     return bool(harmless[clipped].all())
-
-
-def _source_bias(scope: Scope, bias: Site) -> Array | None:
-    if scope.source is None:
-        return None
-    from validator.formats.onnx.counterparts import counterparts  # matching the models is costly, and seldom needed
-
-    for operand in counterparts(scope.source, scope.model).operands:
-        if operand.found and operand.found.stored is bias.data:
-            return operand.frame().expected.array().reshape(-1)
-    return None
 
 
 def _is_rectified(scope: Scope, node: Node) -> bool:

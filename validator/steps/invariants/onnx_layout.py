@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from validator.errors import ReadError
-from validator.formats.onnx.graph import Value
+from validator.formats.onnx.graph import OnnxModel, Value
 from validator.formats.onnx.native import text
 from validator.formats.onnx.schemes import OPERATORS, linear
 from validator.formats.onnx.schemes.site import Family, LayoutError, Site, Undecodable
@@ -34,7 +34,6 @@ _PER_AXIS_OPSET = 13
 def check(scope: Scope) -> Iterator[Finding]:
     types = scope.inference.types
     sound: set[tuple[Any, ...]] = set()
-    declared: dict[Value, ValueType] = {}
     for site in scope.sites:
         node = site.node
         affine = site.decoder is linear.decode
@@ -45,7 +44,7 @@ def check(scope: Scope) -> Iterator[Finding]:
         try:
             if not affine:
                 _check_packed(scope, site)
-            elif _check_affine(scope, site, declared):
+            elif _check_affine(scope, site):
                 if finding := _too_early(scope, site) or _float8_zero_point(scope, site):
                     yield finding
                 elif not _has_float8_zero_point(scope, site):
@@ -69,7 +68,7 @@ def _check_packed(scope: Scope, site: Site) -> None:
         raise Undecodable("it is not a constant")
 
 
-def _check_affine(scope: Scope, site: Site, declared: dict[Value, ValueType]) -> bool:
+def _check_affine(scope: Scope, site: Site) -> bool:
     """Raises LayoutError. Returns whether the verdict holds for every site with the same inferred types."""
     inferred = tuple(map(scope.inference.type_of, (site.data, site.scale, site.zero_point)))
     data, scale, zero = inferred
@@ -82,7 +81,7 @@ def _check_affine(scope: Scope, site: Site, declared: dict[Value, ValueType]) ->
         _check_stated(site, scales, zeros)
     for part, parameter in (("scale", scales), ("zero_point", zeros)):
         if parameter is not None and (prod(parameter) != 1 or site.block):
-            linear.group_shape(site, _shape_of_codes(scope, site, parameter, declared), parameter, part)
+            linear.group_shape(site, _shape_of_codes(scope, site, parameter), parameter, part)
     given = zip(inferred, (site.data, site.scale, site.zero_point), strict=True)
     unknown = [value for found, value in given if value and found.shape is None]
     return not unknown or (unknown == [site.data] and prod(scales or ()) == 1 and not site.block)
@@ -107,13 +106,12 @@ def _fixed_shape(scope: Scope, value: Value | None) -> Shape | None:
     return sizes if shape is not None and len(sizes) == len(shape) else None
 
 
-def _shape_of_codes(scope: Scope, site: Site, parameter: Shape, declared: dict[Value, ValueType]) -> Shape:
+def _shape_of_codes(scope: Scope, site: Site, parameter: Shape) -> Shape:
     """A dynamic axis is given whatever size the parameter asks for."""
     constant = scope.constants.get(site.data)
     shape = constant.shape if constant else scope.inference.type_of(site.data).shape
     if shape is None:
-        if not declared:
-            declared.update(_declarations(scope))
+        declared = scope.model.derived(_declarations)
         floats = site.node.input(0) if site.writes else site.node.output
         shape = next((declared[v].shape for v in (site.data, floats) if v in declared and site.axis is not None), None)
     if shape is None and site.axis is None:
@@ -127,11 +125,13 @@ def _shape_of_codes(scope: Scope, site: Site, parameter: Shape, declared: dict[V
     return tuple(size if isinstance(size, int) else fit for size, fit in zip(shape, wanted, strict=True))
 
 
-def _declarations(scope: Scope) -> Iterator[tuple[Value, ValueType]]:
-    for graph in scope.model.graphs:
-        for info in graph.proto.value_info:
-            if (value := graph.values.get(text(info.name))) and (found := from_proto(info.type)).shape is not None:
-                yield value, found
+def _declarations(model: OnnxModel) -> dict[Value | None, ValueType]:
+    return {
+        value: found
+        for graph in model.graphs
+        for info in graph.proto.value_info
+        if (value := graph.values.get(text(info.name))) and (found := from_proto(info.type)).shape is not None
+    }
 
 
 def _too_early(scope: Scope, site: Site) -> Finding | None:

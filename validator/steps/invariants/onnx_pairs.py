@@ -11,6 +11,7 @@ import numpy as np
 
 from validator.formats.onnx.constants import Constants
 from validator.formats.onnx.graph import OnnxModel, Value
+from validator.formats.onnx.schemes import dynamic
 from validator.formats.onnx.schemes.site import Site
 from validator.report import Finding, Severity
 from validator.rules.invariants import QDQ_MISMATCH
@@ -28,7 +29,9 @@ def check(scope: Scope) -> Iterator[Finding]:
             continue
         if reader.axis != writer.axis or reader.block != writer.block:
             yield from _compare_axes(scope, writer, reader)
-        if not (_same(reader.scale, writer.scale) and _same(reader.zero_point, writer.zero_point)):
+        if writer.node.op == "DynamicQuantizeLinear":
+            yield from _compare_dynamic(writer, reader)
+        elif not (_same(reader.scale, writer.scale) and _same(reader.zero_point, writer.zero_point)):
             for finding, ratio in _compare_values(scope, writer, reader):
                 # A factor that was itself quantized to 8 bits is off by up to 1/255.
                 if any(isclose(ratio, by, rel_tol=2**-7) for by in folded()) and not isclose(ratio, 1):
@@ -72,16 +75,22 @@ def _compare_axes(scope: Scope, writer: Site, reader: Site) -> Iterator[Finding]
         yield QDQ_MISMATCH.at(reader.data.name, f"{_between(writer, reader)}, along {ours} and along {theirs}")
 
 
+def _compare_dynamic(writer: Site, reader: Site) -> Iterator[Finding]:
+    """Parameters that are computed as the model runs are right if they are wired to the right node."""
+    given = [reader.scale, reader.zero_point]
+    if reader.node.op in ("MatMulInteger", "ConvInteger") and (rescaled := dynamic.rescaling(reader.node)):
+        product, other = rescaled[1].producer, reader.node.input(1 - (reader.slot or 0))
+        given += product.inputs if product and product.op == "Mul" and other and other.tensor else []
+    for value in filter(None, given):
+        maker = value.producer
+        if maker and maker.op == writer.node.op and maker.input(0) is not writer.node.input(0):
+            message = f"{_between(writer, reader)} with {value.name}, which belongs to {maker.label}"
+            yield QDQ_MISMATCH.at(reader.data.name, message)
+            return
+
+
 def _compare_values(scope: Scope, writer: Site, reader: Site) -> Iterator[tuple[Finding, float]]:
     """With the ratio of the scales, if that is all that differs."""
-    if writer.node.op == "DynamicQuantizeLinear":
-        for value in filter(None, (reader.scale, reader.zero_point)):
-            maker = value.producer
-            if maker and maker.op == writer.node.op and maker.input(0) is not writer.node.input(0):
-                message = f"{_between(writer, reader)} with {value.name}, which belongs to {maker.label}"
-                yield QDQ_MISMATCH.at(reader.data.name, message), 1.0
-                break
-        return
     parts = [scope.vector(site.scale) for site in (writer, reader)]
     parts += [scope.vector(site.zero_point) if site.zero_point else np.zeros(1) for site in (writer, reader)]
     known = [part for part in parts if part is not None]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from validator.formats.onnx.constants import DECODE_ERRORS, Constant
-from validator.formats.onnx.graph import Value
+from validator.formats.onnx.graph import OnnxModel, Value
 from validator.formats.onnx.schemes import linear
 from validator.formats.onnx.schemes.site import Site
 from validator.report import Finding, Severity
@@ -156,6 +157,17 @@ def _source_is_as_small(scope: Scope, site: Site) -> bool:
     decoded = scope.constants.decoded(site)
     if decoded is None or scope.source is None:
         return False
-    limit = np.float32(_TINY * 2.0 ** min(decoded.tensor.dtype.bits, 32))
-    alike = (t for t in scope.source.tensors if t.size == decoded.size and t.dtype.is_wide_float and t.readable)
-    return any(tally(tensor, lambda chunk: (np.abs(chunk) < limit) & (chunk != 0)).hits for tensor in alike)
+    smallest = scope.source.derived(_smallest_by_size)(decoded.size)
+    return bool(smallest < _TINY * 2.0 ** min(decoded.tensor.dtype.bits, 32))
+
+
+def _smallest_by_size(model: OnnxModel) -> Callable[[int], float]:
+    """The least magnitude, zero aside, in the float tensors with a given number of elements."""
+
+    @cache
+    def smallest(size: int) -> float:
+        alike = (t for t in model.tensors if t.size == size and t.dtype.is_wide_float and t.readable)
+        chunks = (np.abs(chunk) for tensor in alike for chunk in tensor.chunks())
+        return min((float(chunk.min(initial=np.inf, where=chunk > 0)) for chunk in chunks), default=np.inf)
+
+    return smallest

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from math import isfinite
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from validator.formats.onnx.schemes.linear import DEQUANTIZERS
 from validator.formats.onnx.schemes.site import Site
 from validator.tensors.encoded import Grid
 from validator.tensors.lazy import Array
+
+if TYPE_CHECKING:
+    from validator.formats.onnx.operands import Operand
 
 REARRANGING = frozenset({"Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"})
 # Real chains of such nodes have a handful of links. The limit also ends a walk round a cycle.
@@ -73,6 +77,14 @@ class Scope:
         self.misfits: set[Site] = set()
         """Sites whose parameters do not fit their codes."""
         self.unchecked: dict[str, str] = {}
+
+    @cached_property
+    def originals(self) -> dict[Value, Operand]:
+        """What the source has for each stored tensor. Matching the two models is costly, and seldom needed here."""
+        from validator.formats.onnx.counterparts import counterparts
+
+        matched = counterparts(self.source, self.model).operands if self.source else []
+        return {operand.found.stored: operand for operand in matched if operand.found}
 
     def skip(self, subject: str, reason: str) -> None:
         self.unchecked.setdefault(subject, reason)

@@ -50,7 +50,7 @@ def _domains(source: OnnxModel, model: OnnxModel, stripped: Collection[str]) -> 
             changes.setdefault("added", []).append(f"{domain} {after}")
         elif after is None:
             changes.setdefault("dropped", []).append(f"{domain} {before}")
-        elif before != after and domain not in stripped and any(node.domain == domain for node in source.nodes):
+        elif before != after and domain not in stripped and domain in source.derived(_used_domains):
             message = f"the opset of {domain} is {after}, but the source's is {before}"
             yield rules.OPSET_CHANGED.at(domain, message, severity=Severity.WARNING)
         elif before != after:
@@ -58,6 +58,10 @@ def _domains(source: OnnxModel, model: OnnxModel, stripped: Collection[str]) -> 
     if changes:
         message = "; ".join(f"{verb} {', '.join(domains[:MAX_LISTED])}" for verb, domains in changes.items())
         yield rules.DOMAINS_CHANGED.at("opset_import", message)
+
+
+def _used_domains(model: OnnxModel) -> set[str]:
+    return {node.domain for node in model.nodes}
 
 
 def _descriptions(source: OnnxModel, model: OnnxModel) -> Iterator[Finding]:
