@@ -183,6 +183,15 @@ def test_a_dynamic_axis_fits_any_scale(tmp_path, batch, expected):
     assert verdicts(check(tmp_path, parse(graph, s=np.float32([1, 2])))) == expected
 
 
+@pytest.mark.parametrize(("per_channel", "expected"), [(False, set()), (True, {"zero_point_invalid"})])
+def test_a_batch_of_matrices_takes_no_vector_of_zero_points(tmp_path, per_channel, expected):
+    weights = np.random.default_rng(0).standard_normal((4, 8, 8)).astype(np.float32)
+    source = parse("g (float[4, 2, 8] x) => (float[4, 2, 8] y) { y = MatMul(x, w) }", w=weights)
+    model = models.dynamic(source, per_channel=per_channel)
+    assert (graphs.run(model) is None) == per_channel
+    assert verdicts(check(tmp_path, model)) == expected
+
+
 def test_parameter_types(tmp_path):
     model = models.replace(SCHEMES["qdq"](), "conv2.weight_zero_point", np.uint8(0))
     assert verdicts(check(tmp_path, model)) == {"zero_point_invalid"}

@@ -97,6 +97,30 @@ def test_a_range_that_lets_negative_values_pass(tmp_path, options):
     assert verdicts(check(tmp_path, model)) == set()
 
 
+@pytest.mark.parametrize(("shift", "expected"), [(0, set()), (100, {"clamp_removed"})])
+def test_the_place_of_a_relu_is_found_without_names(tmp_path, shift, expected):
+    model = models.edit(models.static(models.cnn()), "/conv2/Relu_out_zero_point", lambda zero: zero + shift)
+    names = {node.output[0]: f"t{index}" for index, node in enumerate(model.graph.node[:-1])}
+    for node in model.graph.node:
+        node.name = ""
+        for wires in (node.input, node.output):
+            wires[:] = [names.get(name, name) for name in wires]
+    result = check(tmp_path, model, models.cnn())
+    assert (verdicts(result), result.incomplete) == (expected, False)
+
+
+def test_a_relu_that_the_quantizer_drops_beside_another_reader(tmp_path):
+    graph = (
+        "g (float[4, 8] x) => (float[4, 8] y) { a = MatMul(x, w) [relu] r = Relu(a) b = MatMul(r, w) y = Add(a, b) }"
+    )
+    source = parse(graph, w=np.random.default_rng(0).standard_normal((8, 8)).astype(np.float32))
+    for options in FORMATS:
+        model, (feeds,) = models.static(source, **options), models.samples(source, 1)
+        wanted, found = (graphs.run(each, feeds, optimize=False)[0] for each in (source, model))
+        faithful = np.linalg.norm(found - wanted) < 0.1 * np.linalg.norm(wanted)
+        assert verdicts(check(tmp_path, model, source)) == (set() if faithful else {"clamp_removed"})
+
+
 def without(model, name):
     node = models.node(model, name)
     for reader in model.graph.node:

@@ -65,20 +65,20 @@ class _Finder:
 
     def value(self, original: Value) -> Value | None:
         graph = self._graphs.get(original.graph.label, self._main)
-        for suffix in ("", "_quantized", "_QuantizeLinear_Input"):
+        for suffix in ("", "_quantized", "quantized", "_QuantizeLinear_Input", "_QuantizeLinear_Output"):
             if (found := graph.values.get(original.name + suffix)) and found.is_defined:
                 return found
         if graph not in self._nodes:
             self._nodes[graph] = {node.name: node for node in graph.nodes if node.name}
         name, nodes = original.producer.name if original.producer else "", self._nodes[graph]
         node = nodes.get(name) or (nodes.get(f"{name}_quant") if name else None)
-        return node.output if node else None
+        return node.output if node and len(node.outputs) == 1 else None
 
 
-def _root(value: Value) -> Value:
+def _root(value: Value, through: frozenset[str] = _COMMUTING) -> Value:
     """Where the numbers were last computed."""
     for _ in range(MAX_HOPS):
-        earlier = value.producer.input(0) if value.producer and role(value.producer) in _COMMUTING else None
+        earlier = value.producer.input(0) if value.producer and role(value.producer) in through else None
         if earlier is None:
             break
         value = earlier
@@ -99,8 +99,8 @@ def _judge(scope: Scope, source: OnnxModel, clamp: Node, finder: _Finder) -> Ite
     data, result = clamp.input(0), clamp.output
     if data is None or result is None or not (result.consumers or result.is_output):
         return
-    original = _root(data)
-    found = finder.value(result) or finder.value(data) or finder.value(original)
+    original = _root(data, _COMMUTING.union(_CLAMPS))
+    found = finder.value(result) or finder.value(data) or finder.value(original) or scope.results.get(original)
     maker = _root(found).producer if found else None
     if original.tensor or (maker and (maker.op in _CLAMPS or "activation" in maker.attributes)):
         return

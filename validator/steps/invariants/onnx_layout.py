@@ -29,6 +29,9 @@ _RULES = {
     "block_size": rules.BLOCK_SIZE_INVALID,
 }
 _PER_AXIS_OPSET = 13
+_MATMULS = ("QLinearMatMul", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")
+# MatMulInteger's scale goes to a Mul, which broadcasts it.
+_BY_COLUMN = {("MatMulInteger", "zero_point"), *((op, part) for op in _MATMULS for part in ("scale", "zero_point"))}
 
 
 def check(scope: Scope) -> Iterator[Finding]:
@@ -81,7 +84,13 @@ def _check_affine(scope: Scope, site: Site) -> bool:
         _check_stated(site, scales, zeros)
     for part, parameter in (("scale", scales), ("zero_point", zeros)):
         if parameter is not None and (prod(parameter) != 1 or site.block):
-            linear.group_shape(site, _shape_of_codes(scope, site, parameter), parameter, part)
+            shape = _shape_of_codes(scope, site, parameter)
+            linear.group_shape(site, shape, parameter, part)
+            if len(parameter) == 1 and len(shape) > 2 and (site.node.op, part) in _BY_COLUMN and site.axis == -1:
+                message = (
+                    f"has the shape {list(parameter)}, but a batch of matrices needs {[*shape[:-2], 1, shape[-1]]}"
+                )
+                raise LayoutError(part, f"the {part.replace('_', ' ')} {message}")
     given = zip(inferred, (site.data, site.scale, site.zero_point), strict=True)
     unknown = [value for found, value in given if value and found.shape is None]
     return not unknown or (unknown == [site.data] and prod(scales or ()) == 1 and not site.block)

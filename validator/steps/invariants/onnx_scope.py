@@ -86,6 +86,12 @@ class Scope:
         matched = counterparts(self.source, self.model).operands if self.source else []
         return {operand.found.stored: operand for operand in matched if operand.found}
 
+    @cached_property
+    def results(self) -> dict[Value | None, Value | None]:
+        """For the result of each layer of the source, that of the layer that it was matched with by wiring."""
+        matches = (operand.match for operand in self.originals.values())
+        return {(m.folded or [m.source])[-1].output: m.target.output for m in matches if m and m.certain}
+
     def skip(self, subject: str, reason: str) -> None:
         self.unchecked.setdefault(subject, reason)
 
