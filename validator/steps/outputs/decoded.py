@@ -53,14 +53,17 @@ def decoded_weights(source: OnnxModel, quantized: OnnxModel) -> Replacements:
 
 
 def _bias(operand: Operand) -> tuple[Lazy | None, bool]:
-    """A bias that is the source's, rounded, goes in. For any other the source's stays, so that a wrong one shows."""
-    match, ours, frame = operand.match, operand.source, operand.frame()
-    assert match is not None
-    if not Comparison(frame.found, frame.expected, ours.tensor.dtype, frame.magnitude).rounded():
+    """Only a bias's rounding goes in, so that one with other values shows. The flag says that more is left out."""
+    match, ours, frame, stored = operand.match, operand.source, operand.frame(), operand.frame(unrounded=True)
+    assert match is not None and operand.found is not None
+    fits = not (operand.how or ours.is_quantized or ours.size != ours.tensor.size)
+    same = Comparison(stored.found, stored.expected, ours.tensor.dtype, stored.magnitude).rounded() is not None
+    if fits and operand.found.unrounded:
+        return Mapped(_in_proportion, frame.source, frame.found.values(), stored.found.values()), not same
+    if not same:
         return None, not (len(match.target.biases) > len(match.source.biases) > 0 and not match.folded)
-    if operand.how or ours.is_quantized or ours.size != ours.tensor.size or frame.found.grid.dtype.bits >= 32:
-        return None, frame.found.grid.dtype.bits < 32
-    return frame.found.values(), False
+    coarse = frame.found.grid.dtype.bits < 32 or operand.found.unrounded is not None
+    return (frame.found.values(), False) if fits and coarse else (None, coarse)
 
 
 def _decoded(operand: Operand) -> tuple[Lazy, bool] | None:

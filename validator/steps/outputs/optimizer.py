@@ -60,7 +60,8 @@ def compare(bench: Bench, outcome: Outcome, plain: Gaps) -> Result:
         if precise:
             result.findings += _saturation(result.gaps, precise)
         fusions = ", ".join(f"{count} {kind}" for kind, count in result.fusions.items()) or "none that can be named"
-        for name, on in (precise or result.gaps).items():
+        for name, default in result.gaps.items():
+            on = precise[name] if precise and precise[name].error < default.error else default
             off, rule = plain[name], rules.OPTIMIZATION_CHANGES_OUTPUT
             message = f"it is {in_db(on)} from the source with graph optimizations on, and {in_db(off)} with them off"
             misshapen = bool(on.misshapen and off.count and not on.count)

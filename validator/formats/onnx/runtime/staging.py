@@ -20,10 +20,12 @@ from validator.formats.onnx.native import pb, text
 from validator.tensors import dtypes
 from validator.tensors.dtypes import DType
 from validator.tensors.lazy import Array, Lazy
-from validator.tensors.tensor import ALIGNMENT, FileRange, Tensor
+from validator.tensors.tensor import FileRange, Tensor
 
 # Shape inference reads shapes and axes from the graph itself, so small tensors have to be in it.
 INLINE_BYTES = 1024
+# onnxruntime maps the data that we write into memory, and its kernels read whole cache lines.
+ALIGNMENT = 64
 # These get a seed, so that two models draw the same noise.
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 _EXTERNAL = pb.TensorProto.EXTERNAL
