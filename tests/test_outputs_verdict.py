@@ -73,6 +73,15 @@ def test_a_bias_added_twice_is_named(tmp_path, quantize):
     assert result.facts["error_message"].startswith("y: it is")
 
 
+def test_a_saturated_bias_stays_out_of_the_twin(tmp_path):
+    broken = models.static(models.cnn(), **QDQ)
+    models.replace(
+        broken, "conv2.bias_quantized", models.values(broken, "conv2.bias_quantized").clip(-127, 127).astype("i1")
+    )
+    models.replace(broken, "conv2.bias_quantized_zero_point", np.int8(0))
+    assert verdict(outputs(tmp_path, broken, models.cnn()))["output_diverges"] == "error"
+
+
 def test_a_relu_that_no_range_replaces(tmp_path):
     broken = models.static(models.cnn(), **QDQ)
     models.edit(broken, "/conv2/Relu_out_zero_point", lambda zero: zero + 128)

@@ -40,7 +40,9 @@ class Suspect(NamedTuple):
 
     @property
     def erases(self) -> bool:
-        return self.fit.faint > MOST * self.fit.count or (self.gauge.range.grid.uniform and self.fit.used < MIN_USED)
+        """Most values, or a tenth of them in a range that is mostly unused."""
+        unused = self.gauge.range.grid.uniform and self.fit.used < MIN_USED
+        return self.fit.faint > (MAX_CLIPPED if unused else MOST) * self.fit.count
 
     def is_wrong(self, generated: bool) -> bool:
         """No calibration on data like these samples gives this range."""

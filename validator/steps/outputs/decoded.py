@@ -57,7 +57,8 @@ def _bias(operand: Operand) -> tuple[Lazy | None, bool]:
     match, ours, frame, stored = operand.match, operand.source, operand.frame(), operand.frame(unrounded=True)
     assert match is not None and operand.found is not None
     fits = not (operand.how or ours.is_quantized or ours.size != ours.tensor.size)
-    same = Comparison(stored.found, stored.expected, ours.tensor.dtype, stored.magnitude).rounded() is not None
+    rounded = Comparison(stored.found, stored.expected, ours.tensor.dtype, stored.magnitude).rounded()
+    same = rounded is not None and not rounded.clipped
     if fits and operand.found.unrounded:
         return Mapped(_in_proportion, frame.source, frame.found.values(), stored.found.values()), not same
     if not same:

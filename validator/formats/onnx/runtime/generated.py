@@ -110,7 +110,7 @@ class Generator:
         known = [int(term) if re.fullmatch(r"[0-9]{1,9}", term) else bound.get(term) for term in terms]
         if None not in known:  # as in "past_sequence_length + 1"
             return sum(filter(None, known))
-        if "batch" in dim.lower() or (axis == 0 and not re.search("seq|len|time", dim.lower())):
+        if "batch" in dim.lower() or (axis == 0 and not re.search("seq|len|time|token", dim.lower())):
             return sizes.batch
         if "mask" in wanted.name.lower() and axis == rank - 1 and "encoder" not in wanted.name:
             return lengths["past"] + lengths["new"]
