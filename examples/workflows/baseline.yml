@@ -21,13 +21,11 @@ jobs:
         with:
           persist-credentials: false
           ref: ${{ github.event.pull_request.base.sha }}
-      - id: base
-        name: Check the base branch
-        uses: OWNER/quantvet@v0.1.0
-        continue-on-error: true
-        with:
-          comment: never
-          report-dir: quantvet-baseline
+      # The command rather than the Action, which would annotate the base branch's faults as errors.
+      - name: Check the base branch
+        env:
+          PACKAGE: quantvet[gguf] @ git+https://github.com/OWNER/quantvet@v0.1.0
+        run: pipx run --spec "$PACKAGE" quantvet check --format json --output quantvet-baseline.json || true
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
@@ -35,5 +33,5 @@ jobs:
       - uses: OWNER/quantvet@v0.1.0
         with:
           # A base branch without models leaves no report; then every error is new.
-          baseline: ${{ steps.base.outputs.json-path }}
-          fail-on: ${{ steps.base.outputs.json-path && 'new' || 'any' }}
+          baseline: ${{ hashFiles('quantvet-baseline.json') && 'quantvet-baseline.json' || '' }}
+          fail-on: ${{ hashFiles('quantvet-baseline.json') && 'new' || 'any' }}

@@ -50,7 +50,8 @@ def _fuzzy(facts: Facts) -> Iterator[Table]:
         ("initializer_patterns", "dtype_counts", ("Initializer name pattern", "Types")),
     ):
         # Patterns of mixed kinds come first: they show like layers that were treated differently.
-        found = sorted(((text(r, "pattern"), counts(r, kinds)) for r in records(facts, key)), key=lambda r: -len(r[1]))
+        found = [(text(row, "pattern"), counts(row, kinds)) for row in records(facts, key)]
+        found.sort(key=lambda row: (-len(row[1]), -sum(row[1].values())))
         yield Table(header, [(Name(name), ", ".join(f"{n:,.0f} {k}" for k, n in of.items())) for name, of in found])
 
 
