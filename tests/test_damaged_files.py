@@ -104,7 +104,7 @@ def damaged_copies(seed, count, salt=0):
             del data[rng.randrange(len(data)) :]
         elif index % 8 == 4:  # the graph's structure is at the two ends, and the weights between them
             for _ in range(rng.randint(1, 4)):
-                data[rng.randrange(-600, 2000)] ^= 1 << rng.randrange(8)
+                data[rng.randrange(-600, 2000) % len(data)] ^= 1 << rng.randrange(8)
         yield bytes(data)
 
 

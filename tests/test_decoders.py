@@ -105,14 +105,14 @@ def test_views_between_the_codes_and_their_reader(tmp_path):
 def test_matmul_nbits(tmp_path, bits, zero, k):
     n, blocks = 10, -(-k // 32)
     constants = {"q": random(dtypes.UINT8, (n, blocks, 4 * bits)), "s": scales((n, blocks), signed=True)}
-    if zero:
+    if zero in ("packed", "float"):  # onnxruntime 1.32 ignores zero points beside a g_idx
         packed = random(dtypes.UINT8, (n, -(-blocks * bits // 8)))
         constants["z"] = 15 * scales((n, blocks)) if zero == "float" else packed
     if zero == "g_idx":
-        if k % 32:
-            pytest.skip("onnxruntime takes g_idx only for whole blocks")
+        k = 32 * blocks
         constants["g"] = RNG.permutation(k).astype(np.int32) // 32
-    node = helper.make_node("MatMulNBits", ["x", *constants], ["y"], domain=MS, K=k, N=n, bits=bits, block_size=32)
+    inputs = ["x", *(name if name in constants else "" for name in "qszg")]
+    node = helper.make_node("MatMulNBits", inputs, ["y"], domain=MS, K=k, N=n, bits=bits, block_size=32)
     check(tmp_path, [node], constants, np.eye(k, dtype=np.float32))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,38 +29,50 @@ def check_pairs(pairs: Sequence[Pair], progress: Progress = quiet, only: Collect
         by_source.setdefault((pair.source, pair.settings.workspace), []).append(index)
     steps = [step for step in STEPS if only is None or step.name in only]
     reports: dict[int, ModelReport] = {}
-    for (path, workspace), indexes in by_source.items():
-        with _opened(path, workspace) as source:
-            for index in indexes:
-                pair = pairs[index]
-                with _opened(pair.quantized, workspace) as quantized:
-                    assert quantized is not None
-                    results = tuple(settle(r, pair.settings) for r in _run(pair, quantized, source, steps, progress))
-                reports[index] = ModelReport(pair.quantized.as_posix(), path.as_posix() if path else None, results)
+    with _collecting_by_hand():
+        for indexes in by_source.values():
+            if reports:
+                gc.collect(1)  # the source before
+            reports.update(zip(indexes, _check_group([pairs[i] for i in indexes], steps, progress), strict=True))
     return Report(tuple(reports[index] for index in range(len(pairs))))
 
 
 @contextmanager
-def _opened(path: Path | None, workspace: Path) -> Iterator[Model | ReadError | None]:
-    if path is None:
-        yield None
-        return
-    # A large graph is millions of objects that all live until it is closed; scanning them doubles the run time.
-    collecting = gc.isenabled()
+def _collecting_by_hand() -> Iterator[None]:
+    """A large graph is millions of objects in cycles. Scanning them while it is open doubles the run time."""
+    automatic = gc.isenabled()
     gc.disable()
     try:
-        try:
-            model = open_model(path, workspace)
-        except ReadError as error:
-            yield error
-            return
-        try:
-            yield model
-        finally:
-            model.close()
+        yield
     finally:
-        if collecting:
+        if automatic:
             gc.enable()
+
+
+def _check_group(pairs: list[Pair], steps: list[Step], progress: Progress) -> Iterator[ModelReport]:
+    path = pairs[0].source
+    with _opened(path, pairs[0].settings.workspace) if path else nullcontext() as source:
+        for index, pair in enumerate(pairs):
+            if index:
+                gc.collect(0)  # the model before
+            yield _check_pair(pair, source, steps, progress)
+
+
+def _check_pair(pair: Pair, source: Model | ReadError | None, steps: list[Step], progress: Progress) -> ModelReport:
+    with _opened(pair.quantized, pair.settings.workspace) as quantized:
+        results = tuple(settle(result, pair.settings) for result in _run(pair, quantized, source, steps, progress))
+    return ModelReport(pair.quantized.as_posix(), pair.source.as_posix() if pair.source else None, results)
+
+
+@contextmanager
+def _opened(path: Path, workspace: Path) -> Iterator[Model | ReadError]:
+    try:
+        model = open_model(path, workspace)
+    except ReadError as error:
+        yield error
+    else:
+        with closing(model):
+            yield model
 
 
 def _unreadable(path: Path, error: ReadError, role: str) -> Finding:

@@ -83,7 +83,8 @@ def _unexpected(error: Exception) -> int:
 def _prepare_process() -> None:
     if "numpy" not in sys.modules:  # otherwise the process is some other program's
         # Looking for garbage among modules, as they are imported and again at exit, is a fifth of a small check.
-        gc.set_threshold(100_000)
+        # The engine collects each model when it is done with it.
+        gc.disable()
         atexit.register(gc.freeze)
         # A pool of BLAS threads takes longer to start than a small check, and the work is spread over threads already.
         for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):

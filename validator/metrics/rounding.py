@@ -11,6 +11,7 @@ import numpy as np
 from validator.tensors.dtypes import FLOAT, FLOAT16, DType, as_float32
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Array, Box, Lazy, boxes
+from validator.tensors.tensor import aligned_bytes
 
 # A quantizer divides and we multiply and subtract, each in float32: a few roundings of 2**-24.
 ARITHMETIC = 8 * FLOAT.roundoff
@@ -20,6 +21,7 @@ RECOMPUTED = 256 * FLOAT.roundoff
 FLOAT16_FLOOR = 2 * 2.0**-24
 # Stands for NaN and infinite errors, so that sums stay finite and every bound fails.
 HUGE = 1e6
+_NO_SCRATCH: Array = np.empty(0, np.float32)
 
 
 class Cells(NamedTuple):
@@ -75,6 +77,7 @@ class Comparison:
         self.exact = exact
         self.found, self.expected, self.magnitude, self.slack = found, expected, magnitude, slack
         self.source_type = source_type
+        self._scratch = _NO_SCRATCH
         coarse = source_type.roundoff if source_type.bits == 16 else 0.0
         self.computing = max(RECOMPUTED, 4 * coarse)
         if found.is_float:
@@ -146,12 +149,15 @@ class Comparison:
             return None
         expected, scale = as_float32(expected), as_float32(scale)
         zero = None if found.zero is None else found.zero.read(box)
-        if zero is None or not zero.any():
-            error = codes.astype(np.float32, order="C")
+        if len(self._scratch) < codes.size:
+            self._scratch = aligned_bytes(4 * codes.size).view(np.float32)
+        error = self._scratch[: codes.size].reshape(codes.shape)
+        if zero is None or not np.count_nonzero(zero):
+            error[...] = codes
         elif found.grid.dtype.bits < 8 and zero.dtype == codes.dtype and codes.itemsize == 1:
-            error = (codes - zero).view(np.int8).astype(np.float32, order="C")
+            error[...] = (codes - zero).view(np.int8)
         else:
-            error = codes.astype(np.float32, order="C")
+            error[...] = codes
             error -= zero.astype(np.float32)
         error *= scale
         error -= expected

@@ -19,6 +19,7 @@ Box = tuple[tuple[int, int], ...]
 CHUNK = 2**17
 # How many elements of a transposed array are turned around at a time.
 BAND = 2**22
+CACHE_LINE = 64
 # Skipping fewer elements than this costs more, in calls, than reading them.
 SHORT_STRIDE = 2**13
 
@@ -171,40 +172,59 @@ class Reshaped(RowMajor):
         return self.inner.reshaped(shape)
 
 
-class Transposed(Lazy):
-    """Turns a band of the inner array around at a time, and keeps it for the boxes that follow."""
+class ReadAhead(Lazy):
+    """Reads up to `band` elements at a time, and keeps them for the boxes that follow."""
 
-    __slots__ = ("_band", "inner", "perm")
+    __slots__ = ("_held", "band", "inner")
 
-    def __init__(self, inner: Lazy, perm: Shape) -> None:
-        self.inner, self.perm, self.shape = inner, perm, _pick(inner.shape, perm)
-        self._band: tuple[Box, Array] | None = None
+    def __init__(self, inner: Lazy, band: int) -> None:
+        self.inner, self.band, self.shape = inner, band, inner.shape
+        self._held: tuple[Box, Array] | None = None
 
     def read(self, box: Box) -> Array:
-        if prod(self.shape) <= CHUNK:
-            return self.inner.read(_pick(box, inverse(self.perm))).transpose(self.perm)
-        if self._band is None or any(a < c or b > d for (a, b), (c, d) in zip(box, self._band[0], strict=True)):
-            self._band = None
-            self._band = self._load(box)
-        band, values = self._band
-        return values[tuple([slice(a - c, b - c) for (a, b), (c, _) in zip(box, band, strict=True)])]
-
-    def _load(self, box: Box) -> tuple[Box, Array]:
-        band = list(box)
+        if self._held is not None:
+            index = []
+            for (start, stop), (first, last) in zip(box, self._held[0], strict=True):
+                if start < first or stop > last:
+                    break
+                index.append(slice(start - first, stop - first))
+            else:
+                return self._held[1][(*index, ...)]
+        self._held, band = None, list(box)
         for axis in reversed(range(len(band))):
             start, stop = band[axis]
-            growth = max(1, BAND // prod(extent(tuple(band))))
+            growth = max(1, self.band // prod(extent(tuple(band))))
             band[axis] = (start, min(self.shape[axis], start + (stop - start) * growth))
-        stored = _pick(band, inverse(self.perm))
-        out = None
-        # Tile by tile: turning the whole band at once misses the cache on every element.
+        self._held = tuple(band), self._load(tuple(band))
+        return self.read(box)
+
+    def _load(self, band: Box) -> Array:
+        return self.inner.full(band)
+
+    def _permuted(self, perm: Shape) -> Lazy:
+        return ReadAhead(self.inner.transposed(perm), self.band)
+
+
+class Transposed(ReadAhead):
+    __slots__ = ("perm",)
+
+    def __init__(self, inner: Lazy, perm: Shape) -> None:
+        super().__init__(inner, BAND)
+        self.perm, self.shape = perm, _pick(inner.shape, perm)
+
+    def _load(self, band: Box) -> Array:
+        stored, out = _pick(band, inverse(self.perm)), None
         for tile in boxes(extent(stored)):
             part = self.inner.full(tuple([(a + c, b + c) for (a, b), (c, _) in zip(tile, stored, strict=True)]))
             if out is None:
-                out = np.empty(extent(tuple(band)), part.dtype)
-            out[slices(_pick(tile, self.perm))] = part.transpose(self.perm)
+                out = np.empty(extent(band), part.dtype)
+            target = out[slices(_pick(tile, self.perm))].transpose(inverse(self.perm))
+            # A few rows at a time: the rows of a weight lie a power of two apart, and compete for the same cache sets.
+            rows = max(CACHE_LINE // part.itemsize, 4096 * len(part) // part.size)
+            for start in range(0, len(part), rows):
+                target[start : start + rows] = part[start : start + rows]
         assert out is not None
-        return tuple(band), out
+        return out
 
     def _permuted(self, perm: Shape) -> Lazy:
         return self.inner.transposed(_pick(self.perm, perm))
@@ -213,13 +233,16 @@ class Transposed(Lazy):
 class Spread(Lazy):
     """Each element of `inner` stands for a block of the given size along each axis; the last may be short."""
 
-    __slots__ = ("block", "inner")
+    __slots__ = ("_ahead", "block", "inner")
 
     def __init__(self, inner: Lazy, shape: Shape, block: Shape) -> None:
         self.inner, self.shape, self.block = inner, shape, block
+        self._ahead = ReadAhead(inner, CHUNK)
 
     def read(self, box: Box) -> Array:
-        values = self.inner.read(tuple([(a // n, (b - 1) // n + 1) for (a, b), n in zip(box, self.block, strict=True)]))
+        values = self._ahead.read(
+            tuple([(a // n, (b - 1) // n + 1) for (a, b), n in zip(box, self.block, strict=True)])
+        )
         for axis, size in enumerate(self.block):
             if size > 1 and values.shape[axis] > 1:
                 start, stop = box[axis]

@@ -11,17 +11,15 @@ import numpy as np
 from validator.errors import ReadError
 from validator.files import DataFile
 from validator.tensors.dtypes import BFLOAT16, DType, value_table
-from validator.tensors.lazy import CHUNK, Array, RowMajor, Shape
-
-# Reading into a buffer that is not aligned to a cache line can be four times slower.
-ALIGNMENT = 64
+from validator.tensors.lazy import CACHE_LINE, CHUNK, Array, RowMajor, Shape
 
 
 def aligned_bytes(count: int) -> Array:
+    """Reading into a buffer that does not start at a cache line can be four times slower."""
     if count < 2**14:
         return np.empty(count, np.uint8)
-    spare = np.empty(count + ALIGNMENT, np.uint8)
-    start = -spare.__array_interface__["data"][0] % ALIGNMENT
+    spare = np.empty(count + CACHE_LINE, np.uint8)
+    start = -spare.ctypes.data % CACHE_LINE
     return spare[start : start + count]
 
 
@@ -43,11 +41,12 @@ class FileRange(NamedTuple):
 class Tensor(RowMajor):
     """The payload is the bytes, where they lie, or the error that reading them raises."""
 
-    __slots__ = ("dtype", "name", "payload", "size")
+    __slots__ = ("_equals", "dtype", "name", "payload", "size")
 
     def __init__(self, name: str, dtype: DType, shape: Shape, payload: bytes | Payload | ReadError) -> None:
         self.name, self.dtype, self.shape, self.payload = name, dtype, shape, payload
         self.size = prod(shape)
+        self._equals: Tensor | None = None
 
     def __repr__(self) -> str:
         return f"<{self.name} {self.header}>"
@@ -133,8 +132,11 @@ class Tensor(RowMajor):
             return False
         if isinstance(self.payload, bytes) and isinstance(other.payload, bytes):
             return self.payload == other.payload
+        if other._equals is self:  # two steps ask, and reading a large tensor twice would cost as much as all else
+            return True
         for ours, theirs in zip(self.byte_chunks(), other.byte_chunks(), strict=True):
             word = np.uint8 if len(ours) % 8 else np.uint64
             if not np.array_equal(ours.view(word), theirs.view(word)):
                 return False
+        other._equals = self
         return True

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from math import prod
+from types import MethodType
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ from validator.tensors.tensor import Tensor
 DECODE_ERRORS = (ReadError, LayoutError, Undecodable)
 # Real chains have a handful of links; a longer one is treated as any other computation.
 MAX_CHAIN = 32
+_GRIDS = {code: Grid(dtype) for code, dtype in dtypes.BY_CODE.items()}
+_UNMOVED = [tuple(range(rank)) for rank in range(MAX_RANK + 1)]
 _SHAPERS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 
 
@@ -78,15 +81,12 @@ class Constant(NamedTuple):
         return self._view(extent(box), lambda encoded: encoded.apply(lambda array: Window(array, box)), None)
 
 
-def _stored(value: Value, tensor: Tensor) -> Constant:
-    def opened() -> Encoded:
-        if tensor.problem:
-            raise ReadError(tensor.problem.damage, tensor.problem.message, tensor.problem.file)
-        if not (tensor.dtype.is_float or tensor.dtype.is_integer):
-            raise Undecodable(f"{tensor.name} is of type {tensor.dtype.name}")
-        return Encoded(tensor, Grid(tensor.dtype))
-
-    return Constant(value, tensor.shape, opened, tuple(range(len(tensor.shape))))
+def _open_stored(tensor: Tensor) -> Encoded:
+    if problem := tensor.problem:
+        raise ReadError(problem.damage, problem.message, problem.file)
+    if tensor.dtype.kind == "other":
+        raise Undecodable(f"{tensor.name} is of type {tensor.dtype.name}")
+    return Encoded(tensor, _GRIDS[tensor.dtype.code])
 
 
 class Constants:
@@ -113,7 +113,10 @@ class Constants:
     def get(self, value: Value | None) -> Constant | None:
         if value is None:
             return None
-        return self._known.get(value) if value.tensor is None else _stored(value, value.tensor)
+        tensor = value.tensor
+        if tensor is None:
+            return self._known.get(value)
+        return Constant(value, tensor.shape, MethodType(_open_stored, tensor), _UNMOVED[len(tensor.shape)])
 
     def integers(self, value: Value | None) -> list[int] | None:
         """A short list of integers, such as a shape or axes."""
@@ -142,13 +145,19 @@ class Constants:
         )
 
     def _parameter(self, value: Value | None, what: str) -> Encoded | None:
-        constant = self.get(value)
-        if value is not None and (constant is None or constant.links > 4):
+        if value is None:
+            return None
+        if value.tensor is not None:
+            return _open_stored(value.tensor)
+        constant = self._known.get(value)
+        if constant is None or constant.links > 4:
             raise Undecodable(f"its {what} {value.name} is not a constant")
-        return constant.open() if constant else None
+        return constant.open()
 
     def _decode(self, site: Site, data: Encoded) -> Encoded:
         scale, zero = self._parameter(site.scale, "scale"), self._parameter(site.zero_point, "zero point")
+        if not prod(data.shape):
+            raise Undecodable(f"{site.data.name} is empty")
         if data.scale is not None:
             data = Encoded(data.values(), Grid(dtypes.FLOAT))
         result = site.decoder(site, data, scale, zero)
@@ -166,8 +175,9 @@ class Constants:
             operator, found = operator_of(node), self._sites[node]
             if operator is None or operator.family not in (Family.QDQ, Family.BLOCK_FLOAT) or not found:
                 return None
-            if any(value is not None and self.get(value) is None for value in node.inputs[1:]):
-                return None
+            for value in node.inputs:
+                if value is not None and value.tensor is None and value not in self._known:
+                    return None
             return self._quantized(found[0], data) if found[0].writes else self.decoded(found[0], data)
         if node.domain:
             return None
@@ -199,6 +209,8 @@ class Constants:
 
         def opened() -> Encoded:
             floats = data.open()
+            if not data.size:
+                raise Undecodable(f"{data.stored.name} is empty")
             scale, zero = self._parameter(site.scale, "scale"), self._parameter(site.zero_point, "zero point")
             laid = linear.decode(site, floats, scale, zero)
             grid = zero.grid if zero else Grid(dtypes.by_code(site.node.integer("output_dtype", 0) or 2))

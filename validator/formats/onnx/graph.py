@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +12,9 @@ from validator.formats.onnx.native import pb, text
 from validator.tensors.tensor import Tensor
 
 T = TypeVar("T")
+# Shared by all nodes until the reader replaces them.
+_NONE: list[Any] = []
+_NO_ATTRIBUTES: Mapping[str, Any] = {}
 
 
 class Value:
@@ -19,9 +22,8 @@ class Value:
 
     __slots__ = ("consumers", "graph", "is_input", "is_output", "is_sparse", "name", "producer", "tensor")
 
-    def __init__(self, name: str, graph: Graph) -> None:
-        self.name, self.graph = name, graph
-        self.producer: Node | None = None
+    def __init__(self, name: str, graph: Graph, producer: Node | None = None) -> None:
+        self.name, self.graph, self.producer = name, graph, producer
         self.tensor: Tensor | None = None
         """Set for an initializer and for the output of a Constant node."""
         self.consumers: list[Node] = []
@@ -39,17 +41,19 @@ class Value:
 class Node:
     """`domain` is empty for the default one. An optional input or output that is left out is None."""
 
-    __slots__ = ("attributes", "domain", "graph", "index", "inputs", "name", "op", "outputs", "proto", "subgraphs")
+    __slots__ = ("attributes", "domain", "graph", "index", "inputs", "name", "op", "outputs", "subgraphs")
 
-    def __init__(self, proto: pb.NodeProto, graph: Graph, index: int) -> None:
-        self.proto, self.graph, self.index = proto, graph, index
-        self.op, self.name, domain = text(proto.op_type), text(proto.name), text(proto.domain)
-        self.domain = "" if domain == "ai.onnx" else domain
-        self.inputs: list[Value | None] = []
-        self.outputs: list[Value | None] = []
-        self.attributes: dict[str, Any] = {}
+    def __init__(self, op: str, domain: str, name: str, graph: Graph, index: int) -> None:
+        self.op, self.domain, self.name, self.graph, self.index = op, domain, name, graph, index
+        self.inputs: list[Value | None] = _NONE
+        self.outputs: list[Value | None] = _NONE
+        self.attributes: Mapping[str, Any] = _NO_ATTRIBUTES
         """Numbers, strings and lists of them; tensors as Tensor. Graphs are in `subgraphs`."""
         self.subgraphs: tuple[Graph, ...] = ()
+
+    @property
+    def proto(self) -> pb.NodeProto:
+        return self.graph.proto.node[self.index]
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.label}>"

@@ -44,14 +44,14 @@ class Layer:
     gain: float = 1.0
     part: int = 0
     """Which projection of a fused Attention this is."""
+    weight: Constant | None = None
+    """The matrix or kernel of a layer that has input and output channels."""
 
-    @property
-    def weight(self) -> Constant | None:
-        """The matrix or kernel of a layer that has input and output channels."""
+    def find_weight(self) -> Constant | None:
         if self.kind == LINEAR and len(self.operands) == 1:
             weight = self.operands.get(1) or self.operands.get(0)
             return weight if weight and len(weight.shape) >= 2 and min(weight.shape) > 0 else None
-        weight = self.operands.get(1) if self.kind in (CONV, CONV_TRANSPOSE, SCALE_SHIFT) else None
+        weight = self.operands.get(1) if self.kind in (CONV, CONV_TRANSPOSE) else None
         fits = weight and len(weight.shape) >= 3 and min(weight.shape) > 0 and weight.shape[0] % self.groups == 0
         return weight if fits else None
 
@@ -227,7 +227,8 @@ class Layers:
         if layer.kind in (LINEAR, CONV, CONV_TRANSPOSE) and 2 in operands:
             # QGemm adds its bias to the integer sums, before alpha is applied.
             layer.biases.append(Bias(operands.pop(2), layer.gain if node.op == "QGemm" else node.number("beta", 1.0)))
-        if weight := layer.weight:
+        layer.weight = weight = layer.find_weight()
+        if weight:
             if layer.kind == CONV and weight.size == layer.groups > 1:
                 layer.kind = SCALE_SHIFT  # what Quark makes of a BatchNormalization that it cannot fold
             self._take_biases(layer)
@@ -263,5 +264,5 @@ class Layers:
             span = (stop - size, stop)
             biases = [Bias(bias.window((span,)))] if bias else []
             window = weight.window(((0, weight.shape[0]), span))
-            layers.append(Layer(node, LINEAR, {1: window}, data, None, biases, part=part))
+            layers.append(Layer(node, LINEAR, {1: window}, data, None, biases, part=part, weight=window))
         return layers

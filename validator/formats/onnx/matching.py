@@ -10,7 +10,7 @@ from functools import partial
 
 from validator.formats.onnx.graph import OnnxModel
 from validator.formats.onnx.layers import LINEAR, SCALE_SHIFT, Layer, Layers
-from validator.formats.onnx.skeleton import Reach, Skeleton
+from validator.formats.onnx.skeleton import Ends, Skeleton
 
 _NODE_SUFFIX = re.compile(
     r"(_MatMul)?(_quant|_quantized|_matmul_Q\d|_Q\d|_Bnb4|_compressed_matmul)$|(_MatMul|/MatMulAddFusion/?)$"
@@ -60,7 +60,7 @@ def _node_name(layer: Layer) -> Hashable:
 
 
 def _weight_name(layer: Layer) -> Hashable:
-    return tensor_stem(next(iter(layer.operands.values())).stored.name), layer.part, _form(layer)
+    return tensor_stem(layer.constants[0].stored.name), layer.part, _form(layer)
 
 
 class Matching:
@@ -104,14 +104,14 @@ class Matching:
         twins = {self._vertices[match.target]: self._vertices[match.source] for match in self.matches.values()}
         places: dict[Layer, Hashable] = {}
 
-        def ends(reach: Reach) -> Hashable:
+        def ends(reach: Ends) -> Hashable:
             if self.same_skeleton:
-                return frozenset([(twins.get(v, v) if v.layer else (v.before, v.after), at) for v, at in reach.ends])
-            return frozenset([twins.get(v, v) if v.layer else v.own for v, _ in reach.ends])
+                return frozenset([(twins.get(v, v) if v.layer else (v.before, v.after), at) for v, at in reach])
+            return frozenset([twins.get(v, v) if v.layer else v.own for v, _ in reach])
 
         for skeleton, layers in zip(self.skeletons, (ours, theirs), strict=True):
             for layer in layers:
-                places[layer] = (_form(layer), *map(ends, skeleton.place(layer)))
+                places[layer] = (_form(layer), *map(ends, skeleton.places[layer]))
         self._resolve(ours, theirs, places.__getitem__)
         for key in (_output_name, _node_name):
             self._unique(ours, theirs, key, certain=True)

@@ -19,6 +19,7 @@ from validator.formats.onnx.graph import Graph, Node, OnnxModel, Value
 from validator.formats.onnx.native import pb, text
 from validator.tensors import dtypes
 from validator.tensors.dtypes import DType
+from validator.tensors.lazy import Shape
 from validator.tensors.tensor import FileRange, Payload, Tensor
 
 _Attribute = pb.AttributeProto
@@ -78,6 +79,9 @@ class _Indexer:
     def __init__(self, model: OnnxModel, spans: dict[str, wire.Span]) -> None:
         self.model, self.spans = model, spans
         self.node_count = 0
+        self.operators: dict[tuple[str, str], tuple[str, str]] = {}
+        self.headers: dict[tuple[int, ...], tuple[DType, Shape, int]] = {}
+        """For a type code and dimensions: the type, the shape, and the bytes that they take (-1 if absurd)."""
 
     def graph(self, graph: Graph, outer: tuple[Graph, ...]) -> None:
         model, proto, values = self.model, graph.proto, graph.values
@@ -98,24 +102,31 @@ class _Indexer:
             graph.inputs.append(value)
 
         # All definitions first: quantizers write nodes before those that they read from.
-        for index, node_proto in enumerate(proto.node):
-            node = Node(node_proto, graph, index)
-            _checked(node.name), _checked(node.op), _checked(node.domain)
+        protos = list(proto.node)
+        for index, node_proto in enumerate(protos):
+            spelt = (node_proto.op_type, node_proto.domain)
+            op, domain = self.operators.get(spelt) or self.operator(spelt)
+            node = Node(op, domain, _checked(node_proto.name), graph, index)
+            node.outputs = [self.define(name, graph, node) if name else None for name in node_proto.output[:]]
             graph.nodes.append(node)
-            node.outputs = [self.define(name, graph, node) if name else None for name in node_proto.output]
         scopes = (graph, *outer)
-        for node in graph.nodes:
-            for name in node.proto.input:
-                read = (values.get(name) or self.lookup(name, scopes)) if name else None
-                node.inputs.append(read)
+        for node, node_proto in zip(graph.nodes, protos, strict=True):
+            node.inputs = [
+                values.get(name) or self.lookup(name, scopes) if name else None for name in node_proto.input[:]
+            ]
+            for read in node.inputs:
                 if read is not None:
                     read.consumers.append(node)
-            if node.proto.attribute:
-                self.attributes(node, scopes)
+            if attributes := node_proto.attribute:
+                node.attributes = self.attributes(node, attributes, scopes)
             model.nodes.append(node)
         for name in outputs:
             graph.outputs.append(self.lookup(name, scopes))
             graph.outputs[-1].is_output = True
+
+    def operator(self, spelt: tuple[str, str]) -> tuple[str, str]:
+        op, domain = map(_checked, spelt)
+        return self.operators.setdefault(spelt, (op, "" if domain == "ai.onnx" else domain))
 
     def initializers(self, graph: Graph, proto: pb.GraphProto) -> None:
         count = len(self.model.tensors) + len(proto.initializer) + len(proto.sparse_initializer)
@@ -131,8 +142,7 @@ class _Indexer:
 
     def define(self, name: str, graph: Graph, producer: Node | None) -> Value:
         """A second definition gets a value of its own, which nothing reads."""
-        value = Value(_checked(name), graph)
-        value.producer = producer
+        value = Value(_checked(name), graph, producer)
         first = graph.values.setdefault(value.name, value)
         if first is not value:
             self.model.redefined.append((first, producer))
@@ -147,9 +157,10 @@ class _Indexer:
         self.model.undefined.append(value)
         return value
 
-    def attributes(self, node: Node, scopes: tuple[Graph, ...]) -> None:
+    def attributes(self, node: Node, protos: Iterable[pb.AttributeProto], scopes: tuple[Graph, ...]) -> dict[str, Any]:
+        found = {}
         constant = node.output if node.op == "Constant" and not node.domain else None
-        for attribute in node.proto.attribute:
+        for attribute in protos:
             name, kind = _checked(attribute.name), attribute.type
             value: Any = None
             if attribute.ref_attr_name:
@@ -177,7 +188,8 @@ class _Indexer:
                 constant.tensor = value
                 self.model.constants.append(constant)
             if value is not None:
-                node.attributes[name] = value
+                found[name] = value
+        return found
 
     def messages(self, node: Node, attribute: pb.AttributeProto, name: str, scopes: tuple[Graph, ...]) -> Tensor | None:
         """Index the graphs and tensors that an attribute holds, and return its single tensor if it has one."""
@@ -200,16 +212,15 @@ class _Indexer:
         return name
 
     def tensor(self, proto: pb.TensorProto, name: str) -> Tensor:
-        dtype = dtypes.BY_CODE.get(proto.data_type) or dtypes.by_code(proto.data_type)
-        shape = tuple(proto.dims)
-        if len(shape) > limits.MAX_RANK:
+        header = (proto.data_type, *proto.dims[:])
+        if header not in self.headers:
+            dtype, shape = dtypes.by_code(header[0]), header[1:]
             limits.enforce(f"the rank of {name}", len(shape), limits.MAX_RANK)
-        size = prod(shape)
-        payload: bytes | Payload | ReadError = proto.raw_data
-        assert isinstance(payload, bytes)
-        plain = payload and len(payload) == dtype.nbytes(size) and proto.data_location != _EXTERNAL
-        if not plain or (shape and min(shape) < 0):
-            payload = self.payload(proto, dtype, shape)
+            self.headers[header] = dtype, shape, dtype.nbytes(prod(shape)) if min(shape, default=1) > 0 else -1
+        dtype, shape, nbytes = self.headers[header]
+        raw = proto.raw_data
+        plain = raw and len(raw) == nbytes and proto.data_location != _EXTERNAL
+        payload = raw if plain else self.payload(proto, dtype, shape)
         tensor = Tensor(name, dtype, shape, payload)
         self.model.tensors.append(tensor)
         return tensor

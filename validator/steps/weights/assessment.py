@@ -105,6 +105,8 @@ def _assess(operand: Operand) -> Assessment:
 
 
 def _stored_alike(source: Constant, found: Constant) -> bool:
+    if not (source.links or found.links):
+        return source.shape == found.shape
     floats = found.unrounded or found
     plain = floats.site is None and source.site is None and source.size == source.tensor.size
     return plain and floats.shape == source.shape and floats.perm == source.perm is not None

@@ -16,6 +16,8 @@ from validator.settings import Settings
 
 # The share of the weights that may go unverified before the step warns and counts as incomplete.
 UNVERIFIED_SHARE = 0.01
+# An error with half the power of the weight itself.
+RUINED_DB = 3.0
 WORST_PATTERNS = 8
 LISTED = 50
 

@@ -20,12 +20,10 @@ from validator.rules import weights as rules
 from validator.steps.weights import allowances, diagnosis
 from validator.steps.weights.assessment import Assessment, rounding_cost
 from validator.steps.weights.judge import RELATED, State, Verdict
-from validator.steps.weights.ledger import Class
+from validator.steps.weights.ledger import RUINED_DB, Class
 from validator.tensors.dtypes import FLOAT
 from validator.tensors.lazy import Lazy
 
-# An error with half the power of the weight itself.
-RUINED_DB = 3.0
 # Causes are looked for in this many wrong tensors, each beside this many other layers: the search is quadratic.
 DIAGNOSED = 32
 COMPARED = 256

@@ -30,11 +30,15 @@ def in_parallel(
 
     def run(index: int) -> None:
         nonlocal done
-        with np.errstate(all="ignore"):  # each thread has its own setting
+        with np.errstate(all="ignore"):  # each thread has its own settings, and this restores both
+            np.setbufsize(1024)  # with a buffer longer than a row, numpy copies the rows that it broadcasts
             results[index] = work(items[index])
         done += sizes[index]
         progress(done / total)
 
+    if large:
+        # Once glibc has seen a block this large freed, it keeps smaller ones for reuse instead of unmapping each.
+        np.empty(16 * 2**20, np.uint8)
     if threads > 1 and total >= WORTHWHILE:
         from concurrent.futures import ThreadPoolExecutor
 

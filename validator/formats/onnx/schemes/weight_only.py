@@ -96,8 +96,8 @@ def _decode_nbits(site: Site, data: Encoded, scale: Encoded | None, zero: Encode
     _check_block(block)
     if not 2 <= bits <= 8:
         raise LayoutError("data", f"bits is {bits}, but must be between 2 and 8")
-    if bits not in _UNSIGNED or node.integer("weight_prepacked", 0) or not prod(data.shape):
-        raise Undecodable(f"{node.label} has a layout that only its runtime knows ({bits} bits, prepacked or empty)")
+    if bits not in _UNSIGNED or node.integer("weight_prepacked", 0):
+        raise Undecodable(f"{node.label} has a layout that only its runtime knows ({bits} bits, or prepacked)")
     _check_bytes(data)
     k, n = _sizes(node)
     blocks, why = -(-k // block), f"K={k}, N={n}, bits={bits}, block_size={block}"
