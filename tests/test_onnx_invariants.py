@@ -267,6 +267,14 @@ def test_the_axis_is_the_consumers(tmp_path, layer, needed):
     assert (verdicts(in_floats), models.rules(in_floats, notes=True)) == (set(), {"axis_mismatch"})
 
 
+@pytest.mark.parametrize(("axis", "expected"), [(1, set()), (0, {"axis_mismatch"})])
+def test_scales_follow_a_weight_through_a_transpose(tmp_path, axis, expected):
+    graph = f"""g () => (int8[2, 2] y) {{
+        w = DequantizeLinear<axis = 0>(q, s, z) t = Transpose(w) y = QuantizeLinear<axis = {axis}>(t, s, z) }}"""
+    model = parse(graph, q=np.int8([[1, 127], [127, 1]]), s=np.float32([1, 2]), z=np.int8([0, 0]))
+    assert verdicts(check(tmp_path, model)) == expected
+
+
 def test_a_square_convolution_with_the_wrong_axis(tmp_path):
     model = SCHEMES["channels"]()
     set_attribute(models.node(model, "conv2.weight_DequantizeLinear"), "axis", 1)
@@ -318,6 +326,13 @@ def test_float16_bias_scales_are_as_near_as_their_type_allows(tmp_path):
     assert verdicts(check(tmp_path, model)) == set()
     models.edit(model, "conv2.bias_quantized_scale", lambda scales: scales * 2)
     assert verdicts(check(tmp_path, model)) == {"bias_scale_mismatch"}
+
+
+@pytest.mark.parametrize(("spread", "expected"), [(0, set()), (1, {"bias_scale_mismatch"})])
+def test_fused_layers_can_share_only_a_bias_of_zeros(tmp_path, spread, expected):
+    source = models.edit(models.cnn(), "conv1.bias", lambda bias: bias * spread)
+    models.node(source, "/conv2/Conv").input[2] = "conv1.bias"
+    assert verdicts(check(tmp_path, models.static(source, quant_format="QOperator"))) == expected
 
 
 def test_a_narrow_bias_has_a_scale_of_its_own(tmp_path):

@@ -19,6 +19,9 @@ _LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
 
 def check(scope: Scope) -> Iterator[Finding]:
+    for writer in scope.sites:
+        if writer.writes and (floats := scope.constants.get(writer.node.input(0))) and floats.site:
+            yield from _requantized(scope, writer, floats, floats.site)
     for node in scope.model.nodes:
         weight = scope.constants.get(node.input(1)) if node.op in _LAYERS and not node.domain else None
         site = weight.site if weight else None
@@ -31,6 +34,22 @@ def check(scope: Scope) -> Iterator[Finding]:
         needed, before = weight.perm[_channel_axis(node, weight)], scope.constants.get(site.data)
         if before and before.perm and before.perm[site.axis] != needed and _varies(scope, site.scale):
             yield from _judge(scope, node, site, before, before.perm.index(needed))
+
+
+def _requantized(scope: Scope, site: Site, floats: Constant, earlier: Site) -> Iterator[Finding]:
+    """A weight that is transposed and quantized again on the same scales must take their axis along."""
+    before, rank = scope.constants.get(earlier.data), len(floats.shape)
+    if site.scale is not earlier.scale or not (before and before.perm and floats.perm) or site in scope.misfits:
+        return
+    if site.axis is None or earlier.axis is None or not all(-rank <= s < rank for s in (site.axis, earlier.axis)):
+        return
+    needed = floats.perm.index(before.perm[earlier.axis])
+    if site.axis % rank != needed and _varies(scope, site.scale):
+        message = (
+            f"{site.node.label} applies the scales of {earlier.data.name} along axis {site.axis}, "
+            f"but a Transpose has moved them to axis {needed}"
+        )
+        yield AXIS_MISMATCH.at(earlier.data.name, message, "Put the Transpose in `nodes_to_exclude`.")
 
 
 def _channel_axis(node: Node, weight: Constant) -> int:

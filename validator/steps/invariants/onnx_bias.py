@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from validator.formats.onnx.constants import DECODE_ERRORS
-from validator.formats.onnx.graph import Node
+from validator.formats.onnx.graph import Node, Value
 from validator.formats.onnx.schemes.site import Site
 from validator.report import Finding, Severity
 from validator.rules import invariants as rules
-from validator.steps.invariants.onnx_scope import MAX_HOPS, Scope, role
+from validator.steps.invariants.onnx_scope import MAX_HOPS, Scope, flat, role
 from validator.tensors import dtypes
 from validator.tensors.dtypes import DType
 from validator.tensors.encoded import Grid
@@ -23,9 +23,12 @@ _LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm"})
 
 
 def check(scope: Scope) -> Iterator[Finding]:
+    first_users: dict[Value, Site] = {}
     for site in scope.sites:
         if site.input_scale:
             yield from _saturated(scope, site.node, site, dtypes.INT32)
+            if (first := first_users.setdefault(site.data, site)) is not site:
+                yield from _shared(scope, first, site)
     for node in scope.model.nodes:
         bias = scope.dequantizer(node.input(2)) if node.op in _LAYERS else None
         dtype = scope.inference.type_of(bias.data).dtype if bias else None
@@ -87,6 +90,21 @@ def _mismatch(node: Node, bias: Site, found: Array, expected: Array, wrong: Arra
     return rules.BIAS_SCALE_MISMATCH.at(bias.data.name, message)
 
 
+def _shared(scope: Scope, first: Site, second: Site) -> Iterator[Finding]:
+    """A fused operator's bias has no scale of its own, so layers can share one only if their scales agree."""
+    ours, theirs = (flat(scope.constants.decoded(site)) for site in (first, second))
+    codes = scope.vector(first.data)
+    if ours is None or theirs is None or codes is None or not codes.any():
+        return
+    ratios = (ours / theirs)[codes != 0]
+    if len(wrong := ratios[abs(ratios - 1) > SCALE_TOLERANCE]):
+        message = (
+            f"{first.node.label} and {second.node.label} share the bias {first.data.name}, but their products of "
+            f"input scale and weight scale are in a ratio of {wrong[0]:.4g}; expected 1"
+        )
+        yield rules.BIAS_SCALE_MISMATCH.at(first.data.name, message, "Give each layer of the source its own bias.")
+
+
 def _zero_point(scope: Scope, node: Node, bias: Site) -> Iterator[Finding]:
     zeros = scope.vector(bias.zero_point)
     if zeros is None and bias.zero_point:
@@ -123,9 +141,8 @@ def _is_harmless(scope: Scope, node: Node, bias: Site, clipped: Array) -> bool:
 
     Trained networks have such channels. Nothing is lost if a Relu zeroes that constant, or if it was all but zero.
     """
-    decoded, original = scope.constants.decoded(bias), scope.originals.get(bias.data)
+    found, original = flat(scope.constants.decoded(bias)), scope.originals.get(bias.data)
     try:
-        found = decoded.array().reshape(-1) if decoded else None
         wanted = original.frame().expected.array().reshape(-1) if original else None
     except DECODE_ERRORS:
         return False

@@ -96,7 +96,7 @@ class Scope:
         self.unchecked.setdefault(subject, reason)
 
     def vector(self, value: Value | None) -> Array | None:
-        return _flat(self.constants.get(value))
+        return flat(self.constants.get(value))
 
     def scalar(self, value: Value | None) -> float | None:
         return scalar(self.constants, value)
@@ -137,11 +137,11 @@ def factor(constants: Constants, node: Node, value: Value | None) -> float | Non
 
 
 def _single(constant: Constant | None) -> float | None:
-    values = _flat(constant) if constant and constant.size == 1 else None
+    values = flat(constant) if constant and constant.size == 1 else None
     return None if values is None else float(values[0])
 
 
-def _flat(constant: Constant | None) -> Array | None:
+def flat(constant: Constant | None) -> Array | None:
     """A small constant as float64, or None if it is not one or cannot be read."""
     if constant is None or not 0 < constant.size <= MAX_VECTOR or constant.tensor.dtype.kind == "other":
         return None
