@@ -1,5 +1,7 @@
 name: Publish the image
 
+# Set the repository variable IMAGE to the image's full name in GitHub's container registry, in lower case.
+
 on:
   push:
     tags: ["v[0-9]+.[0-9]+.[0-9]+"]
@@ -22,9 +24,11 @@ jobs:
         run: test "$(docker run --rm localhost/quantvet-test --version)" = "quantvet ${GITHUB_REF_NAME#v}"
       - name: Push the image that was tested
         env:
+          IMAGE: ${{ vars.IMAGE }}
           TOKEN: ${{ github.token }}
         run: |
-          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$TOKEN"
-          image="ghcr.io/${GITHUB_REPOSITORY,,}:$GITHUB_REF_NAME"
+          : "${IMAGE:?set the repository variable IMAGE}"
+          docker login "${IMAGE%%/*}" --username "$GITHUB_ACTOR" --password-stdin <<< "$TOKEN"
+          image="$IMAGE:$GITHUB_REF_NAME"
           docker tag localhost/quantvet-test "$image"
           docker push "$image"

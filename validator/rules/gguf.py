@@ -53,7 +53,7 @@ UNSUPPORTED = Rule(
     "Part of the file cannot be checked here.",
     "It has a tensor type or a GGUF version that is too new, it is big-endian, or the gguf package is absent. That "
     "is no sign of damage, but the run's status is `partial`.",
-    "Run `pip install --upgrade 'quantvet[gguf]' gguf`. A big-endian file can be converted with gguf-convert-endian.",
+    "Run `pip install --upgrade gguf`. A big-endian file can be converted with gguf-convert-endian.",
 )
 METADATA_CHANGED = Rule(
     "gguf_metadata_changed",

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from validator.formats.gguf.types import BF16, F16, F32, F64, TensorType
+from validator.tensors.dtypes import as_float32
 from validator.tensors.lazy import Array
 
 
@@ -14,7 +15,7 @@ def decode(kind: TensorType, blocks: Array) -> Array:
     if kind == F32:
         return blocks.view("<f4")
     if kind == F16:
-        return _widen_half(blocks.view("<i2"))
+        return as_float32(blocks.view("<f2"))
     if kind == BF16:
         return (blocks.view("<u2").astype(np.uint32) << 16).view(np.float32)
     if kind == F64:
@@ -24,18 +25,6 @@ def decode(kind: TensorType, blocks: Array) -> Array:
     # As one row, since the package would otherwise work through sixteen at a time.
     values: Array = dequantize(blocks.reshape(1, -1), GGMLQuantizationType(kind.code))
     return values.reshape(-1, kind.block)
-
-
-def _widen_half(bits: Array) -> Array:
-    """Several times faster than `astype`: move the fields into place, then correct the exponent's bias."""
-    magnitudes = bits & 0x7FFF
-    if magnitudes.max() >= 0x7C00:
-        return bits.view("<f2").astype(np.float32)
-    wide = np.left_shift(bits, 13, dtype=np.int32)
-    wide &= ~0x70000000
-    values = wide.view(np.float32)
-    values *= np.float32(2.0**112)
-    return values
 
 
 def encode(kind: TensorType, values: Array) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import NamedTuple
 
-INSTALL = "the gguf package is not installed (pip install 'quantvet[gguf]')"
+INSTALL = "the gguf package is not installed (it is the extra quantvet[gguf]: pip install gguf)"
 
 
 class TensorType(NamedTuple):

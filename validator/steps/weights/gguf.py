@@ -206,8 +206,6 @@ def _measure_all(plans: Sequence[Plan], job: Job[GgufModel]) -> list[Tally | Non
         except LibraryError:
             return None
 
-    # Freeing one large array teaches glibc to keep a chunk's temporaries, instead of mapping them anew each time.
-    np.empty(2**24, np.uint8)
     sizes = [(stop - start) * plans[index].width for index, start, stop in spans]
     parts = in_parallel(work, spans, sizes, partial(job.progress, f"{job.quantized.path.as_posix()}: weights"))
     tallies: list[Tally | None] = [Tally() for _ in plans]

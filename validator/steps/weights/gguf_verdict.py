@@ -12,7 +12,7 @@ from validator.rules import weights as rules
 from validator.steps.weights.gguf_flaws import DEFECTS, Flaw
 from validator.steps.weights.gguf_measure import Plan
 from validator.steps.weights.gguf_tally import Example, Tally
-from validator.steps.weights.ledger import Class
+from validator.steps.weights.ledger import RUINED_DB, Class
 
 # The share of blocks that must agree with the reference before the rest must too. Another encoder, or another
 # importance matrix, leaves about 1% alike. Fused multiply-add changes a few percent, or a third in Q2_K and Q5_K.
@@ -21,8 +21,6 @@ AGREEMENT, SEARCH_AGREEMENT = 0.95, 0.5
 ISOLATED_SHARE = 0.1
 # A tensor's L2 error, in units of what plain rounding gives: a whole bit is lost, or two under an importance matrix.
 TENSOR_RATIO, STEERED_TENSOR_RATIO = 2.0, 4.0
-# The error has half the power of the weights.
-RUINED_DB = 3.0
 SHOWN_BYTES = 16
 
 HINT = "Quantize again from this source with llama-quantize, and leave out any step that rewrites the file afterwards."
