@@ -6,6 +6,8 @@
 An empty corpus folder is seeded with small quantized models.
 """
 
+import importlib
+import pkgutil
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +15,13 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["validator"]):
+    import validator
     from tests.test_damaged_files import SEEDS, check_bytes
+
+    # The steps are imported when they are first needed, which would be too late to instrument them.
+    for module in pkgutil.walk_packages(validator.__path__, "validator."):
+        if module.name.startswith(("validator.formats.onnx", "validator.steps")) and "runtime" not in module.name:
+            importlib.import_module(module.name)
 
 
 def main():

@@ -183,7 +183,7 @@ class ReadAhead(Lazy):
 
     def read(self, box: Box) -> Array:
         if self._held is not None:
-            index = []
+            index: list[Any] = []
             for (start, stop), (first, last) in zip(box, self._held[0], strict=True):
                 if start < first or stop > last:
                     break
@@ -284,8 +284,8 @@ def unpack_rows(octets: Array, bits: int) -> Array:
     """Split each byte of a contiguous [rows, width] array into fields: [rows, 8 / bits, width], the lowest first."""
     count, mask = 8 // bits, 2**bits - 1
     out = np.empty((len(octets), count, octets.shape[1]), np.uint8)
-    source: Array = octets
-    target: Array = out
+    source: Any = octets
+    target: Any = out
     if octets.shape[1] % 8 == 0:  # eight bytes an operation
         source, target, mask = octets.view(np.uint64), out.view(np.uint64), mask * 0x0101010101010101
     for field in range(count):
