@@ -158,7 +158,9 @@ class _Comparison:
         node = None
         if not self.located:
             self.located = True
-            node = locate.from_source(bench, locate.Symptom(name, rest), self.twin_draft(), rounded=False)
+            # With doubts, sound layers differ too, by their rounding: only one near the output's error counts.
+            noise = min(rest.error / (rest.signal or math.inf), 1) / ONE_BIT**2 if self.result.doubts else 0.0
+            node = locate.from_source(bench, locate.Symptom(name, rest, noise), self.twin_draft(), rounded=False)
         explained = "exact" if allowed == 0 else f"{decibels(rest.signal, allowed):.1f} dB"
         message = f"it is {in_db(rest)} from the twin (the source with the same weights)"
         message += f"{'' if rest.discrete else f', where precision accounts for {explained}'}{locate.said(node)}"

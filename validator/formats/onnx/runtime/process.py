@@ -127,7 +127,9 @@ class Runtime:
 
     def _start(self) -> None:
         if find_spec("onnxruntime") is None:
-            raise RunFailure(Cause.UNAVAILABLE, "onnxruntime is not installed (pip install 'quantvet[run]')")
+            raise RunFailure(
+                Cause.UNAVAILABLE, "onnxruntime, the extra quantvet[run], is absent: pip install onnxruntime"
+            )
         environment = {name: os.environ[name] for name in INHERITED if name in os.environ}
         environment |= dict.fromkeys(("HOME", "TMPDIR", "TEMP", "TMP"), str(self.folder))
         environment["OPENBLAS_NUM_THREADS"] = "1"
