@@ -49,7 +49,7 @@ def _opset_needs(source: OnnxModel, model: OnnxModel, before: int, after: int) -
         if dtype in TYPE_SINCE:
             yield TYPE_SINCE[dtype].opset, f"{dtype.name} tensors"
     for node, listed in model.derived(sites).items():
-        yield from _operator_needs(node, listed)
+        yield from _operator_needs(node, listed, after)
     defs = cpp().defs
     newest = min(after, defs.schema_version_map()[""][1])
     for op in {node.op for node in model.nodes if not node.domain} - {node.op for node in source.nodes}:
@@ -57,9 +57,9 @@ def _opset_needs(source: OnnxModel, model: OnnxModel, before: int, after: int) -
         yield next((version for version in versions if defs.has_schema(op, version, "")), 0), op
 
 
-def _operator_needs(node: Node, listed: list[Site]) -> Iterator[Need]:
+def _operator_needs(node: Node, listed: list[Site], after: int) -> Iterator[Need]:
     yield _FIRST_QUANTIZED_OPSET, "quantized operators"
-    if node.op == "MatMulNBits":  # its quantizer raises the opset whenever it is asked for Gather too
+    if node.op == "MatMulNBits" and after >= 21:  # its quantizer goes to 21 whenever it is asked for Gather too
         yield 21, "blockwise weights"
     if node.domain:
         return
