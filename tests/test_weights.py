@@ -264,13 +264,16 @@ def test_the_users_sqnr_bound(tmp_path):
     [
         (lambda bias: bias + np.random.default_rng(0).normal(0, 0.01, bias.shape), None),
         (lambda bias: bias * 2, "2 times"),
+        (lambda bias: bias + 1, "1 times the source's, plus 1"),
+        (lambda bias: bias * (np.arange(len(bias)) < 10), "zeroed"),
         (lambda bias: bias * 0, "all zero"),
         (lambda bias: bias[::-1], "another order"),
         (lambda bias: np.where(np.arange(len(bias)) == 7, -bias, bias), "1 of 96 values differ (1 bit)"),
     ],
 )
 def test_bias_correction_and_what_it_cannot_have_done(tmp_path, change, cause):
-    result = weights(tmp_path, models.edit(models.dynamic(models.mlp()), "dense2.bias", change), models.mlp())
+    calibrated = models.static(models.mlp(), op_types_to_quantize=["MatMul"])
+    result = weights(tmp_path, models.edit(calibrated, "dense2.bias", change), models.mlp())
     assert [(f.rule, cause in f.message) for f in result.findings] == [("tensor_changed", True)] * bool(cause)
 
 

@@ -79,7 +79,9 @@ class Comparison:
         self.source_type = source_type
         self._scratch = _NO_SCRATCH
         coarse = source_type.roundoff if source_type.bits == 16 else 0.0
-        self.computing = max(RECOMPUTED, 4 * coarse)
+        # Folding in half precision rounds each of BatchNorm's five operands, and three results.
+        halves = [dtype.roundoff for dtype in (source_type, found.grid.dtype) if dtype.is_float and dtype.bits == 16]
+        self.computing = 8 * max(halves) if halves else RECOMPUTED
         if found.is_float:
             self.relative = 0.0
             self.floor = FLOAT16_FLOOR if found.grid.dtype is FLOAT16 else 2.0**-126

@@ -41,6 +41,8 @@ class Constant(NamedTuple):
     unrounded: Constant | None = None
     """If the file holds floats, and the graph quantizes them as it runs: those floats, in this layout."""
     links: int = 0
+    parts: tuple[Constant, ...] = ()
+    """If it is computed: the stored constants that go into it. `stored` is then the largest of them."""
 
     @property
     def tensor(self) -> Tensor:
@@ -68,7 +70,9 @@ class Constant(NamedTuple):
 
     def _view(self, shape: Shape, change: Callable[[Encoded], Encoded], perm: Shape | None) -> Constant:
         unrounded = self.unrounded and self.unrounded._view(shape, change, perm)
-        return Constant(self.stored, shape, lambda: change(self.open()), perm, self.site, unrounded, self.links + 1)
+        return Constant(
+            self.stored, shape, lambda: change(self.open()), perm, self.site, unrounded, self.links + 1, self.parts
+        )
 
     def transposed(self, perm: Sequence[int]) -> Constant:
         total = None if self.perm is None else tuple(self.perm[axis] for axis in perm)
@@ -79,6 +83,12 @@ class Constant(NamedTuple):
 
     def window(self, box: Box) -> Constant:
         return self._view(extent(box), lambda encoded: encoded.apply(lambda array: Window(array, box)), None)
+
+
+def is_neutral(constant: Constant) -> bool:
+    """All zeros or all ones: optimizers drop the Add or Mul that reads such. Raises one of DECODE_ERRORS."""
+    values = constant.open().values()
+    return any(all((chunk == neutral).all() for chunk in values.chunks()) for neutral in (0, 1))
 
 
 def _open_stored(tensor: Tensor) -> Encoded:
@@ -104,7 +114,7 @@ class Constants:
             data = self.get(first)
             if data is None or data.links >= MAX_CHAIN:
                 continue
-            results = self._split(node, data) if node.op == "Split" else [self._through(node, data)]
+            results = self._split(node, data) if node.op == "Split" else [self.through(node, data)]
             for value, result in zip(node.outputs, results, strict=False):
                 if value is not None and result is not None:
                     self._known[value] = result
@@ -170,7 +180,8 @@ class Constants:
             scale=Mapped(np.multiply, result.scale, InMemory(factor.values().array().reshape(()), result.shape))
         )
 
-    def _through(self, node: Node, data: Constant) -> Constant | None:
+    def through(self, node: Node, data: Constant) -> Constant | None:
+        """What a node makes of its first input, if that too is a constant."""
         if node in self._sites:
             operator, found = operator_of(node), self._sites[node]
             if operator is None or operator.family not in (Family.QDQ, Family.BLOCK_FLOAT) or not found:

@@ -20,21 +20,22 @@ class Counterparts:
         self.operands = [operand for match in self.matching.matches.values() for operand in operands(match)]
         """One for each use of each weight. Those of unmatched layers come last, and have no `match`."""
         claimed = {c.stored for match in self.matching.matches.values() for c in match.target.constants}
-        self.unclaimed = [c for c in _uses(quantized) if c.stored not in claimed]
+        self.unclaimed = [c for c in _uses(self.matching.target) if c.stored not in claimed]
         """Constants of the quantized model that no matched layer reads."""
-        named = list(self._by_name(source, quantized))
+        named = list(self._by_name())
         if traced := {operand.source.stored for operand in named if operand.found}:
             self.operands = [o for o in self.operands if o.found or o.source.stored not in traced]
         self.operands += named
 
-    def _by_name(self, source: OnnxModel, quantized: OnnxModel) -> Iterator[Operand]:
+    def _by_name(self) -> Iterator[Operand]:
         """Operators that we cannot see into, such as fused ones, mostly keep their tensors' names."""
         found = {stored for operand in self.operands if operand.found for stored in operand.stored}
         listed = {stored for operand in self.operands for stored in operand.stored}
-        left = dict.fromkeys(constant.stored for constant in _uses(source) if constant.stored not in found)
+        stored = (part.stored for constant in _uses(self.matching.source) for part in constant.parts or (constant,))
+        left = dict.fromkeys(value for value in stored if value not in found)
         if not left:
             return
-        names = {tensor_stem(c.stored.name): c for c in reversed([*self.unclaimed, *_uses(quantized)])}
+        names = {tensor_stem(c.stored.name): c for c in reversed([*self.unclaimed, *_uses(self.matching.target)])}
         for value in left:
             ours, theirs = self.matching.source.constants.get(value), names.get(value.name)
             if ours is None or not ours.is_weight:
@@ -47,11 +48,10 @@ class Counterparts:
                 yield Operand(ours, theirs, Role.OTHER)
 
 
-def _uses(model: OnnxModel) -> Iterator[Constant]:
-    layers = model.derived(Layers)
+def _uses(layers: Layers) -> Iterator[Constant]:
     for layer in layers.all:
         yield from layer.constants
-    for graph in model.graphs:
+    for graph in layers.model.graphs:
         for value in graph.outputs:
             if (constant := layers.constants.get(value)) and constant.is_weight:
                 yield constant

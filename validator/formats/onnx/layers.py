@@ -7,6 +7,7 @@ from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
+from validator.formats.onnx import arithmetic
 from validator.formats.onnx.constants import Constant, Constants
 from validator.formats.onnx.graph import Node, OnnxModel, Value, sorted_nodes
 from validator.formats.onnx.schemes import OPERATORS, dynamic, is_quantized_op, sites
@@ -99,8 +100,8 @@ class Layer:
 class Layers:
     """Get it with `model.derived(Layers)`."""
 
-    def __init__(self, model: OnnxModel) -> None:
-        self.constants = model.derived(Constants)
+    def __init__(self, model: OnnxModel, constants: Constants | None = None) -> None:
+        self.model, self.constants = model, constants or model.derived(Constants)
         self._sites = model.derived(sites)
         self.nodes = self._live(model)
         """The nodes that an output depends on, producers first, less those that only prepare a constant."""
@@ -146,6 +147,13 @@ class Layers:
     def at(self, node: Node | None) -> Layer | None:
         found = self.by_node.get(node) if node else None
         return found[0] if found else None
+
+    @property
+    def computes_constants(self) -> bool:
+        """Whether some arithmetic reads nothing but constants."""
+        nodes = (layer.node for layer in self.all if layer.data is None or self.constants.get(layer.data))
+        inputs = (self.acts_as(node)[1] for node in nodes if self.acts_as(node)[0] in arithmetic.OPERATORS)
+        return any(all(map(self.constants.get, values)) for values in inputs)
 
     def _live(self, model: OnnxModel) -> list[Node]:
         live: set[Node | None] = {value.producer for graph in model.graphs for value in graph.outputs}

@@ -7,7 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from math import prod
 
+from validator.formats.onnx.arithmetic import FoldedConstants
 from validator.formats.onnx.graph import OnnxModel
 from validator.formats.onnx.layers import LINEAR, SCALE_SHIFT, Layer, Layers
 from validator.formats.onnx.skeleton import Ends, Skeleton
@@ -63,12 +65,22 @@ def _weight_name(layer: Layer) -> Hashable:
     return tensor_stem(layer.constants[0].stored.name), layer.part, _form(layer)
 
 
+def _skeleton(model: OnnxModel) -> Skeleton:
+    return Skeleton(model.derived(Layers))
+
+
+def _folded_skeleton(model: OnnxModel) -> Skeleton:
+    """The model as an optimizer leaves it that folds arithmetic on constants."""
+    return Skeleton(Layers(model, FoldedConstants(model)))
+
+
 class Matching:
     """Pairs layers by their place in the skeleton, and where that leaves a choice, by names."""
 
     def __init__(self, source: OnnxModel, quantized: OnnxModel) -> None:
-        self.skeletons = source.derived(Skeleton), quantized.derived(Skeleton)
-        self.source, self.target = source.derived(Layers), quantized.derived(Layers)
+        folded = source.derived(Layers).computes_constants and not quantized.derived(Layers).computes_constants
+        self.skeletons = source.derived(_folded_skeleton if folded else _skeleton), quantized.derived(_skeleton)
+        self.source, self.target = (skeleton.layers for skeleton in self.skeletons)
         self.matches: dict[Layer, Match] = {}
         """By source layer."""
         self.taken: set[Layer] = set()
@@ -187,7 +199,8 @@ class Matching:
         before = self.target.at(value.producer) if value else None
         if before and before.kind in ("Mul", "Div") and before.data and list(before.operands) == [1]:
             factor = before.operands[1]
-            if before not in self.taken and factor.size > 1 and theirs.spans_channels(factor, inputs=True):
+            whole = theirs.weight and factor.size == prod(theirs.channel_shapes()[1])
+            if before not in self.taken and whole and theirs.spans_channels(factor, inputs=True):
                 match.smoothing = before  # never taken: query, key and value share one
 
     def undoing(self, match: Match) -> Layer | None:

@@ -53,6 +53,14 @@ class Operand:
     also: tuple[Constant, ...] = ()
     """Further source constants that went into it."""
 
+    def __post_init__(self) -> None:
+        if self.source.parts or any(constant.parts for constant in self.also):
+            terms = {
+                part.stored: part for constant in (self.source, *self.also) for part in constant.parts or (constant,)
+            }
+            self.also = tuple(part for stored, part in terms.items() if stored is not self.source.stored)
+            self.how = "folded"
+
     @property
     def stored(self) -> list[Value]:
         return [constant.stored for constant in (self.source, *self.also)]
@@ -63,7 +71,7 @@ class Operand:
         found = (self.found.unrounded or self.found) if unrounded else self.found
         if self.match and self.role is Role.WEIGHT:
             return _weight_frame(self.match, self.source, found)
-        if self.match and self.role is Role.BIAS and self.how:
+        if self.match and self.role is Role.BIAS and self.how and not _alike(self.match):
             return _bias_frame(self.match, found)
         encoded, values = found.open(), self.source.open().values()
         _check_fit(self.source.shape, encoded.shape)
@@ -71,7 +79,7 @@ class Operand:
         if self.source.perm:
             back = inverse(self.source.perm)
             encoded, values = encoded.transposed(back), values.transposed(back)
-        return Frame(encoded, values, values)
+        return Frame(encoded, values, values, magnitude=_magnitude(self.source, values))
 
     def unfolded(self) -> Operand:
         """The same weight, supposing that what followed it went elsewhere."""
@@ -95,6 +103,21 @@ def _steps(match: Match) -> list[Layer]:
     return match.folded if match.source.weight else [match.source, *match.folded]
 
 
+def _alike(match: Match) -> bool:
+    """Whether each bias has a counterpart of its own."""
+    ours, theirs = (
+        [(bias.factor, bias.constant.size) for bias in layer.biases] for layer in (match.source, match.target)
+    )
+    return ours == theirs and not _steps(match)
+
+
+def _magnitude(source: Constant, values: Lazy) -> Lazy | None:
+    """The terms of a sum can be far larger than the sum, so a computed constant goes by its largest value."""
+    if not source.parts:
+        return None
+    return InMemory(np.array(max(np.abs(chunk).max() for chunk in values.chunks())), values.shape)
+
+
 def operands(match: Match) -> Iterator[Operand]:
     ours, theirs = match.source, match.target
     if theirs.weight and not ours.weight and ours.kind == SCALE_SHIFT and list(ours.operands) == [1, 2, 3, 4]:
@@ -114,9 +137,7 @@ def operands(match: Match) -> Iterator[Operand]:
     how = "folded" if gains or ours.gain != theirs.gain else "smoothed" if match.smoothing else ""
     yield Operand(weight, theirs.weight, Role.WEIGHT, match, how, tuple(gains))
     sources = [*(bias.constant for bias in ours.biases), *shifts]
-    if not steps and [(b.factor, b.constant.size) for b in ours.biases] == [
-        (b.factor, b.constant.size) for b in theirs.biases
-    ]:
+    if _alike(match):
         for bias, twin in zip(ours.biases, theirs.biases, strict=True):
             yield Operand(bias.constant, twin.constant, Role.BIAS, match)
     elif sources or theirs.biases:
@@ -192,7 +213,7 @@ def _weight_frame(match: Match, source: Constant, found: Constant) -> Frame:
         encoded, values, gain = encoded.transposed(back), values.transposed(back), gain and gain.transposed(back)
         inputs, outputs = (tuple(shape[axis] for axis in back) for shape in (inputs, outputs))
     if gain is None:
-        return Frame(encoded, values, values, None, None, inputs, outputs)
+        return Frame(encoded, values, values, None, _magnitude(source, values), inputs, outputs)
     expected = Mapped(np.multiply, values, gain)
     return Frame(encoded, expected, values, gain, expected, inputs, outputs)
 

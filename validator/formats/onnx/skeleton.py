@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from validator.formats.onnx.graph import Graph, Node, OnnxModel, Value
+from validator.formats.onnx.graph import Graph, Node, Value
 from validator.formats.onnx.layers import HEAVY, KINDS, LINEAR, SCALE_SHIFT, SHAPE_ONLY, Layer, Layers
 
 # Fused attention stands for two matrix products: query by key, and the scores by value.
@@ -52,10 +52,8 @@ def _scope(graph: Graph) -> tuple[str, ...]:
 
 
 class Skeleton:
-    """Get it with `model.derived(Skeleton)`."""
-
-    def __init__(self, model: OnnxModel) -> None:
-        self.layers = model.derived(Layers)
+    def __init__(self, layers: Layers) -> None:
+        self.layers, model = layers, layers.model
         self.vertices: list[Vertex] = []
         self.of_layer: dict[Layer, Vertex] = {}
         self._comes_from: dict[Link, Reach] = {}

@@ -125,6 +125,17 @@ def _probabilities(scope: Scope, maker: Node, seen: set[Node]) -> Iterator[Findi
         for value in filter(None, node.outputs if role(node) == "Split" else node.outputs[:1]):
             for reader in value.consumers:
                 op = role(reader)
-                if reader not in seen and (op == "Concat" or (op in _CARRIES and reader.input(0) is value)):
+                carries = op == "Concat" or (op in _CARRIES and reader.input(0) is value)
+                if reader not in seen and (carries or (op == "Mul" and all(map(_is_probability, operands(reader))))):
                     seen.add(reader)
                     stack.append((reader, concat))
+
+
+def _is_probability(value: Value | None) -> bool:
+    """Detectors multiply objectness by class scores, and the product is a probability too."""
+    for _ in range(MAX_HOPS):
+        node = value.producer if value else None
+        if node is None or role(node) not in _CARRIES - {"Concat"}:
+            return node is not None and role(node) in ("Softmax", "Sigmoid", "HardSigmoid")
+        value = node.input(0)
+    return False

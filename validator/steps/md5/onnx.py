@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from validator.errors import Damage
-from validator.formats.onnx.constants import DECODE_ERRORS
+from validator.formats.onnx.constants import DECODE_ERRORS, is_neutral
 from validator.formats.onnx.counterparts import by_stored, counterparts
 from validator.formats.onnx.graph import Node, OnnxModel, Value
 from validator.formats.onnx.matching import node_stem, tensor_stem
@@ -99,7 +99,9 @@ class _Tracer:
             else:
                 found.append(twin)
         if not any(use.found for use in uses):
-            found = self._by_name(value, tensor, bool(uses))
+            stored = self.pairs.matching.source.constants.get(value)
+            neutral = stored is not None and tensor.readable and tensor.dtype.is_float and is_neutral(stored)
+            found = self._by_name(value, tensor, bool(uses) and not neutral)
         for twin in found:
             if self._unreadable(tensor, twin):
                 return _Twins(tensor, [])
@@ -134,14 +136,14 @@ class _Tracer:
         except DECODE_ERRORS:
             return False
 
-    def _by_name(self, value: Value, tensor: Tensor, is_weight: bool) -> list[Tensor]:
+    def _by_name(self, value: Value, tensor: Tensor, needed: bool) -> list[Tensor]:
         twins = self.by_name.get(tensor_stem(value.name), [])
         twins = [twin for twin in twins if twin.name == value.name] or twins
         twin = next((twin for twin in twins if twin.graph.label == value.graph.label), twins[0] if twins else None)
         if twin and twin.tensor:
             return [twin.tensor]
         # Optimizers drop what is unused, fold shapes and indices, and fuse scalars into operators.
-        if is_weight and (value in self.named or (tensor.size > 1 and not self.pairs.unclaimed)):
+        if needed and (value in self.named or (tensor.size > 1 and not self.pairs.unclaimed)):
             finding = rules.EXCLUDED_TENSOR_MISSING.at(tensor.name, f"{tensor.header} is not in the quantized model")
             self._fail(tensor, "missing_in_output", finding)
         else:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from math import prod
-
 import numpy as np
 
 from validator.formats.onnx.graph import Value
-from validator.formats.onnx.layers import Layer
+from validator.formats.onnx.layers import HEAVY, KINDS, Layer, Layers
 from validator.formats.onnx.matching import Match, Matching
-from validator.metrics.rounding import Comparison, energy
+from validator.formats.onnx.operands import Operand, Role
+from validator.metrics.rounding import Comparison
 from validator.steps.weights.diagnosis import is_clamped
-from validator.steps.weights.judge import FEW, ODDS, Verdict
-from validator.tensors.lazy import CHUNK, Lazy, boxes
+from validator.steps.weights.judge import FEW
+from validator.tensors.lazy import boxes
 
 # exp() of anything below this is 0 in float32, so every such number masks a score equally well.
 MASKS = -104.0
@@ -49,44 +47,6 @@ def _feeds_softmax(value: Value | None) -> bool:
     return False
 
 
-def bias_fault(verdict: Verdict, comparison: Comparison, others: Iterable[tuple[str, Lazy]], tuned: bool) -> str | None:
-    """Bias correction moves every value, by amounts that depend on the data. Name what it cannot have done."""
-    deviation = verdict.deviation
-    if deviation is None:
-        return ""
-    if verdict.local:
-        # Beside a tuned or rescaled weight, a few values may move a little and the rest stay within the slack.
-        small = tuned and deviation.noise * deviation.count < deviation.signal
-        return None if small or deviation.max_steps <= 2 else ""
-    if deviation.count > CHUNK or deviation.count < 2:
-        return None
-    found, expected = comparison.found.values().array(), comparison.expected.array()
-    if not np.isfinite(found).all():
-        return ""
-    if not found.any():
-        return "the bias is all zero" if deviation.far > deviation.count / 2 else None
-    if (ratio := multiple_of_source(comparison)) is not None:
-        return f"it is {ratio:.3g} times the source's"
-    if deviation.far > deviation.count / 2:
-        for name, other in others:
-            if comparison.against(other).rounded():
-                return f"it holds another layer's bias, {name}"
-        if comparison.found.is_float and np.array_equal(np.sort(found, None), np.sort(expected, None)):
-            return "its values are the source's in another order"
-    return None
-
-
-def multiple_of_source(comparison: Comparison) -> float | None:
-    """The one number by which all of a bias is off, if any. A correction follows the data, and is never that."""
-    if not 8 <= prod(comparison.found.shape) <= CHUNK:
-        return None
-    found, expected = comparison.found.values().array(), comparison.expected.array()
-    ratio = float(np.vdot(found, expected) / np.vdot(expected, expected))
-    return (
-        ratio if energy(found - ratio * expected) * ODDS < energy(found - expected) and abs(ratio - 1) > FEW else None
-    )
-
-
 def is_rotated(comparison: Comparison) -> bool:
     """QuaRot multiplies weights by an orthogonal matrix, which changes every value but keeps the rows' lengths."""
     shape = comparison.found.shape
@@ -104,14 +64,25 @@ def is_rotated(comparison: Comparison) -> bool:
     )
 
 
-def is_corrigible(match: Match, pairs: Matching) -> bool:
-    """Only a layer whose weight or input is quantized has an error for its bias to correct."""
-    weight, data = match.target.weight, match.target.data
-    return bool(weight and weight.is_quantized) or (pairs.target.origin(data) is not data and not _only_cast(data))
+def was_turned(operand: Operand, pairs: Matching) -> bool:
+    """Whether an elementwise layer gets its input through other Transposes than in the source."""
+    match = operand.match
+    if match is None or operand.role is Role.WEIGHT:
+        return False
+    return _transposes(pairs.source, match.source) != _transposes(pairs.target, match.target)
 
 
-def _only_cast(value: Value | None) -> bool:
-    return value is not None and value.producer is not None and value.producer.op in ("Cast", "Identity", "Dropout")
+def _transposes(layers: Layers, layer: Layer) -> list[list[int] | None]:
+    perms, value = [], layer.data
+    for _ in range(_MAX_VISITS):
+        node = value.producer if value else None
+        op, inputs = layers.acts_as(node) if node else ("", [])
+        if node is None or KINDS.get(op, op) in HEAVY:
+            break
+        if op == "Transpose":
+            perms.append(node.integers("perm"))
+        value = next((read for read in inputs if read and not layers.constants.get(read)), None)
+    return perms
 
 
 def beside_rewrite(match: Match, pairs: Matching) -> bool:

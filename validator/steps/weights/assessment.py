@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import permutations
 
 import numpy as np
 
@@ -69,6 +70,7 @@ class Assessment:
         return True
 
 
+MAX_TURNED_RANK = 5
 _SAME = Verdict(State.EXACT)
 
 
@@ -80,6 +82,21 @@ def assess(operand: Operand) -> Assessment:
     # A Mul can vanish into the next operator instead. A BatchNormalization has nowhere else to go.
     if all(step.kind != SCALE_SHIFT for step in match.folded) and (plain := _assess(operand.unfolded())).sound:
         return plain
+    return result
+
+
+def assess_turned(result: Assessment) -> Assessment:
+    """The same constant with its axes in the order that fits, if one does: a Transpose was pushed into it."""
+    source, found = result.operand.source, result.operand.found
+    if found is None or found.size != source.size or not len(source.shape) <= len(found.shape) <= MAX_TURNED_RANK:
+        return result
+    shape = (1,) * (len(found.shape) - len(source.shape)) + source.shape
+    for perm in permutations(range(len(shape))):
+        if tuple(found.shape[axis] for axis in perm) == shape:
+            turned = _assess(replace(result.operand, found=found.transposed(perm)))
+            if turned.sound or (turned.verdict and turned.verdict.local):
+                turned.how = turned.how or "reshaped"
+                return turned
     return result
 
 

@@ -22,6 +22,7 @@ OUTLIER = 4.0
 LEAP = 8.0
 # An event that chance would bring about once in this many tries is not chance.
 ODDS = 100
+OTHER_VALUES = "it was quantized from other values, as from another checkpoint: its scales fit those"
 
 
 class State(Enum):
@@ -101,7 +102,10 @@ def _judge_spread(verdict: Verdict, found: Deviation, comparison: Comparison, an
         # Every code is one of the two neighbours: AdaRound, or a converter that cuts off instead of rounding.
         verdict.state = State.TUNED
         return
-    if comparison.found.is_float or found.correlation < RELATED:
+    # Nothing tunes a cast or a code book.
+    if comparison.found.is_float or comparison.found.grid.levels or found.correlation < RELATED:
+        if not (comparison.found.is_float or _scales_fit(comparison)) and found.correlation >= RELATED:
+            verdict.cause = OTHER_VALUES
         return
     compensated = _starts_exact(found)
     # GPTQ's errors have long tails, so a ruined block only counts if it is blank, or if little else is far off.
@@ -111,12 +115,15 @@ def _judge_spread(verdict: Verdict, found: Deviation, comparison: Comparison, an
         return
     # Choosing between the two neighbours, however it is done, cannot cost more than a step on average.
     if compensated or anchored or _scales_fit(comparison):
-        verdict.state = State.TUNED if found.rms <= 1 else State.DOUBTFUL
+        if found.rms <= 1:
+            verdict.state = State.TUNED
+        elif compensated or found.noise < FEW * found.signal:  # tuning refines a weight, and does not replace it
+            verdict.state = State.DOUBTFUL
     elif found.rms <= 1:
         # onnxruntime's GPTQ rounds twice, on two grids: sqrt(2/12) steps, and a little more where it clips.
         verdict.state, verdict.unanchored = State.TUNED if found.rms <= 0.5 else State.DOUBTFUL, True
     else:
-        verdict.cause = "it was quantized from other values, as from another checkpoint: its scales fit those"
+        verdict.cause = OTHER_VALUES
 
 
 def _starts_exact(found: Deviation) -> bool:

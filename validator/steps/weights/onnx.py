@@ -11,7 +11,8 @@ from validator.formats.onnx.schemes import sites
 from validator.report import Finding, StepResult
 from validator.steps.job import Job
 from validator.steps.weights import coverage
-from validator.steps.weights.assessment import Assessment, assess
+from validator.steps.weights.allowances import was_turned
+from validator.steps.weights.assessment import Assessment, assess, assess_turned
 from validator.steps.weights.judge import State
 from validator.steps.weights.ledger import Class, Entry, conclude
 from validator.steps.weights.rulings import Ruling, Rulings, is_matrix
@@ -24,6 +25,7 @@ def run(job: Job[OnnxModel]) -> StepResult:
     source, pairs = job.reference, counterparts(job.reference, job.quantized)
     sizes = [operand.source.size for operand in pairs.operands]
     results = in_parallel(assess, pairs.operands, sizes, lambda done: job.progress("weights", done))
+    results = [assess_turned(r) if not r.sound and was_turned(r.operand, pairs.matching) else r for r in results]
     if any(result.verdict and not result.sound for result in results):
         from validator.steps.weights.rescales import explain
 

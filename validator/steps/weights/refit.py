@@ -48,6 +48,9 @@ def refit(result: Assessment) -> Refit | None:
             result.verdict, result.rescaled = latest, rescaled
         if result.state is State.WRONG:
             return None
+    # Any error can be trimmed a little by fitting; a rescale accounts for much of it.
+    if direct and verdict.deviation and not result.sound and verdict.deviation.noise > 3 / 4 * direct.noise:
+        verdict = Verdict(State.WRONG)
     # Tuning adds its own error to that of rounding, and the factors are that much less certain.
     spread = max(2.0, 4 * verdict.deviation.rms) if verdict.deviation else 2.0 if result.step else 1.0
     inputs, outputs = (Factor(part.value, part.bound * spread) for part in first)

@@ -20,9 +20,9 @@ from validator.formats.onnx.matching import Match, Matching
 from validator.formats.onnx.operands import Role
 from validator.metrics.factors import ONE, UNKNOWN, Factor, fit
 from validator.metrics.rounding import RECOMPUTED, Comparison
-from validator.steps.weights.allowances import multiple_of_source
 from validator.steps.weights.assessment import Assessment
-from validator.steps.weights.judge import State, Verdict, judge
+from validator.steps.weights.biases import multiple_of_source
+from validator.steps.weights.judge import FEW, State, Verdict, judge
 from validator.steps.weights.refit import Refit, refit
 from validator.tensors.lazy import CHUNK, InMemory, Mapped, Shape
 
@@ -142,6 +142,8 @@ class _Tracer:
             return found[-1]
         if op == "Mul" and all(first.fits(other) for other in others):
             return first.times(others[0]) if others else first
+        if op == "Concat" and node.integer("axis", 0) == 1 and (joined := self._joined(node, found)):
+            return joined
         if op in ("Add", "Sub") and layer is not None:
             self._shift(self.results.get(layer, []), first)
             return first
@@ -153,9 +155,37 @@ class _Tracer:
             return _Carried(first.factor, tuple(dict.fromkeys(origin for c in arriving for origin in c.origins)))
         # A layer that the quantized model lacks cannot stop anything: it may be where the factors come from.
         gone = layer is not None and layer not in self.pairs.matches
+        certain = op in _BLOCKS and not gone
         for carried in arriving:
-            carried.stop(node.label, certain=op in _BLOCKS and not gone)
-        return None
+            carried.stop(node.label, certain)
+        return (
+            None if certain or not any(c.factor.significant or not c.origins for c in arriving) else _Carried(UNKNOWN)
+        )
+
+    def _joined(self, node: Node, found: list[_Carried | None]) -> _Carried | None:
+        """The factors of feature maps that a Concat stacks along their channels."""
+        factors = []
+        for value, carried in zip(node.inputs, found, strict=True):
+            if carried is None or not carried.origins:
+                width, filler = self._channels(value), carried.factor if carried else ONE
+                if not width:
+                    return None
+                factors.append(Factor(*(np.repeat(part, width) for part in filler)))
+            else:
+                factors.append(carried.factor)
+        origins = dict.fromkeys(origin for carried in found if carried for origin in carried.origins)
+        return _Carried(Factor(*map(np.concatenate, zip(*factors, strict=True))), tuple(origins))
+
+    def _channels(self, value: Value | None) -> int:
+        for _ in range(_LOOK_BACK):
+            node = value.producer if value else None
+            layer = node and (self.layers.at(node) or self.layers.owner.get(node))
+            if layer and layer.weight:
+                return layer.channels
+            if node is None or node.op in ("Concat", "Split", "Slice", "Reshape", "Transpose", "Flatten"):
+                break
+            value = layer.data if layer else node.input(0)
+        return 0
 
     def _gain(self, layer: Layer, passing: _Carried | None) -> _Carried | None:
         """A norm's or a Mul's gain that was changed channel by channel."""
@@ -255,7 +285,13 @@ class _Tracer:
     def _leaving(self, match: Match, carried: _Carried) -> _Carried:
         rescale = carried.origins[0]
         unscaled = self._shift([r for r in self.results[match.source] if r.operand.role is Role.BIAS], carried)
-        if unscaled and (ratio := multiple_of_source(unscaled)) and ratio > 0 and not rescale.unknown:
+        if (
+            unscaled
+            and (ratio := multiple_of_source(unscaled))
+            and ratio > 0
+            and abs(ratio - 1) > FEW
+            and not rescale.unknown
+        ):
             rescale.refuted = rescale.refuted or f"by {1 / ratio:.3g} times as much as its bias is"
         if rescale.refuted or rescale.unknown:
             return _Carried(UNKNOWN)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from validator.formats.onnx.constants import DECODE_ERRORS
+from validator.formats.onnx.constants import DECODE_ERRORS, is_neutral
 from validator.formats.onnx.counterparts import Counterparts
 from validator.formats.onnx.matching import Match
 from validator.formats.onnx.operands import Operand, Role
@@ -17,9 +18,9 @@ from validator.metrics.deviation import BLOCK
 from validator.metrics.rounding import Comparison
 from validator.report import Finding
 from validator.rules import weights as rules
-from validator.steps.weights import allowances, diagnosis
+from validator.steps.weights import allowances, biases, diagnosis
 from validator.steps.weights.assessment import Assessment, rounding_cost
-from validator.steps.weights.judge import RELATED, State, Verdict
+from validator.steps.weights.judge import FEW, RELATED, State, Verdict
 from validator.steps.weights.ledger import RUINED_DB, Class
 from validator.tensors.dtypes import FLOAT
 from validator.tensors.lazy import Lazy
@@ -27,6 +28,7 @@ from validator.tensors.lazy import Lazy
 # Causes are looked for in this many wrong tensors, each beside this many other layers: the search is quadratic.
 DIAGNOSED = 32
 COMPARED = 256
+_RESCALED = ("equalized", "smoothed")
 _HINTS = {
     diagnosis.CLAMPED: "Keep this node in float32 with the converter's `node_block_list` or `op_block_list`.",
     diagnosis.PERMUTED: "Quantize again; any step that reorders channels must reorder scales and codes together.",
@@ -54,9 +56,10 @@ def _where(operand: Operand) -> str:
 
 class Rulings:
     def __init__(self, pairs: Counterparts, results: Sequence[Assessment]) -> None:
-        self.pairs, self.diagnosed = pairs, 0
+        self.pairs, self.diagnosed = pairs, Counter[Role]()
         self.results = sorted(results, key=lambda result: result.sound)
         measured = [result for result in results if result.verdict and result.operand.role is Role.WEIGHT]
+        self.changed = sum(result.verdict is not None and not result.sound for result in results)
         self.mostly_wrong = 2 * sum(r.state is State.WRONG and not r.doubt for r in measured) > max(2, len(measured))
 
     @cached_property
@@ -74,6 +77,10 @@ class Rulings:
         """Whether some trained tensor came through bit for bit."""
         kept = (r.operand.source for r in self.results if r.identical and r.operand.source.size >= BLOCK)
         return any(np.ptp(source.open().values().flat(0, BLOCK)) > 0 for source in kept)
+
+    @cached_property
+    def calibrated(self) -> bool:
+        return biases.is_calibrated(self.pairs.matching.target)
 
     @cached_property
     def tuned(self) -> set[Match | None]:
@@ -94,20 +101,29 @@ class Rulings:
         certain = operand.match is not None and operand.match.certain
         if certain and result.proven:
             return Ruling(Class.WRONG, "", rules.WEIGHT_MISMATCH.at(name, f"{_where(operand)}{result.reason}"))
-        if certain and operand.found is None and operand.role is Role.BIAS and not is_matrix(operand):
-            if not operand.also and not any(chunk.any() for chunk in operand.source.open().values().chunks()):
+        if operand.found is None and not is_matrix(operand) and (reader := self._reader(operand)):
+            if not operand.also and is_neutral(operand.source):
                 return Ruling(Class.EXPLAINED, "merged")
             if not self._could_hide(operand.source.size):
-                message = f"{_where(operand)}the quantized layer has no bias, and no other tensor can hold it"
+                message = f"{reader} reads it in the source, but no tensor of the quantized model can hold it"
                 return Ruling(Class.WRONG, "", rules.TENSOR_MISSING.at(name, message))
         return Ruling(Class.UNVERIFIED, result.reason)
 
+    @staticmethod
+    def _reader(operand: Operand) -> str:
+        """The layer whose bias or gain this is. Other constants, such as bounds and masks, can go without trace."""
+        if operand.match:
+            return operand.match.source.node.label if operand.match.certain and operand.role is Role.BIAS else ""
+        readers = operand.source.stored.consumers if operand.source.size >= biases.ENOUGH else []
+        return next((node.label for node in readers if node.op.endswith("Normalization")), "")
+
     def _could_hide(self, size: int) -> bool:
-        """Whether a bias can have moved: into a tensor that nothing accounts for, or into another layer's bias."""
-        if any(constant.size % size == 0 for constant in self.pairs.unclaimed):
+        """Whether a vector can have moved: into a layer that nothing accounts for, or into another tensor."""
+        pairs = self.pairs.matching
+        spare = (constant for layer in pairs.target.all if layer not in pairs.taken for constant in layer.constants)
+        if any(constant.size % size == 0 for constant in (*spare, *self.pairs.unclaimed)):
             return True
-        moved = (r for r in self.results if r.verdict and not r.sound and not is_matrix(r.operand))
-        return any(result.verdict and not result.verdict.local for result in moved)
+        return any(r.verdict and not r.verdict.local and (not r.sound or r.how in _RESCALED) for r in self.results)
 
     def _sound(self, result: Assessment, verdict: Verdict) -> Ruling:
         operand, quality = result.operand, verdict.sqnr_db
@@ -142,12 +158,9 @@ class Rulings:
         converted = comparison.found.grid.dtype is not operand.source.tensor.dtype
         if converted and comparison.found.is_float and allowances.is_mask(comparison, match.source if match else None):
             return Ruling(Class.EXPLAINED, "mask")
-        if operand.role is Role.BIAS and match and allowances.is_corrigible(match, self.pairs.matching):
+        if operand.role is Role.BIAS and match and biases.is_corrigible(match, self.pairs.matching.target):
             return self._bias(result, verdict, comparison)
-        cause = ""
-        if self.diagnosed < DIAGNOSED:
-            self.diagnosed += 1
-            cause = diagnosis.diagnose(verdict, comparison, self._others(operand, comparison))
+        cause = self._diagnose(result, verdict, comparison)
         # A cause that reproduces the stored values is proof, however the two tensors were paired.
         proven = verdict.local or (cause not in ("", verdict.cause) and (match is not None and match.certain))
         doubt = "" if proven else self._doubt(result, verdict)
@@ -155,13 +168,13 @@ class Rulings:
             checkpoint = self.mostly_wrong and not proven and "checkpoint" not in cause
             cause = "most layers differ, as if it was made from another checkpoint" if checkpoint else cause
             return self._wrong(result, verdict, comparison, cause or verdict.cause)
-        what = diagnosis.describe(verdict, comparison, operand.source.tensor.shape)
-        finding = rules.WEIGHT_UNEXPLAINED.at(operand.source.stored.name, f"{_where(operand)}{what}; {doubt}")
-        return Ruling(Class.UNVERIFIED, doubt, finding if operand.source.size > 1 else None, verdict.sqnr_db)
+        return self._doubtful(result, verdict, comparison, doubt)
 
     def _doubt(self, result: Assessment, verdict: Verdict) -> str:
         match = result.operand.match
-        if (match is None or not match.certain) and not verdict.other_scales:
+        # Codes that round this source identify it; and with no other tensor changed, nothing undoes their scales.
+        identified = verdict.other_scales and self.changed == 1
+        if (match is None or not match.certain) and not identified:
             return "its counterpart was only guessed, from a name or the order of layers"
         if result.doubt:
             return result.doubt
@@ -178,18 +191,39 @@ class Rulings:
     def _bias(self, result: Assessment, verdict: Verdict, comparison: Comparison) -> Ruling:
         operand, match = result.operand, result.operand.match
         assert match is not None
-        added = match.target.biases
-        if len(added) > len(match.source.biases) and not match.folded and _all_equal_source(result, comparison):
-            message = f"it is added {len(added)} times: by {match.target.node.label} itself, and by the Add after it"
+        if biases.is_added_again(operand):
+            count, label = len(match.target.biases), match.target.node.label
+            message = f"it is added {count} times: by {label} itself, and by the Add after it"
             hint = "Remove the bias input of that operator, or the Add: the quantizer fused the bias and kept the Add."
             return Ruling(Class.WRONG, "", rules.WEIGHT_MISMATCH.at(operand.source.stored.name, message, hint))
-        tuned = match in self.tuned or result.how in ("equalized", "smoothed")
-        fault = allowances.bias_fault(verdict, comparison, self._others(operand, comparison), tuned)
-        if fault is not None:
-            return self._wrong(result, verdict, comparison, fault)
-        if verdict.sqnr_db is not None and verdict.sqnr_db > 0:
+        tuned = match in self.tuned or result.how in _RESCALED
+        cause = biases.fault(verdict, comparison, tuned)
+        gross = verdict.deviation is not None and verdict.deviation.noise > FEW * verdict.deviation.signal
+        if cause is None and gross and operand.source.size >= BLOCK // 2:
+            found = self._diagnose(result, verdict, comparison)
+            cause = found if found not in ("", verdict.cause) else None
+        if cause is not None:
+            return self._wrong(result, verdict, comparison, cause)
+        if not (tuned or self.calibrated):
+            if gross and match.certain:
+                return self._wrong(result, verdict, comparison, "no bias correction runs without calibration")
+            return self._doubtful(result, verdict, comparison, "it moved a little, though nothing was calibrated")
+        if verdict.sqnr_db is None or verdict.sqnr_db > 0:
             return Ruling(Class.EXPLAINED, "corrected")
-        return Ruling(Class.UNVERIFIED, "it moved by more than its own size, which bias correction may explain")
+        return self._doubtful(result, verdict, comparison, "bias correction seldom moves a bias by more than its size")
+
+    def _diagnose(self, result: Assessment, verdict: Verdict, comparison: Comparison) -> str:
+        self.diagnosed[result.operand.role] += 1
+        if self.diagnosed[result.operand.role] > DIAGNOSED:
+            return ""
+        return diagnosis.diagnose(verdict, comparison, self._others(result.operand, comparison))
+
+    @staticmethod
+    def _doubtful(result: Assessment, verdict: Verdict, comparison: Comparison, doubt: str) -> Ruling:
+        operand = result.operand
+        what = diagnosis.describe(verdict, comparison, operand.source.tensor.shape)
+        finding = rules.WEIGHT_UNEXPLAINED.at(operand.source.stored.name, f"{_where(operand)}{what}; {doubt}")
+        return Ruling(Class.UNVERIFIED, doubt, finding if operand.source.size > 1 else None, verdict.sqnr_db)
 
     @staticmethod
     def _wrong(result: Assessment, verdict: Verdict, comparison: Comparison, cause: str) -> Ruling:
@@ -214,17 +248,3 @@ class Rulings:
             expected = other.frame().expected
             if expected.shape == comparison.found.shape:
                 yield other.source.stored.name, expected
-
-
-def _all_equal_source(result: Assessment, comparison: Comparison) -> bool:
-    """Whether the layer's own bias is the source's, so that whatever else is added comes on top."""
-    source = result.operand.source
-    if source.size != comparison.found.shape[0] or is_matrix(result.operand):
-        return False
-    values = source.open().values().reshaped(comparison.found.shape)
-    assert result.operand.match is not None
-    return all(
-        bias.constant.size == source.size
-        and Comparison(bias.constant.open().reshaped(values.shape), values, source.tensor.dtype).rounded()
-        for bias in result.operand.match.target.biases
-    )
