@@ -159,3 +159,11 @@ def test_a_clamp_that_was_rewritten_is_unchecked(tmp_path):
     result = check(tmp_path, model, clipped(CLIP))
     assert verdicts(result) == set()
     assert "other operators stand in its place" in message(result, "invariant_unchecked")
+
+
+@pytest.mark.parametrize(("pixels", "expected"), [(1, set()), (640, {"probabilities_collapsed"})])
+def test_a_product_of_scores_is_a_score(tmp_path, pixels, expected):
+    source = detector(pixels)
+    reshape = models.node(source, "/score/Reshape")
+    reshape.op_type, reshape.input[1] = "Mul", reshape.input[0]
+    assert verdicts(check(tmp_path, models.static(source))) == expected

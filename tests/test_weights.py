@@ -370,3 +370,75 @@ def test_tensors_of_many_chunks_on_two_threads(tmp_path, monkeypatch):
     [finding] = weights(tmp_path, models.replace(quantized, "dense1.weight_Q4", codes), source).findings
     assert "1 of 35,200 blocks" in finding.message
     assert "[999, 1099]" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("spread", "rules"), [(0.003, {"weight_unexplained", "weights_unverified"}), (0.1, {"tensor_changed"})]
+)
+def test_nothing_corrects_a_bias_without_calibration(tmp_path, spread, rules):
+    source = models.mlp(widths=(16, 16, 16))
+    moved = models.edit(models.dynamic(source), "dense2.bias", lambda b: np.random.default_rng(0).normal(b, spread))
+    assert models.rules(weights(tmp_path, moved, source)) == rules
+
+
+def test_a_norm_that_is_gone(tmp_path):
+    quantized = models.dynamic(models.transformer())
+    norm = models.node(quantized, "/norm2/LayerNormalization")
+    norm.CopyFrom(helper.make_node("Identity", norm.input[:1], norm.output))
+    result = weights(tmp_path, quantized, models.transformer())
+    assert [(f.rule, f.subject) for f in result.findings] == [
+        ("tensor_missing", f"norm2.{n}") for n in ("weight", "bias")
+    ]
+
+
+def test_weight_normalization_that_an_optimizer_folded(tmp_path):
+    b = models.Builder()
+    direction = b.random("v", (8, 3, 3, 3))
+    unit = b.node("Div", [direction, b.node("ReduceL2", [direction], "norm", axes=[1, 2, 3])], "norm")
+    b.node("Conv", ["x", b.node("Mul", [unit, b.random("g", (8, 1, 1, 1), 0.2, 1)], "norm")], "conv")
+    source = b.model({"x": (TensorProto.FLOAT, [1, 3, 6, 6])}, "y", [1, 8, 4, 4])
+    quantized = models.static(models.preprocessed(source))
+    result = weights(tmp_path, quantized, source)
+    assert_sound(result)
+    assert result.facts["explained"] == {"folded": 2}
+    assert not weights(tmp_path, quantized, models.edit(source, "v", lambda v: v[::-1])).ok
+
+
+@pytest.mark.parametrize("width", [16, 24])
+def test_a_transpose_may_be_pushed_into_a_constant(tmp_path, width):
+    b = models.Builder()
+    x = b.node("Transpose", [b.linear("x", "dense", 16, width)], "there", perm=[0, 2, 1])
+    x = b.node("Add", [b.node("Relu", [x], "act"), b.random("position", (1, width, 16))], "position")
+    b.node("Transpose", [x], "back", perm=[0, 2, 1])
+    source = b.model({"x": (TensorProto.FLOAT, [1, 16, 16])}, "y", [1, 16, width])
+    pushed = models.preprocessed(source)
+    assert "Transpose" not in {node.op_type for node in pushed.graph.node}
+    assert_sound(weights(tmp_path, pushed, source))
+    unpushed = models.edit(models.dynamic(source), "position", lambda values: values.transpose(0, 2, 1))
+    assert not weights(tmp_path, unpushed, source).ok
+
+
+@pytest.mark.parametrize("undone", [True, False])
+def test_equalization_across_a_concat(tmp_path, undone):
+    def joined():
+        b = models.Builder()
+        x = b.node("Concat", [b.node("Relu", [b.conv("x", name, 3, 8)], name) for name in "ab"], "join", axis=1)
+        b.conv(x, "c", 16, 8)
+        return b.model({"x": (TensorProto.FLOAT, [1, 3, 6, 6])}, "y", [1, 8, 6, 6])
+
+    model, factors = joined(), np.random.default_rng(1).uniform(0.4, 2.5, 8)
+    models.edit(model, "b.weight", lambda weight: weight * factors[:, None, None, None])
+    models.edit(model, "b.bias", lambda bias: bias * factors)
+    divisors = np.roll(np.r_[factors, np.ones(8)], 8 * undone)
+    result = weights(
+        tmp_path, models.static(models.edit(model, "c.weight", lambda w: w / divisors[:, None, None])), joined()
+    )
+    assert (result.ok, result.facts["explained"].get("equalized")) == (undone, 3 if undone else None)
+
+
+def test_a_gemm_with_alpha_and_beta(tmp_path):
+    source = models.cnn()
+    models.node(source, "/fc/Gemm").attribute.extend(
+        [helper.make_attribute("alpha", 0.5), helper.make_attribute("beta", 2.0)]
+    )
+    assert models.rules(models.check(tmp_path, models.static(source), source)) == set()

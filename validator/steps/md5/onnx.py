@@ -143,7 +143,7 @@ class _Tracer:
         if twin and twin.tensor:
             return [twin.tensor]
         # Optimizers drop what is unused, fold shapes and indices, and fuse scalars into operators.
-        if needed and (value in self.named or (tensor.size > 1 and not self.pairs.unclaimed)):
+        if needed and (value in self.named or (value in self.by_node and tensor.size > 1 and not self.pairs.unclaimed)):
             finding = rules.EXCLUDED_TENSOR_MISSING.at(tensor.name, f"{tensor.header} is not in the quantized model")
             self._fail(tensor, "missing_in_output", finding)
         else:
@@ -154,7 +154,7 @@ class _Tracer:
         assert use.found is not None
         twin, match = use.found.tensor, use.match
         by_type_only = value not in self.named and value not in self.by_node
-        joined = use.role is Role.BIAS or value is not use.source.stored
+        joined = use.role is Role.BIAS or value is not use.source.stored or use.source.parts
         if by_type_only and joined and match and match.source.node.op in self.config.op_types_to_quantize:
             self._note(tensor, f"an optimizer made it part of {match.target.node.label}, which was to be quantized")
             return _Twins(tensor, [])

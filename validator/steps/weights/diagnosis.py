@@ -135,6 +135,8 @@ def _mended(found: Encoded) -> Iterator[tuple[str, Encoded]]:
         cause = "unsigned codes are read as signed" if signed else "signed codes are read as unsigned"
         for zero in (found.zero and Mapped(reread, found.zero), found.zero, None):
             yield cause, found._replace(codes=Mapped(reread, codes), zero=zero)
+        flipped = Mapped(lambda values: reread(values) + (-half if signed else half), codes)
+        yield "the top bit of every code is flipped, as between signed and unsigned", found._replace(codes=flipped)
     for first, second in combinations([axis for axis, size in enumerate(shape) if size > 1][:4], 2):
         perm = list(range(len(shape)))
         perm[first], perm[second] = second, first

@@ -178,6 +178,8 @@ class Rulings:
             return "its counterpart was only guessed, from a name or the order of layers"
         if result.doubt:
             return result.doubt
+        if result.operand.source.parts and verdict.deviation and verdict.deviation.correlation >= RELATED:
+            return "it is computed from several tensors, which may have been rounded before they were combined"
         if verdict.state is not State.WRONG:
             return "it is near its source, but tuning and a slightly different checkpoint would look alike"
         if self.rotated:
