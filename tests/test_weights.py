@@ -360,7 +360,7 @@ def test_rotated_weights_are_unverified_rather_than_wrong(tmp_path):
 
 
 def test_tensors_of_many_chunks_on_two_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr("validator.steps.weights.workers.WORTHWHILE", 0)
+    monkeypatch.setattr("validator.steps.weights.workers.SAMPLE", 0)
     monkeypatch.setattr("validator.tensors.lazy.BAND", 2**14)
     source = models.mlp(widths=(1000, 1100, 300))
     quantized = models.nbits(source)
@@ -436,9 +436,11 @@ def test_equalization_across_a_concat(tmp_path, undone):
     assert (result.ok, result.facts["explained"].get("equalized")) == (undone, 3 if undone else None)
 
 
-def test_a_gemm_with_alpha_and_beta(tmp_path):
+def test_a_gemms_alpha_and_beta_count(tmp_path):
     source = models.cnn()
-    models.node(source, "/fc/Gemm").attribute.extend(
-        [helper.make_attribute("alpha", 0.5), helper.make_attribute("beta", 2.0)]
-    )
-    assert models.rules(models.check(tmp_path, models.static(source), source)) == set()
+    models.node(source, "/fc/Gemm").attribute.extend(map(helper.make_attribute, ("alpha", "beta"), (0.5, 2.0)))
+    converted = models.float16(source)
+    assert_sound(weights(tmp_path, converted, source))
+    next(a for a in models.node(converted, "/fc/Gemm").attribute if a.name == "beta").f = 1.0
+    [finding] = weights(tmp_path, converted, source).findings
+    assert finding.subject == "fc.bias"

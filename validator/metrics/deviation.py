@@ -88,9 +88,9 @@ def block_shape(shape: Shape, group: Shape) -> Shape:
 
 
 def tiles(shape: Shape, block: Shape) -> Iterator[Box]:
-    """Boxes that cut no block."""
+    """Boxes that cut no block. They are half a chunk, since many arrays are derived from each."""
     counts = tuple(-(-size // share) for size, share in zip(shape, block, strict=True))
-    for box in boxes(counts, max(1, CHUNK // math.prod(block))):
+    for box in boxes(counts, max(1, CHUNK // 2 // math.prod(block))):
         yield tuple((a * n, min(b * n, size)) for (a, b), n, size in zip(box, block, shape, strict=True))
 
 

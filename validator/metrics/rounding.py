@@ -10,7 +10,7 @@ import numpy as np
 
 from validator.tensors.dtypes import FLOAT, FLOAT16, DType, as_float32
 from validator.tensors.encoded import Encoded
-from validator.tensors.lazy import Array, Box, Lazy, boxes
+from validator.tensors.lazy import CHUNK, Array, Box, Lazy, boxes
 from validator.tensors.tensor import aligned_bytes
 
 # A quantizer divides and we multiply and subtract, each in float32: a few roundings of 2**-24.
@@ -126,7 +126,10 @@ class Comparison:
             if self.found.is_float
             else None
         )
-        for box in boxes(self.found.shape):
+        # A box that holds one row of blocks can broadcast their scales instead of repeating them.
+        shape, group = self.found.shape, self.found.group
+        row = group[0] * math.prod(shape[1:]) if group else 0
+        for box in boxes(shape, row if CHUNK // 4 <= row <= CHUNK else CHUNK):
             part = quick(box) if quick and not self.exact else None
             if part is None:
                 cells = self.cells(box)

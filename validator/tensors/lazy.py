@@ -16,7 +16,7 @@ Box = tuple[tuple[int, int], ...]
 """A start and a stop for each axis."""
 
 # As float32, a chunk and the two or three arrays derived from it stay in a core's cache.
-CHUNK = 2**17
+CHUNK = 2**18
 # How many elements of a transposed array are turned around at a time.
 BAND = 2**22
 CACHE_LINE = 64
@@ -113,7 +113,8 @@ class InMemory(Lazy):
 
     def __init__(self, values: Array, shape: Shape | None = None) -> None:
         self.shape = values.shape if shape is None else shape
-        self.values = values.reshape((1,) * (len(self.shape) - values.ndim) + values.shape)
+        missing = len(self.shape) - values.ndim
+        self.values = values.reshape((1,) * missing + values.shape) if missing else values
 
     def read(self, box: Box) -> Array:
         if self.values.size == 1:

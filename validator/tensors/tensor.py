@@ -11,7 +11,11 @@ import numpy as np
 from validator.errors import ReadError
 from validator.files import DataFile
 from validator.tensors.dtypes import BFLOAT16, DType, value_table
-from validator.tensors.lazy import CACHE_LINE, CHUNK, Array, RowMajor, Shape
+from validator.tensors.lazy import CACHE_LINE, CHUNK, Array, Box, RowMajor, Shape, slices
+
+
+# Once glibc has seen a block this large freed, it keeps smaller ones for reuse instead of mapping each anew.
+np.empty(16 * 2**20, np.uint8)
 
 
 def aligned_bytes(count: int) -> Array:
@@ -113,10 +117,17 @@ class Tensor(RowMajor):
         fields: Array = spread.view(np.uint8)
         return fields[start - first * group : stop - first * group]
 
+    @property
+    def _at_hand(self) -> bool:
+        """Small tensors are many, so numpy gets their bytes directly."""
+        return isinstance(self.payload, bytes) and not self.dtype.narrow and self.dtype.bits >= 8
+
+    def full(self, box: Box) -> Array:
+        return self.array()[(*slices(box), ...)] if self._at_hand else self.read(box)
+
     def array(self) -> Array:
-        payload = self.payload
-        if isinstance(payload, bytes) and not self.dtype.narrow and self.dtype.bits >= 8:
-            return np.ndarray(self.shape, self.dtype.numpy, payload)
+        if self._at_hand:
+            return np.ndarray(self.shape, self.dtype.numpy, self.payload)  # type: ignore[arg-type]
         return self.flat(0, self.size).reshape(self.shape) if self.size else np.zeros(0, self.dtype.numpy)
 
     def reshaped(self, shape: Shape) -> Tensor:

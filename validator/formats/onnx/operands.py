@@ -208,7 +208,7 @@ def _weight_frame(match: Match, source: Constant, found: Constant) -> Frame:
         factor = _spread(_vector(match.smoothing.operands[1], prod(inputs)), inputs)
         factors.append(InMemory(1 / factor if match.smoothing.kind == "Mul" else factor, grouped))
     gain = Mapped(np.multiply, *factors) if len(factors) == 2 else next(iter(factors), None)
-    if source.perm and len(source.perm) == len(grouped) and source.perm != (back := tuple(range(len(grouped)))):
+    if source.links and source.perm and len(source.perm) == len(grouped):
         back = inverse(source.perm)
         encoded, values, gain = encoded.transposed(back), values.transposed(back), gain and gain.transposed(back)
         inputs, outputs = (tuple(shape[axis] for axis in back) for shape in (inputs, outputs))

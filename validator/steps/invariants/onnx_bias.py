@@ -75,9 +75,7 @@ def _off_scale(node: Node, found: Array, expected: Array) -> Array:
     """Scales that are not finite, or too small for float32 to hold to 1%, are left to the rules for scales."""
     usable = np.isfinite(found) & np.isfinite(expected) & (abs(expected) >= 2.0**dtypes.FLOAT.min_exponent)
     # QGemm multiplies the sum, bias included, by alpha, so its own convention has alpha / beta in the bias's scale.
-    # onnxruntime's quantizer puts beta there instead, which is harmless: it fuses no Gemm whose beta is not 1.
-    alpha, beta = node.number("alpha", 1.0), node.number("beta", 1.0) or 1.0
-    factors = {1.0, alpha / beta, beta}
+    factors = {1.0, node.number("alpha", 1.0) / (node.number("beta", 1.0) or 1.0)}
     off = (np.flatnonzero(usable & ~(abs(found / (expected * f) - 1) <= SCALE_TOLERANCE)) for f in sorted(factors))
     return min(off, key=len)
 

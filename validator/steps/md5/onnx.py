@@ -84,7 +84,8 @@ class _Tracer:
         tensor, readers = value.tensor, self.readers[value]
         assert tensor is not None
         uses = self.operands.get(value, [])
-        uses = [use for use in uses if self._reads(use, readers)] or uses
+        if readers:
+            uses = [use for use in uses if self._reads(use, readers)] or uses
         found: list[Tensor] = []
         for use in uses:
             if use.found is None:
@@ -175,6 +176,8 @@ class _Tracer:
                 yield rules.EXCLUDED_TENSOR_QUANTIZED.at(node_stem(node.name), message)
 
     def _unreadable(self, tensor: Tensor, twin: Tensor) -> bool:
+        if tensor.readable and twin.readable:
+            return False
         for side, broken in (("the source", tensor), ("the quantized model", twin)):
             if problem := broken.problem:
                 message = f"it cannot be read in {side}: {problem.file + ': ' if problem.file else ''}{problem.message}"

@@ -1,9 +1,10 @@
-"""Spreads large tensors over threads. numpy and file reads release the interpreter's lock."""
+"""Spreads large tensors over two threads, once the work proves slow enough to gain from that."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import TypeVar
 
 import numpy as np
@@ -13,19 +14,21 @@ from validator.tensors.lazy import CHUNK
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# More would add to peak memory and only queue for the lock.
+# More would add to peak memory and only queue for the interpreter's lock.
 MAX_THREADS = 2
-# Below this many values in all, starting threads takes longer than they save.
-WORTHWHILE = 2**24
+# numpy and file reads release that lock, but passing it on costs about a nanosecond for each value of a chunk. Work
+# that takes little more than that, as checking plain rounding from the page cache does, is no faster on two threads.
+SLOW_SECONDS_PER_VALUE = 2e-9
+# The pace is judged after this many values.
+SAMPLE = 2**24
 
 
 def in_parallel(
     work: Callable[[Item], Result], items: Sequence[Item], sizes: Sequence[int], progress: Callable[[float], None]
 ) -> list[Result]:
     """`work` for each item, in order. `sizes` are their numbers of values."""
-    large = [index for index, size in enumerate(sizes) if size >= CHUNK]
-    threads = min(MAX_THREADS, os.cpu_count() or 1, len(large))
-    total, done = max(1, sum(sizes)), 0
+    pending = [index for index, size in reversed(list(enumerate(sizes))) if size >= CHUNK]
+    threads, total, done = min(MAX_THREADS, os.cpu_count() or 1), max(1, sum(sizes)), 0
     results: dict[int, Result] = {}
 
     def run(index: int) -> None:
@@ -36,18 +39,15 @@ def in_parallel(
         done += sizes[index]
         progress(done / total)
 
-    if large:
-        # Once glibc has seen a block this large freed, it keeps smaller ones for reuse instead of unmapping each.
-        np.empty(16 * 2**20, np.uint8)
-    if threads > 1 and total >= WORTHWHILE:
+    start = perf_counter()
+    while pending and (threads < 2 or done < SAMPLE or perf_counter() - start < done * SLOW_SECONDS_PER_VALUE):
+        run(pending.pop())
+    if pending:
         from concurrent.futures import ThreadPoolExecutor
 
         pool = ThreadPoolExecutor(threads)
         try:
-            list(pool.map(run, sorted(large, key=lambda index: -sizes[index])))
+            list(pool.map(run, sorted(pending, key=lambda index: -sizes[index])))
         finally:
             pool.shutdown(cancel_futures=True)
-    else:
-        for index in large:
-            run(index)
     return [results[index] if index in results else work(item) for index, item in enumerate(items)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import prod
 
 from validator.formats.onnx.graph import Node
@@ -45,10 +46,18 @@ def group_shape(site: Site, shape: Shape, parameter: Shape, part: str) -> Shape:
 
 def spread(parameter: Lazy, shape: Shape, group: Shape) -> Lazy:
     """Lay a scale or zero point out over the tensor."""
-    counts = tuple([-(-size // share) if share else 0 for size, share in zip(shape, group, strict=True)])
-    if prod(counts) <= max(shape, default=1) and all(g in (1, n) for g, n in zip(group, shape, strict=True)):
+    counts, broadcasts = _counts(shape, group)
+    if broadcasts:
         return InMemory(parameter.array().reshape(counts), shape)
     return Spread(parameter.reshaped(counts), shape, group)
+
+
+@lru_cache(maxsize=256)
+def _counts(shape: Shape, group: Shape) -> tuple[Shape, bool]:
+    """How many parameters there are along each axis, and whether that is one for a channel or for all."""
+    counts = tuple(-(-size // share) if share else 0 for size, share in zip(shape, group, strict=True))
+    whole_axes = all(share in (1, size) for share, size in zip(group, shape, strict=True))
+    return counts, whole_axes and prod(counts) <= max(shape, default=1)
 
 
 def decode(site: Site, data: Encoded, scale: Encoded | None, zero: Encoded | None) -> Encoded:
