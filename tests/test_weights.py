@@ -444,3 +444,13 @@ def test_a_gemms_alpha_and_beta_count(tmp_path):
     next(a for a in models.node(converted, "/fc/Gemm").attribute if a.name == "beta").f = 1.0
     [finding] = weights(tmp_path, converted, source).findings
     assert finding.subject == "fc.bias"
+
+
+def test_stacked_tiny_weights_are_judged_as_each_would_be_alone(tmp_path, monkeypatch):
+    source = models.mlp(widths=(12,) * 21)
+    quantized = models.static(source, per_channel=True, op_types_to_quantize=["MatMul"])
+    models.edit(quantized, "dense7.weight_quantized", np.transpose)
+    stacked = weights(tmp_path, quantized, source)
+    assert [finding.subject for finding in stacked.findings] == ["dense7.weight"]
+    monkeypatch.setattr("validator.steps.weights.stacks.WORTHWHILE", 100)
+    assert weights(tmp_path, quantized, source) == stacked

@@ -96,6 +96,12 @@ class Comparison:
         """The same codes beside other values, which were computed."""
         return Comparison(self.found, expected, self.source_type, self.magnitude or expected, slack)
 
+    @property
+    def limit(self) -> float:
+        """How many steps a correctly rounded integer code can be off: half a step, and the slack at the range's end."""
+        low, high = self.found.grid.range
+        return 0.5 + (high - low) * (self.relative + (self.computing if self.magnitude else 0))
+
     @cached_property
     def ends(self) -> tuple[float, float]:
         """The codes at which the quantizer saturated.
@@ -169,7 +175,7 @@ class Comparison:
         signal, noise = energy(expected), energy(error)
         error /= scale
         low, high = found.grid.range
-        limit = 0.5 + (high - low) * (self.relative + (self.computing if self.magnitude else 0))
+        limit = self.limit
         above, below = float(error.max()), -float(error.min())
         if above <= limit and below <= limit:
             return Rounded(signal, noise, max(above, below), 0)

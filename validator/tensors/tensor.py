@@ -13,7 +13,6 @@ from validator.files import DataFile
 from validator.tensors.dtypes import BFLOAT16, DType, value_table
 from validator.tensors.lazy import CACHE_LINE, CHUNK, Array, Box, RowMajor, Shape, slices
 
-
 # Once glibc has seen a block this large freed, it keeps smaller ones for reuse instead of mapping each anew.
 np.empty(16 * 2**20, np.uint8)
 

@@ -32,6 +32,9 @@ class State(Enum):
     WRONG = auto()
 
 
+_SOUND = (State.EXACT, State.TUNED)
+
+
 @dataclass(slots=True)
 class Verdict:
     state: State
@@ -48,7 +51,7 @@ class Verdict:
 
     @property
     def sound(self) -> bool:
-        return self.state in (State.EXACT, State.TUNED)
+        return self.state in _SOUND
 
 
 def judge(comparison: Comparison, inputs: Shape = (), fitted: bool = False) -> Verdict:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from validator.formats.onnx.counterparts import counterparts
 from validator.formats.onnx.graph import OnnxModel, Value
@@ -16,6 +17,7 @@ from validator.steps.weights.assessment import Assessment, assess, assess_turned
 from validator.steps.weights.judge import State
 from validator.steps.weights.ledger import Class, Entry, conclude
 from validator.steps.weights.rulings import Ruling, Rulings, is_matrix
+from validator.steps.weights.stacks import exactly_rounded
 from validator.steps.weights.workers import in_parallel
 
 _SERIOUSNESS = {verdict: rank for rank, verdict in enumerate(Class)}
@@ -24,7 +26,9 @@ _SERIOUSNESS = {verdict: rank for rank, verdict in enumerate(Class)}
 def run(job: Job[OnnxModel]) -> StepResult:
     source, pairs = job.reference, counterparts(job.reference, job.quantized)
     sizes = [operand.source.size for operand in pairs.operands]
-    results = in_parallel(assess, pairs.operands, sizes, lambda done: job.progress("weights", done))
+    known = exactly_rounded(pairs.operands)
+    progress = partial(job.progress, f"{job.quantized.path.as_posix()}: weights")
+    results = in_parallel(lambda operand: known.get(operand) or assess(operand), pairs.operands, sizes, progress)
     results = [assess_turned(r) if not r.sound and was_turned(r.operand, pairs.matching) else r for r in results]
     if any(result.verdict and not result.sound for result in results):
         from validator.steps.weights.rescales import explain

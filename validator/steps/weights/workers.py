@@ -18,9 +18,9 @@ Result = TypeVar("Result")
 MAX_THREADS = 2
 # numpy and file reads release that lock, but passing it on costs about a nanosecond for each value of a chunk. Work
 # that takes little more than that, as checking plain rounding from the page cache does, is no faster on two threads.
-SLOW_SECONDS_PER_VALUE = 2e-9
+SLOW_SECONDS_PER_VALUE = 3e-9
 # The pace is judged after this many values.
-SAMPLE = 2**24
+SAMPLE = 2**25
 
 
 def in_parallel(
