@@ -271,8 +271,8 @@ class Unpacked(Lazy):
         words = self.inner.full((*box[:axis], (start // per, (stop - 1) // per + 1), *box[axis + 1 :]))
         before, after = words.shape[:axis], words.shape[axis + 1 :]
         rows, width, count = prod(words.shape[: axis + 1]), prod(after), 8 // self.bits
-        octets = np.ascontiguousarray(words).view(np.uint8).reshape(rows, width, self.word // 8)
-        octets = np.ascontiguousarray(octets.transpose(0, 2, 1)).reshape(-1, width)
+        by_word = np.ascontiguousarray(words).view(np.uint8).reshape(rows, width, self.word // 8)
+        octets = np.ascontiguousarray(by_word.transpose(0, 2, 1)).reshape(-1, width)
         fields = octets if count == 1 else unpack_rows(octets, self.bits)
         index = (*[slice(None)] * axis, slice(start % per, start % per + stop - start))
         return fields.reshape((*before, -1, *after))[index]

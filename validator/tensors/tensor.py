@@ -122,7 +122,7 @@ class Tensor(RowMajor):
         return isinstance(self.payload, bytes) and not self.dtype.narrow and self.dtype.bits >= 8
 
     def full(self, box: Box) -> Array:
-        return self.array()[(*slices(box), ...)] if self._at_hand else self.read(box)
+        return np.asarray(self.array()[slices(box)]) if self._at_hand else self.read(box)
 
     def array(self) -> Array:
         if self._at_hand:
