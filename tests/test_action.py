@@ -195,6 +195,28 @@ def test_the_action_files_the_program_and_the_documents_agree(job, monkeypatch):
         assert all(given <= asked for given in ours)
 
 
+def test_a_float_file_named_as_the_quantized_model_fails_unless_it_is_a_source(job):
+    job.add_models(out="fp32", fp32="fp32", int8="int8")
+    assert "quantization_did_not_run" in job.run(quantized_model_path="int8/model.onnx\nout/model.onnx").summary
+    assert job.run(quantized_model_path="int8/model.onnx\nfp32/model.onnx").code == 0
+    assert job.run(quantized_model_path="out").code == 0
+
+
+def test_a_checkout_without_models_costs_a_warning_but_no_checkout_fails(job, github):
+    result = job.run()
+    assert (result.code, "actions/checkout" in result.commands("error")[0]) == (2, True)
+    (job.workspace / ".git").mkdir()
+    result = job.run()
+    assert (result.code, len(result.commands("warning")), github.bodies) == (0, 1, [])
+    assert job.run(quantized_model_path="*.onnx").code == 2
+
+
+def test_the_ref_names_the_pull_request_if_the_payload_does_not(job, github):
+    job.payload, job.env = {}, {"GITHUB_REF": "refs/pull/9/merge"}
+    job.run(failing())
+    assert [comment["pull"] for comment in github.comments] == [9]
+
+
 def test_report_files_that_cannot_be_written_cost_a_warning(job):
     (job.workspace / "taken").write_text("")
     result = job.run(passing(), report_dir="taken/reports")

@@ -217,3 +217,24 @@ def test_external_data_counts_towards_a_shard():
     models.save(models.mlp(), Path("large.onnx"), external=True)
     write("small.onnx", b"\xff" * (2 * Path("large.onnx").stat().st_size))
     assert list(listed("--shard", "1/2")) == ["large.onnx"]
+
+
+@pytest.mark.parametrize(("quantized", "claimed"), [("out/model.onnx", True), ("out", False), ("out/*.onnx", False)])
+def test_a_file_that_the_config_names_is_called_quantized(quantized, claimed):
+    touch("out/model.onnx")
+    write("quantvet.toml", f"[[models]]\nquantized = '{quantized}'")
+    assert [pair.claimed for pair in find_pairs(Options())] == [claimed]
+
+
+def test_what_a_shell_glob_brings_along_is_no_model():
+    names = ("model.onnx", "model_int8.onnx", "weights.bin", "model.safetensors", "export.py")
+    touch(*names)
+    assert [pair.quantized.name for pair in find_pairs(Options(paths=names))] == ["model_int8.onnx"]
+
+
+def test_init_does_not_call_a_lone_float_model_quantized():
+    models.save(models.cnn(), Path("lone [1]/model.onnx"))
+    before = quantvet("check").stdout
+    quantvet("init")
+    assert quantvet("check").stdout == before
+    assert "PASSED" in before

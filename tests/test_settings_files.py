@@ -136,6 +136,8 @@ def test_paths_start_at_the_config_and_accents_may_be_decomposed():
     ("content", "message"),
     [
         ("\nstrcit = true", "quantvet.toml, line 2: `strcit` is not a known key; did you mean `strict`?"),
+        ("ignore-rules = ['file_html']", "did you mean `rules`"),
+        ("run = true", "enabled = true"),
         ("min_weight_sqnr = 3", "did you mean `min-weight-sqnr`?"),
         ("[[models]]\nquantized='models'\nstrict=true\n[[models]]\nquantized='x'\nstrict=3", "line 6: `strict` must"),
         ("[rules]\nfile_htm = 'off'", "line 2: `file_htm` is not a rule; did you mean `file_html`?"),

@@ -23,11 +23,17 @@ from validator.settings import Override, Pair
 from validator.steps.job import Progress, quiet
 
 
+class NoModels(UsageError):
+    """Nothing names a model, and the workspace holds none."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The flags of `check`, as typed. Relative paths start at the working directory."""
 
     paths: tuple[str, ...] = ()
+    paths_are_quantized: bool = False
+    """A file among `paths` was called quantized by whoever named it, as no shell has expanded them."""
     source: str | None = None
     quant_config: str | None = None
     config: str | None = None
@@ -108,12 +114,13 @@ def find_pairs(options: Options, project: Project | None = None) -> list[Pair]:
     else:
         models = project_models(project, workspace, changed)
     if not models and changed is None:
-        raise UsageError(f"There is no .onnx or .gguf model to check in {', '.join(paths) or 'the workspace'}.")
+        error = UsageError if paths or source or project.entries else NoModels
+        raise error(f"There is no .onnx or .gguf model to check in {', '.join(paths) or 'the workspace'}.")
 
-    planned = pair_up(models, source, project, flags, workspace)
+    named = [typed_path(path) for path in paths]
+    claims = named if options.paths_are_quantized or (called_quantized and len(models) == 1) else []
+    planned = pair_up(models, source, project, flags, workspace, claims)
     pairs = [item.pair for item in planned] if changed is None else touched(planned, changed, workspace)
-    if called_quantized and [typed_path(path) for path in paths] == models and len(models) == 1:
-        pairs = [replace(pair, claimed=True) for pair in pairs]
     if shard:
         pairs = share(pairs, *shard, workspace)
     for pair in pairs:

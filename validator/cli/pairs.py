@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 from pathlib import Path
@@ -70,7 +71,11 @@ def init(paths: tuple[str, ...], source: str | None, force: bool) -> int:
     pairs = find_pairs(Options(paths=paths, source=source), Project())
     lines = [_HEADER]
     for pair in pairs:
-        lines += ["[[models]]", f"quantized = {_quoted(pair.quantized)}"]
+        if pair.claimed:
+            lines += ["[[models]]", f"quantized = {_quoted(pair.quantized)}"]
+        else:
+            pattern = _quoted(pair.quantized, as_glob=True)
+            lines += ["[[models]]", f"quantized = {pattern}  # without the *, it fails unless it is quantized"]
         if pair.source:
             lines.append(f"source = {_quoted(pair.source)}")
         elif pair.claimed:
@@ -82,8 +87,9 @@ def init(paths: tuple[str, ...], source: str | None, force: bool) -> int:
     return 0
 
 
-def _quoted(path: Path) -> str:
+def _quoted(path: Path, as_glob: bool = False) -> str:
     if not within(path, Path()):
         raise UsageError(f"{path.as_posix()} lies outside this folder, so {FILE_NAME} cannot name it.")
+    text = absolute(path).relative_to(absolute(Path())).as_posix()
     # JSON's strings are TOML's too.
-    return json.dumps(absolute(path).relative_to(absolute(Path())).as_posix(), ensure_ascii=False)
+    return json.dumps(f"{glob.escape(text)}*" if as_glob else text, ensure_ascii=False)

@@ -155,6 +155,12 @@ class _Reader:
         return Entry(patterns, self.path(table, "source"), layer, table)
 
     def layer(self, table: Table, keys: tuple[str, ...]) -> Layer:
+        # Both are inputs of the Action, and the key nearest to the first, `ignore`, would silently do something else.
+        for key in ("ignore-rules", "ignore_rules"):
+            if key in table.values:
+                table.fail(key, 'is not a known key; did you mean `rules`, as in rules = { io_type_changed = "off" }?')
+        if isinstance(table.values.get("run"), bool):
+            table.fail("run", "must be a table, as in run = { enabled = true }")
         run = table.table("run")
         for part in (table, run):
             for key in _NATIVE:

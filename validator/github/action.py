@@ -18,7 +18,7 @@ from validator.output import write_atomically
 from validator.render import render
 from validator.report import Report, Severity
 from validator.rules import all_rules
-from validator.run import run_check
+from validator.run import NoModels, run_check
 
 HEARTBEAT_SECONDS = 15
 WRONG_CHECKOUT = (
@@ -48,7 +48,14 @@ def _run(inputs: Inputs, runner: Runner) -> int:
         if session.event.name == "pull_request_target":
             runner.annotate("warning", WRONG_CHECKOUT)
         changed = session.changed_files() if inputs.changed_only else None
-        report = run_check(replace(options, changed=changed), _Heartbeat(runner))
+        try:
+            report = run_check(replace(options, changed=changed), _Heartbeat(runner))
+        except NoModels as error:
+            # A repository may have no model yet. A job that checked none out would pass for ever.
+            if not os.path.lexists(".git"):
+                raise UsageError(f"{error} Run actions/checkout first, or set quantized-model-path.") from None
+            runner.annotate("warning", f"{error} Nothing was checked.")
+            report = run_check(replace(options, changed=()))
     runner.log(render(report, "text", rules=all_rules, colour=True))
     runner.set_outputs(
         {

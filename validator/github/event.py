@@ -52,7 +52,8 @@ class Event:
             # The commit may also lie in the history of other pull requests, whose models it says nothing about.
             heads = (pull for pull in pulls if mapping(pull, "head").get("sha", commit) == commit)
             return next((_number(pull) for pull in heads if pull.get("state") != "closed"), None)
-        return _number(mapping(self._payload, "pull_request"))
+        merging = re.fullmatch(r"refs/pull/([0-9]+)/merge", self._environ.get("GITHUB_REF", ""))
+        return _number(mapping(self._payload, "pull_request")) or (int(merging[1]) if merging else None)
 
     def _of_run(self, run: Facts) -> int | None:
         """The open pull request whose head is the run's commit. If that has moved on, the report is out of date."""

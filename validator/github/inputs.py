@@ -88,6 +88,7 @@ def read_inputs(environ: Mapping[str, str]) -> Inputs:
     read = _Reader(environ)
     options = Options(
         paths=read.paths("quantized-model-path"),
+        paths_are_quantized=True,
         source=read.path("source-model-path"),
         quant_config=read.text("quant-config"),
         config=read.path("config"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,10 @@ from validator.paths import absolute
 from validator.settings import Pair, Settings
 
 # What a shell's `models/*` brings along.
-_COMPANIONS = (".json", ".txt", ".md", ".yaml", ".yml", ".toml", ".model", ".jinja", ".data", ".onnx_data", ".gguf")
+_COMPANIONS = (
+    *(".json", ".txt", ".md", ".yaml", ".yml", ".toml", ".model", ".jinja", ".py", ".csv", ".png", ".jpg"),
+    *(".data", ".onnx_data", ".gguf", ".bin", ".safetensors", ".pt", ".pth", ".npy", ".npz", ".imatrix"),
+)
 
 
 class Planned(NamedTuple):
@@ -58,8 +62,13 @@ def _not_skipped(models: list[Path], project: Project, asked: Path | None = None
     return [model for model in models if not skipped(absolute(model))]
 
 
-def pair_up(models: list[Path], source: Path | None, project: Project, flags: Layer, workspace: Path) -> list[Planned]:
-    """`source` and `flags` win over the config, and the config over naming conventions."""
+def pair_up(
+    models: list[Path], source: Path | None, project: Project, flags: Layer, workspace: Path, claims: Sequence[Path]
+) -> list[Planned]:
+    """`source` and `flags` win over the config, and the config over naming conventions.
+
+    A file that `claims` or the config's `quantized` names outright is called quantized, unless it is a source.
+    """
     distinct = {absolute(model): model for model in models}
     models = list(distinct.values())
     tests = [(entry, covering(entry.patterns)) for entry in project.entries]
@@ -85,7 +94,11 @@ def pair_up(models: list[Path], source: Path | None, project: Project, flags: La
     if source and planned and not any(item.pair.source for item in planned):
         pair = max((item.pair for item in planned), key=lambda pair: (pair.claimed, pair.reason != FLOAT_NAME))
         raise UsageError(f"No source was found for {pair.quantized.as_posix()}: {pair.reason}.")
-    return _without_sources(planned)
+    named = {absolute(path) for path in (*claims, *(path for entry in project.entries for path in entry.patterns))}
+    return [
+        item._replace(pair=replace(item.pair, claimed=True)) if absolute(item.pair.quantized) in named else item
+        for item in _without_sources(planned)
+    ]
 
 
 def _against(model: Path, source: Path, alone: bool, finder: Finder) -> Match:

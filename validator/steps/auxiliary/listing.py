@@ -19,7 +19,7 @@ WEIGHTS = (
 # What version control, file managers and quantvet itself leave in a folder.
 LITTER = (
     *(".git", ".gitattributes", ".gitignore", ".gitkeep", "*.dvc", ".DS_Store", "._*", "Thumbs.db", "desktop.ini"),
-    *("quantvet.toml", "validation_report.md", "validation_report.json"),
+    *("quantvet.toml", "validation_report.md", "validation_report.json", "validation_report.sarif"),
 )
 _FAMILIAR = (".json", ".txt", ".md", ".yaml", ".yml", ".csv", ".py", ".jinja", ".png", ".jpg", "license", "notice")
 _fits_weights, _fits_litter = glob_matcher(WEIGHTS), glob_matcher(LITTER)
