@@ -1,9 +1,10 @@
 """Fuzzes the ONNX reader, and every step on what it accepts: any bytes must give a report.
 
     pip install atheris
-    python -m fuzz.onnx_model CORPUS_FOLDER -max_total_time=600
+    python -m fuzz.onnx_model CORPUS_FOLDER -max_total_time=600 -rss_limit_mb=8000
 
-An empty corpus folder is seeded with small quantized models.
+An empty corpus folder is seeded with small quantized models. Under atheris the process grows by about 100 kB an
+input, which it does not when the same inputs are replayed without it; hence the memory limit.
 """
 
 import importlib

@@ -91,6 +91,7 @@ RULES = """
     operator_not_in_opset operator_not_standard opset_changed opset_raised optimization_changes_output
     output_diverges output_not_finite output_out_of_bounds output_ruined output_shape_changed output_slice_collapsed
     output_unexplained packing_invalid payload_size_mismatch probabilities_collapsed producer_changed qdq_mismatch
+    source_already_quantized
     quantization_did_not_run quantization_partial scale_denormal scale_invalid scale_negative scale_not_finite
     scale_zero shape_mismatch shard_missing side_file_changed side_file_extra side_file_missing
     side_file_not_compared side_file_reformatted subgraph_left_float symlink_escapes tensor_changed tensor_missing

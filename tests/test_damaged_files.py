@@ -4,6 +4,7 @@ import functools
 import json
 import random
 
+import numpy as np
 import onnx
 import pytest
 
@@ -112,3 +113,21 @@ def damaged_copies(seed, count, salt=0):
 def test_truncated_flipped_and_rewired_files_give_a_report(tmp_path, seed):
     verdicts = [check_bytes(tmp_path, seed, data)["ok"] for data in damaged_copies(seed, 32)]
     assert not any(verdicts[::8]), "a truncated file passed"
+
+
+def test_scales_that_are_dequantized_from_one_another_have_a_bound(tmp_path):
+    b, scale = models.Builder(), "one"
+    b.constant("one", np.float32(1))
+    b.constant("code", np.int8(1))
+    for level in range(500):
+        scale = b.node("DequantizeLinear", ["code", scale, scale], str(level))
+    b.node("MatMul", ["x", b.node("DequantizeLinear", [b.constant("w", np.ones((64, 64), np.int8)), scale], "w")], "y")
+    quantized = b.model({"x": (onnx.TensorProto.FLOAT, ["batch", 64])}, "y", ["batch", 64])
+    assert models.check(tmp_path, quantized, models.mlp(widths=(64, 64))).step("weights").incomplete
+
+
+def test_channels_that_are_only_declared_are_not_allocated(tmp_path):
+    pair = [models.static(models.preprocessed(models.cnn(batch_norm=True))), models.cnn()]
+    for model in pair:
+        next(tensor for tensor in model.graph.initializer if list(tensor.dims) == [16, 3, 3, 3]).dims[0] = 2**36
+    assert "payload_size_mismatch" in models.rules(models.check(tmp_path, *pair))

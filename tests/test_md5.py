@@ -144,3 +144,12 @@ def test_a_regular_expression_cannot_hang_the_run(tmp_path, monkeypatch, pattern
     source.graph.node[0].name = "a" * 200 + "!"
     with pytest.raises(UsageError, match="nodes_to_exclude"):
         md5(tmp_path, models.dynamic(models.mlp()), source, nodes_to_exclude=(pattern,))
+
+
+def test_strings_are_compared_and_what_is_gone_is_not_called_matched(tmp_path):
+    source, quantized = models.mlp(), models.dynamic(models.mlp())
+    for model, labels in ((source, [b"cat", b"dog"]), (quantized, [b"dog", b"cat"])):
+        model.graph.initializer.append(helper.make_tensor("labels", TensorProto.STRING, [2], labels))
+    source.graph.initializer.append(helper.make_tensor("unused", TensorProto.FLOAT, [1], [3]))
+    result = md5(tmp_path, quantized, source, exclude=("labels", "unused"))
+    assert (reasons(result), result.facts["matched_samples"]) == ({"labels": "md5_mismatch"}, [])

@@ -203,3 +203,11 @@ def test_names_that_are_not_utf8_become_text(tmp_path):
     (tmp_path / "m.onnx").write_bytes(data)
     assert "dens\\xff2.bias" in open_model(tmp_path / "m.onnx", tmp_path).graph.values
     assert verdict(tmp_path / "m.onnx", models.save(models.mlp(), tmp_path / "f.onnx")).ok
+
+
+def test_a_linked_folder_is_seen_under_any_name_of_the_workspace(tmp_path):
+    path, _ = external_pair(tmp_path)
+    (tmp_path / "repo").mkdir()
+    (tmp_path / "repo" / "q").symlink_to(path.parent)
+    (tmp_path / "alias").symlink_to(tmp_path / "repo")
+    assert models.rules(verdict(tmp_path / "alias/q/model.onnx", workspace=tmp_path / "repo")) == {"symlink_escapes"}

@@ -454,3 +454,34 @@ def test_stacked_tiny_weights_are_judged_as_each_would_be_alone(tmp_path, monkey
     assert [finding.subject for finding in stacked.findings] == ["dense7.weight"]
     monkeypatch.setattr("validator.steps.weights.stacks.WORTHWHILE", 100)
     assert weights(tmp_path, quantized, source) == stacked
+
+
+def test_codes_cut_off_inside_their_range(tmp_path):
+    assert not weights(tmp_path, with_codes(lambda position: np.rint(position).clip(-63, 63)), models.mlp()).ok
+    four_bits = with_codes(lambda position: np.rint(position / 127 * 8).clip(-8, 7))
+    assert_sound(weights(tmp_path, models.edit(four_bits, "dense2.weight_scale", lambda s: s * 127 / 8), models.mlp()))
+
+
+def test_a_scale_far_too_small_for_floats_that_the_graph_quantizes(tmp_path):
+    quantized = models.static(models.mlp(), extra_options={"AddQDQPairToWeight": True})
+    models.edit(quantized, "dense2.weight_scale", lambda scale: scale / 1000)
+    assert models.rules(weights(tmp_path, quantized, models.mlp())) == {"weight_mismatch"}
+
+
+def test_a_weight_behind_an_operator_that_only_passes_it_on(tmp_path):
+    b = models.Builder()
+    b.node("MatMul", ["x", b.node("Dropout", [b.random("w", (16, 16))], "drop")], "dense")
+    source = b.model({"x": (TensorProto.FLOAT, [1, 16])}, "y", [1, 16])
+    zeroed = models.edit(onnx.load_from_string(source.SerializeToString()), "w", np.zeros_like)
+    assert models.rules(weights(tmp_path, zeroed, source)) == {"tensor_changed"}
+
+
+def test_a_source_that_is_quantized_itself(tmp_path):
+    quantized = models.nbits(models.mlp())
+    assert models.rules(weights(tmp_path, quantized, quantized)) == {"source_already_quantized"}
+    assert_sound(weights(tmp_path, models.float16(quantized), quantized))
+
+
+def test_with_nothing_verified_the_step_is_not_ok(tmp_path):
+    result = weights(tmp_path, models.dynamic(models.cnn()), models.mlp())
+    assert (result.status, result.incomplete, result.facts["verified_fraction"]) == ("skipped", True, 0)

@@ -30,17 +30,15 @@ def _hub_cache(folder: Path) -> Path | None:
 def resolve(path: Path, home: Path, workspace: Path) -> Path:
     """Follow symlinks, as long as they stay in the workspace, in the model's folder `home`, or in its hub cache."""
     try:
-        real, inside = Path(os.path.realpath(path)), Path(os.path.realpath(workspace))
-        folder, real_home = Path(os.path.abspath(home)), Path(os.path.realpath(home))
-    except (OSError, ValueError) as error:
+        real, inside, real_home = (Path(os.path.realpath(each)) for each in (path, workspace, home))
+        if real.is_relative_to(inside):
+            return real
+        # A folder reached through the workspace can be a link from a pull request; any other was named by the user.
+        folder = Path(os.path.abspath(home))
+        entered = any(Path(os.path.realpath(parent)).is_relative_to(inside) for parent in folder.parents)
+    except (OSError, ValueError, RecursionError) as error:
         raise ReadError(Damage.UNREADABLE, f"the path cannot be followed: {error}", path.name) from None
-    if real.is_relative_to(inside):
-        return real
-    # A folder inside the workspace can itself be a link from a pull request; one outside was named by the user.
-    if not (folder.is_relative_to(os.path.abspath(workspace)) and not real_home.is_relative_to(inside)):
-        roots = [real_home, _hub_cache(real_home)]
-    else:
-        roots = [_hub_cache(real_home)]
+    roots = [_hub_cache(real_home), None if entered and not real_home.is_relative_to(inside) else real_home]
     if any(root is not None and real.is_relative_to(root) for root in roots):
         return real
     raise ReadError(

@@ -14,7 +14,7 @@ from validator.tensors.lazy import CHUNK, Array, Box, InMemory, Lazy, Mapped, Sh
 # Alternating least squares gains a digit or two a round on a dense weight.
 ROUNDS = 40
 SETTLED = 1e-7
-KEPT_IN_MEMORY = 8 * CHUNK
+KEPT_IN_MEMORY = 4 * CHUNK
 
 
 class Factor(NamedTuple):
@@ -140,7 +140,7 @@ def fit(comparison: Comparison, inputs: Shape, outputs: Shape, trim: _Trim | Non
     outer = _solve(parts(), outputs, inner.value)
     # With one input channel in a group, as in a depthwise Conv, the output factor says it all.
     if any(size > 1 and other == 1 for size, other in zip(inputs, outputs, strict=True)):
-        for _ in range(ROUNDS):
+        for _ in range(ROUNDS if cached else ROUNDS // 5):
             before = outer.value
             inner = _solve(parts(), inputs, outer.value)
             outer = _solve(parts(), outputs, inner.value)

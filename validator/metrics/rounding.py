@@ -45,6 +45,8 @@ class Rounded(NamedTuple):
     noise: float
     max_steps: float
     clipped: int
+    cut: float = 0
+    """By how many steps a value was clipped at most, at an end that lies inside the type's range."""
 
 
 def sqnr(signal: float, noise: float) -> float | None:
@@ -94,7 +96,9 @@ class Comparison:
 
     def against(self, expected: Lazy, slack: Lazy | None = None) -> Comparison:
         """The same codes beside other values, which were computed."""
-        return Comparison(self.found, expected, self.source_type, self.magnitude or expected, slack)
+        other = Comparison(self.found, expected, self.source_type, self.magnitude or expected, slack)
+        other.ends = self.ends
+        return other
 
     @property
     def limit(self) -> float:
@@ -123,8 +127,8 @@ class Comparison:
 
     def rounded(self) -> Rounded | None:
         """The fast pass: None as soon as a code turns out not to be the nearest."""
-        signal = noise = worst = 0.0
-        clipped = 0
+        signal = noise = worst = cut = 0.0
+        clipped, (low, high) = 0, self.found.grid.range
         quick = (
             self._uniform
             if self.found.grid.uniform and self.found.scale
@@ -142,6 +146,8 @@ class Comparison:
                 most = float(np.abs(cells.steps).max())
                 if most > 0.5:
                     return None
+                inside = cells.clipped & (np.abs(cells.codes + cells.zero - (low + high) / 2) < (high - low) / 2 - 1)
+                cut = max(cut, float(np.abs(cells.position - cells.codes).max(where=inside, initial=0)))
                 finite = np.isfinite(cells.expected)
                 errors = np.where(finite, cells.found - cells.expected, 0)
                 part = Rounded(
@@ -149,7 +155,7 @@ class Comparison:
                 )
             signal, noise, clipped = signal + part.signal, noise + part.noise, clipped + part.clipped
             worst = max(worst, part.max_steps)
-        return Rounded(signal, noise, worst, clipped)
+        return Rounded(signal, noise, worst, clipped, cut)
 
     def _uniform(self, box: Box) -> Rounded | None:
         """The usual case in few passes over the box; None leaves it to `cells`."""

@@ -82,3 +82,10 @@ WEIGHT_STORED_TWICE = Rule(
     "is larger than if the table had been left alone.",
     "Quantize every operator that reads the table (add Gather to `op_types_to_quantize`), or exclude them all.",
 )
+SOURCE_ALREADY_QUANTIZED = Rule(
+    "source_already_quantized",
+    Severity.WARNING,
+    "The source is as quantized as the model.",
+    "The comparison then shows that the two files agree, but not that either is faithful to a float model.",
+    "Name the float model as the source.",
+)

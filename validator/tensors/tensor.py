@@ -79,7 +79,7 @@ class Tensor(RowMajor):
         return payload.octets(start, stop)
 
     def byte_chunks(self) -> Iterator[Array]:
-        size = self.nbytes
+        size = len(self.payload) if isinstance(self.payload, bytes) else self.nbytes  # strings have no width
         return (self.octets(start, min(start + 4 * CHUNK, size)) for start in range(0, size, 4 * CHUNK))
 
     def flat(self, start: int, stop: int) -> Array:

@@ -79,7 +79,7 @@ class FoldedConstants(Constants):
             shape = tuple(1 if axis in axes else size for axis, size in enumerate(first) if keep or axis not in axes)
             return shape, lambda values: _REDUCTIONS[node.op](values, axes, keepdims=keep)
         axis = range(len(first))[node.integer("axis", 0)]
-        if node.op == "Concat":
+        if node.op == "Concat" and sum(term.size for term in terms) <= MAX_VALUES:
             first[axis] = sum(shape[axis] for shape in shapes)
             return tuple(first), lambda *arrays: np.concatenate(arrays, axis)
         if node.op == "Gather" and len(terms) == 2 and not terms[1].is_weight:

@@ -104,7 +104,7 @@ class Constants:
 
     def __init__(self, model: OnnxModel) -> None:
         self._sites = model.derived(sites)
-        self._known: dict[Value, Constant] = {}
+        self._known: dict[Value | None, Constant] = {}
         self.absorbed: set[Node] = set()
         """The nodes that only dequantize, cast or rearrange a constant."""
         for node in model.derived(sorted_nodes):
@@ -151,8 +151,19 @@ class Constants:
         simulated = operator is not None and operator.family is Family.BLOCK_FLOAT
         unrounded = codes.unrounded or (codes if simulated else None)
         return Constant(
-            codes.stored, shape, lambda: self._decode(site, codes.open()), perm, site, unrounded, codes.links + 1
+            codes.stored,
+            shape,
+            lambda: self._decode(site, codes.open()),
+            perm,
+            site,
+            unrounded,
+            self._links(codes, site),
         )
+
+    def _links(self, data: Constant, site: Site) -> int:
+        """The parameters' links count too, or a chain of scales that are dequantized in turn would have no bound."""
+        parameters = [self._known[value].links for value in (site.scale, site.zero_point) if value in self._known]
+        return data.links + 1 + sum(parameters)
 
     def _parameter(self, value: Value | None, what: str) -> Encoded | None:
         if value is None:
@@ -235,7 +246,9 @@ class Constants:
 
             return Encoded(Mapped(quantize, floats.values(), laid.scale, *([laid.zero] if laid.zero else [])), grid)
 
-        return Constant(data.stored, data.shape, opened, data.perm, site, data.unrounded or data, data.links + 1)
+        return Constant(
+            data.stored, data.shape, opened, data.perm, site, data.unrounded or data, self._links(data, site)
+        )
 
     def _slice(self, node: Node, data: Constant) -> Constant | None:
         starts, ends = (self.integers(node.input(slot)) for slot in (1, 2))

@@ -128,8 +128,8 @@ class OnnxModel:
         """Every stored tensor: initializers, attributes, and the parts of sparse tensors."""
         self.constants: list[Value] = []
         """Initializers and the outputs of Constant nodes."""
-        self.sparse: list[Tensor] = []
-        """The values of sparse initializers and constants."""
+        self.sparse: list[tuple[Tensor, Tensor]] = []
+        """The values and the indices of sparse initializers and constants."""
         self.redefined: list[tuple[Value, Node | None]] = []
         """Values defined a second time in one graph, by that node or by another initializer or input."""
         self.undefined: list[Value] = []
@@ -172,17 +172,19 @@ def sorted_nodes(model: OnnxModel) -> list[Node]:
         if root in seen:
             continue
         seen.add(root)
-        stack = [root]
+        stack = [(root, _reads(root))]
         while stack:
-            node = stack[-1]
-            reads = node.inputs
-            if node.subgraphs:
-                reads = [*reads, *(value for subgraph in node.subgraphs for value in subgraph.outputs)]
-            for value in reads:
+            for value in stack[-1][1]:
                 if value is not None and value.producer is not None and value.producer not in seen:
                     seen.add(value.producer)
-                    stack.append(value.producer)
+                    stack.append((value.producer, _reads(value.producer)))
                     break
             else:
-                order.append(stack.pop())
+                order.append(stack.pop()[0])
     return order
+
+
+def _reads(node: Node) -> Iterator[Value | None]:
+    if node.subgraphs:
+        return iter([*node.inputs, *(value for subgraph in node.subgraphs for value in subgraph.outputs)])
+    return iter(node.inputs)

@@ -8,7 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from validator.formats.onnx import arithmetic
-from validator.formats.onnx.constants import Constant, Constants
+from validator.formats.onnx.constants import MAX_CHAIN, Constant, Constants
 from validator.formats.onnx.graph import Node, OnnxModel, Value, sorted_nodes
 from validator.formats.onnx.schemes import OPERATORS, dynamic, is_quantized_op, sites
 from validator.formats.onnx.schemes.site import Operator, Site
@@ -124,7 +124,9 @@ class Layers:
 
     def reader(self, value: Value | None) -> tuple[Node, Value] | None:
         """The one node that uses a value, looking past plumbing, and the value that it reads."""
-        while value is not None and not value.is_output:
+        for _ in range(MAX_CHAIN):
+            if value is None or value.is_output:
+                break
             readers = value.consumers
             if len(readers) != 1:
                 readers = [node for node in readers if node.op not in SHAPE_ONLY]
@@ -133,12 +135,12 @@ class Layers:
             node = readers[0]
             if node not in self.plumbing:
                 return node, value
-            value = node.output if self.acts_as(node)[1][:1] == [value] and node.output is not value else None
+            value = node.output if self.acts_as(node)[1][:1] == [value] else None
         return None
 
     def origin(self, value: Value | None) -> Value | None:
         """A value before any plumbing."""
-        for _ in range(len(self.plumbing)):
+        for _ in range(MAX_CHAIN):
             if value is None or value.producer not in self.plumbing or value.producer is None:
                 break
             value = next(iter(self.acts_as(value.producer)[1]), None)
@@ -167,12 +169,13 @@ class Layers:
 
     def _classify(self, node: Node) -> None:
         operator = OPERATORS.get((node.domain, node.op))
-        if operator is None:
-            if node.op in _PLUMBING and not node.domain:
+        if (operator.acts_as == "Identity") if operator else (node.op in _PLUMBING and not node.domain):
+            # One that reads a constant, and that we could not see through, is that constant's layer.
+            if self.constants.get(node.input(0)) is None:
                 self.plumbing.add(node)
-        elif operator.acts_as == "Identity":
-            self.plumbing.add(node)
-        else:
+            elif operator:
+                self._acts_as[node] = (node.op, node.inputs[:1])
+        elif operator:
             self._acts_as[node] = (operator.acts_as, [node.input(slot) for slot in self._slots(node, operator)])
             found = dynamic.rescaling(node) if node.op in ("MatMulInteger", "ConvInteger") else None
             if found and all(site.scale for site in self._sites[node]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from math import prod
@@ -64,6 +64,18 @@ class Operand:
     @property
     def stored(self) -> list[Value]:
         return [constant.stored for constant in (self.source, *self.also)]
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two uses that compare the same two weights in the same way."""
+        source, found = self.source, self.found
+        if self.role is not Role.WEIGHT or self.how or found is None or source.perm is None or found.links > 2:
+            return self
+        site, layer = found.site, self.match.source if self.match else None
+        if (found.perm is None and not (site and found.links == 1)) or source.site or layer is None:
+            return self
+        decoding = site and (site.node.op, site.scale, site.zero_point, site.node.input(4), repr(site.node.attributes))
+        return source.stored, source.perm, found.stored, found.perm, decoding, layer.kind, layer.channel_shapes()
 
     def frame(self, unrounded: bool = False) -> Frame:
         """Raises one of DECODE_ERRORS. `unrounded` takes the floats that the graph would quantize as it runs."""
@@ -179,6 +191,8 @@ def fold(match: Match) -> tuple[Array, Array, Array]:
 
 def _bias_frame(match: Match, found: Constant) -> Frame:
     """Several biases, or one to recompute: the first is held against the source's sum less the others."""
+    if match.target.weight:
+        match.target.weight.open()  # its shape gives the number of channels, and must be backed by bytes
     _, shift, size = fold(match)
     channels, (first, *others) = len(shift), match.target.biases
     for bias in others:

@@ -207,8 +207,7 @@ class _Indexer:
         return tensors[0] if attribute.HasField("t") else None
 
     def sparse(self, proto: pb.SparseTensorProto, name: str) -> str:
-        self.model.sparse.append(self.tensor(proto.values, name))
-        self.tensor(proto.indices, f"{name}.indices")
+        self.model.sparse.append((self.tensor(proto.values, name), self.tensor(proto.indices, f"{name}.indices")))
         return name
 
     def tensor(self, proto: pb.TensorProto, name: str) -> Tensor:
@@ -242,7 +241,7 @@ class _Indexer:
         if not dtype.bits:
             if entries is not None:
                 self.model.external.locate({"location": entries.get("location", "")}, 0)
-            return b""
+            return b"".join(len(item).to_bytes(4, "little") + item for item in proto.string_data)
         if entries is not None:
             return self.model.external.locate(entries, nbytes)
 

@@ -13,7 +13,7 @@ from validator.formats.onnx.graph import Node, OnnxModel, Value
 from validator.formats.onnx.matching import node_stem, tensor_stem
 from validator.formats.onnx.operands import Operand, Role
 from validator.formats.onnx.schemes import operator_of
-from validator.report import Finding, StepResult
+from validator.report import Finding, Severity, StepResult
 from validator.rules import md5 as rules
 from validator.settings import QuantConfig
 from validator.steps.exclusions import Exclusions, exclusions
@@ -40,7 +40,8 @@ def run(job: Job[OnnxModel]) -> StepResult:
     findings = [*unmatched(excluded.unused_rules, matched), *tracer.notes, *tracer.quantized_nodes()]
     problems = (t.problem for model in (job.reference, job.quantized) for t in model.tensors if not t.readable)
     missing = sorted({p.file for p in problems if p and p.file and p.damage is not Damage.PAYLOAD_SIZE})
-    return check_sample(candidates, _compare, config, tracer.mismatches, findings, missing)
+    uncompared = {name for name, twins in candidates if not twins.found}
+    return check_sample(candidates, _compare, config, tracer.mismatches, findings, missing, uncompared)
 
 
 def _compare(twins: _Twins) -> Mismatch | None:
@@ -85,7 +86,11 @@ class _Tracer:
         assert tensor is not None
         uses = self.operands.get(value, [])
         if readers:
-            uses = [use for use in uses if self._reads(use, readers)] or uses
+            nodes = {
+                *readers,
+                *(layer.node for node in readers if (layer := self.pairs.matching.source.owner.get(node))),
+            }
+            uses = [use for use in uses if self._reads(use, nodes)] or uses
         found: list[Tensor] = []
         for use in uses:
             if use.found is None:
@@ -111,12 +116,9 @@ class _Tracer:
                 return self._fail(tensor, "header_mismatch", rules.EXCLUDED_TENSOR_CHANGED.at(tensor.name, message))
         return _Twins(tensor, found)
 
-    def _reads(self, use: Operand, readers: list[Node]) -> bool:
-        if use.match is None:
-            return False
-        owners = self.pairs.matching.source.owner
-        nodes = (use.match.source.node, *(step.node for step in use.match.folded))
-        return any(node in nodes or owners.get(node) is use.match.source for node in readers)
+    @staticmethod
+    def _reads(use: Operand, nodes: set[Node]) -> bool:
+        return use.match is not None and any(layer.node in nodes for layer in (use.match.source, *use.match.folded))
 
     @staticmethod
     def _reshaped(tensor: Tensor, twin: Tensor) -> bool:
@@ -148,7 +150,12 @@ class _Tracer:
             finding = rules.EXCLUDED_TENSOR_MISSING.at(tensor.name, f"{tensor.header} is not in the quantized model")
             self._fail(tensor, "missing_in_output", finding)
         else:
-            self._note(tensor, "an optimizer removed it, or fused it into an operator")
+            # Whoever named a tensor that is in use expects it to be compared.
+            severity = (
+                Severity.WARNING if value in self.named and value.consumers and not tensor.dtype.is_float else None
+            )
+            message = "it is not in the quantized model: an optimizer removed it, or fused it into an operator"
+            self.notes.append(rules.EXCLUDED_TENSOR_REWRITTEN.at(tensor.name, message, severity=severity))
         return []
 
     def _quantized(self, value: Value, tensor: Tensor, use: Operand) -> _Twins:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from validator.report import Finding, StepResult
@@ -37,8 +37,12 @@ def check_sample(
     known: Sequence[Mismatch] = (),
     findings: Sequence[Finding] = (),
     data_missing: Sequence[str] = (),
+    uncompared: Collection[str] = (),
 ) -> StepResult:
-    """Compare a sample of the named candidates. `known` mismatches were found without reading any data."""
+    """Compare a sample of the named candidates. `known` mismatches were found without reading any data.
+
+    The `uncompared` have no bytes to be compared with, and a note that says why.
+    """
     seed = config.random_seed
     if seed is None:
         names = "\n".join(sorted(name for name, _ in candidates))
@@ -48,7 +52,9 @@ def check_sample(
     if sampled:
         ordered = [ordered[i] for i in sorted(random.Random(seed).sample(range(len(ordered)), config.max_samples))]
     failed = {mismatch.name for mismatch in known}
-    outcomes = [(name, compare(candidate)) for name, candidate in ordered if name not in failed]
+    outcomes = [
+        (name, compare(candidate)) for name, candidate in ordered if name not in failed and name not in uncompared
+    ]
     mismatches = [*known, *(mismatch for _, mismatch in outcomes if mismatch)]
     patterns = [*config.exclude, *config.nodes_to_exclude]
     found = [*findings, *(mismatch.finding for mismatch in mismatches)]
@@ -57,7 +63,7 @@ def check_sample(
         found.append(rules.EXCLUDED_TENSORS_SAMPLED.at("quant config", message))
     facts = {
         "candidate_count": len(candidates),
-        "checked_count": len(ordered),
+        "checked_count": sum(name not in uncompared or name in failed for name, _ in ordered),
         "sampled": sampled,
         "max_samples": config.max_samples,
         "random_seed": seed,

@@ -44,6 +44,9 @@ class Assessment:
     def sound(self) -> bool:
         return self.verdict is not None and self.verdict.sound
 
+    def copied_for(self, operand: Operand) -> Assessment:
+        return replace(self, operand=operand, verdict=self.verdict and replace(self.verdict))
+
     def give_up(self, reason: str) -> None:
         self.verdict, self.reason = None, reason
 

@@ -25,6 +25,10 @@ def check(source: OnnxModel, pairs: Counterparts, config: QuantConfig) -> Iterat
     matrices = [operand for operand in pairs.operands if operand.found and len(operand.source.shape) > 1]
     floats = [operand for operand in matrices if left_float(operand)]
     quantized = [operand for operand in matrices if operand.found and operand.found.is_quantized]
+    kept = (o.found.tensor.dtype is o.source.tensor.dtype for o in pairs.operands if o.found)
+    if quantized and all(operand.source.is_quantized for operand in quantized) and all(kept):
+        message = f"{len(quantized):,} weights are quantized in the source too, and no further one in the model"
+        yield rules.SOURCE_ALREADY_QUANTIZED.at(source.path.as_posix(), message)
     if not floats or not quantized:
         return
     covered = exclusions(source, config).values if config.has_rules else set()

@@ -66,7 +66,9 @@ def diagnose(verdict: Verdict, comparison: Comparison, others: Iterable[tuple[st
     box = next(boxes(comparison.found.shape))
 
     def fits(codes: Encoded, expected: Lazy = comparison.expected) -> bool:
-        steps = Comparison(codes, expected, comparison.source_type, comparison.magnitude).cells(box).steps
+        trial = Comparison(codes, expected, comparison.source_type, comparison.magnitude)
+        trial.ends = comparison.ends  # or it would read the whole tensor
+        steps = trial.cells(box).steps
         return bool(np.count_nonzero(steps > 1) <= FEW / 10 * steps.size)
 
     if not fits(comparison.found):
@@ -90,13 +92,13 @@ def _alike(found: Array, other: Array) -> bool:
     return found.size >= NEEDLE and bool(np.corrcoef(found.ravel(), other.ravel())[0, 1] > 1 - FEW)
 
 
-def is_clamped(comparison: Comparison, negative_only: bool = False) -> bool:
+def is_clamped(comparison: Comparison) -> bool:
     """Whether cutting values off at a converter's limit accounts for all that differs."""
     if not comparison.found.is_float or comparison.found.grid.dtype is not FLOAT16:
         return False
 
     def cut(limit: float) -> Callable[[Array], Array]:
-        return lambda values: np.clip(values, -limit, None if negative_only else limit)
+        return lambda values: np.clip(values, -limit, limit)
 
     clamped = (Mapped(cut(limit), comparison.expected) for limit in CLAMPS)
     return any(comparison.against(values).rounded() for values in clamped)
@@ -137,7 +139,8 @@ def _mended(found: Encoded) -> Iterator[tuple[str, Encoded]]:
             yield cause, found._replace(codes=Mapped(reread, codes), zero=zero)
         flipped = Mapped(lambda values: reread(values) + (-half if signed else half), codes)
         yield "the top bit of every code is flipped, as between signed and unsigned", found._replace(codes=flipped)
-    for first, second in combinations([axis for axis, size in enumerate(shape) if size > 1][:4], 2):
+    long_axes = sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda axis: -shape[axis])
+    for first, second in combinations(sorted(long_axes[: 4 if prod(shape) <= CHUNK else 2]), 2):
         perm = list(range(len(shape)))
         perm[first], perm[second] = second, first
         turned = tuple(shape[axis] for axis in perm)
@@ -151,10 +154,12 @@ def _mended(found: Encoded) -> Iterator[tuple[str, Encoded]]:
 def _shift(comparison: Comparison) -> int:
     """By how many values the right codes are displaced, in either order of storage; 0 if they are not."""
     rank = len(comparison.found.shape)
-    for perm in {tuple(range(rank)): None, tuple(reversed(range(rank))): None}:
+    for perm in [(0, 1), (1, 0)] if rank == 2 else [tuple(range(rank))]:
         found, expected = comparison.found.transposed(perm), comparison.expected.transposed(perm)
         box = next(boxes(found.shape, CHUNK // 2))
-        cells = Comparison(found, expected).cells(box)
+        trial = Comparison(found, expected)
+        trial.ends = comparison.ends
+        cells = trial.cells(box)
         right = found.grid.nearest(cells.position + cells.zero).astype(np.float32).ravel() + 0.0
         stored = (cells.codes + cells.zero).astype(np.float32).ravel() + 0.0
         length = min(NEEDLE, len(stored) // 3)
@@ -169,7 +174,9 @@ def _shift(comparison: Comparison) -> int:
 def _scales_permuted(comparison: Comparison) -> bool:
     """Work out the scale that each group's codes imply, and see whether those are the stored ones, reordered."""
     found = comparison.found
-    if found.scale is None or not found.group or found.group == found.shape or prod(found.shape) > 256 * CHUNK:
+    if found.scale is None or not found.group or found.group == found.shape or prod(found.group) > CHUNK:
+        return False
+    if prod(found.shape) > 4 * CHUNK * prod(found.group):  # every scale is held in memory
         return False
     implied, stored, bounds = [], [], []
     for box in tiles(found.shape, found.group):

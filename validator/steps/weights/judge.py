@@ -61,6 +61,12 @@ def judge(comparison: Comparison, inputs: Shape = (), fitted: bool = False) -> V
         # Calibration clips a distribution's tails, never its bulk.
         if 2 * rounded.clipped > prod(comparison.found.shape) > 2:
             verdict.state, verdict.cause = State.WRONG, "the scale is far too small: most values lie beyond the range"
+        # Fewer bits kept in a wider type clip too, but by one step if the scales span the weights.
+        elif rounded.cut > 2 and _scales_fit(comparison, powers=False):
+            verdict.state, verdict.cause = (
+                State.WRONG,
+                "the codes are cut off well inside the range that the scales span",
+            )
         return verdict
     found = measure(comparison, inputs)
     verdict = Verdict(State.WRONG, sqnr(found.signal, found.noise), found.max_steps, found)
@@ -144,18 +150,21 @@ def _has_dead_inputs(found: Deviation) -> bool:
     return found.live_by_input is not None and not found.live_by_input.all()
 
 
-def _scales_fit(comparison: Comparison) -> bool:
-    """Whether the scales were taken from this source: its extremes then span a whole number of steps."""
+def _scales_fit(comparison: Comparison, powers: bool = True) -> bool:
+    """Whether the scales were taken from this source: its extremes then span a whole number of steps.
+
+    Powers of two say nothing about where they came from, and count as fitting only with `powers`.
+    """
     found = comparison.found
     if found.scale is None or not found.group or found.grid.dtype.is_float:
-        return True
+        return powers
     counts = tuple(-(-size // share) for size, share in zip(found.shape, found.group, strict=True))
     first = next(boxes(counts, max(1, CHUNK // prod(found.group))))
     region = tuple(
         (0, min(b * share, size)) for (_, b), share, size in zip(first, found.group, found.shape, strict=True)
     )
     shape = tuple(b for _, b in first)
-    low, high, powers = np.zeros(shape), np.zeros(shape), True
+    low, high = np.zeros(shape), np.zeros(shape)
     for box in boxes(tuple(b for _, b in region)):
         scale = found.scale.read(box).astype(np.float64)
         position = comparison.expected.full(box) / scale
@@ -163,7 +172,6 @@ def _scales_fit(comparison: Comparison) -> bool:
         groups = np.ix_(*(np.arange(a, b) // share for (a, b), share in zip(box, found.group, strict=True)))
         np.minimum.at(low, groups, position)
         np.maximum.at(high, groups, position)
-    # Powers of two say nothing about where they came from.
     spans = np.stack([high - low, 2 * np.maximum(high, -low)])
     whole = np.abs(spans - np.rint(spans)) <= spans * (comparison.relative + comparison.computing)
     return powers or bool(whole.any(0).mean() > 0.5)

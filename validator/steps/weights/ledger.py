@@ -84,7 +84,9 @@ def conclude(
     found = (*findings, *_bounds(unverified, measured, verified, settings))
     if verified >= 1 - UNVERIFIED_SHARE:
         return StepResult("weights", found, facts)
-    return StepResult("weights", found, facts, f"{1 - verified:.1%} of the weights are unverified", incomplete=True)
+    reason = f"{1 - verified:.1%} of the weights are unverified"
+    # With all but a sliver left unjudged, "ok" would read as a pass.
+    return StepResult("weights", found, facts, reason, skipped=verified < UNVERIFIED_SHARE, incomplete=True)
 
 
 def _bounds(unverified: list[Entry], measured: list[Entry], verified: float, settings: Settings) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 
 from validator.formats.onnx.counterparts import counterparts
@@ -25,10 +25,7 @@ _SERIOUSNESS = {verdict: rank for rank, verdict in enumerate(Class)}
 
 def run(job: Job[OnnxModel]) -> StepResult:
     source, pairs = job.reference, counterparts(job.reference, job.quantized)
-    sizes = [operand.source.size for operand in pairs.operands]
-    known = exactly_rounded(pairs.operands)
-    progress = partial(job.progress, f"{job.quantized.path.as_posix()}: weights")
-    results = in_parallel(lambda operand: known.get(operand) or assess(operand), pairs.operands, sizes, progress)
+    results = _assess_all(pairs.operands, partial(job.progress, f"{job.quantized.path.as_posix()}: weights"))
     results = [assess_turned(r) if not r.sound and was_turned(r.operand, pairs.matching) else r for r in results]
     if any(result.verdict and not result.sound for result in results):
         from validator.steps.weights.rescales import explain
@@ -44,6 +41,15 @@ def run(job: Job[OnnxModel]) -> StepResult:
     entries = [*_entries(source, results, ruled), *_sparse(source, job.quantized)]
     warnings = coverage.check(source, pairs, job.settings.quant_config)
     return conclude(entries, [*findings.values(), *warnings], job.settings, (source.size, job.quantized.size))
+
+
+def _assess_all(operands: list[Operand], progress: Callable[[float], None]) -> list[Assessment]:
+    """A weight that several layers share is read once."""
+    known, first = exactly_rounded(operands), dict[Hashable, Operand]()
+    originals = {operand: first.setdefault(operand.identity, operand) for operand in operands if operand not in known}
+    fresh = list(first.values())
+    known.update(zip(fresh, in_parallel(assess, fresh, [o.source.size for o in fresh], progress), strict=True))
+    return [known.get(operand) or known[originals[operand]].copied_for(operand) for operand in operands]
 
 
 def _entries(source: OnnxModel, results: Sequence[Assessment], ruled: Sequence[Ruling]) -> Iterable[Entry]:
@@ -96,11 +102,11 @@ def _stored_bits(operand: Operand, counted: set[Value]) -> float:
 
 def _sparse(source: OnnxModel, quantized: OnnxModel) -> Iterable[Entry]:
     """No quantizer touches a sparse tensor."""
-    twins = {tensor.name: tensor for tensor in quantized.sparse}
-    for tensor in source.sparse:
+    twins = {parts[0].name: parts for parts in quantized.sparse}
+    for tensor, indices in source.sparse:
         if tensor.dtype.is_float and tensor.readable:
-            twin = twins.get(tensor.name)
-            if twin is not None and twin.readable and tensor.same_bytes(twin):
+            pairs = list(zip((tensor, indices), twins.get(tensor.name, ()), strict=False))
+            if pairs and all(ours.readable and theirs.readable and ours.same_bytes(theirs) for ours, theirs in pairs):
                 yield Entry(tensor.name, tensor.size, tensor.nbytes, Class.IDENTICAL, left_float=True)
             else:
                 yield Entry(tensor.name, tensor.size, tensor.nbytes, Class.UNVERIFIED, "it is sparse, and has changed")

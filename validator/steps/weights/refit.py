@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from validator.metrics.factors import Factor, Fit, fit, fit_without_outliers
 from validator.metrics.rounding import Comparison
 from validator.steps.weights.assessment import Assessment
 from validator.steps.weights.judge import RELATED, State, Verdict, judge
-from validator.tensors.lazy import Mapped
+from validator.tensors.lazy import CHUNK, Mapped, boxes
 
 # Damage drags a fit towards itself. Each round without the outliers takes away most of that pull.
 TRIMMING_ROUNDS = 4
@@ -30,14 +31,27 @@ def _judged(frame: Frame, comparison: Comparison, found: Fit) -> tuple[Verdict, 
     return judge(rescaled, frame.inputs, fitted=True), rescaled
 
 
+def _keeps_signs(comparison: Comparison) -> bool:
+    """Positive factors keep every sign, and unrelated values half of them. A sample tells which is nearer."""
+    box = next(boxes(comparison.found.shape))
+    signs = np.sign(comparison.found.decode(box)) * np.sign(comparison.expected.full(box))
+    return bool(np.count_nonzero(signs < 0) <= np.count_nonzero(signs > 0) / 3)
+
+
 def refit(result: Assessment) -> Refit | None:
     """None if no factors make it sound. If they do but for some damage, `result` is changed to show that damage."""
     assert result.verdict is not None
     frame, comparison = result.compare()
+    if max(prod(frame.inputs), prod(frame.outputs)) > CHUNK or not _keeps_signs(comparison):
+        return None
     found = first = fit(comparison, frame.inputs, frame.outputs)
     verdict, rescaled = _judged(frame, comparison, found)
     latest, direct = verdict, result.verdict.deviation
-    for round_ in range(0 if result.sound or result.step else TRIMMING_ROUNDS):
+    # Any error can be trimmed a little by fitting; a rescale accounts for much of it.
+    idle = bool(direct and verdict.deviation and verdict.deviation.noise > 3 / 4 * direct.noise)
+    for round_ in range(
+        0 if result.sound or result.step or (idle and prod(frame.found.shape) > CHUNK) else TRIMMING_ROUNDS
+    ):
         if latest.sound or latest.local or latest.deviation is None or latest.deviation.correlation < RELATED:
             break
         # Floats have no rounding error to stay above, so for them the limit can tighten tenfold each round.
@@ -48,8 +62,7 @@ def refit(result: Assessment) -> Refit | None:
             result.verdict, result.rescaled = latest, rescaled
         if result.state is State.WRONG:
             return None
-    # Any error can be trimmed a little by fitting; a rescale accounts for much of it.
-    if direct and verdict.deviation and not result.sound and verdict.deviation.noise > 3 / 4 * direct.noise:
+    if idle and not result.sound:
         verdict = Verdict(State.WRONG)
     # Tuning adds its own error to that of rounding, and the factors are that much less certain.
     spread = max(2.0, 4 * verdict.deviation.rms) if verdict.deviation else 2.0 if result.step else 1.0

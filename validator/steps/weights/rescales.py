@@ -56,6 +56,8 @@ _GAINS = {
     SCALE_SHIFT: (1, 2),
 }
 _LOOK_BACK = 8
+# Fitting reads a weight several times over. After this many large ones that no fit explains, the verdict is clear.
+_ENOUGH_WRONG = 8
 
 
 @dataclass(eq=False)
@@ -109,6 +111,7 @@ class _Tracer:
                 self.results.setdefault(result.operand.match.source, []).append(result)
         self.carried: dict[Value | None, _Carried] = {}
         self.rescales: list[_Rescale] = []
+        self.wrong = 0
 
     def visit(self, node: Node) -> None:
         op, inputs = self.layers.acts_as(node)
@@ -181,7 +184,7 @@ class _Tracer:
             node = value.producer if value else None
             layer = node and (self.layers.at(node) or self.layers.owner.get(node))
             if layer and layer.weight:
-                return layer.channels
+                return layer.channels if layer.channels <= CHUNK else 0
             if node is None or node.op in ("Concat", "Split", "Slice", "Reshape", "Transpose", "Flatten"):
                 break
             value = layer.data if layer else node.input(0)
@@ -244,14 +247,19 @@ class _Tracer:
         label = match.source.node.label
         if result.state is State.EXACT and not (arriving and arriving.factor.significant):
             return None
-        found = refit(result) if result.verdict else None
+        found = refit(result) if result.verdict and self.wrong < _ENOUGH_WRONG else None
         if found is None:
+            self.wrong += result.state is State.WRONG and result.operand.source.size > CHUNK
             if arriving:
                 arriving.stop(f"{label}, which could not be verified,", certain=False)
             return _Carried(UNKNOWN)
+        axes = _gauge_axes(found)
+        even = found.inputs.agrees(found.inputs.mean(axes))
+        if arriving and not arriving.origins and even and len(axes) == found.inputs.value.ndim:
+            arriving = None  # whatever is wrong further up, this layer undoes no rescale of it
         incoming = arriving.laid_out(found.inputs.value.shape) if arriving else ONE
-        own = found.outputs.times(found.inputs.mean(_gauge_axes(found)))
-        if result.sound and not own.significant and found.inputs.agrees(found.inputs.mean(_gauge_axes(found))):
+        own = found.outputs.times(found.inputs.mean(axes))
+        if result.sound and not own.significant and even:
             # As far as its precision tells, this layer is unchanged. Mild factors can hide in that.
             blur = Factor(np.ones(1), (found.inputs.bound / np.abs(found.inputs.value)) + np.median(own.bound))
             if arriving and incoming and incoming.agrees(blur) and result.state is not State.EXACT:
@@ -261,7 +269,7 @@ class _Tracer:
             return None if result.state is State.EXACT else _Carried(own.flat(), (self._rescale(result, found),))
         rescale = self._rescale(result, found)
         product = found.inputs.times(incoming or ONE)
-        gauge = product.mean(_gauge_axes(found))
+        gauge = product.mean(axes)
         if arriving and (incoming is None or np.isinf(incoming.bound).all()):
             arriving.stop(label, certain=False)
             rescale.unknown = "its channels were rescaled, and what comes before it may or may not undo that"

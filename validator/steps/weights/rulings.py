@@ -13,14 +13,14 @@ import numpy as np
 from validator.formats.onnx.constants import DECODE_ERRORS, is_neutral
 from validator.formats.onnx.counterparts import Counterparts
 from validator.formats.onnx.matching import Match
-from validator.formats.onnx.operands import Operand, Role
+from validator.formats.onnx.operands import Frame, Operand, Role
 from validator.metrics.deviation import BLOCK
 from validator.metrics.rounding import Comparison
 from validator.report import Finding
 from validator.rules import weights as rules
 from validator.steps.weights import allowances, biases, diagnosis
 from validator.steps.weights.assessment import Assessment, rounding_cost
-from validator.steps.weights.judge import FEW, RELATED, State, Verdict
+from validator.steps.weights.judge import FEW, RELATED, State, Verdict, judge
 from validator.steps.weights.ledger import RUINED_DB, Class
 from validator.tensors.dtypes import FLOAT
 from validator.tensors.lazy import Lazy
@@ -117,13 +117,18 @@ class Rulings:
         readers = operand.source.stored.consumers if operand.source.size >= biases.ENOUGH else []
         return next((node.label for node in readers if node.op.endswith("Normalization")), "")
 
-    def _could_hide(self, size: int) -> bool:
-        """Whether a vector can have moved: into a layer that nothing accounts for, or into another tensor."""
+    @cached_property
+    def _hiding_places(self) -> set[int] | None:
+        """The sizes of the constants that nothing accounts for; None if other tensors changed throughout."""
+        if any(r.verdict and not r.verdict.local and (not r.sound or r.how in _RESCALED) for r in self.results):
+            return None
         pairs = self.pairs.matching
         spare = (constant for layer in pairs.target.all if layer not in pairs.taken for constant in layer.constants)
-        if any(constant.size % size == 0 for constant in (*spare, *self.pairs.unclaimed)):
-            return True
-        return any(r.verdict and not r.verdict.local and (not r.sound or r.how in _RESCALED) for r in self.results)
+        return {constant.size for constant in (*spare, *self.pairs.unclaimed)}
+
+    def _could_hide(self, size: int) -> bool:
+        """Whether a vector can have moved: into a layer that nothing accounts for, or into another tensor."""
+        return self._hiding_places is None or not size or any(place % size == 0 for place in self._hiding_places)
 
     def _sound(self, result: Assessment, verdict: Verdict) -> Ruling:
         operand, quality = result.operand, verdict.sqnr_db
@@ -136,8 +141,12 @@ class Rulings:
         ruling = Ruling(Class.EXPLAINED if result.how else Class.QUANTIZED, result.how, None, quality)
         if quality is None or quality >= RUINED_DB or not is_matrix(operand):
             return ruling
-        name = operand.source.stored.name
-        if operand.role is Role.WEIGHT and self._erased(operand):
+        name, frame = operand.source.stored.name, operand.frame()
+        if simulated and frame.found.scale and operand.found.unrounded:
+            floats = operand.found.unrounded.open().values()
+            if cause := judge(Comparison(operand.found.open(), floats)).cause:
+                return Ruling(Class.WRONG, "", rules.WEIGHT_MISMATCH.at(name, f"{_where(operand)}{cause}"), quality)
+        if operand.role is Role.WEIGHT and self._erased(frame):
             message = (
                 f"{_where(operand)}the whole tensor decodes to zero, though the source is not: its scale is too large"
             )
@@ -145,9 +154,8 @@ class Rulings:
         return ruling._replace(finding=rules.WEIGHT_RUINED.at(name, f"{_where(operand)}its SQNR is {quality:.1f} dB"))
 
     @staticmethod
-    def _erased(operand: Operand) -> bool:
+    def _erased(frame: Frame) -> bool:
         """Quantizers put a floor under their scales, so weights near float32's epsilon may round to nothing."""
-        frame = operand.frame()
         if any(chunk.any() for chunk in frame.found.values().chunks()):
             return False
         return any(abs(chunk).max() > 256 * FLOAT.roundoff for chunk in frame.expected.chunks())
@@ -162,7 +170,10 @@ class Rulings:
             return self._bias(result, verdict, comparison)
         cause = self._diagnose(result, verdict, comparison)
         # A cause that reproduces the stored values is proof, however the two tensors were paired.
-        proven = verdict.local or (cause not in ("", verdict.cause) and (match is not None and match.certain))
+        # Equalization leaves some channels as they were, so where it may be the cause, that proves nothing.
+        proven = (verdict.local and not result.doubt) or (
+            cause not in ("", verdict.cause) and (match is not None and match.certain)
+        )
         doubt = "" if proven else self._doubt(result, verdict)
         if not doubt:
             checkpoint = self.mostly_wrong and not proven and "checkpoint" not in cause

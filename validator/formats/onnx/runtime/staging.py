@@ -62,7 +62,7 @@ class Draft:
         self._model, self._path, self._data = model, path, path.with_suffix(".data")
         self._replaced = {value.tensor: values for value, values in (replaced or {}).items()}
         self._placed: list[tuple[pb.TensorProto, Path, int, int]] = []
-        values = set(model.sparse)
+        values = {values for values, _ in model.sparse}
         self._sparse = iter([pair for pair in pairwise(model.tensors) if pair[0] in values])
         self._graph(model.graph, self.proto.graph)
         bodies = [graph for graph in model.graphs if isinstance(graph.proto, pb.FunctionProto)]
