@@ -179,7 +179,7 @@ class Comparison:
         error *= scale
         error -= expected
         signal, noise = energy(expected), energy(error)
-        error /= scale
+        error *= 1 / scale
         low, high = found.grid.range
         limit = self.limit
         above, below = float(error.max()), -float(error.min())

@@ -271,8 +271,11 @@ class Unpacked(Lazy):
         words = self.inner.full((*box[:axis], (start // per, (stop - 1) // per + 1), *box[axis + 1 :]))
         before, after = words.shape[:axis], words.shape[axis + 1 :]
         rows, width, count = prod(words.shape[: axis + 1]), prod(after), 8 // self.bits
-        by_word = np.ascontiguousarray(words).view(np.uint8).reshape(rows, width, self.word // 8)
-        octets = np.ascontiguousarray(by_word.transpose(0, 2, 1)).reshape(-1, width)
+        # Narrowing casts are vectorized, and a strided copy of the words' bytes is not.
+        rows_of_words, spread = words.reshape(rows, width), np.empty((rows, self.word // 8, width), np.uint8)
+        for byte in range(self.word // 8):
+            np.copyto(spread[:, byte], rows_of_words >> 8 * byte if byte else rows_of_words, "unsafe")
+        octets = spread.reshape(-1, width)
         fields = octets if count == 1 else unpack_rows(octets, self.bits)
         index = (*[slice(None)] * axis, slice(start % per, start % per + stop - start))
         return fields.reshape((*before, -1, *after))[index]
