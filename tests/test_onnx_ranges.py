@@ -162,8 +162,9 @@ def test_a_clamp_that_was_rewritten_is_unchecked(tmp_path):
 
 
 @pytest.mark.parametrize(("pixels", "expected"), [(1, set()), (640, {"probabilities_collapsed"})])
-def test_a_product_of_scores_is_a_score(tmp_path, pixels, expected):
-    source = detector(pixels)
+@pytest.mark.parametrize("other", ["/score/Sigmoid_out", "shape"])
+def test_a_score_times_a_score_or_one_is_a_score(tmp_path, pixels, expected, other):
+    source = models.replace(detector(pixels), "shape", np.float32(1.0001))
     reshape = models.node(source, "/score/Reshape")
-    reshape.op_type, reshape.input[1] = "Mul", reshape.input[0]
+    reshape.op_type, reshape.input[1] = "Mul", other
     assert verdicts(check(tmp_path, models.static(source))) == expected

@@ -126,13 +126,20 @@ def _probabilities(scope: Scope, maker: Node, seen: set[Node]) -> Iterator[Findi
             for reader in value.consumers:
                 op = role(reader)
                 carries = op == "Concat" or (op in _CARRIES and reader.input(0) is value)
-                if reader not in seen and (carries or (op == "Mul" and all(map(_is_probability, operands(reader))))):
+                if reader not in seen and (carries or (op == "Mul" and _keeps_probability(scope, reader))):
                     seen.add(reader)
                     stack.append((reader, concat))
 
 
+def _keeps_probability(scope: Scope, mul: Node) -> bool:
+    """Detectors multiply objectness by class scores, and Quark's XINT8 a HardSigmoid by all but 1."""
+    return all(
+        _is_probability(value) or abs((factor(scope.constants, mul, value) or 0) - 1) < 1 / ENOUGH_STEPS
+        for value in operands(mul)
+    )
+
+
 def _is_probability(value: Value | None) -> bool:
-    """Detectors multiply objectness by class scores, and the product is a probability too."""
     for _ in range(MAX_HOPS):
         node = value.producer if value else None
         if node is None or role(node) not in _CARRIES - {"Concat"}:
