@@ -123,27 +123,21 @@ class Comparison:
             size = int(abs(code))
             return size > 2 and (size & size - 1 == 0 or size & size + 1 == 0)
 
-        return (least if is_end(least) and (low or least == 1) else low), (most if is_end(most) else high)
+        return (least if low and is_end(least) else low), (most if is_end(most) else high)
 
     def rounded(self) -> Rounded | None:
         """The fast pass: None as soon as a code turns out not to be the nearest."""
         signal = noise = worst = cut = 0.0
         clipped, (low, high) = 0, self.found.grid.range
-        quick = (
-            self._uniform
-            if self.found.grid.uniform and self.found.scale
-            else self._cast
-            if self.found.is_float
-            else None
-        )
+        quick = self._cast if self.found.is_float else self._uniform
         # A box that holds one row of blocks can broadcast their scales instead of repeating them.
         shape, group = self.found.shape, self.found.group
         row = group[0] * math.prod(shape[1:]) if group else 0
         for box in boxes(shape, row if CHUNK // 4 <= row <= CHUNK else CHUNK):
-            part = quick(box) if quick and not self.exact else None
+            part = None if self.exact else quick(box)
             if part is None:
                 cells = self.cells(box)
-                most = float(np.abs(cells.steps).max())
+                most = float(cells.steps.max())
                 if most > 0.5:
                     return None
                 inside = cells.clipped & (np.abs(cells.codes + cells.zero - (low + high) / 2) < (high - low) / 2 - 1)
@@ -160,10 +154,9 @@ class Comparison:
     def _uniform(self, box: Box) -> Rounded | None:
         """The usual case in few passes over the box; None leaves it to `cells`."""
         found = self.found
-        assert found.scale is not None
-        expected, codes, scale = self.expected.full(box), found.codes.full(box), found.scale.read(box)
-        if found.grid.dtype.bits > 16 or not codes.ndim:
+        if found.scale is None or not found.grid.uniform or found.grid.dtype.bits > 16 or not box:
             return None
+        expected, codes, scale = self.expected.full(box), found.codes.full(box), found.scale.read(box)
         expected, scale = as_float32(expected), as_float32(scale)
         zero = None if found.zero is None else found.zero.read(box)
         if len(self._scratch) < codes.size:

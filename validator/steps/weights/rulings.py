@@ -169,11 +169,10 @@ class Rulings:
         if operand.role is Role.BIAS and match and biases.is_corrigible(match, self.pairs.matching.target):
             return self._bias(result, verdict, comparison)
         cause = self._diagnose(result, verdict, comparison)
-        # A cause that reproduces the stored values is proof, however the two tensors were paired.
-        # Equalization leaves some channels as they were, so where it may be the cause, that proves nothing.
-        proven = (verdict.local and not result.doubt) or (
-            cause not in ("", verdict.cause) and (match is not None and match.certain)
-        )
+        # A cause that reproduces the stored values is proof.
+        proven = cause not in ("", verdict.cause) and match is not None and match.certain
+        # So are exact parts, unless equalization may be at work, which leaves some channels as they were.
+        proven = proven or (verdict.local and not result.doubt)
         doubt = "" if proven else self._doubt(result, verdict)
         if not doubt:
             checkpoint = self.mostly_wrong and not proven and "checkpoint" not in cause
