@@ -6,6 +6,7 @@ Builders and quantizers are cached and return a fresh copy, so a test may edit w
 import functools
 import logging
 import tempfile
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,11 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from validator.engine import check_pairs
+from validator.formats import open_model
 from validator.report import Severity
 from validator.settings import Pair, Settings
+
+OPENED = ExitStack()
 
 
 class Builder:
@@ -204,6 +208,11 @@ def save(model, path, external=False):
     options = {"save_as_external_data": True, "location": f"{path.name}.data"} if external else {}
     onnx.save(onnx.load_from_string(model.SerializeToString()), path, **options)
     return path
+
+
+def opened(path):
+    """The model, open until the test ends."""
+    return OPENED.enter_context(closing(open_model(path, path.parent)))
 
 
 def initializer(model, name):

@@ -7,7 +7,6 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from tests import models
-from validator.formats import open_model
 from validator.formats.onnx.layers import Layers
 from validator.tensors import dtypes, lazy
 
@@ -42,7 +41,7 @@ def check(tmp_path, nodes, constants, x, reference=False):
         ReferenceEvaluator(model) if reference else onnxruntime.InferenceSession(model.SerializeToString(), options)
     )
     [expected] = runner.run(None, {"x": x})
-    layer = open_model(models.save(model, tmp_path / "m.onnx"), tmp_path).derived(Layers).all[0]
+    layer = models.opened(models.save(model, tmp_path / "m.onnx")).derived(Layers).all[0]
     values = next(iter(layer.operands.values())).open().values()
     assert values.shape == expected.shape
     for box in lazy.boxes(values.shape, 100):

@@ -12,7 +12,6 @@ from tests.cli_support import LFS_POINTER
 from validator import limits
 from validator.engine import check_pairs
 from validator.errors import ReadError
-from validator.formats import open_model
 from validator.settings import Pair, Settings
 
 BIG = np.random.default_rng(0).standard_normal((64, 64)).astype(np.float32)
@@ -38,7 +37,7 @@ def test_large_tensors_stay_on_disk_wherever_they_are(tmp_path):
         2, helper.make_graph([constant("deep")], "inner", [], [], [numpy_helper.from_array(BIG, "w"), typed])
     )
     function = helper.make_function("local", "F", [], ["held"], [constant("held")], [helper.make_opsetid("", 17)])
-    model = open_model(models.save(helper.make_model(graph, functions=[function]), tmp_path / "m.onnx"), tmp_path)
+    model = models.opened(models.save(helper.make_model(graph, functions=[function]), tmp_path / "m.onnx"))
     assert model.proto.ByteSize() < 1000
     assert sorted(value.name for value in model.constants) == ["deep", "held", "typed", "w"]
     for value in model.constants:
@@ -163,7 +162,7 @@ def test_a_linked_folder_does_not_lead_out_of_the_workspace(tmp_path):
 
 
 def test_a_file_that_shrinks_while_it_is_open_raises_a_read_error(tmp_path):
-    model = open_model(models.save(models.mlp(), tmp_path / "m.onnx"), tmp_path)
+    model = models.opened(models.save(models.mlp(), tmp_path / "m.onnx"))
     os.truncate(tmp_path / "m.onnx", 100)
     with pytest.raises(ReadError, match="shrank"):
         model.tensors[0].array()
@@ -173,7 +172,7 @@ def test_more_data_files_than_stay_open(tmp_path):
     tensors = [numpy_helper.from_array(BIG + index, f"w{index}") for index in range(40)]
     model = helper.make_model(helper.make_graph([], "g", [], [], tensors))
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
-    np.testing.assert_array_equal(open_model(tmp_path / "m.onnx", tmp_path).tensors[39].array(), BIG + 39)
+    np.testing.assert_array_equal(models.opened(tmp_path / "m.onnx").tensors[39].array(), BIG + 39)
 
 
 def test_a_declared_size_allocates_nothing(tmp_path):
@@ -201,7 +200,7 @@ def test_limits_are_named(tmp_path, monkeypatch, limit):
 def test_names_that_are_not_utf8_become_text(tmp_path):
     data = models.dynamic(models.mlp()).SerializeToString().replace(b"dense2", b"dens\xff2")
     (tmp_path / "m.onnx").write_bytes(data)
-    assert "dens\\xff2.bias" in open_model(tmp_path / "m.onnx", tmp_path).graph.values
+    assert "dens\\xff2.bias" in models.opened(tmp_path / "m.onnx").graph.values
     assert verdict(tmp_path / "m.onnx", models.save(models.mlp(), tmp_path / "f.onnx")).ok
 
 

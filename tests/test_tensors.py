@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from validator.formats import open_model
+from tests import models
 from validator.tensors import dtypes, lazy
 from validator.tensors.encoded import Grid
 from validator.tensors.tensor import Tensor
@@ -27,7 +27,7 @@ def theirs(proto):
 def stored(tmp_path, *tensors):
     graph = helper.make_graph([], "g", [], [], list(tensors))
     onnx.save(helper.make_model(graph), tmp_path / "m.onnx")
-    return open_model(tmp_path / "m.onnx", tmp_path)
+    return models.opened(tmp_path / "m.onnx")
 
 
 @seeded
