@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from contextlib import closing
 from functools import cache
 from pathlib import Path
 
-from validator.errors import ReadError, UsageError
-from validator.formats import open_model
+from validator.errors import UsageError
+from validator.formats import data_paths_of
 from validator.git import git_changed_files
 from validator.pairing.names import first_shard, is_model
 from validator.pairing.plan import Planned
@@ -19,14 +18,6 @@ from validator.settings import Pair
 from validator.steps.auxiliary.listing import folders_of, is_weights, side_file_filter
 
 __all__ = ["git_changed_files", "parse_shard", "share", "touched"]
-
-
-def _data_paths(model: Path, workspace: Path) -> list[Path] | None:
-    try:
-        with closing(open_model(model, workspace)) as opened:
-            return list(opened.data_paths)
-    except ReadError:
-        return None
 
 
 def _spellings(path: Path) -> set[Path]:
@@ -52,7 +43,7 @@ def touched(planned: Sequence[Planned], changed_files: Sequence[Path], workspace
         near = [path for folder in _spellings(model.parent) for path in below.get(folder, ()) if not is_model(path)]
         if not near:
             return False
-        data = _data_paths(model, workspace)
+        data = data_paths_of(model, workspace)
         return any(is_weights(path.name) for path in near) if data is None else any(map(is_changed, data))
 
     def side_file_changed(pair: Pair) -> bool:
@@ -84,7 +75,7 @@ def share(pairs: Sequence[Pair], index: int, count: int, workspace: Path) -> lis
 
     @cache
     def size(model: Path | None) -> int:
-        files = {model, *(_data_paths(model, workspace) or ())} if model else ()
+        files = {model, *(data_paths_of(model, workspace) or ())} if model else ()
         return sum(os.path.getsize(file) for file in files if os.path.isfile(file))
 
     sizes = {pair.quantized: 1 + size(pair.quantized) + size(pair.source) for pair in pairs}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import closing
 from pathlib import Path
 from typing import Protocol
 
@@ -45,3 +46,12 @@ def open_model(path: Path, workspace: Path = Path()) -> Model:
     except ReadError:
         file.close()
         raise
+
+
+def data_paths_of(path: Path, workspace: Path) -> tuple[Path, ...] | None:
+    """The further files that a model refers to, or None if it cannot be read."""
+    try:
+        with closing(open_model(path, workspace)) as model:
+            return tuple(model.data_paths)
+    except ReadError:
+        return None

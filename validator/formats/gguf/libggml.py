@@ -14,14 +14,13 @@ from typing import Self
 import numpy as np
 
 from validator.errors import UsageError
+from validator.formats.children import child_environment
 from validator.formats.gguf import libggml_child as child
 from validator.formats.gguf.types import TensorType
 from validator.tensors.lazy import Array
 
 # A call takes under a second, but the first for an IQ1 or IQ2 type builds search tables for up to half a minute.
 TIMEOUT_SECONDS = 300.0
-# What a loader needs. All else stays behind, tokens above all.
-_ENVIRONMENT = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "DYLD_FALLBACK_LIBRARY_PATH", "SYSTEMROOT")
 
 
 class LibraryError(Exception):
@@ -36,7 +35,7 @@ class Libggml:
         self._lock = threading.Lock()
         self._hung = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        environment = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}
+        environment = child_environment()
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", child.__file__, os.path.abspath(path)],
             stdin=subprocess.PIPE,

@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 
 from validator.errors import ReadError
 from validator.files import DataFile, resolve
-from validator.formats import Model, open_model
+from validator.formats import Model, data_paths_of
 from validator.paths import absolute, walk, within
 from validator.report import Finding, Severity, StepResult
 from validator.rules import auxiliary as rules
@@ -148,11 +148,7 @@ def _weight_files(folders: list[_Folder], opened: Sequence[Model], workspace: Pa
 @lru_cache(maxsize=4096)
 def _data_paths(path: Path, workspace: Path, version: tuple[int, ...]) -> tuple[Path, ...]:
     """Cached for each `version` of the file, or every pair of a folder would read all the others again."""
-    try:
-        with closing(open_model(path, workspace)) as model:
-            return tuple(model.data_paths)
-    except ReadError:
-        return ()
+    return data_paths_of(path, workspace) or ()
 
 
 def _compare(name: str, source: _Folder, copy: _Folder, settings: Settings) -> tuple[Finding | None, str | None]:

@@ -49,9 +49,8 @@ def refit(result: Assessment) -> Refit | None:
     latest, direct = verdict, result.verdict.deviation
     # Any error can be trimmed a little by fitting; a rescale accounts for much of it.
     idle = bool(direct and verdict.deviation and verdict.deviation.noise > 3 / 4 * direct.noise)
-    for round_ in range(
-        0 if result.sound or result.step or (idle and prod(frame.found.shape) > CHUNK) else TRIMMING_ROUNDS
-    ):
+    untrimmed = result.sound or result.step or (idle and prod(frame.found.shape) > CHUNK)
+    for round_ in range(0 if untrimmed else TRIMMING_ROUNDS):
         if latest.sound or latest.local or latest.deviation is None or latest.deviation.correlation < RELATED:
             break
         # Floats have no rounding error to stay above, so for them the limit can tighten tenfold each round.

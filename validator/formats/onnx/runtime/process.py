@@ -19,12 +19,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from validator.formats.children import child_environment
 from validator.formats.onnx.runtime import child
 from validator.formats.onnx.runtime.arrays import Arrays
 from validator.formats.onnx.runtime.staging import Staged
 
-# What the interpreter and the dynamic loader need to start. Nothing else is passed on: tokens have many names.
-INHERITED = ("PATH", "SYSTEMROOT", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "DYLD_FALLBACK_LIBRARY_PATH")
 # Below this size, starting a pool of threads for each model costs more than the threads save.
 THREADED_BYTES = 256 * 2**20
 START_SECONDS = 120
@@ -130,7 +129,7 @@ class Runtime:
             raise RunFailure(
                 Cause.UNAVAILABLE, "onnxruntime, the extra quantvet[run], is absent: pip install onnxruntime"
             )
-        environment = {name: os.environ[name] for name in INHERITED if name in os.environ}
+        environment = child_environment()
         environment |= dict.fromkeys(("HOME", "TMPDIR", "TEMP", "TMP"), str(self.folder))
         environment["OPENBLAS_NUM_THREADS"] = "1"
         try:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,8 +61,7 @@ class Draft:
         self._model, self._path, self._data = model, path, path.with_suffix(".data")
         self._replaced = {value.tensor: values for value, values in (replaced or {}).items()}
         self._placed: list[tuple[pb.TensorProto, Path, int, int]] = []
-        values = {values for values, _ in model.sparse}
-        self._sparse = iter([pair for pair in pairwise(model.tensors) if pair[0] in values])
+        self._sparse = iter(model.sparse)
         self._graph(model.graph, self.proto.graph)
         bodies = [graph for graph in model.graphs if isinstance(graph.proto, pb.FunctionProto)]
         for graph, function in zip(bodies, self.proto.functions, strict=True):

@@ -14,14 +14,6 @@ from validator.tensors.dtypes import FLOAT
 from validator.tensors.encoded import Encoded, Grid
 from validator.tensors.lazy import Array, Box, Lazy, extent, slices
 
-# Earlier releases of Quark used the names on the left.
-NAMES = {
-    "BFPQuantizeDequantize": "BFPQuantizeDequantize",
-    "BFPFixNeuron": "BFPQuantizeDequantize",
-    "MXQuantizeDequantize": "MXQuantizeDequantize",
-    "MXFixNeuron": "MXQuantizeDequantize",
-}
-
 
 class _Rounded(Lazy):
     __slots__ = ("inner", "node")
@@ -35,7 +27,7 @@ class _Rounded(Lazy):
             axis = self.node.integer("axis", 1) % len(wide)
             wide[axis] = (0, self.shape[axis])
         values = np.array(self.inner.full(tuple(wide)), np.float32)
-        rounded = block_float.round_trip(values, NAMES[self.node.op], self.node.attributes)
+        rounded = block_float.round_trip(values, self.node.op, self.node.attributes)
         if rounded is None:
             raise Undecodable(f"{self.node.label} rounds in a mode that cannot be reproduced")
         inside = tuple((a - c, b - c) for (a, b), (c, _) in zip(box, wide, strict=True))
@@ -43,7 +35,7 @@ class _Rounded(Lazy):
 
 
 def _decode(site: Site, data: Encoded, scale: Encoded | None, zero: Encoded | None) -> Encoded:
-    if problems := block_float.problems(NAMES[site.node.op], site.node.attributes):
+    if problems := block_float.problems(site.node.op, site.node.attributes):
         raise LayoutError("block_size" if "block_size" in problems[0] else "data", "; ".join(problems))
     rank = len(data.shape)
     if rank > 1 and prod(data.shape) > 1 and not -rank <= (site.axis or 0) < rank:
@@ -57,4 +49,8 @@ def _sites(node: Node) -> list[Site]:
     return [Site(node, data, None, None, _decode, axis, block, slot=0)] if data else []
 
 
-OPERATORS = {(domain, op): Operator(Family.BLOCK_FLOAT, _sites) for domain in QUARK_DOMAINS for op in NAMES}
+OPERATORS = {
+    (domain, op): Operator(Family.BLOCK_FLOAT, _sites)
+    for domain in QUARK_DOMAINS
+    for op in block_float.BFP_OPS + block_float.MX_OPS
+}
