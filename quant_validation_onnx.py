@@ -1,6 +1,6 @@
 """The four steps under the module name that users of AMD Quark's result validator import."""
 
-from validator.compat import (
+from validator.api.compat import (
     check_auxiliary_files_copied,
     check_model_metadata_equal_except_quantization,
     check_non_quantized_initializers_md5_unchanged,

@@ -21,7 +21,7 @@ import gguf
 import numpy as np
 
 from validator.formats import open_model
-from validator.formats.gguf.reader import GgufModel
+from validator.formats.gguf.file.reader import GgufModel
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRESETS = ("Q8_0", "Q4_0", "Q4_K_M", "IQ4_XS")

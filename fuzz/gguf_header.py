@@ -19,17 +19,17 @@ import gguf
 import numpy as np
 
 with atheris.instrument_imports(include=["validator"]):
-    import validator.steps.fuzzy.gguf
-    import validator.steps.integrity.gguf
-    import validator.steps.invariants.gguf
-    import validator.steps.md5.gguf
-    import validator.steps.metadata.gguf
-    import validator.steps.weights.gguf  # noqa: F401
+    import validator.formats.gguf.checks.fuzzy
+    import validator.formats.gguf.checks.integrity
+    import validator.formats.gguf.checks.invariants
+    import validator.formats.gguf.checks.md5
+    import validator.formats.gguf.checks.metadata
+    import validator.formats.gguf.checks.weights  # noqa: F401
     from validator.engine import check_pairs
-    from validator.errors import ReadError
     from validator.formats import open_model
-    from validator.formats.gguf.reader import GgufModel
+    from validator.formats.gguf.file.reader import GgufModel
     from validator.settings import Pair, QuantConfig, Settings
+    from validator.system.errors import ReadError
 
 STEPS = ("integrity", "fuzzy", "metadata", "md5", "invariants", "weights")
 SETTINGS = Settings(QuantConfig(exclude=("*norm*",)))

@@ -17,11 +17,14 @@ import atheris
 
 with atheris.instrument_imports(include=["validator"]):
     import validator
-    from tests.test_damaged_files import SEEDS, check_bytes
+    from tests.formats.onnx.test_damaged_files import SEEDS, check_bytes
 
     # The steps are imported when they are first needed, which would be too late to instrument them.
     for module in pkgutil.walk_packages(validator.__path__, "validator."):
-        if module.name.startswith(("validator.formats.onnx", "validator.steps")) and "runtime" not in module.name:
+        if (
+            module.name.startswith(("validator.formats.onnx", "validator.steps", "validator.weights"))
+            and "runtime" not in module.name
+        ):
             importlib.import_module(module.name)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests import models
+from tests.support import models
 
 
 @pytest.fixture(autouse=True)

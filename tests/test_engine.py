@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
-from tests import models
-from tests.cli_support import ROOT
+from tests.support import models
+from tests.support.cli import ROOT
 from validator import engine
 from validator.cli.explain import manual
-from validator.patterns import name_pattern
 from validator.report import Severity, StepResult
 from validator.rules.weights import WEIGHT_RUINED
 from validator.settings import Override, Pair, Settings
+from validator.system.patterns import name_pattern
 
 
 def warnings(*subjects):

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 from validator.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from validator.compat import (
+    from validator.api.compat import (
         check_auxiliary_files_copied,
         check_model_metadata_equal_except_quantization,
         check_non_quantized_initializers_md5_unchanged,
         get_fuzzy_node_op_summary,
     )
+    from validator.api.run import validate
+    from validator.api.verify import VerificationReport, verify_outputs
     from validator.report import Report
-    from validator.run import validate
-    from validator.verify import VerificationReport, verify_outputs
 
 __all__ = [
     "Report",
@@ -31,13 +31,13 @@ __all__ = [
     "validate",
     "verify_outputs",
 ]
-_HOMES = {"Report": "report", "validate": "run", "VerificationReport": "verify", "verify_outputs": "verify"}
+_HOMES = {"Report": "report", "validate": "api.run", "VerificationReport": "api.verify", "verify_outputs": "api.verify"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"validator.{_HOMES.get(name, 'compat')}"), name)
+    return getattr(import_module(f"validator.{_HOMES.get(name, 'api.compat')}"), name)
 
 
 def __dir__() -> list[str]:

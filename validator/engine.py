@@ -9,14 +9,14 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from validator.errors import Damage, ReadError
 from validator.formats import Model, open_model
-from validator.patterns import glob_matcher
+from validator.job import Job, Progress, quiet
 from validator.report import Finding, ModelReport, Report, Severity, StepResult
 from validator.rules import reading
 from validator.settings import Pair, Settings
 from validator.steps import STEPS, Step
-from validator.steps.job import Job, Progress, quiet
+from validator.system.errors import Damage, ReadError
+from validator.system.patterns import glob_matcher
 
 # Findings of one rule past this many fold into the last, which keeps only their subjects.
 MAX_FINDINGS_PER_RULE = 20

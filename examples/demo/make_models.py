@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tests import models
+from tests.support import models
 
 FOLDER = Path(__file__).parent
 

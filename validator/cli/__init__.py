@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import click
 
 from validator.cli.streams import abandon, say
-from validator.errors import UsageError
+from validator.system.errors import UsageError
 from validator.version import __version__
 
 COMMANDS = {

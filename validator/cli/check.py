@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
+from validator.api.run import run_check
 from validator.cli.flags import options_from, report_flags, selection_flags
 from validator.cli.progress import progress_display
 from validator.cli.streams import say, show
-from validator.errors import UsageError
-from validator.pairing.names import MODEL_SUFFIXES
-from validator.run import run_check
+from validator.plan.names import MODEL_SUFFIXES
+from validator.system.errors import UsageError
 
 
 @click.command()

@@ -7,10 +7,10 @@ import textwrap
 import click
 
 from validator.cli.streams import emit
-from validator.config.project import unknown_rule
-from validator.errors import UsageError
+from validator.plan.config.project import unknown_rule
 from validator.report import Rule
 from validator.rules import SECTIONS, all_rules, section_rules
+from validator.system.errors import UsageError
 
 _INTRODUCTION = """\
 # Rules

@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from validator.errors import UsageError
-from validator.git import git_changed_files, staged_but_not_passed
-from validator.paths import typed_path
+from validator.api.run import Options
+from validator.plan.git import git_changed_files, staged_but_not_passed
 from validator.render import FORMATS
-from validator.run import Options
+from validator.system.errors import UsageError
+from validator.system.paths import typed_path
 
 Command = Callable[..., int]
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from validator.cli.streams import emit, inert
-from validator.errors import UsageError
-from validator.formats.gguf import codecs
-from validator.formats.gguf.differences import compare
-from validator.formats.gguf.layouts import LAYOUTS
-from validator.formats.gguf.libggml import Libggml, LibraryError
-from validator.formats.gguf.types import BF16, F16, INSTALL, TensorType, block_types
+from validator.formats.gguf.blocks import codecs
+from validator.formats.gguf.blocks.differences import compare
+from validator.formats.gguf.blocks.layouts import LAYOUTS
+from validator.formats.gguf.file.types import BF16, F16, INSTALL, TensorType, block_types
+from validator.formats.gguf.reference.libggml import Libggml, LibraryError
+from validator.system.errors import UsageError
 from validator.tensors.lazy import Array
 
 ROWS, WIDTH = 32, 1024

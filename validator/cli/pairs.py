@@ -10,15 +10,15 @@ from typing import Any
 
 import click
 
+from validator.api.run import Options, find_pairs
 from validator.cli.flags import options_from, selection_flags
 from validator.cli.streams import emit, inert, say
-from validator.config.project import FILE_NAME, Project, load_project
-from validator.errors import UsageError
-from validator.paths import absolute, within
+from validator.plan.config.project import FILE_NAME, Project, load_project
 from validator.render import json_text
 from validator.report import plural
-from validator.run import Options, find_pairs
 from validator.settings import Pair
+from validator.system.errors import UsageError
+from validator.system.paths import absolute, within
 
 _HEADER = """\
 # `quantvet check` takes the models below, and `quantvet list` shows how they are paired.

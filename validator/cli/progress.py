@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from validator.cli.streams import inert, is_terminal
-from validator.steps.job import Progress, quiet
+from validator.job import Progress, quiet
 
 # Shorter work is over before a bar could be read, and is spared the import of rich.
 DELAY_SECONDS = 1.0

@@ -9,8 +9,8 @@ import click
 
 from validator.cli.flags import report_flags
 from validator.cli.streams import show
-from validator.errors import UsageError
-from validator.merge import load_merged
+from validator.report.merge import load_merged
+from validator.system.errors import UsageError
 
 
 @click.command()

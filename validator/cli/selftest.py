@@ -11,11 +11,11 @@ from pathlib import Path
 import click
 
 import validator
+from validator.api.run import Options, run_check
 from validator.cli.single import tagged
 from validator.cli.streams import emit
-from validator.errors import UsageError
-from validator.paths import typed_path
-from validator.run import Options, run_check
+from validator.system.errors import UsageError
+from validator.system.paths import typed_path
 
 _QUANT_CONFIG = '{"exclude": ["*.bias"]}'
 # For each step, a fault that it must catch.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from validator import compat
+from validator.api import compat
 from validator.cli.streams import emit, say
 from validator.render import json_text
 

@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from validator.errors import UsageError
 from validator.render import render
 from validator.render.escape import inert_line, printable
 from validator.report import Report
 from validator.rules import all_rules
+from validator.system.errors import UsageError
 
 MAX_LINE = 4000
 
@@ -48,7 +48,7 @@ def emit(text: str, output: str | None = None) -> None:
     text = text if text.endswith("\n") else text + "\n"
     try:
         if output not in (None, "-"):
-            from validator.output import write_atomically
+            from validator.system.output import write_atomically
 
             write_atomically(Path(os.path.expanduser(output)), text)
         elif sys.stdout is not None:

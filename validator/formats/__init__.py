@@ -7,8 +7,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Protocol
 
-from validator.errors import ReadError
-from validator.files import open_model_file
+from validator.system.errors import ReadError
+from validator.system.files import open_model_file
 
 
 class Model(Protocol):
@@ -37,10 +37,10 @@ def open_model(path: Path, workspace: Path = Path()) -> Model:
     file = open_model_file(path, workspace)
     try:
         if path.suffix.lower() == ".gguf" or file.read(0, min(4, file.size)) == b"GGUF":
-            from validator.formats.gguf.reader import read_gguf
+            from validator.formats.gguf.file.reader import read_gguf
 
             return read_gguf(file, path, workspace)
-        from validator.formats.onnx.reader import read_onnx
+        from validator.formats.onnx.file.reader import read_onnx
 
         return read_onnx(file, path, workspace)
     except ReadError:

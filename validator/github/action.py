@@ -9,16 +9,16 @@ from contextlib import chdir, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from validator.errors import UsageError
+from validator.api.run import NoModels, run_check
 from validator.github.inputs import Inputs, read_inputs, read_token
 from validator.github.runner import Runner
 from validator.github.session import Session
-from validator.merge import load_merged
-from validator.output import write_atomically
 from validator.render import render
 from validator.report import Report, Severity
+from validator.report.merge import load_merged
 from validator.rules import all_rules
-from validator.run import NoModels, run_check
+from validator.system.errors import UsageError
+from validator.system.output import write_atomically
 
 HEARTBEAT_SECONDS = 15
 WRONG_CHECKOUT = (

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from validator.errors import UsageError
-from validator.run import Options
+from validator.api.run import Options
+from validator.system.errors import UsageError
 
 COMMENT_POLICIES = ("always", "failure", "never")
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from validator.errors import UsageError
-from validator.git import git_changed_files
 from validator.github import comment
 from validator.github.api import Api, ApiError
 from validator.github.event import Event
 from validator.github.runner import Runner
+from validator.plan.git import git_changed_files
 from validator.report import Report
+from validator.system.errors import UsageError
 
 
 class Session:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from validator.facts import Facts, counts, items, mapping, number, records, text
 from validator.render.figures import size
 from validator.report import StepResult
+from validator.report.facts import Facts, counts, items, mapping, number, records, text
 
 
 class Name(str):

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from validator.facts import facts_of, number
 from validator.render import figures
 from validator.render.details import Name, Table, tables
 from validator.render.escape import cell, code, html_code, prose
 from validator.report import Finding, ModelReport, Report, Severity, StepResult, by_rule, plural, total
+from validator.report.facts import facts_of, number
 
 _VERDICT_MARKS = {"success": "✅", "partial": "⚠️", "failed": "❌"}
 _SEVERITY_MARKS = {Severity.ERROR: "❌", Severity.WARNING: "⚠️", Severity.NOTE: "💬"}

@@ -1,7 +1,7 @@
 """Rules for files and tensors that cannot be read. The `integrity` step reports them."""
 
-from validator.errors import Damage
 from validator.report import Rule, Severity
+from validator.system.errors import Damage
 
 FILE_UNREADABLE = Rule(
     "file_unreadable",

@@ -9,8 +9,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from validator.job import Job
 from validator.report import StepResult
-from validator.steps.job import Job
 
 
 class Step(NamedTuple):
@@ -23,17 +23,17 @@ class Step(NamedTuple):
         module = self.gguf if job.quantized.format == "gguf" else self.onnx
         if module is None:
             return StepResult.not_applicable(self.name, "it does not apply to GGUF files")
-        result: StepResult = import_module(f"validator.steps.{module}").run(job)
+        result: StepResult = import_module(f"validator.{module}").run(job)
         return result
 
 
 STEPS = (
-    Step("integrity", False, "integrity.onnx", "integrity.gguf"),
-    Step("fuzzy", False, "fuzzy.onnx", "fuzzy.gguf"),
-    Step("auxiliary", False, "auxiliary", "auxiliary"),
-    Step("metadata", True, "metadata.onnx", "metadata.gguf"),
-    Step("md5", True, "md5.onnx", "md5.gguf"),
-    Step("invariants", False, "invariants.onnx", "invariants.gguf"),
-    Step("weights", True, "weights.onnx", "weights.gguf"),
-    Step("outputs", True, "outputs", None),
+    Step("integrity", False, "formats.onnx.checks.integrity.step", "formats.gguf.checks.integrity"),
+    Step("fuzzy", False, "formats.onnx.checks.fuzzy.step", "formats.gguf.checks.fuzzy"),
+    Step("auxiliary", False, "steps.auxiliary.step", "steps.auxiliary.step"),
+    Step("metadata", True, "formats.onnx.checks.metadata.step", "formats.gguf.checks.metadata"),
+    Step("md5", True, "formats.onnx.checks.md5", "formats.gguf.checks.md5"),
+    Step("invariants", False, "formats.onnx.checks.invariants.step", "formats.gguf.checks.invariants"),
+    Step("weights", True, "formats.onnx.checks.weights.step", "formats.gguf.checks.weights"),
+    Step("outputs", True, "formats.onnx.checks.outputs.step", None),
 )

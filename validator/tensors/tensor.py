@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from validator.errors import ReadError
-from validator.files import DataFile
+from validator.system.errors import ReadError
+from validator.system.files import DataFile
 from validator.tensors.dtypes import BFLOAT16, DType, value_table
 from validator.tensors.lazy import CACHE_LINE, CHUNK, Array, Box, RowMajor, Shape, slices
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from validator.errors import Damage
-from validator.files import SNIFF_BYTES, DataFile, stand_in
+from validator.system.errors import Damage
+from validator.system.files import SNIFF_BYTES, DataFile, stand_in
 
 CHUNK_BYTES = 2**20
 # The largest tokenizer.json files have about 35 MB. Past this, a difference is reported without being explained.

@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 
-from validator.paths import TOOL_FOLDERS
-from validator.patterns import glob_matcher
 from validator.settings import Pair
+from validator.system.paths import TOOL_FOLDERS
+from validator.system.patterns import glob_matcher
 
 WEIGHTS = (
     *("*.onnx", "*.onnx.data", "*.onnx_data", "*.onnx_data_[0-9]*", "*.ort", "*.gguf", "*.imatrix", "imatrix*.dat"),

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from validator.formats.onnx.constants import Constants
-from validator.formats.onnx.graph import Node, OnnxModel, Value
+from validator.formats.onnx.file.model import Node, OnnxModel, Value
+from validator.formats.onnx.graph.constants import Constants
 from validator.formats.onnx.runtime.ranges import fixed_range
 from validator.formats.onnx.runtime.samples import Input, Sample, required_inputs
 from validator.formats.onnx.schemes import sites

@@ -19,10 +19,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from validator.formats.children import child_environment
 from validator.formats.onnx.runtime import child
 from validator.formats.onnx.runtime.arrays import Arrays
 from validator.formats.onnx.runtime.staging import Staged
+from validator.system.children import child_environment
 
 # Below this size, starting a pool of threads for each model costs more than the threads save.
 THREADED_BYTES = 256 * 2**20

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from validator.formats.onnx.constants import DECODE_ERRORS, Constants
-from validator.formats.onnx.graph import Node, OnnxModel, Value
+from validator.formats.onnx.file.model import Node, OnnxModel, Value
+from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constants
 from validator.formats.onnx.schemes.site import Site
 from validator.tensors import dtypes
 from validator.tensors.encoded import Grid

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from validator.errors import ReadError, UsageError
-from validator.files import open_model_file
-from validator.formats.onnx.graph import OnnxModel
-from validator.formats.onnx.native import pb, text
+from validator.formats.onnx.file.model import OnnxModel
+from validator.formats.onnx.file.native import pb, text
+from validator.system.errors import ReadError, UsageError
+from validator.system.files import open_model_file
 from validator.tensors import dtypes
 from validator.tensors.dtypes import DType
 from validator.tensors.lazy import Array

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from validator.errors import Damage, ReadError
-from validator.formats.onnx.graph import Graph, Node, OnnxModel, Value
-from validator.formats.onnx.native import pb, text
+from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value
+from validator.formats.onnx.file.native import pb, text
+from validator.system.errors import Damage, ReadError
 from validator.tensors import dtypes
 from validator.tensors.dtypes import DType
 from validator.tensors.lazy import Array, Lazy

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from validator.formats.onnx.constants import DECODE_ERRORS, Constants
-from validator.formats.onnx.graph import Graph, Node, OnnxModel, Value, sorted_nodes
-from validator.formats.onnx.native import pb
+from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value, sorted_nodes
+from validator.formats.onnx.file.native import pb
+from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constants
 from validator.formats.onnx.runtime.ranges import OPEN, Origin, Origins, Range, fixed_range
 from validator.formats.onnx.runtime.staging import Draft
 from validator.formats.onnx.schemes import is_quantized_op, linear, operator_of, sites

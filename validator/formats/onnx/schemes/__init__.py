@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from validator.formats.onnx.graph import Node, OnnxModel
+from validator.formats.onnx.file.model import Node, OnnxModel
 from validator.formats.onnx.schemes import dynamic, linear, qlinear, quark, weight_only
 from validator.formats.onnx.schemes.site import Operator, Site
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from validator.formats.onnx.graph import Node, Value
+from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.schemes import linear
 from validator.formats.onnx.schemes.qlinear import MS, reads
 from validator.formats.onnx.schemes.site import Family, LayoutError, Operator, Site, Undecodable

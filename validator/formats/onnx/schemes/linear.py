@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from math import prod
 
-from validator.formats.onnx.graph import Node
+from validator.formats.onnx.file.model import Node
 from validator.formats.onnx.schemes.site import Family, LayoutError, Operator, Site, Undecodable
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import InMemory, Lazy, Shape, Spread

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from validator.formats.onnx.graph import Node
+from validator.formats.onnx.file.model import Node
 from validator.formats.onnx.schemes import linear
 from validator.formats.onnx.schemes.site import Family, Operator, Site
 

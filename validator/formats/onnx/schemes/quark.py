@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from validator.formats.onnx.graph import Node
+from validator.formats.onnx.file.model import Node
 from validator.formats.onnx.schemes import block_float
 from validator.formats.onnx.schemes.linear import QUARK_DOMAINS
 from validator.formats.onnx.schemes.site import Family, LayoutError, Operator, Site, Undecodable

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from validator.formats.onnx.graph import Node, Value
+from validator.formats.onnx.file.model import Node, Value
 from validator.tensors.encoded import Encoded
 
 

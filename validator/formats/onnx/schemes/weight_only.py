@@ -7,7 +7,7 @@ from math import prod
 
 import numpy as np
 
-from validator.formats.onnx.graph import Node
+from validator.formats.onnx.file.model import Node
 from validator.formats.onnx.schemes.qlinear import MS
 from validator.formats.onnx.schemes.site import Decoder, Family, LayoutError, Operator, Site, Undecodable
 from validator.tensors import dtypes

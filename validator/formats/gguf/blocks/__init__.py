@@ -1,0 +1,1 @@
+"""Block types: their layouts, and their codecs in Python."""

@@ -1,0 +1,1 @@
+"""The steps for GGUF models. Only this part of the format makes findings."""

@@ -1,0 +1,1 @@
+"""Measuring a tensor's blocks against their source."""

@@ -1,0 +1,1 @@
+"""Reading a GGUF file: headers, shards and tensor types."""

@@ -1,0 +1,1 @@
+"""llama.cpp's own codecs, in a child process."""

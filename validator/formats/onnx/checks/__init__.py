@@ -1,0 +1,1 @@
+"""The steps for ONNX models. Only this part of the format makes findings."""

@@ -1,0 +1,1 @@
+"""Do both models compute the same thing?"""

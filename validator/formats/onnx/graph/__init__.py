@@ -1,0 +1,1 @@
+"""What follows from a graph: operator traits, types, shapes and constants."""

@@ -1,1 +1,0 @@
-"""Streaming error measures. They measure, and leave the judging to the steps."""

@@ -1,1 +1,0 @@
-"""From paths to pairs of a quantized model and its source."""

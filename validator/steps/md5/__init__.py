@@ -1,1 +1,0 @@
-"""Step 2: are the tensors that were to stay unquantized byte-identical?"""

@@ -1,0 +1,1 @@
+"""Files, paths, limits and child processes. Nothing here knows about models."""

@@ -1,0 +1,1 @@
+"""The one judge of weights. It imports no format."""
