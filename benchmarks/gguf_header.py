@@ -13,7 +13,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from validator.formats import open_model
+from validator.registry import open_model
 
 TOKENS = 150_000
 

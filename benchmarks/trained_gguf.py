@@ -20,8 +20,8 @@ from typing import Any
 import gguf
 import numpy as np
 
-from validator.formats import open_model
 from validator.formats.gguf.file.reader import GgufModel
+from validator.registry import open_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRESETS = ("Q8_0", "Q4_0", "Q4_K_M", "IQ4_XS")

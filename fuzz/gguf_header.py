@@ -26,8 +26,8 @@ with atheris.instrument_imports(include=["validator"]):
     import validator.formats.gguf.checks.metadata
     import validator.formats.gguf.checks.weights  # noqa: F401
     from validator.engine import check_pairs
-    from validator.formats import open_model
     from validator.formats.gguf.file.reader import GgufModel
+    from validator.registry import open_model
     from validator.settings import Pair, QuantConfig, Settings
     from validator.system.errors import ReadError
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import models
 from tests.support.cli import ROOT
-from validator import engine
+from validator import engine, registry, severities
 from validator.cli.explain import manual
 from validator.report import Severity, StepResult
 from validator.rules.weights import WEIGHT_RUINED
@@ -21,19 +21,19 @@ def warnings(*subjects):
 
 def test_the_last_matching_override_wins_and_ignored_findings_are_counted():
     overrides = (Override("weight_ruined", None), Override("weight_ruined", Severity.ERROR, ("head.*",)))
-    result = engine.settle(warnings("body.weight", "head.weight"), Settings(overrides=overrides))
+    result = severities.settle(warnings("body.weight", "head.weight"), Settings(overrides=overrides))
     assert [(finding.subject, finding.severity) for finding in result.findings] == [("head.weight", "error")]
     assert result.facts["ignored_findings"] == {"weight_ruined": 1}
 
 
 def test_strict_makes_warnings_fail():
-    assert [engine.settle(warnings("w"), Settings(strict=strict)).ok for strict in (False, True)] == [True, False]
+    assert [severities.settle(warnings("w"), Settings(strict=strict)).ok for strict in (False, True)] == [True, False]
 
 
 def test_folding_keeps_every_subject():
     subjects = [f"w{index}" for index in range(500)]
-    findings = engine.settle(warnings(*subjects), Settings()).findings
-    assert len(findings) == engine.MAX_FINDINGS_PER_RULE
+    findings = severities.settle(warnings(*subjects), Settings()).findings
+    assert len(findings) == severities.MAX_FINDINGS_PER_RULE
     assert [name for finding in findings for name in (finding.subject, *finding.also)] == subjects
 
 
@@ -41,8 +41,8 @@ def test_a_shared_source_is_opened_once_and_a_damaged_model_stops_no_other(tmp_p
     source = models.save(models.mlp(), tmp_path / "model.onnx")
     paths = [models.save(models.dynamic(models.mlp()), tmp_path / f"model_{index}.onnx") for index in range(3)]
     paths[1].write_bytes(b"")
-    opened, real = [], engine.open_model
-    monkeypatch.setattr(engine, "open_model", lambda path, workspace: opened.append(path) or real(path, workspace))
+    opened, real = [], registry.format_of
+    monkeypatch.setattr(registry, "format_of", lambda path, workspace: opened.append(path) or real(path, workspace))
     report = engine.check_pairs([Pair(path, source, Settings(workspace=tmp_path)) for path in paths])
     assert ([model.ok for model in report.models], opened) == ([True, False, True], [source, *paths])
 

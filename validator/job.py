@@ -1,18 +1,41 @@
-"""What a step is given."""
+"""What a check is given: the two open models, their settings, and a way to report progress."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
 from validator.report import StepResult
 from validator.settings import Pair, Settings
 
-Model = TypeVar("Model")
+
+class Model(Protocol):
+    """What code outside a format's package knows of an open model."""
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def data_paths(self) -> Collection[Path]:
+        """The external data files or further shards that the model refers to, present or not."""
+
+    @property
+    def is_quantized(self) -> bool:
+        """It holds quantized operators or tensors. Half precision alone does not count."""
+
+    def close(self) -> None: ...
+
+
+Quantized_co = TypeVar("Quantized_co", bound=Model, covariant=True)
+Source_co = TypeVar("Source_co", bound=Model, covariant=True)
 
 Progress = Callable[[str, float], None]
 """Told what is being done and the share of it that is finished. It may be called from any thread."""
+
+DataPathsOf = Callable[[Path, Path], Collection[Path] | None]
+"""Given a model of any format and the workspace, lists the model's further files; None if it cannot be read."""
 
 
 def quiet(what: str, done: float) -> None:
@@ -20,10 +43,12 @@ def quiet(what: str, done: float) -> None:
 
 
 @dataclass(frozen=True)
-class Job(Generic[Model]):
+class Job(Generic[Quantized_co, Source_co]):
     pair: Pair
-    quantized: Model
-    source: Model | None
+    quantized: Quantized_co
+    source: Source_co | None
+    """None if there is no readable source, or if this check does not know the source's format."""
+    data_paths_of: DataPathsOf
     earlier: tuple[StepResult, ...] = ()
     """The steps that already ran, before any severity was overridden."""
     progress: Progress = quiet
@@ -33,7 +58,7 @@ class Job(Generic[Model]):
         return self.pair.settings
 
     @property
-    def reference(self) -> Model:
+    def reference(self) -> Source_co:
         """The source, for a step that the registry says needs one."""
         assert self.source is not None
         return self.source

@@ -44,6 +44,9 @@ class RunSettings:
     min_sqnr: float | None = None
     min_cosine: float | None = None
     dims: Mapping[str, int] = field(default_factory=dict)
+    advise: bool = False
+    """Measure what each quantized site costs, and rank the nodes to leave in float."""
+    advise_seconds: float = 120
     timeout_seconds: float = 600
     memory_mib: int | None = None
     custom_op_library: Path | None = None
@@ -61,6 +64,10 @@ class Settings:
     strict: bool = False
     min_verified_fraction: float | None = None
     min_weight_sqnr: float | None = None
+    targets: tuple[str, ...] = ()
+    """The runtimes that the model must suit."""
+    tensor_shard: tuple[int, int] | None = None
+    """Judge only part I of N of the weights, counted from 1, so that several runners can share one model."""
     run: RunSettings = field(default_factory=RunSettings)
     libggml: Path | None = None
     """Native code: set from a flag or an Action input only, never from a file."""

@@ -14,7 +14,7 @@ from tests.support import models
 from tests.support.cli import ROOT, json_of, quantvet, sound_pair, write
 from validator.cli import main
 from validator.plan.config import context, project, quant
-from validator.rules import all_rules
+from validator.rules.catalogue import all_rules
 
 FUNCTIONS = {
     "validate": "quantized, source=None, *, config=None",

@@ -14,7 +14,7 @@ import validator
 from tests.support import models
 from tests.support.cli import LFS_POINTER, ROOT, json_of, quantvet, refusal, sound_pair, write
 from validator.cli import check
-from validator.rules import all_rules
+from validator.rules.catalogue import all_rules
 
 COMMAND = [sys.executable, str(ROOT / "entrypoint.py")]
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs a pseudo-terminal, a pipe or a device")

@@ -11,6 +11,7 @@ from tests.support import models
 from tests.support.cli import LFS_POINTER, sound_pair, touch, write
 from validator import check_auxiliary_files_copied
 from validator.engine import check_pairs
+from validator.registry import data_paths_of
 from validator.settings import Pair, Settings
 from validator.steps.auxiliary.step import compare_folders
 
@@ -23,7 +24,7 @@ def workspace(tmp_path, monkeypatch):
 
 
 def compare(**settings):
-    return compare_folders(Path("f"), Path("q"), Settings(**settings))
+    return compare_folders(Path("f"), Path("q"), Settings(**settings), data_paths_of)
 
 
 def said(result):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from validator.engine import check_pairs
-from validator.formats import open_model
+from validator.registry import open_model
 from validator.report import Severity
 from validator.settings import Pair, Settings
 

@@ -14,7 +14,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from validator.engine import check_pairs
-from validator.formats import open_model
+from validator.registry import open_model
 from validator.report import Severity
 from validator.settings import Pair, Settings
 

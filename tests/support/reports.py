@@ -5,7 +5,7 @@ from dataclasses import replace
 from validator.render import render
 from validator.report import Finding, ModelReport, Report, Severity, StepResult
 from validator.report.baseline import against
-from validator.rules import all_rules
+from validator.rules.catalogue import all_rules
 
 WEIGHTS = {
     "verified_fraction": 1.0,

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from validator.engine import check_pairs, settle
+from validator.engine import check_pairs
 from validator.plan.config.quant import load_quant_config
+from validator.registry import data_paths_of
 from validator.report import Finding, Severity, StepResult, strict_json
 from validator.settings import Pair, Settings
+from validator.severities import settle
 from validator.steps.auxiliary.listing import overlap
 from validator.steps.auxiliary.step import compare_folders
 from validator.system.errors import UsageError
@@ -111,7 +113,7 @@ def auxiliary(
         if reason := overlap(source, quantized, named=True):
             return StepResult.not_applicable("auxiliary", reason)
         settings = Settings(ignore=_strings(ignore), max_examples=max_examples, max_hash_bytes=max_hash_bytes)
-        return settle(compare_folders(source, quantized, settings), settings)
+        return settle(compare_folders(source, quantized, settings, data_paths_of), settings)
 
     return _view("auxiliary", run, source_model_dir=source_model_dir, quantized_model_dir=quantized_model_dir)
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from validator.formats import open_model
 from validator.formats.onnx.checks.outputs import bounds
 from validator.formats.onnx.checks.outputs.bench import Bench, Blocked, Failed
 from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.runtime.process import open_runtime
 from validator.formats.onnx.runtime.samples import Sample, fitted, read_samples, required_inputs
+from validator.registry import open_model
 from validator.settings import RunSettings
 from validator.system.errors import ReadError, UsageError
 

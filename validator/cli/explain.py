@@ -9,7 +9,7 @@ import click
 from validator.cli.streams import emit
 from validator.plan.config.project import unknown_rule
 from validator.report import Rule
-from validator.rules import SECTIONS, all_rules, section_rules
+from validator.rules.catalogue import SECTIONS, all_rules, section_rules
 from validator.system.errors import UsageError
 
 _INTRODUCTION = """\
@@ -33,8 +33,8 @@ def section(rule: Rule) -> str:
 
 def manual() -> str:
     parts = [_INTRODUCTION]
-    for name, title in SECTIONS.items():
-        parts += [f"## {title}", *map(section, section_rules(name))]
+    for title, module in SECTIONS.items():
+        parts += [f"## {title}", *map(section, section_rules(module))]
     return "\n\n".join(parts) + "\n"
 
 

@@ -12,7 +12,7 @@ from typing import TextIO
 from validator.render import render
 from validator.render.escape import inert_line, printable
 from validator.report import Report
-from validator.rules import all_rules
+from validator.rules.catalogue import all_rules
 from validator.system.errors import UsageError
 
 MAX_LINE = 4000

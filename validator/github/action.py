@@ -16,7 +16,7 @@ from validator.github.session import Session
 from validator.render import render
 from validator.report import Report, Severity
 from validator.report.merge import load_merged
-from validator.rules import all_rules
+from validator.rules.catalogue import all_rules
 from validator.system.errors import UsageError
 from validator.system.output import write_atomically
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from validator.formats import data_paths_of
 from validator.plan.git import git_changed_files
 from validator.plan.names import first_shard, is_model
 from validator.plan.pairs import Planned
+from validator.registry import data_paths_of
 from validator.settings import Pair
 from validator.steps.auxiliary.listing import folders_of, is_weights, side_file_filter
 from validator.system.errors import UsageError

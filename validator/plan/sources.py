@@ -9,9 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from validator.formats import open_model
 from validator.plan.discovery import find_models
 from validator.plan.names import Base, Kind, first_shard, is_gguf, is_model, model_name, read_name
+from validator.registry import open_model
 from validator.system.errors import ReadError
 from validator.system.files import resolve
 from validator.system.paths import absolute, within

@@ -14,6 +14,21 @@ MERGE_STEP = "reports"
 MAX_EVIDENCE = 20
 
 
+class StepName(StrEnum):
+    """The ids of the steps. A saved report may hold others, so `StepResult.step` is plain text."""
+
+    INTEGRITY = "integrity"
+    FUZZY = "fuzzy"
+    AUXILIARY = "auxiliary"
+    METADATA = "metadata"
+    MD5 = "md5"
+    INVARIANTS = "invariants"
+    WEIGHTS = "weights"
+    GRAPH = "graph"
+    TARGET = "target"
+    OUTPUTS = "outputs"
+
+
 class Severity(StrEnum):
     ERROR = "error"
     WARNING = "warning"
@@ -98,7 +113,7 @@ class StepResult:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "step": self.step,
+            "step": str(self.step),
             "status": self.status,
             "ok": self.ok,
             "reason": self.reason,

@@ -1,39 +1,27 @@
-"""The steps, in the order in which they run.
-
-Each names a module for each format, with a function `run(job) -> StepResult`. Modules are imported when
-they are needed, so that a commit hook starts quickly.
-"""
+"""What a step is, and the parts of each step that are the same for every format. A format's checks call these."""
 
 from __future__ import annotations
 
-from importlib import import_module
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from validator.job import Job
-from validator.report import StepResult
-
-
-class Step(NamedTuple):
-    name: str
-    needs_source: bool
-    onnx: str
-    gguf: str | None
-
-    def run(self, job: Job[Any]) -> StepResult:
-        module = self.gguf if job.quantized.format == "gguf" else self.onnx
-        if module is None:
-            return StepResult.not_applicable(self.name, "it does not apply to GGUF files")
-        result: StepResult = import_module(f"validator.{module}").run(job)
-        return result
+from validator.report import StepName
+from validator.settings import Settings
 
 
-STEPS = (
-    Step("integrity", False, "formats.onnx.checks.integrity.step", "formats.gguf.checks.integrity"),
-    Step("fuzzy", False, "formats.onnx.checks.fuzzy.step", "formats.gguf.checks.fuzzy"),
-    Step("auxiliary", False, "steps.auxiliary.step", "steps.auxiliary.step"),
-    Step("metadata", True, "formats.onnx.checks.metadata.step", "formats.gguf.checks.metadata"),
-    Step("md5", True, "formats.onnx.checks.md5", "formats.gguf.checks.md5"),
-    Step("invariants", False, "formats.onnx.checks.invariants.step", "formats.gguf.checks.invariants"),
-    Step("weights", True, "formats.onnx.checks.weights.step", "formats.gguf.checks.weights"),
-    Step("outputs", True, "formats.onnx.checks.outputs.step", None),
-)
+def _never(settings: Settings) -> bool:
+    return False
+
+
+@dataclass(frozen=True)
+class Step:
+    """When a step applies. What it does is up to each format."""
+
+    name: StepName
+    needs_source: bool = False
+    covers_float_models: bool = False
+    """It also runs on a float model that nothing calls quantized."""
+    is_requested: Callable[[Settings], bool] = _never
+    """Whether the user asked for this very work, so that leaving it undone makes the run `partial`."""
+    unless_requested: str | None = None
+    """For a step that runs only on request: the reason to give when there was none."""

@@ -6,8 +6,9 @@ import io
 import os
 import stat
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from validator.system.errors import Damage, ReadError
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 # A model may keep one file a tensor; those past this many are opened anew for each read.
 MAX_OPEN_FILES = 32
 SNIFF_BYTES = 512
+
+Model = TypeVar("Model")
 
 
 def _hub_cache(folder: Path) -> Path | None:
@@ -135,3 +138,13 @@ def open_model_file(path: Path, workspace: Path) -> DataFile:
         file.close()
         raise
     return file
+
+
+def read_model_file(read: Callable[[DataFile, Path, Path], Model], path: Path, workspace: Path) -> Model:
+    """Open a model's main file and hand it to a format's reader. The model then owns the file."""
+    file = open_model_file(path, workspace)
+    try:
+        return read(file, path, workspace)
+    except ReadError:
+        file.close()
+        raise

@@ -12,8 +12,8 @@ import pytest
 
 from benchmarks.gguf_header import write_vocabulary
 from tests.support import gguf_models as g
-from validator.formats import open_model
 from validator.formats.gguf.file import header
+from validator.registry import open_model
 from validator.settings import QuantConfig
 
 

@@ -12,7 +12,7 @@ from tests.support import models
 from tests.weights.test_weights import branching, lstm
 from validator.engine import check_pairs
 from validator.render import render
-from validator.rules import all_rules
+from validator.rules.catalogue import all_rules
 from validator.settings import Pair, QuantConfig, Settings
 
 

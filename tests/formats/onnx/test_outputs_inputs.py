@@ -11,10 +11,10 @@ from onnx import TensorProto, numpy_helper
 
 from tests.support import models
 from tests.support.running import chain, outputs
-from validator.formats import open_model
 from validator.formats.onnx.runtime import samples
 from validator.formats.onnx.runtime.generated import SIZES, Generator
 from validator.formats.onnx.runtime.samples import Input, read_samples
+from validator.registry import open_model
 from validator.system.errors import UsageError
 from validator.tensors import dtypes
 

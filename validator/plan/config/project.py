@@ -15,7 +15,7 @@ from validator.plan.config.quant import load_quant_config, parse_quant_config
 from validator.plan.config.table import Table, suggestion
 from validator.plan.config.text import decode, parse_toml, read_bytes
 from validator.report import Severity
-from validator.rules import all_rules
+from validator.rules.catalogue import all_rules
 from validator.settings import Override, RunSettings, Settings
 from validator.system.errors import ReadError, UsageError
 from validator.system.files import resolve

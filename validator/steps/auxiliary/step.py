@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path, PurePath
 
-from validator.formats import Model, data_paths_of
-from validator.job import Job
-from validator.report import Finding, Severity, StepResult
+from validator.job import DataPathsOf, Job, Model
+from validator.report import Finding, StepResult
 from validator.rules import auxiliary as rules
 from validator.rules.reading import BY_DAMAGE
 from validator.settings import Settings
@@ -38,24 +37,16 @@ class _Folder:
         return DataFile(resolve(self.root / name, self.root, workspace), name)
 
 
-def run(job: Job[Model]) -> StepResult:
+def run(job: Job[Model, Model]) -> StepResult:
     folders = folders_of(job.pair)
     if isinstance(folders, str):
         return StepResult.not_applicable(STEP, folders)
-    settings = job.settings
-    result = compare_folders(*folders, settings, [model for model in (job.source, job.quantized) if model])
-    if job.quantized.format != "gguf" or settings.source_model_dir or settings.quantized_model_dir:
-        return result
-    # llama.cpp's converter writes into the checkpoint's folder, and puts the tokenizer and config inside the model.
-    missing = rules.SIDE_FILE_MISSING.id
-    lowered = (
-        replace(found, severity=Severity.WARNING) if found.rule == missing else found for found in result.findings
-    )
-    return replace(result, findings=tuple(lowered))
+    opened = [model for model in (job.source, job.quantized) if model]
+    return compare_folders(*folders, job.settings, job.data_paths_of, opened)
 
 
 def compare_folders(
-    source_dir: Path, quantized_dir: Path, settings: Settings, opened: Sequence[Model] = ()
+    source_dir: Path, quantized_dir: Path, settings: Settings, data_paths_of: DataPathsOf, opened: Sequence[Model] = ()
 ) -> StepResult:
     """Compare two distinct folders. `opened` are models in them that need not be read again."""
     counts = side_file_filter(settings.ignore)
@@ -69,7 +60,7 @@ def compare_folders(
     if source is None or copy is None:
         return StepResult.blocked(STEP, f"a model's folder holds more than {MAX_FILES:,} files")
 
-    weights = _weight_files([source, copy], opened, settings.workspace)
+    weights = _weight_files([source, copy], opened, settings.workspace, data_paths_of)
     expected = sorted(source.files - weights)
     # Looked up by path, since a folder that two links lead to is listed under only one of its names.
     missing = [name for name in expected if name not in copy.files and not os.path.lexists(copy.root / name)]
@@ -126,7 +117,9 @@ def _list(root: Path, other: Path, counts: Callable[[PurePath], bool], workspace
     return _Folder(root, frozenset(name.as_posix() for name in names if counts(name)), models)
 
 
-def _weight_files(folders: list[_Folder], opened: Sequence[Model], workspace: Path) -> set[str]:
+def _weight_files(
+    folders: list[_Folder], opened: Sequence[Model], workspace: Path, data_paths_of: DataPathsOf
+) -> set[str]:
     """External data can have any name. If the open models do not account for an odd file, ask the others."""
     paths = [path for model in opened for path in (model.path, *model.data_paths)]
 
@@ -141,14 +134,14 @@ def _weight_files(folders: list[_Folder], opened: Sequence[Model], workspace: Pa
     for path in (path for folder in folders for path in folder.models if path not in known):
         with suppress(OSError):
             status = path.stat()
-            paths += _data_paths(path, workspace, (status.st_ino, status.st_size, status.st_mtime_ns))
+            paths += _data_paths(data_paths_of, path, workspace, (status.st_ino, status.st_size, status.st_mtime_ns))
     return names()
 
 
 @lru_cache(maxsize=4096)
-def _data_paths(path: Path, workspace: Path, version: tuple[int, ...]) -> tuple[Path, ...]:
+def _data_paths(data_paths_of: DataPathsOf, path: Path, workspace: Path, version: tuple[int, ...]) -> tuple[Path, ...]:
     """Cached for each `version` of the file, or every pair of a folder would read all the others again."""
-    return data_paths_of(path, workspace) or ()
+    return tuple(data_paths_of(path, workspace) or ())
 
 
 def _compare(name: str, source: _Folder, copy: _Folder, settings: Settings) -> tuple[Finding | None, str | None]:

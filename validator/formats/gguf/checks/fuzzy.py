@@ -15,7 +15,7 @@ HINT = "Run llama-quantize with a type such as Q4_K_M, and check that its output
 NAMED_TYPES = 4
 
 
-def run(job: Job[GgufModel]) -> StepResult:
+def run(job: Job[GgufModel, GgufModel]) -> StepResult:
     model = job.quantized
     if model.gap and not model.is_quantized:
         return StepResult.blocked("fuzzy", model.gap)

@@ -18,7 +18,7 @@ LLAMA_NAME_BYTES = 63
 LLAMA_RANK = 4
 
 
-def run(job: Job[GgufModel]) -> StepResult:
+def run(job: Job[GgufModel, GgufModel]) -> StepResult:
     model = job.quantized
     findings = [*_lost_data(model, ""), *_splitting(model), *_repeats(model)]
     for header in model.headers:

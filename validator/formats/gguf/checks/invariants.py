@@ -26,7 +26,7 @@ class Scan(NamedTuple):
     nans: int = 0
 
 
-def run(job: Job[GgufModel]) -> StepResult:
+def run(job: Job[GgufModel, GgufModel]) -> StepResult:
     model, findings, unchecked = job.quantized, [], []
     for done, tensor in enumerate(model.tensors.values()):
         job.progress(f"{model.path.as_posix()}: invariants", done / len(model.tensors))

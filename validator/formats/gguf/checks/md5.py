@@ -17,7 +17,7 @@ HINT = (
 )
 
 
-def run(job: Job[GgufModel]) -> StepResult:
+def run(job: Job[GgufModel, GgufModel]) -> StepResult:
     config, source, model = job.settings.quant_config, job.reference, job.quantized
     if not config.exclude:
         reason = "GGUF files have no nodes, and no `exclude` globs were given" if config.has_rules else NO_RULES

@@ -21,7 +21,7 @@ TOKENS = "tokenizer.ggml.tokens"
 SPECIAL_TOKENS = [f"tokenizer.ggml.{name}_token_id" for name in ("bos", "eos", "eot", "eom", "padding", "unknown")]
 
 
-def run(job: Job[GgufModel]) -> StepResult:
+def run(job: Job[GgufModel, GgufModel]) -> StepResult:
     source, model = job.reference.metadata, job.quantized.metadata
     if source is None or model is None:
         return StepResult.blocked("metadata", str(job.reference.gap if source is None else job.quantized.gap))

@@ -26,9 +26,9 @@ from validator.job import Job
 from validator.report import Finding, StepResult
 from validator.rules import gguf as gguf_rules
 from validator.rules import weights as rules
-from validator.system.workers import in_parallel
 from validator.tensors.lazy import Array
 from validator.weights.ledger import LISTED, Class, Entry, conclude
+from validator.weights.workers import in_parallel
 
 OUTPUT, EMBEDDING = "output.weight", "token_embd.weight"
 # Weights times Layout.cost that libggml encodes for one model: about five seconds.
@@ -51,7 +51,7 @@ class _Books:
         self.entries.append(entry)
 
 
-def run(job: Job[GgufModel]) -> StepResult:
+def run(job: Job[GgufModel, GgufModel]) -> StepResult:
     source, model, settings = job.reference, job.quantized, job.settings
     if not block_types():
         return StepResult.blocked("weights", INSTALL)
@@ -192,7 +192,7 @@ def _sampled(plans: list[Plan]) -> list[Plan]:
     return [replace(plan, stride=max(1, math.ceil(cost / ENCODING_BUDGET))) for plan in plans]
 
 
-def _measure_all(plans: Sequence[Plan], job: Job[GgufModel]) -> list[Tally | None]:
+def _measure_all(plans: Sequence[Plan], job: Job[GgufModel, GgufModel]) -> list[Tally | None]:
     """None for a tensor that only libggml could have decoded, had it not failed."""
     spans = [
         (index, start, min(start + SPAN // plan.width, plan.rows))

@@ -29,7 +29,7 @@ class _Twins(NamedTuple):
     found: list[Tensor]
 
 
-def run(job: Job[OnnxModel]) -> StepResult:
+def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     config = job.settings.quant_config
     if not config.has_rules:
         return StepResult.not_applicable("md5", NO_RULES)

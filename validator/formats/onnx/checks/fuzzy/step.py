@@ -23,7 +23,7 @@ _BETWEEN_NAMES = "/\ud800/"
 _NAMES_AT_ONCE = 4096
 
 
-def run(job: Job[OnnxModel]) -> StepResult:
+def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     model = job.quantized
     found = survey(model)
     narrowed = narrowed_types(model, job.source)
@@ -53,7 +53,7 @@ def run(job: Job[OnnxModel]) -> StepResult:
     return StepResult("fuzzy", tuple(findings), facts)
 
 
-def _did_not_run(job: Job[OnnxModel]) -> Finding:
+def _did_not_run(job: Job[OnnxModel, OnnxModel]) -> Finding:
     narrower = "a narrower type than in the source" if job.source else "a type narrower than float32"
     message = f"no quantized operator leads to an output, and no weight is stored in {narrower}"
     return QUANTIZATION_DID_NOT_RUN.at(job.pair.quantized.as_posix(), message)

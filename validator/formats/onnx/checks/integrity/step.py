@@ -18,7 +18,7 @@ from validator.rules.integrity import NODES_NOT_SORTED, VERSION_UNKNOWN
 MAX_LISTED = 50
 
 
-def run(job: Job[OnnxModel]) -> StepResult:
+def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     model, source = job.quantized, job.source
     defects = list(_defects(model))
     if defects and source:

@@ -22,7 +22,7 @@ MAX_LISTED = 50
 _CHECKS = (onnx_layout, onnx_scales, onnx_pairs, onnx_axes, onnx_bias, onnx_floats, onnx_ranges, onnx_clamps)
 
 
-def run(job: Job[OnnxModel]) -> StepResult:
+def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     model = job.quantized
     scope = Scope(model, job.source)
     functions = {graph.proto.name for graph in model.graphs[1:] if graph.owner is None}

@@ -19,7 +19,7 @@ _QUANTIZER_DOMAINS = (*QUARK_DOMAINS, "com.microsoft", "com.microsoft.experiment
 _TOOL_PROPS = ("onnx.infer", "onnx.quant.pre_process")
 
 
-def run(job: Job[OnnxModel]) -> StepResult:
+def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     source, model = job.reference, job.quantized
     stripped = sorted({*_QUANTIZER_DOMAINS, *job.settings.extra_excluded_domains})
     findings = (

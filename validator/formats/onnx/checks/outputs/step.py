@@ -20,7 +20,7 @@ STEP = "outputs"
 _BY_CAUSE = {Cause.LOAD: rules.MODEL_DOES_NOT_LOAD, Cause.LIMIT: rules.INFERENCE_LIMIT_EXCEEDED}
 
 
-def run(job: Job[OnnxModel]) -> StepResult:
+def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     settings = job.settings.run
     try:
         with open_runtime(settings.timeout_seconds, settings.memory_mib, settings.custom_op_library) as runtime:
@@ -33,7 +33,7 @@ def run(job: Job[OnnxModel]) -> StepResult:
         return StepResult.blocked(STEP, f"temporary files cannot be written: {error.strerror}")
 
 
-def _run(job: Job[OnnxModel], bench: Bench) -> StepResult:
+def _run(job: Job[OnnxModel, OnnxModel], bench: Bench) -> StepResult:
     path, dims = job.settings.run.inputs, job.settings.run.dims
     given = read_samples(path, required_inputs(bench.source), job.settings.workspace) if path else None
     try:
@@ -44,7 +44,7 @@ def _run(job: Job[OnnxModel], bench: Bench) -> StepResult:
     return _compare(job, bench, outcome)
 
 
-def _compare(job: Job[OnnxModel], bench: Bench, outcome: Outcome) -> StepResult:
+def _compare(job: Job[OnnxModel, OnnxModel], bench: Bench, outcome: Outcome) -> StepResult:
     settings, label = job.settings.run, f"{job.pair.quantized.as_posix()}: {STEP}"
     gaps = bench.gaps(outcome.source, outcome.quantized, *bounds.tolerances(settings))
     findings = bounds.judge(bench, gaps, settings)

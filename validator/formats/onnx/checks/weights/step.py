@@ -16,14 +16,14 @@ from validator.formats.onnx.match.operands import Operand, Role
 from validator.formats.onnx.schemes import sites
 from validator.job import Job
 from validator.report import Finding, StepResult
-from validator.system.workers import in_parallel
 from validator.weights.decide import State
 from validator.weights.ledger import Class, Entry, conclude
+from validator.weights.workers import in_parallel
 
 _SERIOUSNESS = {verdict: rank for rank, verdict in enumerate(Class)}
 
 
-def run(job: Job[OnnxModel]) -> StepResult:
+def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     source, pairs = job.reference, counterparts(job.reference, job.quantized)
     results = _assess_all(pairs.operands, partial(job.progress, f"{job.quantized.path.as_posix()}: weights"))
     results = [assess_turned(r) if not r.sound and was_turned(r.operand, pairs.matching) else r for r in results]

@@ -1,0 +1,18 @@
+"""The function behind each step for GGUF."""
+
+from __future__ import annotations
+
+from validator.formats import Checks
+from validator.formats.gguf.checks import auxiliary, fuzzy, integrity, invariants, md5, metadata, weights
+from validator.formats.gguf.file.reader import GgufModel
+from validator.report import StepName
+
+CHECKS: Checks[GgufModel, GgufModel] = {
+    StepName.INTEGRITY: integrity.run,
+    StepName.FUZZY: fuzzy.run,
+    StepName.AUXILIARY: auxiliary.run,
+    StepName.METADATA: metadata.run,
+    StepName.MD5: md5.run,
+    StepName.INVARIANTS: invariants.run,
+    StepName.WEIGHTS: weights.run,
+}

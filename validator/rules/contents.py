@@ -1,0 +1,1 @@
+"""Rules for what one file can show about itself, without a source."""

@@ -1,0 +1,1 @@
+"""Rules of the `target` step."""
