@@ -33,7 +33,7 @@ def stand_in_child(monkeypatch, folder, code):
     script.write_text(
         f"import os, runpy, sys\nreal = runpy.run_path({child.__file__!r})\nrun = real['Server'].run\n"
         f"def wrapped(self, **request):\n    {code}\n    return run(self, **request)\n"
-        "real['Server'].run = wrapped\nreal['main']()\n"
+        "real['Server'].run = wrapped\nstart = real['start']\n"
     )
     monkeypatch.setattr(child, "__file__", str(script))
 
