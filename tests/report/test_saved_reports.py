@@ -11,9 +11,9 @@ from tests.support.reports import everything, failing, finding, model, passing, 
 from validator.cli import main
 from validator.render import FORMATS
 from validator.report import Change, Report, Severity, StepResult
-from validator.report import json_v1 as saved
 from validator.report.baseline import against
-from validator.report.json_v1 import load_report
+from validator.report.json_v1 import read as saved
+from validator.report.json_v1.read import load_report
 from validator.report.merge import merge
 from validator.system.errors import UsageError
 from validator.system.output import write_atomically

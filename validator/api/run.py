@@ -86,7 +86,7 @@ def run_check(options: Options, progress: Progress = quiet) -> Report:
         raise UsageError("--fail-on new needs --baseline, the report to compare with.")
     if options.baseline:
         from validator.report.baseline import against
-        from validator.report.json_v1 import load_report
+        from validator.report.json_v1.read import load_report
 
         baseline = load_report(typed_path(options.baseline))
         return against(run_check(replace(options, baseline=None, fail_on="any"), progress), baseline, options.fail_on)

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-from validator.report.facts import Facts, records, text
+from validator.report.untyped import Facts, records, text
 
 if TYPE_CHECKING:
     from github.Requester import Requester

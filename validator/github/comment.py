@@ -11,7 +11,7 @@ from validator.github.api import Api, ApiError, Fault
 from validator.render.escape import code
 from validator.render.markdown import markdown
 from validator.report import Report
-from validator.report.facts import Facts, mapping, text
+from validator.report.untyped import Facts, mapping, text
 
 # GitHub states its limit of 65,536 in characters; counting bytes is safe under either reading.
 MAX_COMMENT_BYTES = 65_000

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from validator.github.api import Api
-from validator.report.facts import Facts, mapping, number, records, text
+from validator.report.untyped import Facts, mapping, number, records, text
 
 # GitHub lists no more than this, without saying that there are more.
 MAX_PULL_FILES, MAX_COMPARE_FILES = 3000, 300

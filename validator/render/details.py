@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from validator.render.figures import size
 from validator.report import StepResult
-from validator.report.facts import Facts, counts, items, mapping, number, records, text
+from validator.report.untyped import Facts, counts, items, mapping, number, records, text
 
 
 class Name(str):
@@ -80,7 +80,6 @@ def _integrity(facts: Facts) -> Iterator[Table]:
 
 def _invariants(facts: Facts) -> Iterator[Table]:
     yield _reasons(facts, "unchecked", "subject", "Not checked")
-    yield _listed(facts, "unchecked_tensors", "Not checked")
 
 
 def _weights(facts: Facts) -> Iterator[Table]:

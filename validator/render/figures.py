@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from validator.render.escape import printable
 from validator.report import Change, Comparison, Finding, ModelReport, Severity, StepResult, by_rule, plural, total
-from validator.report.facts import Facts, counts, facts_of, items, mapping, number, records, text
+from validator.report.untyped import Facts, counts, facts_of, items, mapping, number, records, text
 
 TITLES = {
     "integrity": "Integrity: a whole, well-formed model",

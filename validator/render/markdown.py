@@ -10,7 +10,7 @@ from validator.render import figures
 from validator.render.details import Name, Table, tables
 from validator.render.escape import cell, code, html_code, prose
 from validator.report import Finding, ModelReport, Report, Severity, StepResult, by_rule, plural, total
-from validator.report.facts import facts_of, number
+from validator.report.untyped import facts_of, number
 
 _VERDICT_MARKS = {"success": "✅", "partial": "⚠️", "failed": "❌"}
 _SEVERITY_MARKS = {Severity.ERROR: "❌", Severity.WARNING: "⚠️", Severity.NOTE: "💬"}

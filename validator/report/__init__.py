@@ -1,7 +1,7 @@
 """What a check says, and its saved form."""
 
+from validator.report.names import MERGE_STEP, StepName
 from validator.report.types import (
-    MERGE_STEP,
     SCHEMA,
     Change,
     Comparison,
@@ -10,7 +10,6 @@ from validator.report.types import (
     Report,
     Rule,
     Severity,
-    StepName,
     StepResult,
     by_rule,
     plural,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from validator.report import Change, Comparison, Finding, ModelReport, Report, Severity, StepResult
-from validator.report.facts import counts, facts_of, number, records, text
+from validator.report.untyped import counts, facts_of, number, records, text
 
 # A finding is the same one while its rule and subject are; its message holds figures that move.
 Key = tuple[str, str]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from validator.report import MERGE_STEP, ModelReport, Report, StepResult
 from validator.report.baseline import against
-from validator.report.json_v1 import MAX_REPORT_BYTES, MAX_SHARDS, load_report
+from validator.report.json_v1.read import MAX_REPORT_BYTES, MAX_SHARDS, load_report
 from validator.rules.reports import SHARD_MISSING
 from validator.system.errors import UsageError
 

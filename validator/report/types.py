@@ -6,27 +6,16 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeVar
+
+from validator.report.facts.by_step import read_facts
+from validator.report.facts.record import Facts
+from validator.report.names import MERGE_STEP
 
 SCHEMA = 1
-# The one step of the entry that stands, in a merged report, for the shards that never arrived.
-MERGE_STEP = "reports"
 MAX_EVIDENCE = 20
 
-
-class StepName(StrEnum):
-    """The ids of the steps. A saved report may hold others, so `StepResult.step` is plain text."""
-
-    INTEGRITY = "integrity"
-    FUZZY = "fuzzy"
-    AUXILIARY = "auxiliary"
-    METADATA = "metadata"
-    MD5 = "md5"
-    INVARIANTS = "invariants"
-    WEIGHTS = "weights"
-    GRAPH = "graph"
-    TARGET = "target"
-    OUTPUTS = "outputs"
+StepFacts = TypeVar("StepFacts", bound=Facts)
 
 
 class Severity(StrEnum):
@@ -82,15 +71,19 @@ class Rule:
 class StepResult:
     """`skipped` says that the step judged nothing, `incomplete` that work which applies was left undone.
 
-    Either comes with a `reason`. Facts are JSON values.
+    Either comes with a `reason`.
     """
 
     step: str
     findings: tuple[Finding, ...] = ()
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    facts: Mapping[str, Any] = field(default_factory=Facts)
     reason: str | None = None
     skipped: bool = False
     incomplete: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.facts, Facts):
+            object.__setattr__(self, "facts", read_facts(self.step, self.facts))
 
     @classmethod
     def not_applicable(cls, step: str, reason: str) -> StepResult:
@@ -106,6 +99,10 @@ class StepResult:
         if any(finding.severity is Severity.ERROR for finding in self.findings):
             return False
         return None if self.skipped else True
+
+    def facts_as(self, kind: type[StepFacts]) -> StepFacts | None:
+        """The facts, if they are of this class. A step that did no work has none."""
+        return self.facts if isinstance(self.facts, kind) else None
 
     @property
     def status(self) -> str:
@@ -168,6 +165,10 @@ class ModelReport:
 
     def step(self, name: str) -> StepResult | None:
         return next((step for step in self.steps if step.step == name), None)
+
+    def facts(self, kind: type[StepFacts]) -> StepFacts | None:
+        """The facts of the step that reports this class, if it did any work."""
+        return next((step.facts for step in self.steps if isinstance(step.facts, kind)), None)
 
     @property
     def incomplete(self) -> bool:

@@ -127,7 +127,7 @@ def test_misplaced_tensors(tmp_path):
     g.patch_info(path, g.UP, offset=g.offset(path, g.GATE))
     report = g.check(path)
     assert g.said(report) == {("gguf_tensor_misplaced", g.UP)}
-    assert g.facts(report, "invariants")["unchecked"] == 1
+    assert g.facts(report, "invariants")["unchecked_count"] == 1
     g.patch_info(path, g.UP, offset=g.offset(path, g.GATE) + 34)
     assert "alignment" in g.message(g.check(path), "gguf_tensor_misplaced")
 

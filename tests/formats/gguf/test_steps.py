@@ -19,9 +19,7 @@ def test_fuzzy_gives_types_by_pattern_and_bits(tmp_path):
     del tensors[g.NORM]
     facts = g.facts(g.check(g.write(tmp_path / "q.gguf", tensors, "Q4_0", {"general.file_type": 2})), "fuzzy")
     assert facts["scheme"] == "GGUF Q4_0 (80% Q4_0, 20% Q8_0), 5.3 bits a weight"
-    assert facts["initializer_patterns_mixed_dtype"] == [
-        {"pattern": "blk.*.ffn_up.weight", "dtype_counts": {"Q4_0": 1, "Q8_0": 1}}
-    ]
+    assert facts["initializer_patterns_mixed_dtype"] == 1
 
 
 def test_a_copy_of_the_source_is_not_quantized(tmp_path):

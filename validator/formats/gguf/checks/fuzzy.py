@@ -38,7 +38,7 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
         "weights_by_type": dict(sorted(weights.items())),
         "initializer_patterns": rows,
         "initializer_patterns_count": len(rows),
-        "initializer_patterns_mixed_dtype": [row for row in rows if len(row["dtype_counts"]) > 1],
+        "initializer_patterns_mixed_dtype": sum(len(types) > 1 for types in patterns.values()),
     }
     findings = []
     if not present:

@@ -38,7 +38,12 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
     reason = model.gap or (f"{unchecked[0]['name']} was not checked: {unchecked[0]['reason']}" if unchecked else None)
     if reason and not checked:
         return StepResult.blocked("invariants", reason)
-    facts = {"tensor_count": checked, "unchecked": len(unchecked), "unchecked_tensors": unchecked[:LISTED]}
+    facts = {
+        "tensor_count": checked,
+        "unchecked": [{"subject": row["name"], "reason": row["reason"]} for row in unchecked[:LISTED]],
+        "unchecked_count": len(unchecked),
+        "unchecked_tensors": unchecked[:LISTED],
+    }
     return StepResult("invariants", tuple(findings), facts, reason, incomplete=reason is not None)
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from validator.report import SCHEMA, Change, Comparison, Finding, ModelReport, Report, Severity, StepResult
-from validator.report.facts import number
+from validator.report.facts.by_step import read_facts
+from validator.report.untyped import number
 from validator.system.errors import UsageError
 
 # A model's entry takes tens of kilobytes, so this holds thousands.
@@ -115,7 +116,7 @@ def _step(entry: Any) -> StepResult:
     step = StepResult(
         _identifier(entry, "step"),
         _each(entry, "findings", _finding),
-        facts,
+        read_facts(_identifier(entry, "step"), facts),
         _optional(entry, "reason", str),
         skipped=_get(entry, "skipped", bool, _get(entry, "status", str) == "skipped"),
         incomplete=_get(entry, "incomplete", bool, False),

@@ -1,0 +1,13 @@
+"""The facts of the `graph` step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from validator.report.facts.record import Facts, nullable
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphFacts(Facts):
+    compared_fraction: float | None = nullable()
+    """The share of the source's nodes that were shown equal or different."""

@@ -1,0 +1,63 @@
+"""The facts of the `outputs` step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from validator.report.facts.record import Facts, Record, nullable
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputDetail(Record):
+    index: int = 0
+    name: str = ""
+    shape: tuple[int, ...] = ()
+    is_close: bool = False
+    max_diff: float | None = nullable()
+    mean_diff: float | None = nullable()
+    sqnr_db: float | None = nullable()
+    cosine: float | None = nullable()
+    top1_agreement: float | None = nullable()
+    twin_sqnr_db: float | None = nullable()
+    weights_sqnr_db: float | None = nullable()
+    activations_sqnr_db: float | None = nullable()
+    unexplained_sqnr_db: float | None = nullable()
+    optimized_sqnr_db: float | None = nullable()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exclusion(Record):
+    """A node to leave in float, and what to expect once it and all before it are."""
+
+    node: str = ""
+    sqnr_db: float | None = nullable()
+    cosine: float | None = None
+    size_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputsFacts(Facts):
+    is_valid: bool = False
+    max_diff: float | None = nullable()
+    mean_diff: float | None = nullable()
+    num_outputs: int = 0
+    output_details: tuple[OutputDetail, ...] = ()
+    error_message: str | None = nullable()
+
+    # Once both models have run. Each figure is that of the worst output.
+    inputs: str | None = None
+    """`given` or `generated`."""
+    num_samples: int | None = None
+    sqnr_db: float | None = nullable(beside="inputs")
+    cosine: float | None = nullable(beside="inputs")
+    top1_agreement: float | None = nullable(beside="inputs")
+    twin_sqnr_db: float | None = nullable(beside="inputs")
+    kl_divergence: float | None = None
+    """For a language model: the mean, in nats a token."""
+    caveats: tuple[str, ...] | None = None
+    fusions: Mapping[str, int] | None = None
+    onnxruntime: str | None = None
+
+    nodes_to_exclude: tuple[Exclusion, ...] | None = None
+    """With `--advise`, best first."""
