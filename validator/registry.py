@@ -10,6 +10,7 @@ from validator.bridges import Bridge
 from validator.formats import Format
 from validator.formats.gguf.format import GGUF
 from validator.formats.onnx.format import ONNX
+from validator.formats.safetensors.format import SAFETENSORS
 from validator.job import Model
 from validator.report import StepName
 from validator.steps import Step
@@ -19,6 +20,7 @@ from validator.system.files import open_model_file
 # The first format that recognizes a path gets it.
 FORMATS: tuple[Format[Any], ...] = (
     GGUF,
+    SAFETENSORS,
     ONNX,
 )
 

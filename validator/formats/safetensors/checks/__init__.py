@@ -1,0 +1,1 @@
+"""The steps for checkpoints. Only this package makes findings."""

@@ -1,0 +1,38 @@
+"""Checkpoints as the registry sees them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from validator.formats import Checks, Format
+from validator.formats.safetensors.file import names
+
+if TYPE_CHECKING:
+    from validator.formats.safetensors.file.checkpoint import Checkpoint
+
+# An ONNX file starts with its ir_version, and may be called model.bin.
+_ONNX_START = b"\x08"
+
+
+def _recognizes(path: Path, head: bytes) -> bool:
+    """Claim every folder, a checkpoint's own files, and pickles, which `open` refuses with advice."""
+    if names.is_pickle(path.name) and not head.startswith(_ONNX_START):
+        return True
+    is_part = names.is_weights(path.name) or names.is_index(path.name) or path.name == names.CONFIG
+    return is_part or path.is_dir()
+
+
+def _open(path: Path, workspace: Path) -> Checkpoint:
+    from validator.formats.safetensors.file.checkpoint import read_checkpoint
+
+    return read_checkpoint(path, workspace)
+
+
+def _checks() -> Checks[Checkpoint, Checkpoint]:
+    from validator.formats.safetensors.checks.table import CHECKS
+
+    return CHECKS
+
+
+SAFETENSORS = Format("safetensors", _recognizes, _open, _checks)
