@@ -1,8 +1,5 @@
 """Skips, severities, folding, and what is shared between pairs."""
 
-import subprocess
-import sys
-
 import pytest
 
 from tests.support import models
@@ -66,19 +63,6 @@ def test_a_float_model_that_nobody_called_quantized_gets_integrity_only(tmp_path
 )
 def test_name_patterns(name, pattern):
     assert name_pattern(name) == pattern
-
-
-def test_a_check_imports_nothing_slow_and_onnx_still_imports_afterwards():
-    program = (
-        "import sys, validator\n"
-        "assert validator.validate('examples/demo/int8/model.onnx', 'examples/demo/fp32/model.onnx').ok\n"
-        "print([*{'onnx', 'ml_dtypes', 'rich', 'github', 'gguf', 'yaml', 'regex', 'onnxruntime'} & {*sys.modules}])\n"
-        "import onnx\n"
-        "onnx.checker.check_model('examples/demo/int8/model.onnx', full_check=True)\n"
-        "assert onnx.onnx_cpp2py_export.defs.has_schema('Conv', '')\n"
-    )
-    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")
 
 
 def test_the_rules_page_is_current():

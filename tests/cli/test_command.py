@@ -164,7 +164,7 @@ def test_a_check_imports_little_and_only_the_command_limits_threads():
         "atexit.register(lambda: print(heavy & set(sys.modules), os.environ.get('OPENBLAS_NUM_THREADS')))\n"
     )
     command = python(code + "from validator.cli import main; main()", "check", capture_output=True)
-    library = python(code + "assert validator.validate('int8').ok", capture_output=True)
+    library = python(code + "heavy -= {'onnx', 'ml_dtypes'}; assert validator.validate('int8').ok", capture_output=True)
     assert (command.returncode, command.stdout.splitlines()[-1]) == (0, "set() 1")
     assert (library.returncode, library.stdout) == (0, "set() None\n")
 

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import click
 
 from validator.cli.streams import abandon, say
+from validator.formats.onnx.file.native import skip_onnx_package
 from validator.system.errors import UsageError
 from validator.version import __version__
 
@@ -89,6 +90,7 @@ def _prepare_process() -> None:
         # A pool of BLAS threads takes longer to start than a small check, and the work is spread over threads already.
         for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
             os.environ.setdefault(name, "1")
+        skip_onnx_package()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             with suppress(OSError, ValueError):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,9 +14,28 @@ from validator.system.files import DataFile
 from validator.tensors.tensor import Tensor
 
 T = TypeVar("T")
+
 # Shared by all nodes until the reader replaces them.
-_NONE: list[Any] = []
+_NO_VALUES: list[Value | None] = []
 _NO_ATTRIBUTES: Mapping[str, Any] = {}
+
+_QUANTIZED_NAME = re.compile(r"^Q[A-Z]|[Qq]uant|Integer|NBits|Bnb4|FpQ4|Float8|FixNeuron|^(MatMul|Gather|MoE)Packed$")
+
+
+@lru_cache(maxsize=1024)
+def _is_quantized_name(op: str) -> bool:
+    return _QUANTIZED_NAME.search(op) is not None
+
+
+def domain_name(spelt: str | bytes) -> str:
+    """Return a domain as this index spells it: the default one, which files may call `ai.onnx`, is empty."""
+    if spelt == "ai.onnx":
+        return ""
+    return text(spelt)
+
+
+def opset_versions(imports: Iterable[pb.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_name(entry.domain): entry.version for entry in imports}
 
 
 class Value:
@@ -23,19 +44,24 @@ class Value:
     __slots__ = ("consumers", "graph", "is_input", "is_output", "is_sparse", "name", "producer", "tensor")
 
     def __init__(self, name: str, graph: Graph, producer: Node | None = None) -> None:
-        self.name, self.graph, self.producer = name, graph, producer
+        self.name = name
+        self.graph = graph
+        self.producer = producer
         self.tensor: Tensor | None = None
         """Set for an initializer and for the output of a Constant node."""
         self.consumers: list[Node] = []
         """Once for each input that reads it, nodes of subgraphs included."""
-        self.is_input = self.is_output = self.is_sparse = False
+        self.is_input = False
+        self.is_output = False
+        self.is_sparse = False
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
 
     @property
     def is_defined(self) -> bool:
-        return self.producer is not None or self.tensor is not None or self.is_input or self.is_sparse
+        is_stored = self.tensor is not None or self.is_sparse
+        return is_stored or self.is_input or self.producer is not None
 
 
 class Node:
@@ -44,43 +70,68 @@ class Node:
     __slots__ = ("attributes", "domain", "graph", "index", "inputs", "name", "op", "outputs", "subgraphs")
 
     def __init__(self, op: str, domain: str, name: str, graph: Graph, index: int) -> None:
-        self.op, self.domain, self.name, self.graph, self.index = op, domain, name, graph, index
-        self.inputs: list[Value | None] = _NONE
-        self.outputs: list[Value | None] = _NONE
-        self.attributes: Mapping[str, Any] = _NO_ATTRIBUTES
+        self.op = op
+        self.domain = domain
+        self.name = name
+        self.graph = graph
+        self.index = index
+        self.inputs = _NO_VALUES
+        self.outputs = _NO_VALUES
+        self.attributes = _NO_ATTRIBUTES
         """Numbers, strings and lists of them; tensors as Tensor. Graphs are in `subgraphs`."""
         self.subgraphs: tuple[Graph, ...] = ()
-
-    @property
-    def proto(self) -> pb.NodeProto:
-        return self.graph.proto.node[self.index]
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.label}>"
 
     @property
+    def proto(self) -> pb.NodeProto:
+        return self.graph.proto.node[self.index]
+
+    @property
     def label(self) -> str:
         """Its name, or for an unnamed node something to find it by."""
-        return self.name or (f"{self.op}({self.output.name})" if self.output else f"{self.op}#{self.index}")
+        if self.name:
+            return self.name
+        if self.output:
+            return f"{self.op}({self.output.name})"
+        return f"{self.op}#{self.index}"
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the operator's name says so. That holds for all that `schemes` decodes, and for many more."""
+        return _is_quantized_name(self.op)
 
     @property
     def output(self) -> Value | None:
-        return self.outputs[0] if self.outputs else None
+        """The first output."""
+        if self.outputs:
+            return self.outputs[0]
+        return None
 
     def input(self, index: int | None) -> Value | None:
-        return self.inputs[index] if index is not None and index < len(self.inputs) else None
+        if index is None or index >= len(self.inputs):
+            return None
+        return self.inputs[index]
 
     def integer(self, name: str, default: int) -> int:
+        """Return an attribute, or the default if it is missing or of another type."""
         value = self.attributes.get(name)
-        return value if isinstance(value, int) else default
+        if isinstance(value, int):
+            return value
+        return default
 
     def number(self, name: str, default: float) -> float:
         value = self.attributes.get(name)
-        return value if isinstance(value, float) else default
+        if isinstance(value, float):
+            return value
+        return default
 
     def integers(self, name: str) -> list[int] | None:
         value = self.attributes.get(name)
-        return value if isinstance(value, list) and all(isinstance(item, int) for item in value) else None
+        if isinstance(value, list) and all(isinstance(item, int) for item in value):
+            return value
+        return None
 
 
 class Graph:
@@ -89,7 +140,9 @@ class Graph:
     __slots__ = ("initializers", "inputs", "name", "nodes", "outputs", "owner", "proto", "values")
 
     def __init__(self, proto: pb.GraphProto | pb.FunctionProto, name: str, owner: Node | None) -> None:
-        self.proto, self.name, self.owner = proto, name, owner
+        self.proto = proto
+        self.name = name
+        self.owner = owner
         self.nodes: list[Node] = []
         self.values: dict[str, Value] = {}
         self.inputs: list[Value] = []
@@ -98,10 +151,12 @@ class Graph:
 
     @property
     def label(self) -> str:
-        return f"{self.name} of {self.owner.label}" if self.owner else self.name
+        if self.owner is None:
+            return self.name
+        return f"{self.name} of {self.owner.label}"
 
     def walk(self) -> Iterator[Node]:
-        """Its nodes and those of its subgraphs."""
+        """Yield its nodes and those of its subgraphs."""
         for node in self.nodes:
             yield node
             for subgraph in node.subgraphs:
@@ -109,19 +164,25 @@ class Graph:
 
 
 class OnnxModel:
-    """An open model. In `proto`, each large or external tensor has a location that starts with `#`, which
-    onnx's checker takes for data held elsewhere and does not look for."""
+    """An open model.
+
+    In `proto`, each large or external tensor has a location that starts with `#`, which onnx's checker takes for data
+    held elsewhere and does not look for.
+    """
 
     format = "onnx"
 
     def __init__(self, proto: pb.ModelProto, path: Path, file: DataFile, external: ExternalData) -> None:
-        self.proto, self.path, self.file, self.external = proto, path, file, external
-        self.opsets = {
-            "" if entry.domain == "ai.onnx" else text(entry.domain): entry.version for entry in proto.opset_import
-        }
+        self.proto = proto
+        self.path = path
+        self.file = file
+        self.external = external
+        self.opsets = opset_versions(proto.opset_import)
         self.graph = Graph(proto.graph, "the main graph", None)
         self.graphs: list[Graph] = []
         """The main graph, subgraphs and function bodies."""
+        self.functions: dict[tuple[str, str, str], Graph] = {}
+        """The body of each function, by domain, name and overload."""
         self.nodes: list[Node] = []
         """Those of all graphs, in the file's order; a subgraph's come just before the node that holds it."""
         self.tensors: list[Tensor] = []
@@ -137,11 +198,17 @@ class OnnxModel:
         self._derived: dict[Callable[..., Any], Any] = {}
 
     def derived(self, compute: Callable[[OnnxModel], T]) -> T:
-        """`compute(self)`, worked out once for all the steps that ask."""
+        """Return `compute(self)`, worked out once for all the steps that ask."""
         if compute not in self._derived:
             self._derived[compute] = compute(self)
         result: T = self._derived[compute]
         return result
+
+    def function_of(self, node: Node) -> Graph | None:
+        """Return the body of the function that a node calls, if the model defines one."""
+        if not self.functions:
+            return None
+        return self.functions.get((node.domain, node.op, text(node.proto.overload)))
 
     @property
     def data_paths(self) -> list[Path]:
@@ -155,36 +222,8 @@ class OnnxModel:
 
     @property
     def is_quantized(self) -> bool:
-        from validator.formats.onnx.schemes import is_quantized_op
-
-        return any(map(is_quantized_op, self.nodes))
+        return any(node.is_quantized for node in self.nodes)
 
     def close(self) -> None:
         self.file.close()
         self.external.close()
-
-
-def sorted_nodes(model: OnnxModel) -> list[Node]:
-    """All nodes with producers first, whatever the file's order. A cycle is cut where it closes."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    for root in model.nodes:
-        if root in seen:
-            continue
-        seen.add(root)
-        stack = [(root, _reads(root))]
-        while stack:
-            for value in stack[-1][1]:
-                if value is not None and value.producer is not None and value.producer not in seen:
-                    seen.add(value.producer)
-                    stack.append((value.producer, _reads(value.producer)))
-                    break
-            else:
-                order.append(stack.pop()[0])
-    return order
-
-
-def _reads(node: Node) -> Iterator[Value | None]:
-    if node.subgraphs:
-        return iter([*node.inputs, *(value for subgraph in node.subgraphs for value in subgraph.outputs)])
-    return iter(node.inputs)

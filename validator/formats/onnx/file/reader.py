@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from validator.formats.onnx.file import typed_fields, wire
 from validator.formats.onnx.file.external import ExternalData
-from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value
+from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value, domain_name
 from validator.formats.onnx.file.native import pb, text
 from validator.system import limits
 from validator.system.errors import Damage, ReadError
@@ -62,7 +62,9 @@ def read_onnx(file: DataFile, path: Path, workspace: Path) -> OnnxModel:
         indexer = _Indexer(model, spans)
         indexer.graph(model.graph, ())
         for function in proto.functions:
-            indexer.graph(Graph(function, f"function {text(function.name)}", None), ())
+            body = Graph(function, f"function {text(function.name)}", None)
+            model.functions[domain_name(function.domain), text(function.name), text(function.overload)] = body
+            indexer.graph(body, ())
     except ReadError:
         model.close()
         raise

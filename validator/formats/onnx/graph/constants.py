@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from validator.formats.onnx.file.model import Node, OnnxModel, Value, sorted_nodes
+from validator.formats.onnx.file.model import Node, OnnxModel, Value
+from validator.formats.onnx.graph.walk import sorted_nodes
 from validator.formats.onnx.schemes import linear, operator_of, sites
 from validator.formats.onnx.schemes.site import Family, LayoutError, Site, Undecodable
 from validator.system.errors import ReadError

@@ -10,11 +10,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value, sorted_nodes
+from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value
 from validator.formats.onnx.file.native import pb, text
 from validator.formats.onnx.graph.node_types import TAKES_INTEGERS, Flaw, Form, Inputs, Kind, Outcome
 from validator.formats.onnx.graph.signatures import newest_opsets
 from validator.formats.onnx.graph.value_types import TENSOR_NAMES, UNKNOWN, ValueType, from_proto, type_name
+from validator.formats.onnx.graph.walk import sorted_nodes
 from validator.system.limits import MAX_NESTING, MAX_RANK
 from validator.tensors import dtypes
 

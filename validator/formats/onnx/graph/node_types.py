@@ -13,7 +13,7 @@ from math import prod
 from typing import NamedTuple
 
 from validator.formats.onnx.file.model import Node
-from validator.formats.onnx.file.native import cpp, pb
+from validator.formats.onnx.file.native import cpp, infer_node_outputs, pb
 from validator.formats.onnx.graph import signatures
 from validator.formats.onnx.graph.signatures import Signature, parameter_at
 from validator.formats.onnx.graph.value_types import TENSOR_NAMES, UNKNOWN, Dim, ValueType, from_proto, to_proto
@@ -216,7 +216,7 @@ class Form:
         # Whatever else it raises says that onnx cannot tell, not that the node is wrong.
         with suppress(cpp().checker.ValidationError, RuntimeError, ValueError, IndexError):
             try:
-                inferred = schema._infer_node_outputs(self._stub, types, data, {})
+                inferred = infer_node_outputs(schema, self._stub, types, data)
             except cpp().shape_inference.InferenceError as error:
                 slots = tuple(slot for slot, found in enumerate(inputs) if found)
                 return Flaw(Kind.SHAPES, _first_line(error), slots[:4])

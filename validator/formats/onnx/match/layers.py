@@ -7,10 +7,11 @@ from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
-from validator.formats.onnx.file.model import Node, OnnxModel, Value, sorted_nodes
+from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph import arithmetic
 from validator.formats.onnx.graph.constants import MAX_CHAIN, Constant, Constants
-from validator.formats.onnx.schemes import OPERATORS, dynamic, is_quantized_op, sites
+from validator.formats.onnx.graph.walk import sorted_nodes
+from validator.formats.onnx.schemes import OPERATORS, dynamic, sites
 from validator.formats.onnx.schemes.site import Operator, Site
 from validator.tensors.lazy import Shape
 
@@ -202,7 +203,7 @@ class Layers:
             if op == "Gather" and not slot and not own and not constant.is_weight:
                 site = self._site_after(node, constant)
             constant = self.constants.decoded(site, constant) if site else constant
-            if constant and (constant.is_weight or (node.domain and not own and is_quantized_op(node))):
+            if constant and (constant.is_weight or (node.domain and not own and node.is_quantized)):
                 operands[slot] = constant
         return operands
 

@@ -14,12 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value, sorted_nodes
+from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value
 from validator.formats.onnx.file.native import pb
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constants
+from validator.formats.onnx.graph.walk import sorted_nodes
 from validator.formats.onnx.runtime.ranges import OPEN, Origin, Origins, Range, fixed_range
 from validator.formats.onnx.runtime.staging import Draft
-from validator.formats.onnx.schemes import is_quantized_op, linear, operator_of, sites
+from validator.formats.onnx.schemes import linear, operator_of, sites
 from validator.formats.onnx.schemes.site import Family, Operator, Site
 from validator.tensors import dtypes
 from validator.tensors.lazy import Array, InMemory, Lazy
@@ -169,7 +170,7 @@ class _Rewriter:
         elif node.op == "Cast":
             done = self.cast(node)
         else:
-            done = not shadowed and not is_quantized_op(node)
+            done = not shadowed and not node.is_quantized
         if not done:
             self.left.append(node)
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
-
-from validator.formats.onnx.file.model import Node, OnnxModel
+from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.schemes import dynamic, linear, qlinear, quark, weight_only
 from validator.formats.onnx.schemes.site import Operator, Site
 
@@ -15,18 +13,31 @@ OPERATORS: dict[tuple[str, str], Operator] = {
     **weight_only.OPERATORS,
     **quark.OPERATORS,
 }
-_SOUNDS_QUANTIZED = re.compile(r"^Q[A-Z]|[Qq]uant|Integer|NBits|Bnb4|FpQ4|Float8|FixNeuron")
+"""By domain and name."""
 
 
 def operator_of(node: Node) -> Operator | None:
     return OPERATORS.get((node.domain, node.op))
 
 
-def is_quantized_op(node: Node) -> bool:
-    """One that we know, or one of another domain whose name says so: that one can only be listed as unchecked."""
-    return (node.domain, node.op) in OPERATORS or bool(node.domain and _SOUNDS_QUANTIZED.search(node.op))
+def float_op(node: Node) -> str:
+    """Return the float operator that a node is, or stands for. Quantizing and dequantizing stand for Identity."""
+    operator = OPERATORS.get((node.domain, node.op))
+    if operator is None:
+        return node.op
+    return operator.acts_as
+
+
+def float_inputs(node: Node) -> list[Value | None]:
+    """Return a node's inputs as those of its `float_op`, without scales and zero points."""
+    operator = OPERATORS.get((node.domain, node.op))
+    if operator is None:
+        return node.inputs
+    if operator.operands is None:
+        return [site.data for site in operator.sites(node) if not site.writes]
+    return [node.input(slot) for slot in operator.operands]
 
 
 def sites(model: OnnxModel) -> dict[Node, list[Site]]:
-    """The sites of each known quantized operator, in the file's order. Use through `model.derived`."""
+    """Return the sites of each known quantized operator, in the file's order. Use through `model.derived`."""
     return {node: operator.sites(node) for node in model.nodes if (operator := OPERATORS.get((node.domain, node.op)))}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph.constants import Constants
-from validator.formats.onnx.schemes import OPERATORS, block_float, is_quantized_op, sites
+from validator.formats.onnx.schemes import OPERATORS, block_float, sites
 from validator.formats.onnx.schemes.site import Family, Site
 from validator.tensors import dtypes
 from validator.tensors.dtypes import DType
@@ -32,7 +32,7 @@ class Survey:
 
 def survey(model: OnnxModel) -> Survey:
     found, known, constants = Survey(), model.derived(sites), model.derived(Constants)
-    if not _reaches_output([node for node in model.nodes if node in known or (node.domain and is_quantized_op(node))]):
+    if not _reaches_output([node for node in model.nodes if node in known or (node.domain and node.is_quantized)]):
         return found
     for node in model.nodes:
         if node in constants.absorbed:
@@ -41,7 +41,7 @@ def survey(model: OnnxModel) -> Survey:
             _operator(found, node, known[node], constants)
         elif node.op in _WEIGHT_SLOTS:
             _layer(found, node, constants)
-        elif node.domain and is_quantized_op(node):
+        elif node.domain and node.is_quantized:
             found.others["", node.op] += 1
     if not found.weights and not found.others:  # only constants that are no layer's weight
         found.others.update(_words(site) for listed in known.values() for site in listed[:1])
@@ -152,7 +152,7 @@ def _held_as(value: Value, dtype: DType) -> DType | None:
     if reader is None:
         return None
     if reader.op != "Cast":
-        return dtype if dtype.is_float and not is_quantized_op(reader) else None
+        return dtype if dtype.is_float and not reader.is_quantized else None
     target = dtypes.by_code(reader.integer("to", 0))
     if dtype.is_float:
         return target if target.is_float and target.bits < dtype.bits else dtype

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value, sorted_nodes
+from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value
+from validator.formats.onnx.graph.walk import sorted_nodes
 from validator.report import Finding, Severity
 from validator.rules import integrity as rules
 from validator.tensors.tensor import Tensor

@@ -12,7 +12,6 @@ from validator.formats.onnx.checks.invariants import ranges as onnx_ranges
 from validator.formats.onnx.checks.invariants import scales as onnx_scales
 from validator.formats.onnx.checks.invariants.scope import Scope
 from validator.formats.onnx.file.model import OnnxModel
-from validator.formats.onnx.schemes import is_quantized_op
 from validator.job import Job
 from validator.report import StepResult
 from validator.rules.invariants import INVARIANT_UNCHECKED
@@ -27,7 +26,7 @@ def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     scope = Scope(model, job.source)
     functions = {graph.proto.name for graph in model.graphs[1:] if graph.owner is None}
     for node in model.nodes:
-        if node.domain and node not in scope.by_node and is_quantized_op(node) and node.op not in functions:
+        if node.domain and node not in scope.by_node and node.is_quantized and node.op not in functions:
             scope.skip(node.label, f"{node.domain}.{node.op} is not an operator that this check knows")
     findings = [finding for module in _CHECKS for finding in module.check(scope)]
     findings += [INVARIANT_UNCHECKED.at(subject, reason) for subject, reason in scope.unchecked.items()]

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from validator.formats.onnx.checks.outputs.bench import Bench
-from validator.formats.onnx.file.model import Node, OnnxModel, Value, sorted_nodes
+from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constants
+from validator.formats.onnx.graph.walk import sorted_nodes
 from validator.formats.onnx.runtime.metrics import Gap
 from validator.formats.onnx.runtime.process import RunFailure
 from validator.formats.onnx.runtime.staging import Draft

@@ -18,7 +18,6 @@ from validator.formats.onnx.file.reader import read_onnx
 from validator.formats.onnx.runtime.arrays import Arrays
 from validator.formats.onnx.runtime.process import Cause, RunFailure, Runtime
 from validator.formats.onnx.runtime.staging import Staged
-from validator.formats.onnx.schemes import is_quantized_op
 from validator.report import Finding, Severity
 from validator.rules import outputs as rules
 from validator.system.errors import ReadError
@@ -115,7 +114,7 @@ def _read(path: Path, stack: ExitStack) -> OnnxModel | None:
 
 
 def _has_signed_kernels(model: OnnxModel) -> bool:
-    fused = any(is_quantized_op(node) and node.op not in (*_PLUMBING, *_KEPT_FLOAT) for node in model.nodes)
+    fused = any(node.is_quantized and node.op not in (*_PLUMBING, *_KEPT_FLOAT) for node in model.nodes)
     return fused and any(tensor.dtype is dtypes.INT8 for tensor in model.tensors)
 
 

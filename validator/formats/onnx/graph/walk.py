@@ -1,0 +1,130 @@
+"""Walks over a graph. Each one ends on any input, cycles included.
+
+The short walks take `through`, a set of operators from `traits`, and pass those by their first input. They take a
+quantized operator for the float one that it stands for, so QuantizeLinear and DequantizeLinear count as Identity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+
+from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value
+from validator.formats.onnx.schemes import float_op
+
+# Real chains of casts, reshapes and Q/DQ pairs have a handful of nodes. A short walk gives up after this many.
+MAX_HOPS = 32
+
+
+def dependencies(node: Node) -> Sequence[Value | None]:
+    """Return the values that a node needs: its inputs, and the outputs of its subgraphs."""
+    if not node.subgraphs:
+        return node.inputs
+    return [*node.inputs, *(value for subgraph in node.subgraphs for value in subgraph.outputs)]
+
+
+def sorted_nodes(model: OnnxModel) -> list[Node]:
+    """Return all nodes with producers first. A cycle is cut where it closes. Use through `model.derived`."""
+    order: list[Node] = []
+    seen: set[Node | None] = {None}
+    for root in model.nodes:
+        if root in seen:
+            continue
+        seen.add(root)
+        stack = [(root, iter(dependencies(root)))]
+        while stack:
+            node, pending = stack[-1]
+            for value in pending:
+                if value is not None and (producer := value.producer) not in seen:
+                    assert producer is not None
+                    seen.add(producer)
+                    stack.append((producer, iter(dependencies(producer))))
+                    break
+            else:
+                stack.pop()
+                order.append(node)
+    return order
+
+
+def ancestors(nodes: Iterable[Node]) -> set[Node]:
+    """Return these nodes and all that they depend on."""
+    pending = list(nodes)
+    seen = set(pending)
+    while pending:
+        for value in dependencies(pending.pop()):
+            if value is not None and value.producer is not None and value.producer not in seen:
+                seen.add(value.producer)
+                pending.append(value.producer)
+    return seen
+
+
+def live_nodes(model: OnnxModel) -> set[Node]:
+    """Return the nodes that an output of some graph depends on. Use through `model.derived`."""
+    return ancestors(value.producer for graph in model.graphs for value in graph.outputs if value.producer)
+
+
+def enclosing_nodes(graph: Graph) -> Iterator[Node]:
+    """Yield the If, Loop or Scan that holds a subgraph, then the one that holds that node, and so on."""
+    while graph.owner is not None:
+        yield graph.owner
+        graph = graph.owner.graph
+
+
+def outermost(graph: Graph) -> Graph:
+    """Return the main graph or the function body that a graph lies in."""
+    while graph.owner is not None:
+        graph = graph.owner.graph
+    return graph
+
+
+def upstream(value: Value | None, through: Container[str]) -> Iterator[Node]:
+    """Yield the producer of a value and, while that is one to pass, the producer of its first input."""
+    for _ in range(MAX_HOPS):
+        if value is None or value.producer is None:
+            return
+        node = value.producer
+        yield node
+        if float_op(node) not in through:
+            return
+        value = node.input(0)
+
+
+def origin(value: Value, through: Container[str]) -> Value:
+    """Return a value as it was before the operators to pass."""
+    for node in upstream(value, through):
+        if float_op(node) in through:
+            value = node.input(0) or value
+    return value
+
+
+def sole_reader(value: Value | None) -> Node | None:
+    """Return the node that reads a value, if nothing else does and the value is no graph output."""
+    if value is None or value.is_output or len(value.consumers) != 1:
+        return None
+    return value.consumers[0]
+
+
+def downstream(value: Value | None, through: Container[str]) -> Iterator[Node]:
+    """Yield the sole reader of a value and, while that is one to pass, the sole reader of its output."""
+    for _ in range(MAX_HOPS):
+        node = sole_reader(value)
+        if node is None:
+            return
+        yield node
+        if float_op(node) not in through:
+            return
+        value = node.output
+
+
+def final_readers(value: Value, through: Container[str]) -> Iterator[tuple[Node, Value]]:
+    """Yield each node that uses a value, looking past the operators to pass, with the input that it arrives as."""
+    pending = [value]
+    for _ in range(MAX_HOPS):
+        if not pending:
+            return
+        current = pending.pop()
+        for node in current.consumers:
+            passes = float_op(node) in through and node.input(0) is current
+            if passes and node.output is not None and node.output.consumers:
+                pending.append(node.output)
+            else:
+                yield node, current
