@@ -6,7 +6,8 @@ import pytest
 
 from tests.support import models
 from tests.support.cli import commit_all, git, json_of, listed, quantvet, refusal, sound_pair, touch, write
-from validator.api.run import Options, find_pairs
+from validator.api.run import find_pairs
+from validator.plan.options import Options
 
 
 @pytest.fixture(autouse=True)

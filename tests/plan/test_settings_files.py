@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.cli import ROOT, commit_all, listed, refusal, touch, write
-from validator.api.run import Options, find_pairs
+from validator.api.run import find_pairs
+from validator.plan.options import Options
 from validator.plan.config.quant import load_quant_config
 from validator.report import Severity
 from validator.settings import Override, QuantConfig, RunSettings, Settings

@@ -10,8 +10,11 @@ from typing import Any
 
 from validator.engine import check_pairs
 from validator.job import Progress, quiet
-from validator.plan.changes import parse_shard, share, touched
-from validator.plan.config.project import BOUNDS, Layer, Project, load_project, project_from, unknown_rule
+from validator.plan.changes import share, touched
+from validator.plan.config.project import Project, load_project, project_from
+from validator.plan.layers import layer_of_flags, parse_part
+from validator.plan.options import Checking, Options, declared_in
+from validator.plan.git import git_changed_files, staged_but_not_passed
 from validator.plan.config.quant import load_quant_config, quant_config_file
 from validator.plan.config.table import out_of_range
 from validator.plan.discovery import is_glob
@@ -25,40 +28,6 @@ from validator.system.paths import absolute, typed_path
 
 class NoModels(UsageError):
     """Nothing names a model, and the workspace holds none."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The flags of `check`, as typed. Relative paths start at the working directory."""
-
-    paths: tuple[str, ...] = ()
-    paths_are_quantized: bool = False
-    """A file among `paths` was called quantized by whoever named it, as no shell has expanded them."""
-    source: str | None = None
-    quant_config: str | None = None
-    config: str | None = None
-    contexts: tuple[str, ...] = ()
-    source_model_dir: str | None = None
-    quantized_model_dir: str | None = None
-    ignore: tuple[str, ...] = ()
-    ignore_rules: tuple[str, ...] = ()
-    strict: bool = False
-    run: bool = False
-    inputs: str | None = None
-    rtol: float | None = None
-    atol: float | None = None
-    min_sqnr: float | None = None
-    min_cosine: float | None = None
-    custom_op_library: str | None = None
-    libggml: str | None = None
-    imatrix: str | None = None
-    changed: tuple[str, ...] | None = None
-    """Check only the pairs that these files, present or deleted, belong to. None checks all."""
-    shard: str | None = None
-    baseline: str | None = None
-    fail_on: str = "any"
-    """`any` or `new`."""
-    workspace: Path = Path()
 
 
 def validate(
@@ -91,18 +60,19 @@ def run_check(options: Options, progress: Progress = quiet) -> Report:
         baseline = load_report(typed_path(options.baseline))
         return against(run_check(replace(options, baseline=None, fail_on="any"), progress), baseline, options.fail_on)
     report = check_pairs(find_pairs(options), progress)
-    return replace(report, shard=parse_shard(options.shard)) if options.shard else report
+    return replace(report, shard=parse_part(options.shard, "--shard")) if options.shard else report
 
 
 def find_pairs(options: Options, project: Project | None = None) -> list[Pair]:
     """The pairs that `run_check` would check. A `project` stands in for the config file."""
     workspace = Path() if absolute(options.workspace) == absolute(Path()) else options.workspace
-    shard = parse_shard(options.shard) if options.shard else None
+    shard = parse_part(options.shard, "--shard") if options.shard else None
+    options = _with_changes(options, workspace)
     if "" in (*options.paths, options.source):
         raise UsageError("A model's path is empty; is a variable unset?")
     called_quantized = bool(options.quant_config or (options.contexts and not options.paths))
     options = _with_contexts(options, workspace)
-    flags = _layer(options, workspace)
+    flags = layer_of_flags(options, workspace)
     project = project or load_project(options.config, workspace)
     changed = None if options.changed is None else [Path(name) for name in options.changed]
     source = typed_path(options.source) if options.source else None
@@ -126,9 +96,10 @@ def find_pairs(options: Options, project: Project | None = None) -> list[Pair]:
     for pair in pairs:
         _require_paths(pair)
     # A bound that is never tested would read as met.
-    bound = next((field for field in BOUNDS if getattr(options, field) is not None), None)
-    if bound and pairs and not any(pair.settings.run.enabled for pair in pairs):
-        raise UsageError(f"--{bound.replace('_', '-')} has no effect without --run.")
+    if pairs and not any(pair.settings.run.enabled for pair in pairs):
+        for declared in declared_in(Checking):
+            if declared.option.needs_run and getattr(options, declared.name) != declared.default:
+                raise UsageError(f"{declared.option.flag} has no effect without --run.")
     return pairs
 
 
@@ -151,38 +122,15 @@ def _with_contexts(options: Options, workspace: Path) -> Options:
     )
 
 
-def _layer(options: Options, workspace: Path) -> Layer:
-    def existing(field: str) -> Path | None:
-        text = getattr(options, field)
-        if text and not os.path.exists(typed_path(text)):
-            raise UsageError(f"--{field.replace('_', '-')} is {text}, which does not exist.")
-        return typed_path(text) if text else None
-
-    rules = [rule for text in options.ignore_rules for rule in text.replace(",", " ").split()]
-    for rule in rules:
-        if cause := unknown_rule(rule):
-            raise UsageError(f"`{rule}` in --ignore-rule {cause}")
-    bounds = {field: getattr(options, field) for field in BOUNDS}
-    for field, value in bounds.items():
-        if value is not None and (expected := out_of_range(value, *BOUNDS[field])):
-            raise UsageError(f"--{field.replace('_', '-')} must be {expected}, not {value:g}.")
-    quant_config = options.quant_config
-    files = [quant_config_file(quant_config) if quant_config else None, *map(typed_path, options.contexts)]
-    return Layer(
-        settings={
-            "quant_config": load_quant_config(quant_config, workspace) if quant_config else None,
-            "strict": options.strict or None,
-            **{field: existing(field) for field in ("source_model_dir", "quantized_model_dir", "libggml", "imatrix")},
-        },
-        run={
-            "enabled": options.run or None,
-            **{field: existing(field) for field in ("inputs", "custom_op_library")},
-            **bounds,
-        },
-        ignore=options.ignore,
-        overrides=tuple(Override(rule, None) for rule in rules),
-        files=tuple(file for file in files if file),
-    )
+def _with_changes(options: Options, workspace: Path) -> Options:
+    if options.paths_are_changes and options.changed_since is not None:
+        raise UsageError("--changed and --changed-since cannot be used together.")
+    if options.paths_are_changes:
+        named = (typed_path(path).as_posix() for path in options.paths)
+        return replace(options, paths=(), changed=(*named, *staged_but_not_passed(workspace)))
+    if options.changed_since is not None:
+        return replace(options, changed=git_changed_files(options.changed_since, workspace))
+    return options
 
 
 def _require_paths(pair: Pair) -> None:

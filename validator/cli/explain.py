@@ -7,7 +7,7 @@ import textwrap
 import click
 
 from validator.cli.streams import emit
-from validator.plan.config.project import unknown_rule
+from validator.plan.layers import unknown_rule
 from validator.report import Rule
 from validator.rules.catalogue import SECTIONS, all_rules, section_rules
 from validator.system.errors import UsageError
@@ -42,7 +42,7 @@ def manual() -> str:
 @click.argument("rule", required=False)
 @click.option("--all", "whole", is_flag=True, help="Print every rule's section, as in docs/rules.md.")
 def explain(rule: str | None, whole: bool) -> int:
-    """Say what a rule means and how to mend it.
+    """Say what a rule means and how to fix it.
 
     Without a RULE, list them all.
     """

@@ -1,67 +1,55 @@
-"""The flags that several commands share."""
+"""Click's flags, made from the table of options."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import click
 
-from validator.api.run import Options
-from validator.plan.git import git_changed_files, staged_but_not_passed
+from validator.plan.options import LISTS, Declared, Kind, declared_in
 from validator.render import FORMATS
-from validator.system.errors import UsageError
-from validator.system.paths import typed_path
 
 Command = Callable[..., int]
 
+_METAVARS = {
+    Kind.PATH: "PATH",
+    Kind.GLOBS: "GLOB",
+    Kind.PART: "I/N",
+    Kind.TARGETS: "NAME",
+    Kind.RULE_IDS: "ID",
+    Kind.QUANT_CONFIG: "JSON|FILE",
+}
 
-def _together(*flags: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    return lambda command: reduce(lambda inner, flag: flag(inner), reversed(flags), command)
-
-
-selection_flags = _together(
-    click.argument("paths", nargs=-1, metavar="[PATH]..."),
-    click.option("--source", metavar="PATH", help="The float model, or a folder in which to find it by name."),
-    click.option("--config", metavar="FILE", help="Use this file instead of quantvet.toml or pyproject.toml."),
-    click.option(
-        "--context",
-        "contexts",
-        metavar="FILE",
-        multiple=True,
-        help="Take paths from Quark's session_context.json or run_manifest.yaml. Repeatable.",
-    ),
-    click.option(
-        "--changed",
-        is_flag=True,
-        help="The PATHs are changed files, as a commit hook passes them: take the pairs that they belong to.",
-    ),
-    click.option("--changed-since", metavar="REF", help="Take only the pairs that changed since this git ref."),
-    click.option("--shard", metavar="I/N", help="Take the I-th of N shares of about equal size."),
+paths_argument = click.argument("paths", nargs=-1, metavar="[PATH]...")
+format_flag = click.option(
+    "--format", "format_", type=click.Choice(FORMATS), default="text", show_default=True, help="The report's form."
 )
-report_flags = _together(
-    click.option("--baseline", metavar="REPORT", help="Add what changed since this JSON report."),
-    click.option(
-        "--fail-on",
-        type=click.Choice(["any", "new"]),
-        default="any",
-        show_default=True,
-        help="With new, errors that the baseline has too become warnings.",
-    ),
-    click.option("--format", "format_", type=click.Choice(FORMATS), default="text", show_default=True),
-    click.option("--output", metavar="FILE", help="Write the report here instead of to standard output."),
-)
+output_flag = click.option("--output", metavar="FILE", help="Write the report here instead of to standard output.")
 
 
-def options_from(changed: bool, changed_since: str | None, **flags: Any) -> Options:
-    options = Options(**flags)
-    if changed and changed_since is not None:
-        raise UsageError("--changed and --changed-since cannot be used together.")
-    if changed:
-        named = (typed_path(path).as_posix() for path in options.paths)
-        return replace(options, paths=(), changed=(*named, *staged_but_not_passed(options.workspace)))
-    if changed_since is not None:
-        return replace(options, changed=git_changed_files(changed_since, options.workspace))
-    return options
+def flags_of(group: type, *, only: str | None = None) -> Callable[[Command], Command]:
+    """Give a command the flags of a group of options, or `only` one. Each is passed under the name of its field."""
+    wanted = [each for each in declared_in(group) if each.option.flag and only in (None, each.option.flag)]
+
+    def decorate(command: Command) -> Command:
+        for declared in reversed(wanted):
+            command = click.option(str(declared.option.flag), declared.name, **_attributes(declared))(command)
+        return command
+
+    return decorate
+
+
+def _attributes(declared: Declared) -> dict[str, Any]:
+    option = declared.option
+    common = {"help": option.help, "metavar": option.metavar or _METAVARS.get(option.kind)}
+    if option.kind in LISTS:
+        return {**common, "multiple": True, "help": f"{option.help} Repeatable."}
+    match option.kind:
+        case Kind.SWITCH:
+            return {**common, "is_flag": True}
+        case Kind.NUMBER:
+            return {**common, "type": float}
+        case Kind.CHOICE:
+            return {**common, "type": click.Choice(option.choices), "default": declared.default, "show_default": True}
+    return {**common, "default": declared.default}

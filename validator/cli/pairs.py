@@ -10,8 +10,9 @@ from typing import Any
 
 import click
 
-from validator.api.run import Options, find_pairs
-from validator.cli.flags import options_from, selection_flags
+from validator.api.run import find_pairs
+from validator.plan.options import Options, Selection
+from validator.cli.flags import flags_of, paths_argument
 from validator.cli.streams import emit, inert, say
 from validator.plan.config.project import FILE_NAME, Project, load_project
 from validator.render import json_text
@@ -33,11 +34,12 @@ _HEADER = """\
 
 
 @click.command("list")
-@selection_flags
+@paths_argument
+@flags_of(Selection)
 @click.option("--format", "format_", type=click.Choice(["text", "json"]), default="text", show_default=True)
 def list_pairs(format_: str, **flags: Any) -> int:
     """Show the pairs that `check` would take, and why."""
-    pairs = find_pairs(options_from(**flags))
+    pairs = find_pairs(Options(**flags))
     if format_ == "json":
         emit(json_text({"models": [_described(pair) for pair in pairs]}))
     elif pairs:
@@ -61,8 +63,8 @@ def _lines(pair: Pair) -> list[str]:
 
 
 @click.command()
-@click.argument("paths", nargs=-1, metavar="[PATH]...")
-@click.option("--source", metavar="PATH", help="The float model, or a folder in which to find it by name.")
+@paths_argument
+@flags_of(Selection, only="--source")
 @click.option("--force", is_flag=True, help="Write the file even if there are settings already.")
 def init(paths: tuple[str, ...], source: str | None, force: bool) -> int:
     """Write quantvet.toml from the pairs that are found."""

@@ -7,7 +7,8 @@ import sys
 
 import click
 
-from validator.cli.flags import report_flags
+from validator.cli.flags import flags_of, format_flag, output_flag
+from validator.plan.options import Commenting, Comparing
 from validator.cli.streams import show
 from validator.report.merge import load_merged
 from validator.system.errors import UsageError
@@ -15,20 +16,15 @@ from validator.system.errors import UsageError
 
 @click.command()
 @click.argument("reports", nargs=-1, required=True, metavar="REPORT...")
-@report_flags
+@flags_of(Comparing)
+@format_flag
+@output_flag
 @click.option(
     "--publish",
     is_flag=True,
     help="In a GitHub workflow, also write the job summary, annotations and the comment (with GITHUB_TOKEN).",
 )
-@click.option(
-    "--comment",
-    type=click.Choice(["always", "failure", "never"]),
-    default="always",
-    show_default=True,
-    help="When --publish starts a comment.",
-)
-@click.option("--comment-key", default="", metavar="KEY", help="Keeps the comments of several jobs apart.")
+@flags_of(Commenting)
 def report(
     reports: tuple[str, ...],
     format_: str,

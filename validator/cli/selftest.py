@@ -11,7 +11,8 @@ from pathlib import Path
 import click
 
 import validator
-from validator.api.run import Options, run_check
+from validator.api.run import run_check
+from validator.plan.options import Options
 from validator.cli.single import tagged
 from validator.cli.streams import emit
 from validator.system.errors import UsageError

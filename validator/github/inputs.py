@@ -1,125 +1,133 @@
 """The Action's inputs. One that is absent or empty takes its default here, whatever action.yml says."""
 
-from __future__ import annotations
-
 import math
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated, Any
 
-from validator.api.run import Options
+from validator.plan.layers import words_of
+from validator.plan.options import Commenting, Declared, Kind, Option, Options, declared_in
 from validator.system.errors import UsageError
 
-COMMENT_POLICIES = ("always", "failure", "never")
 
+@dataclass(frozen=True, kw_only=True)
+class Inputs(Commenting):
+    """The options of the check, and those that only the Action has."""
 
-@dataclass(frozen=True)
-class Inputs:
     options: Options
-    reports: tuple[str, ...]
-    changed_only: bool
-    comment: str
-    comment_key: str
-    report_dir: Path
-    sarif: bool
-    token: str = field(repr=False)
+    changed_only: Annotated[
+        bool,
+        Option(
+            Kind.SWITCH,
+            "Check only the pairs whose model, source, data, side files or config changed.",
+            input="changed-only",
+        ),
+    ] = False
+    reports: Annotated[
+        tuple[str, ...],
+        Option(
+            Kind.PATHS,
+            "Saved JSON reports to merge and publish instead of checking models, as files, folders or globs.",
+            input="reports",
+        ),
+    ] = ()
+    token: Annotated[
+        str,
+        Option(Kind.TEXT, "The token for the comment and for the list of changed files.", input="github-token"),
+    ] = field(default="", repr=False)
+    report_dir: Annotated[
+        Path,
+        Option(Kind.PATH, "The folder that receives validation_report.md, .json and .html.", input="report-dir"),
+    ] = Path()
+    sarif: Annotated[bool, Option(Kind.SWITCH, "Write validation_report.sarif there too.", input="sarif")] = False
 
 
-@dataclass(frozen=True)
-class _Reader:
-    environ: Mapping[str, str]
-
-    def text(self, name: str) -> str | None:
-        # The runner keeps hyphens. The composite variant uses underscores, since shells may drop other names.
-        key = f"INPUT_{name.upper()}"
-        return (self.environ.get(key) or self.environ.get(key.replace("-", "_")) or "").strip() or None
-
-    def lines(self, name: str) -> tuple[str, ...]:
-        return tuple(filter(None, map(str.strip, (self.text(name) or "").split("\n"))))
-
-    def choice(self, name: str, *choices: str) -> str:
-        """The first choice is the default."""
-        value = self.text(name) or choices[0]
-        if value.lower() not in choices:
-            raise UsageError(f"The input {name} is {value!r}, not one of {', '.join(choices)}.")
-        return value.lower()
-
-    def flag(self, name: str) -> bool:
-        return self.choice(name, "false", "true") == "true"
-
-    def number(self, name: str, low: float = -math.inf, high: float = math.inf) -> float | None:
-        if (value := self.text(name)) is None:
-            return None
-        try:
-            number = float(value)
-        except ValueError:
-            number = math.nan
-        if not math.isfinite(number):
-            raise UsageError(f"The input {name} is {value!r}, not a number.")
-        if not low <= number <= high:
-            raise UsageError(f"The input {name} is {value}, outside the range from {low:g} to {high:g}.")
-        return number
-
-    def path(self, name: str) -> str | None:
-        value = self.text(name)
-        return value and self._relative(value)
-
-    def paths(self, name: str) -> tuple[str, ...]:
-        return tuple(map(self._relative, self.lines(name)))
-
-    def _relative(self, path: str) -> str:
-        """Reports name files from the workspace. In a list, the runner leaves the host's path on later lines."""
-        roots = [self.environ.get("GITHUB_WORKSPACE")]
-        if (host := self.environ.get("RUNNER_WORKSPACE")) and not os.path.exists(host):
-            roots.append(f"{host}/{host.rpartition('/')[2]}")
-        for root in filter(None, roots):
-            if Path(path).is_relative_to(root):
-                return Path(path).relative_to(root).as_posix()
-        return path
+def action_inputs() -> list[Declared]:
+    """List every input that action.yml must declare."""
+    return [declared for group in (Options, Inputs) for declared in declared_in(group) if declared.option.input]
 
 
 def read_token(environ: Mapping[str, str]) -> str:
-    return _Reader(environ).text("github-token") or environ.get("GITHUB_TOKEN", "").strip()
+    return _text(environ, "github-token") or environ.get("GITHUB_TOKEN", "").strip()
 
 
 def read_inputs(environ: Mapping[str, str]) -> Inputs:
-    read = _Reader(environ)
-    options = Options(
-        paths=read.paths("quantized-model-path"),
-        paths_are_quantized=True,
-        source=read.path("source-model-path"),
-        quant_config=read.text("quant-config"),
-        config=read.path("config"),
-        source_model_dir=read.path("source-model-dir"),
-        quantized_model_dir=read.path("quantized-model-dir"),
-        ignore=read.lines("ignore"),
-        ignore_rules=tuple(re.findall(r"[^\s,]+", read.text("ignore-rules") or "")),
-        strict=read.flag("strict"),
-        run=read.flag("run"),
-        inputs=read.path("sample-inputs"),
-        rtol=read.number("rtol", 0),
-        atol=read.number("atol", 0),
-        min_sqnr=read.number("min-sqnr"),
-        min_cosine=read.number("min-cosine", -1, 1),
-        custom_op_library=read.path("custom-op-library"),
-        libggml=read.path("libggml"),
-        imatrix=read.path("imatrix"),
-        shard=read.text("shard"),
-        baseline=read.path("baseline"),
-        fail_on=read.choice("fail-on", "any", "new"),
-    )
-    reports = read.paths("reports")
-    if reports and (options.paths or options.shard):
+    options = Options(**_given(environ, Options), paths_are_quantized=True)
+    own = _given(environ, Inputs)
+    own["token"] = read_token(environ)
+    own["report_dir"] = Path(own.get("report_dir", "."))
+    inputs = Inputs(**own, options=options)
+    if inputs.reports and any((options.paths, options.shard, options.tensor_shard)):
         raise UsageError("The input reports publishes saved results, so it excludes quantized-model-path and shard.")
-    return Inputs(
-        options,
-        reports,
-        changed_only=read.flag("changed-only"),
-        comment=read.choice("comment", *COMMENT_POLICIES),
-        comment_key=read.text("comment-key") or "",
-        report_dir=Path(read.path("report-dir") or "."),
-        sarif=read.flag("sarif"),
-        token=read_token(environ),
-    )
+    return inputs
+
+
+def _given(environ: Mapping[str, str], group: type) -> dict[str, Any]:
+    """Read those inputs of a group of options that the workflow sets, by the name of their field."""
+    values = {}
+    for declared in declared_in(group):
+        option = declared.option
+        if option.input and (text := _text(environ, option.input)):
+            values[declared.name] = _value(option, text, environ)
+    return values
+
+
+def _text(environ: Mapping[str, str], name: str) -> str:
+    # The runner keeps hyphens. The composite variant uses underscores, since shells may drop other names.
+    variable = f"INPUT_{name.upper()}"
+    return (environ.get(variable) or environ.get(variable.replace("-", "_"), "")).strip()
+
+
+def _value(option: Option, text: str, environ: Mapping[str, str]) -> Any:
+    lines = tuple(line.strip() for line in text.split("\n") if line.strip())
+    match option.kind:
+        case Kind.SWITCH:
+            return _choice(option, text, ("false", "true")) == "true"
+        case Kind.CHOICE:
+            return _choice(option, text, option.choices)
+        case Kind.NUMBER:
+            return _number(option, text)
+        case Kind.PATH:
+            return _from_workspace(text, environ)
+        case Kind.PATHS:
+            return tuple(_from_workspace(line, environ) for line in lines)
+        case Kind.GLOBS:
+            return lines
+        case Kind.RULE_IDS | Kind.TARGETS:
+            return words_of(lines)
+    return text
+
+
+def _choice(option: Option, text: str, choices: tuple[str, ...]) -> str:
+    if text.lower() not in choices:
+        raise UsageError(f"The input {option.input} is {text!r}, not one of {', '.join(choices)}.")
+    return text.lower()
+
+
+def _number(option: Option, text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise UsageError(f"The input {option.input} is {text!r}, not a number.")
+    if not option.low <= number <= option.high:
+        raise UsageError(f"The input {option.input} is {text}, outside the range from {option.low:g} to {option.high:g}.")
+    return number
+
+
+def _from_workspace(path: str, environ: Mapping[str, str]) -> str:
+    """Make a path relative to the workspace, as reports name files.
+
+    The runner rewrites the host's path into the container's only on the first line of an input.
+    """
+    roots = [environ.get("GITHUB_WORKSPACE")]
+    on_host = environ.get("RUNNER_WORKSPACE")
+    if on_host and not os.path.exists(on_host):
+        roots.append(f"{on_host}/{on_host.rpartition('/')[2]}")
+    for root in roots:
+        if root and Path(path).is_relative_to(root):
+            return Path(path).relative_to(root).as_posix()
+    return path

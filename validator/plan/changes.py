@@ -17,7 +17,6 @@ from validator.steps.auxiliary.listing import folders_of, is_weights, side_file_
 from validator.system.errors import UsageError
 from validator.system.paths import absolute
 
-__all__ = ["git_changed_files", "parse_shard", "share", "touched"]
 
 
 def _spellings(path: Path) -> set[Path]:
@@ -61,13 +60,6 @@ def touched(planned: Sequence[Planned], changed_files: Sequence[Path], workspace
         return any(is_changed(f) for f in files if f) or side_file_changed(pair) or any(map(data_changed, models))
 
     return [item.pair for item in planned if is_touched(*item)]
-
-
-def parse_shard(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"\s*([0-9]{1,4})\s*/\s*([0-9]{1,4})\s*", text)
-    if not found or not 1 <= int(found[1]) <= int(found[2]):
-        raise UsageError(f"--shard takes I/N with I from 1 to N, as in 2/4, not {text!r}.")
-    return int(found[1]), int(found[2])
 
 
 def share(pairs: Sequence[Pair], index: int, count: int, workspace: Path) -> list[Pair]:

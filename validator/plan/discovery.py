@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
 
-from validator.plan.names import MODEL_SUFFIXES, first_shard, is_model
+from validator.plan.names import MODEL_SUFFIXES, first_shard, is_checkpoint, is_model
 from validator.system.paths import absolute, walk
 
 
@@ -71,6 +71,8 @@ def covering(patterns: Iterable[Path]) -> Callable[[Path], bool]:
 def find_models(pattern: Path, workspace: Path) -> list[Path]:
     """A file that is named stands for itself, whatever its suffix."""
     root, parts = _split(pattern)
+    if root == pattern and root != Path() and is_checkpoint(root):
+        return [root]
     if not os.path.isdir(root):
         return [first_shard(root)] if root == pattern and os.path.lexists(root) else []
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 MODEL_SUFFIXES = (".onnx", ".gguf")
+WEIGHT_SUFFIXES = (*MODEL_SUFFIXES, ".safetensors")
 
 _SHARD = re.compile(r"-[0-9]{5}(-of-[0-9]{5}\.gguf)$", re.IGNORECASE)
 # llama.cpp's encodings hold separators (Q4_K_M, IQ2_XXS), so they are taken out before a name is split into words.
@@ -74,6 +75,11 @@ def is_model(path: Path) -> bool:
         return False
     name = model_name(path)
     return not (is_gguf(path) and name.kind is not Kind.QUANTIZED and "imatrix" in name.bases[0])
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Tell whether a folder holds config.json and safetensors."""
+    return (folder / "config.json").exists() and any(folder.glob("*.safetensors*"))
 
 
 def is_shard(path: Path) -> bool:

@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from validator.plan.config.project import Layer, Project
+from validator.plan.config.project import Project
+from validator.plan.layers import Layer
 from validator.plan.discovery import covering, find_models, is_glob
-from validator.plan.names import Kind, first_shard, is_gguf, is_model, model_name
+from validator.plan.names import Kind, first_shard, is_checkpoint, is_gguf, is_model, model_name
 from validator.plan.sources import FLOAT_NAME, Finder, Match
 from validator.settings import Pair, Settings
 from validator.system.errors import UsageError
@@ -105,7 +106,7 @@ def _against(model: Path, source: Path, alone: bool, finder: Finder) -> Match:
     """Pair a model with a source that was named. Among several models there may be float ones, the source too."""
     if not alone and (finder.is_named_as_source(model) or absolute(model) == absolute(first_shard(source))):
         return Match(None, False, FLOAT_NAME)
-    if is_glob(source) or os.path.isdir(source):
+    if (is_glob(source) or os.path.isdir(source)) and not is_checkpoint(source):
         return finder.in_folder(model, source, alone)
     half_gguf = is_gguf(model) and model_name(model).kind is Kind.HALF
     if not alone and (half_gguf or (is_model(source) and is_model(model) and is_gguf(model) != is_gguf(source))):

@@ -3,58 +3,36 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import Any, TypeVar
+from typing import Any
 
 from validator.plan.config.quant import KEYS as QUANT_KEYS
 from validator.plan.config.quant import load_quant_config, parse_quant_config
 from validator.plan.config.table import Table, suggestion
 from validator.plan.config.text import decode, parse_toml, read_bytes
+from validator.plan.layers import Layer, unknown_rule, unknown_target, words_of
+from validator.plan.options import Checking, Kind, Option, declared_in
 from validator.report import Severity
-from validator.rules.catalogue import all_rules
-from validator.settings import Override, RunSettings, Settings
+from validator.settings import Override, QuantConfig
 from validator.system.errors import ReadError, UsageError
 from validator.system.files import resolve
 from validator.system.paths import absolute, on_disk, typed_path, within
 
 FILE_NAME = "quantvet.toml"
+SHARED_FILE_NAME = "pyproject.toml"
 # Each path is a search of the workspace, and each severity a pattern to try on every finding.
 MAX_ITEMS = 2000
-_SHARED = ("quant-config", "ignore", "strict", "min-verified-fraction", "min-weight-sqnr", "imatrix", "rules", "run")
-TOP_KEYS = ("models", "skip", *_SHARED)
-MODEL_KEYS = ("quantized", "source", "source-model-dir", "quantized-model-dir", *_SHARED)
-RUN_KEYS = ("enabled", "inputs", "rtol", "atol", "min-sqnr", "min-cosine", "dims", "timeout-seconds", "memory-mib")
-BOUNDS = {"rtol": (0, math.inf), "atol": (0, math.inf), "min_sqnr": (-math.inf, math.inf), "min_cosine": (-1, 1)}
+
+_OPTIONS = {declared.option.key: declared.option for declared in declared_in(Checking) if declared.option.key}
+RUN_KEYS = tuple(key.removeprefix("run.") for key in _OPTIONS if key.startswith("run."))
+_SETTING_KEYS = tuple(key for key in _OPTIONS if not key.startswith("run."))
+TOP_KEYS = ("models", "skip", *(key for key in _SETTING_KEYS if not _OPTIONS[key].per_model), "run")
+MODEL_KEYS = ("quantized", "source", *_SETTING_KEYS, "run")
+_NATIVE_CODE = {declared.name for declared in declared_in(Checking) if declared.option.native_code}
 _SEVERITIES = {"error": Severity.ERROR, "warning": Severity.WARNING, "note": Severity.NOTE, "off": None}
-_NATIVE = ("libggml", "custom-op-library", "custom_op_library")
-
-_Values = TypeVar("_Values", Settings, RunSettings)
-
-
-def updated(values: _Values, changes: Mapping[str, Any]) -> _Values:
-    return replace(values, **{name: value for name, value in changes.items() if value is not None})
-
-
-@dataclass(frozen=True)
-class Layer:
-    """Settings that one place gives, by field name. None leaves a field as it is."""
-
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    run: Mapping[str, Any] = field(default_factory=dict)
-    ignore: tuple[str, ...] = ()
-    overrides: tuple[Override, ...] = ()
-    dims: Mapping[str, int] = field(default_factory=dict)
-    files: tuple[Path, ...] = ()
-    """The files that these settings were read from."""
-
-    def over(self, base: Settings) -> Settings:
-        run = updated(base.run, {**self.run, "dims": {**base.run.dims, **self.dims}})
-        added = {"ignore": base.ignore + self.ignore, "overrides": base.overrides + self.overrides}
-        return updated(base, {**self.settings, **added, "run": run})
 
 
 @dataclass(frozen=True)
@@ -75,6 +53,50 @@ class Project:
     skip: tuple[Path, ...] = ()
 
 
+def load_project(given: str | None, workspace: Path) -> Project:
+    """Read the file `given`, or else the workspace's own, if it has one."""
+    if given:
+        file = typed_path(given)
+        top = _settings_in(file, decode(read_bytes(file, workspace), file.as_posix()))
+        if top is None:
+            raise UsageError(f"{file.as_posix()} has no [tool.quantvet] table.")
+        return _Reader(file, workspace).project(top)
+    if os.path.lexists(workspace / FILE_NAME):
+        return load_project(str(workspace / FILE_NAME), workspace)
+    return _from_pyproject(workspace / SHARED_FILE_NAME, workspace)
+
+
+def _from_pyproject(file: Path, workspace: Path) -> Project:
+    """Read pyproject.toml only if it mentions quantvet: its other faults are no business of ours."""
+    if not os.path.lexists(file):
+        return Project()
+    data = read_bytes(file, workspace)
+    if b"quantvet" not in data.replace(b"\0", b""):  # the zero bytes are those of UTF-16
+        return Project()
+    top = _settings_in(file, decode(data, file.as_posix()))
+    if top is None:
+        return Project()
+    return _Reader(file, workspace).project(top)
+
+
+def _settings_in(file: Path, text: str) -> Table | None:
+    top = parse_toml(text, file.as_posix())
+    if file.name != SHARED_FILE_NAME and "tool" not in top.values:
+        return top
+    tools = top.table("tool")
+    if "quantvet" not in tools.values:
+        return None
+    return tools.table("quantvet")
+
+
+def project_from(values: Mapping[str, Any]) -> Project:
+    """Read the settings that a program gives: the keys of quantvet.toml, or those of a quant config."""
+    if not set(values).isdisjoint(QUANT_KEYS):
+        return Project(layer=Layer({"quant_config": load_quant_config(values)}))
+    plain_values = json.loads(json.dumps(dict(values), default=str))
+    return _Reader(None, Path()).project(Table(plain_values, "config"))
+
+
 def confine(table: Table, key: str, path: Path, workspace: Path) -> None:
     """Refuse a path that leaves the workspace, in its spelling or through a link."""
     try:
@@ -86,40 +108,6 @@ def confine(table: Table, key: str, path: Path, workspace: Path) -> None:
     table.fail(key, f"leads out of the workspace ({path.as_posix()}), which only a flag may do")
 
 
-def unknown_rule(rule: str) -> str | None:
-    """The end of a sentence about `rule`, if there is no such rule."""
-    if rule in all_rules():
-        return None
-    return f"is not a rule; {suggestion(rule, all_rules(), '`quantvet explain` lists them.')}"
-
-
-def load_project(given: str | None, workspace: Path) -> Project:
-    """Read the file `given`, or else the workspace's own, if it has one."""
-    usual = (path for path in (workspace / FILE_NAME, workspace / "pyproject.toml") if os.path.lexists(path))
-    file = typed_path(given) if given else next(usual, None)
-    if file is None:
-        return Project()
-    data, name = read_bytes(file, workspace), file.as_posix()
-    shared = file.name == "pyproject.toml"
-    if shared and not given and b"quantvet" not in data.replace(b"\0", b""):
-        return Project()
-    top = parse_toml(decode(data, name), name)
-    if shared or "tool" in top.values:
-        if "quantvet" not in top.table("tool").values:
-            if given or not shared:
-                raise UsageError(f"{name} has no [tool.quantvet] table.")
-            return Project()
-        top = top.table("tool").table("quantvet")
-    return _Reader(file, workspace).project(top)
-
-
-def project_from(values: Mapping[str, Any]) -> Project:
-    """Settings that a program gives: the keys of quantvet.toml, or those of a quant config."""
-    if not set(values).isdisjoint(QUANT_KEYS):
-        return Project(layer=Layer({"quant_config": load_quant_config(values)}))
-    return _Reader(None, Path()).project(Table(json.loads(json.dumps(dict(values), default=str)), "config"))
-
-
 @dataclass(frozen=True)
 class _Reader:
     file: Path | None
@@ -127,84 +115,126 @@ class _Reader:
 
     def project(self, top: Table) -> Project:
         layer = self.layer(top, TOP_KEYS)
-        entries = tuple(map(self.entry, top.tables("models")))
+        entries = tuple(self.entry(table) for table in top.tables("models"))
         top.limit("models", "paths", sum(len(entry.patterns) for entry in entries), MAX_ITEMS)
         layers = (layer, *(entry.layer for entry in entries))
-        top.limit("rules", "severities", sum(len(each.overrides) for each in layers), MAX_ITEMS)
+        top.limit("rules", "severities", sum(len(each.values.get("overrides", ())) for each in layers), MAX_ITEMS)
         return Project(self.file, layer, entries, self.paths(top, "skip"))
-
-    def paths(self, table: Table, key: str) -> tuple[Path, ...]:
-        paths = []
-        for text in table.paths(key):
-            if os.name != "nt" and PureWindowsPath(text).drive:
-                table.fail(key, f"is the Windows path {text}; write it relative to this file")
-            path = Path(on_disk(os.path.normpath(self.file.parent / text if self.file else text)))
-            if self.file and within(self.file, self.workspace):
-                confine(table, key, path, self.workspace)
-                path = self.workspace / absolute(path).relative_to(absolute(self.workspace))
-            paths.append(path)
-        return tuple(paths)
-
-    def path(self, table: Table, key: str) -> Path | None:
-        return self.paths(table, key)[0] if table.path(key) else None
 
     def entry(self, table: Table) -> Entry:
         layer = self.layer(table, MODEL_KEYS)
-        if not (patterns := self.paths(table, "quantized")):
+        patterns = self.paths(table, "quantized")
+        if not patterns:
             table.fail("models", "needs `quantized`: a model, a folder or a glob")
         return Entry(patterns, self.path(table, "source"), layer, table)
 
     def layer(self, table: Table, keys: tuple[str, ...]) -> Layer:
-        # Both are inputs of the Action, and the key nearest to the first, `ignore`, would silently do something else.
-        for key in ("ignore-rules", "ignore_rules"):
-            if key in table.values:
-                table.fail(key, 'is not a known key; did you mean `rules`, as in rules = { io_type_changed = "off" }?')
-        if isinstance(table.values.get("run"), bool):
-            table.fail("run", "must be a table, as in run = { enabled = true }")
+        _explain_common_slips(table)
         run = table.table("run")
-        for part in (table, run):
-            for key in _NATIVE:
-                if key in part.values:
-                    part.fail(key, "names native code, which is loaded only from a flag or an Action input")
         table.allow(keys)
         run.allow(RUN_KEYS)
-        files, quant_config = [self.file] if self.file else [], None
+        values = {}
+        for holder, prefix in ((table, ""), (run, "run.")):
+            for key in holder.values:
+                option = _OPTIONS.get(prefix + key)
+                if option and (value := self.value(holder, key, option)) is not None:
+                    values[str(option.setting)] = value
+        files = (self.file, self.quant_config_file(table))
+        return Layer(values, tuple(file for file in files if file))
+
+    def value(self, table: Table, key: str, option: Option) -> Any:
+        match option.kind:
+            case Kind.SWITCH:
+                return table.flag(key)
+            case Kind.NUMBER:
+                return table.number(key, option.low, option.high)
+            case Kind.WHOLE_NUMBER:
+                return table.integer(key, option.low, option.high)
+            case Kind.PATH:
+                return self.path(table, key)
+            case Kind.GLOBS:
+                return table.paths(key)
+            case Kind.TARGETS:
+                return _targets(table, key)
+            case Kind.QUANT_CONFIG:
+                return self.quant_config(table)
+            case Kind.SEVERITIES:
+                return tuple(_overrides(table.table(key)))
+            case Kind.AXIS_SIZES:
+                return _axis_sizes(table.table(key))
+        raise AssertionError(f"a config file has no spelling for {option.kind}")
+
+    def quant_config(self, table: Table) -> QuantConfig | None:
+        if isinstance(table.values["quant-config"], dict):
+            return parse_quant_config(table.table("quant-config"))
+        file = self.quant_config_file(table)
+        if file is None:
+            return None
+        if not os.path.lexists(file):
+            table.fail("quant-config", f"is {file.as_posix()}, which does not exist")
+        return load_quant_config(file, self.workspace)
+
+    def quant_config_file(self, table: Table) -> Path | None:
         if isinstance(table.values.get("quant-config"), dict):
-            quant_config = parse_quant_config(table.table("quant-config"))
-        elif str(table.values.get("quant-config")).lstrip().startswith("{"):
-            table.fail("quant-config", 'must be a file or a table, as in quant-config = { exclude = ["lm_head"] }')
-        elif path := self.path(table, "quant-config"):
-            if not os.path.lexists(path):
-                table.fail("quant-config", f"is {path.as_posix()}, which does not exist")
-            files.append(path)
-            quant_config = load_quant_config(path, self.workspace)
-        dims = run.table("dims")
-        return Layer(
-            settings={
-                "quant_config": quant_config,
-                "source_model_dir": self.path(table, "source-model-dir"),
-                "quantized_model_dir": self.path(table, "quantized-model-dir"),
-                "strict": table.flag("strict"),
-                "min_verified_fraction": table.number("min-verified-fraction", 0, 1),
-                "min_weight_sqnr": table.number("min-weight-sqnr"),
-                "imatrix": self.path(table, "imatrix"),
-            },
-            run={
-                "enabled": run.flag("enabled"),
-                "inputs": self.path(run, "inputs"),
-                "timeout_seconds": run.number("timeout-seconds", 1, 86_400),
-                "memory_mib": run.integer("memory-mib", 1, 2**30),
-                **{name: run.number(name.replace("_", "-"), *bounds) for name, bounds in BOUNDS.items()},
-            },
-            ignore=table.paths("ignore"),
-            overrides=tuple(_overrides(table.table("rules"))),
-            dims={name: dims.integer(name, 0, 2**31) or 0 for name in dims.values},
-            files=tuple(files),
-        )
+            return None
+        return self.path(table, "quant-config")
+
+    def path(self, table: Table, key: str) -> Path | None:
+        text = table.path(key)
+        if text is None:
+            return None
+        return self.locate(table, key, text)
+
+    def paths(self, table: Table, key: str) -> tuple[Path, ...]:
+        return tuple(self.locate(table, key, text) for text in table.paths(key))
+
+    def locate(self, table: Table, key: str, text: str) -> Path:
+        """Turn a path that is relative to the config into one that is relative to the working directory."""
+        if os.name != "nt" and PureWindowsPath(text).drive:
+            table.fail(key, f"is the Windows path {text}; write it relative to this file")
+        if self.file is None:
+            return Path(on_disk(os.path.normpath(text)))
+        path = Path(on_disk(os.path.normpath(self.file.parent / text)))
+        if not within(self.file, self.workspace):
+            return path
+        confine(table, key, path, self.workspace)
+        return self.workspace / absolute(path).relative_to(absolute(self.workspace))
+
+
+def _explain_common_slips(table: Table) -> None:
+    """Refuse what people copy from the Action's inputs, where the nearest known key would be bad advice."""
+    for key in ("ignore-rules", "ignore_rules"):
+        if key in table.values:
+            table.fail(key, 'is not a known key; did you mean `rules`, as in rules = { io_type_changed = "off" }?')
+    if isinstance(table.values.get("run"), bool):
+        table.fail("run", "must be a table, as in run = { enabled = true }")
+    for key in table.values:
+        if key in RUN_KEYS:
+            table.fail(key, f"belongs in the table `run`, as in run = {{ {key} = ... }}")
+    quant_config = table.values.get("quant-config")
+    if isinstance(quant_config, str) and quant_config.lstrip().startswith("{"):
+        table.fail("quant-config", 'must be a file or a table, as in quant-config = { exclude = ["lm_head"] }')
+    for holder in (table, table.table("run")):
+        for key in holder.values:
+            if key.replace("-", "_") in _NATIVE_CODE:
+                holder.fail(key, "names native code, which is loaded only from a flag or an Action input")
+
+
+def _targets(table: Table, key: str) -> tuple[str, ...]:
+    names = words_of(table.strings(key), lowercase=True)
+    for name in names:
+        if cause := unknown_target(name):
+            table.fail(key, f"holds `{name[:60]}`, which {cause}")
+    return names
+
+
+def _axis_sizes(table: Table) -> dict[str, int]:
+    sizes = {axis: table.integer(axis, 0, 2**31) for axis in table.values}
+    return {axis: size for axis, size in sizes.items() if size is not None}
 
 
 def _overrides(rules: Table) -> Iterator[Override]:
-    """A rule's value is a severity, or a table from globs of subjects to severities."""
+    """Read the table `rules`. A rule's value is a severity, or a table from globs of subjects to severities."""
     for rule, value in rules.values.items():
         if cause := unknown_rule(rule):
             rules.fail(rule, cause)
