@@ -1,34 +1,36 @@
 name: quantvet
-description: Stop a broken quantized ONNX or GGUF model from being merged.
+description: Stop a broken quantized ONNX, GGUF or safetensors model from being merged.
 branding:
   icon: check-square
   color: green
 
 inputs:
   quantized-model-path:
-    description: Quantized models, as files, folders or globs, one a line. By default those of the config file, else all that are found.
+    description: Quantized models, as files, folders, globs or hf:// addresses. By default those of the config file, else all that are found. One a line.
   source-model-path:
-    description: The float model that they were made from. By default from the config file, else paired by name.
+    description: The float model or checkpoint, a folder in which to find it, or an hf:// address. By default from the config file, else paired by name or by content.
+  quant-config:
+    description: What the quantizer was told to leave alone, as JSON or the path of a JSON file.
   source-model-dir:
     description: The folder with the source's side files. By default the source's own.
   quantized-model-dir:
     description: The folder with the quantized model's side files. By default the model's own.
   ignore:
-    description: Globs of side files to leave out, one a line.
-  quant-config:
-    description: What the quantizer was told to leave alone, as JSON or the path of a JSON file.
-  config:
-    description: The config file. By default quantvet.toml, or [tool.quantvet] in pyproject.toml.
+    description: Globs of side files to leave out. One a line.
   ignore-rules:
-    description: Ids of rules to turn off, one a line or separated by commas.
+    description: Ids of rules to turn off. One a line.
   strict:
-    description: Whether warnings fail the check.
+    description: Make warnings fail.
     default: "false"
+  targets:
+    description: The runtimes that must accept the model. `quantvet targets` lists them. One a line.
+  tensor-shard:
+    description: Judge only part I of N of each model's weights, written I/N, so that several runners share one model.
   run:
-    description: Whether to run both models and compare their outputs.
+    description: Also run both models and compare their outputs.
     default: "false"
   sample-inputs:
-    description: Inputs to run the models on. By default they are generated.
+    description: 'Inputs to run the models on: an .npz file, a folder of samples, or text with one sample a line. By default they are generated.'
   rtol:
     description: The relative tolerance for outputs.
   atol:
@@ -37,37 +39,44 @@ inputs:
     description: The lowest signal to noise ratio that an output may have, in dB.
   min-cosine:
     description: The lowest cosine similarity that an output may have.
+  advise:
+    description: When the models are run, also rank the nodes that are best left in float.
+    default: "false"
+  advise-seconds:
+    description: The time that ranking the nodes may take, in seconds. By default 120.
   custom-op-library:
     description: A library of custom operators for onnxruntime. It is native code, so never take it from a fork.
   libggml:
-    description: The ggml library, to quantize GGUF tensors anew. It is native code, so never take it from a fork.
+    description: llama.cpp's ggml library, as the reference encoder for GGUF. It is native code, so never take it from a fork.
   imatrix:
-    description: The importance matrix that the GGUF file was quantized with.
-  changed-only:
-    description: Whether to check only the pairs whose model, source, data, side files or config changed.
-    default: "false"
+    description: The importance matrix that the GGUF model was quantized with.
+  config:
+    description: The config file. By default quantvet.toml, or [tool.quantvet] in pyproject.toml.
   baseline:
     description: A JSON report of the base branch to compare with.
   fail-on:
-    description: "`any` error, or only those that are `new` since the baseline."
+    description: Fail on `any` error, or only on those that are `new` since the baseline.
     default: any
   shard:
-    description: Check only part I of N of the pairs, written as I/N.
-  reports:
-    description: Saved JSON reports to merge and publish instead of checking models, as files, folders or globs, one a line.
+    description: Take only part I of N of the pairs, written I/N. The parts are of about equal size.
   comment:
     description: When to start a pull request comment, one of `always`, `failure` and `never`.
     default: always
   comment-key:
     description: Keeps the comments of several jobs apart.
+  changed-only:
+    description: Check only the pairs whose model, source, data, side files or config changed.
+    default: "false"
+  reports:
+    description: Saved JSON reports to merge and publish instead of checking models, as files, folders or globs. One a line.
   github-token:
     description: The token for the comment and for the list of changed files.
     default: ${{ github.token }}
   report-dir:
-    description: The folder that receives validation_report.md and validation_report.json.
+    description: The folder that receives validation_report.md, .json and .html.
     default: .
   sarif:
-    description: Whether to write validation_report.sarif there too.
+    description: Write validation_report.sarif there too.
     default: "false"
 
 outputs:

@@ -169,7 +169,7 @@ def action_file(folder="."):
     return yaml.safe_load((ROOT / folder / "action.yml").read_text())
 
 
-def test_the_action_files_the_program_and_the_documents_agree(job, monkeypatch):
+def test_the_action_files_the_program_and_the_documents_agree(job):
     declared, composite = action_file(), action_file("composite")
     assert composite["inputs"] == declared["inputs"]
     passed = composite["runs"]["steps"][-1]["env"]
@@ -181,9 +181,7 @@ def test_the_action_files_the_program_and_the_documents_agree(job, monkeypatch):
 
     defaults = {f"INPUT_{name.upper()}": entry.get("default", "") for name, entry in declared["inputs"].items()}
     assert replace(inputs.read_inputs(defaults), token="") == inputs.read_inputs({})
-    asked = set()
-    monkeypatch.setattr(inputs._Reader, "text", lambda _, name: asked.add(name))
-    inputs.read_inputs({})
+    asked = {each.option.input for each in inputs.action_inputs()}
     assert asked == declared["inputs"].keys()
 
     manual = (ROOT / "docs" / "action.md").read_text("utf-8")

@@ -29,7 +29,7 @@ SAMPLES = {
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    touch("model_int8.onnx", "folder/file")
+    touch("folder/model_int8.onnx")
     write("quant.json", '{"exclude": ["head"]}')
 
 

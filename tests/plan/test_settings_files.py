@@ -8,8 +8,8 @@ import pytest
 
 from tests.support.cli import ROOT, commit_all, listed, refusal, touch, write
 from validator.api.run import find_pairs
-from validator.plan.options import Options
 from validator.plan.config.quant import load_quant_config
+from validator.plan.options import Options
 from validator.report import Severity
 from validator.settings import Override, QuantConfig, RunSettings, Settings
 from validator.system.errors import UsageError
@@ -94,7 +94,7 @@ def test_the_stored_config_however_it_is_saved(encoding):
         Override("weight_ruined", None, ("lm_head", "lm_head.*")),
         Override("weight_ruined", Severity.ERROR, ("*.bias", "*.bias.*")),
     )
-    run = RunSettings(True, Path("samples"), 0.01, 0.001, 12.5, 0.98, {"batch": 2, "sequence": 32}, 120, 4096)
+    run = RunSettings(enabled=True, inputs=Path("samples"), rtol=0.01, atol=0.001, min_sqnr=12.5, min_cosine=0.98, dims={"batch": 2, "sequence": 32}, timeout_seconds=120, memory_mib=4096)
     assert (onnx.quantized, onnx.source) == (Path("models/int8/model.onnx"), Path("models/fp32/model.onnx"))
     assert onnx.settings == Settings(
         quant_config=QUANT,

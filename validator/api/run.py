@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,14 @@ from validator.engine import check_pairs
 from validator.job import Progress, quiet
 from validator.plan.changes import share, touched
 from validator.plan.config.project import Project, load_project, project_from
-from validator.plan.layers import layer_of_flags, parse_part
-from validator.plan.options import Checking, Options, declared_in
-from validator.plan.git import git_changed_files, staged_but_not_passed
-from validator.plan.config.quant import load_quant_config, quant_config_file
-from validator.plan.config.table import out_of_range
 from validator.plan.discovery import is_glob
+from validator.plan.git import git_changed_files, staged_but_not_passed
+from validator.plan.layers import layer_of_flags, parse_part
 from validator.plan.names import is_shard
+from validator.plan.options import Checking, Options, declared_in
 from validator.plan.pairs import named_models, pair_up, project_models
 from validator.report import Report
-from validator.settings import Override, Pair
+from validator.settings import Pair
 from validator.system.errors import UsageError
 from validator.system.paths import absolute, typed_path
 

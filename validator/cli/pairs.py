@@ -11,10 +11,10 @@ from typing import Any
 import click
 
 from validator.api.run import find_pairs
-from validator.plan.options import Options, Selection
 from validator.cli.flags import flags_of, paths_argument
 from validator.cli.streams import emit, inert, say
 from validator.plan.config.project import FILE_NAME, Project, load_project
+from validator.plan.options import Options, Selection
 from validator.render import json_text
 from validator.report import plural
 from validator.settings import Pair

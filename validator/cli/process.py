@@ -20,7 +20,7 @@ REUSED_ALLOCATION_BYTES = 16 * 2**20
 
 
 class Terminated(BaseException):
-    """SIGTERM arrived. Like KeyboardInterrupt, this unwinds the stack, which ends children and removes scratch files."""
+    """SIGTERM arrived. Unwinding the stack ends children and removes scratch files."""
 
 
 def prepare_process() -> None:

@@ -8,8 +8,8 @@ import sys
 import click
 
 from validator.cli.flags import flags_of, format_flag, output_flag
-from validator.plan.options import Commenting, Comparing
 from validator.cli.streams import show
+from validator.plan.options import Commenting, Comparing
 from validator.report.merge import load_merged
 from validator.system.errors import UsageError
 

@@ -12,9 +12,9 @@ import click
 
 import validator
 from validator.api.run import run_check
-from validator.plan.options import Options
 from validator.cli.single import tagged
 from validator.cli.streams import emit
+from validator.plan.options import Options
 from validator.system.errors import UsageError
 from validator.system.paths import typed_path
 

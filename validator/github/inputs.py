@@ -114,7 +114,9 @@ def _number(option: Option, text: str) -> float:
     if not math.isfinite(number):
         raise UsageError(f"The input {option.input} is {text!r}, not a number.")
     if not option.low <= number <= option.high:
-        raise UsageError(f"The input {option.input} is {text}, outside the range from {option.low:g} to {option.high:g}.")
+        raise UsageError(
+            f"The input {option.input} is {text}, outside the range from {option.low:g} to {option.high:g}."
+        )
     return number
 
 

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from validator.plan.git import git_changed_files
 from validator.plan.names import first_shard, is_model
 from validator.plan.pairs import Planned
 from validator.registry import data_paths_of
 from validator.settings import Pair
 from validator.steps.auxiliary.listing import folders_of, is_weights, side_file_filter
-from validator.system.errors import UsageError
 from validator.system.paths import absolute
-
 
 
 def _spellings(path: Path) -> set[Path]:

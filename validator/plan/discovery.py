@@ -13,7 +13,8 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
 
-from validator.plan.names import MODEL_SUFFIXES, first_shard, is_checkpoint, is_model
+from validator.formats.safetensors.file.names import is_checkpoint
+from validator.plan.names import MODEL_SUFFIXES, first_shard, is_model
 from validator.system.paths import absolute, walk
 
 

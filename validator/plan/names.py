@@ -77,11 +77,6 @@ def is_model(path: Path) -> bool:
     return not (is_gguf(path) and name.kind is not Kind.QUANTIZED and "imatrix" in name.bases[0])
 
 
-def is_checkpoint(folder: Path) -> bool:
-    """Tell whether a folder holds config.json and safetensors."""
-    return (folder / "config.json").exists() and any(folder.glob("*.safetensors*"))
-
-
 def is_shard(path: Path) -> bool:
     return _SHARD.search(path.name) is not None
 

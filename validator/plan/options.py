@@ -110,7 +110,9 @@ class Selection:
     ] = False
     changed_since: Annotated[
         str | None,
-        Option(Kind.TEXT, "Take only the pairs that changed since this git ref.", flag="--changed-since", metavar="REF"),
+        Option(
+            Kind.TEXT, "Take only the pairs that changed since this git ref.", flag="--changed-since", metavar="REF"
+        ),
     ] = None
     shard: Annotated[
         str | None,
@@ -181,7 +183,9 @@ class Checking:
             Kind.RULE_IDS, "Ids of rules to turn off.", flag="--ignore-rule", input="ignore-rules", setting="overrides"
         ),
     ] = ()
-    rules: Annotated[None, Option(Kind.SEVERITIES, "The severity of each rule.", key="rules", setting="overrides")] = None
+    rules: Annotated[None, Option(Kind.SEVERITIES, "The severity of each rule.", key="rules", setting="overrides")] = (
+        None
+    )
     strict: Annotated[
         bool,
         Option(Kind.SWITCH, "Make warnings fail.", flag="--strict", key="strict", input="strict", setting="strict"),
@@ -199,7 +203,9 @@ class Checking:
     ] = None
     min_weight_sqnr: Annotated[
         float | None,
-        Option(Kind.NUMBER, "Fail if a weight's SQNR is lower, in dB.", key="min-weight-sqnr", setting="min_weight_sqnr"),
+        Option(
+            Kind.NUMBER, "Fail if a weight's SQNR is lower, in dB.", key="min-weight-sqnr", setting="min_weight_sqnr"
+        ),
     ] = None
     targets: Annotated[
         tuple[str, ...],

@@ -9,10 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from validator.formats.safetensors.file.names import is_checkpoint
 from validator.plan.config.project import Project
-from validator.plan.layers import Layer
 from validator.plan.discovery import covering, find_models, is_glob
-from validator.plan.names import Kind, first_shard, is_checkpoint, is_gguf, is_model, model_name
+from validator.plan.layers import Layer
+from validator.plan.names import Kind, first_shard, is_gguf, is_model, model_name
 from validator.plan.sources import FLOAT_NAME, Finder, Match
 from validator.settings import Pair, Settings
 from validator.system.errors import UsageError
