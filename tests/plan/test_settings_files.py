@@ -94,7 +94,17 @@ def test_the_stored_config_however_it_is_saved(encoding):
         Override("weight_ruined", None, ("lm_head", "lm_head.*")),
         Override("weight_ruined", Severity.ERROR, ("*.bias", "*.bias.*")),
     )
-    run = RunSettings(enabled=True, inputs=Path("samples"), rtol=0.01, atol=0.001, min_sqnr=12.5, min_cosine=0.98, dims={"batch": 2, "sequence": 32}, timeout_seconds=120, memory_mib=4096)
+    run = RunSettings(
+        enabled=True,
+        inputs=Path("samples"),
+        rtol=0.01,
+        atol=0.001,
+        min_sqnr=12.5,
+        min_cosine=0.98,
+        dims={"batch": 2, "sequence": 32},
+        timeout_seconds=120,
+        memory_mib=4096,
+    )
     assert (onnx.quantized, onnx.source) == (Path("models/int8/model.onnx"), Path("models/fp32/model.onnx"))
     assert onnx.settings == Settings(
         quant_config=QUANT,
