@@ -1,21 +1,10 @@
 """What a check says, and its saved form."""
 
+from validator.report.findings import Finding, Rule, Severity, by_rule, total
+from validator.report.json_v1.write import SCHEMA, strict_json
 from validator.report.names import MERGE_STEP, StepName
-from validator.report.types import (
-    SCHEMA,
-    Change,
-    Comparison,
-    Finding,
-    ModelReport,
-    Report,
-    Rule,
-    Severity,
-    StepResult,
-    by_rule,
-    plural,
-    strict_json,
-    total,
-)
+from validator.report.types import Change, Comparison, ModelReport, Origin, Report, StepResult
+from validator.report.words import and_more, first_few, plural
 
 __all__ = [
     "MERGE_STEP",
@@ -24,12 +13,15 @@ __all__ = [
     "Comparison",
     "Finding",
     "ModelReport",
+    "Origin",
     "Report",
     "Rule",
     "Severity",
     "StepName",
     "StepResult",
+    "and_more",
     "by_rule",
+    "first_few",
     "plural",
     "strict_json",
     "total",

@@ -2,8 +2,9 @@
 
 from enum import StrEnum
 
-# The one step of the entry that stands, in a merged report, for the shards that never arrived.
+# The one step of the entry that stands, in a merged report, for what is wrong with its shards.
 MERGE_STEP = "reports"
+SHARD_MISSING_ID = "shard_missing"
 
 
 class StepName(StrEnum):

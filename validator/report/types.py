@@ -1,85 +1,32 @@
-"""What a check says: rules, findings, and results by step, model and run."""
+"""The results of a check, by step, model and run. Every verdict is derived from the findings."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, TypeVar
 
+from validator.report import summary
 from validator.report.facts.by_step import read_facts
-from validator.report.facts.record import Facts
-from validator.report.names import MERGE_STEP
-
-SCHEMA = 1
-MAX_EVIDENCE = 20
+from validator.report.facts.record import Facts, Record
+from validator.report.findings import Finding, Severity, total
+from validator.report.json_v1 import write
+from validator.report.names import MERGE_STEP, StepName
 
 StepFacts = TypeVar("StepFacts", bound=Facts)
 
 
-class Severity(StrEnum):
-    ERROR = "error"
-    WARNING = "warning"
-    NOTE = "note"
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One thing found. Subject and message quote the model, so they are untrusted text."""
-
-    rule: str
-    severity: Severity
-    subject: str
-    message: str
-    hint: str
-    also: tuple[str, ...] = ()
-    """Further subjects of the same rule and severity, folded into this finding."""
-    waived: bool = False
-    """An error that the baseline has too, lowered to a warning by `--fail-on new`."""
-
-    @property
-    def count(self) -> int:
-        return 1 + len(self.also)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "rule": self.rule,
-            "severity": self.severity.value,
-            "subject": self.subject,
-            "message": self.message,
-            "hint": self.hint,
-            **_present(also=list(self.also), waived=self.waived),
-        }
-
-
-@dataclass(frozen=True)
-class Rule:
-    """A kind of finding. Its texts are its documentation: what breaks, why that matters, how to mend it."""
-
-    id: str
-    severity: Severity
-    summary: str
-    why: str
-    fix: str
-
-    def at(self, subject: str, message: str, hint: str | None = None, severity: Severity | None = None) -> Finding:
-        return Finding(self.id, severity or self.severity, subject, message, hint or self.fix)
-
-
 @dataclass(frozen=True)
 class StepResult:
-    """`skipped` says that the step judged nothing, `incomplete` that work which applies was left undone.
-
-    Either comes with a `reason`.
-    """
-
     step: str
     findings: tuple[Finding, ...] = ()
     facts: Mapping[str, Any] = field(default_factory=Facts)
     reason: str | None = None
+    """Why the step was skipped or is incomplete."""
     skipped: bool = False
+    """The step judged nothing."""
     incomplete: bool = False
+    """Work that applies was left undone, which makes the run `partial`."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.facts, Facts):
@@ -91,33 +38,30 @@ class StepResult:
 
     @classmethod
     def blocked(cls, step: str, reason: str) -> StepResult:
-        """The step applies but could not do its work, which makes the run `partial`."""
+        """The step applies but could not do its work."""
         return cls(step, reason=reason, skipped=True, incomplete=True)
 
     @property
+    def failed(self) -> bool:
+        return any(finding.severity is Severity.ERROR for finding in self.findings)
+
+    @property
     def ok(self) -> bool | None:
-        if any(finding.severity is Severity.ERROR for finding in self.findings):
+        """None if the step was skipped."""
+        if self.failed:
             return False
         return None if self.skipped else True
-
-    def facts_as(self, kind: type[StepFacts]) -> StepFacts | None:
-        """The facts, if they are of this class. A step that did no work has none."""
-        return self.facts if isinstance(self.facts, kind) else None
 
     @property
     def status(self) -> str:
         return {True: "ok", False: "fail", None: "skipped"}[self.ok]
 
+    def facts_as(self, kind: type[StepFacts]) -> StepFacts | None:
+        """The facts, if they are of this class. A step that did no work has none."""
+        return self.facts if isinstance(self.facts, kind) else None
+
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "step": str(self.step),
-            "status": self.status,
-            "ok": self.ok,
-            "reason": self.reason,
-            **_present(incomplete=self.incomplete, skipped=self.skipped and self.ok is False),
-            "findings": [finding.to_dict() for finding in self.findings],
-            "facts": strict_json(self.facts),
-        }
+        return write.step(self)
 
 
 @dataclass(frozen=True)
@@ -129,23 +73,34 @@ class Change:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A model beside its entry in a baseline report. `model` is that entry's path, None if there is none."""
+    """A model beside its entry in a baseline report."""
 
     model: str | None
+    """That entry's path; None if the baseline has none."""
     figures: tuple[Change, ...] = ()
     layers: tuple[Change, ...] = ()
     """The SQNR, in dB, of the worst name patterns."""
     new: tuple[Finding, ...] = ()
-    mended: tuple[Finding, ...] = ()
+    fixed: tuple[Finding, ...] = ()
+
+    @property
+    def mended(self) -> tuple[Finding, ...]:
+        """`fixed`, under the name that it has in JSON."""
+        return self.fixed
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "model": self.model,
-            "figures": [dict(vars(change)) for change in self.figures],
-            "layers": [dict(vars(change)) for change in self.layers],
-            "new": [finding.to_dict() for finding in self.new],
-            "mended": [finding.to_dict() for finding in self.mended],
-        }
+        return write.comparison(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin(Record):
+    """Where the two sides of a pair came from, where their paths do not tell."""
+
+    source_found: str | None = None
+    """How the source was found, to follow "The source was found": `by its content: ...`."""
+    quantized_commit: str | None = None
+    """The Hub commit that an `hf://` model was read at."""
+    source_commit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -154,10 +109,15 @@ class ModelReport:
     source: str | None
     steps: tuple[StepResult, ...]
     baseline: Comparison | None = None
+    origin: Origin = field(default_factory=Origin)
 
     @property
     def ok(self) -> bool:
-        return all(step.ok is not False for step in self.steps)
+        return not any(step.failed for step in self.steps)
+
+    @property
+    def incomplete(self) -> bool:
+        return any(step.incomplete for step in self.steps)
 
     @property
     def findings(self) -> Iterator[Finding]:
@@ -171,22 +131,26 @@ class ModelReport:
         return next((step.facts for step in self.steps if isinstance(step.facts, kind)), None)
 
     @property
-    def incomplete(self) -> bool:
-        return any(step.incomplete for step in self.steps)
-
-    @property
     def is_placeholder(self) -> bool:
-        """This is no model, but the shards that a merged report lacks."""
+        """This is no model, but what is wrong with the shards of a merged report."""
         return self.step(MERGE_STEP) is not None
 
+    @property
+    def is_float(self) -> bool:
+        """This is a float model that nothing calls quantized: the only kind to which `fuzzy` does not apply."""
+        fuzzy = self.step(StepName.FUZZY)
+        return fuzzy is not None and fuzzy.skipped and not fuzzy.incomplete
+
+    @property
+    def weights_not_checked(self) -> bool:
+        """No weight was compared with a source, and no other failure makes that beside the point."""
+        weights = self.step(StepName.WEIGHTS)
+        if weights is None or not weights.skipped or self.is_float:
+            return False
+        return self.ok or weights.failed
+
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "quantized": self.quantized,
-            "source": self.source,
-            "ok": self.ok,
-            "steps": [step.to_dict() for step in self.steps],
-            **_present(baseline=self.baseline and self.baseline.to_dict()),
-        }
+        return write.model(self)
 
 
 @dataclass(frozen=True)
@@ -194,6 +158,8 @@ class Report:
     models: tuple[ModelReport, ...]
     shard: tuple[int, int] | None = None
     """This is part I of N, counted from 1."""
+    dealt_from: str | None = None
+    """For a shard, a digest of how all models were dealt. Shards whose digests differ may each leave a model out."""
 
     @property
     def ok(self) -> bool:
@@ -203,100 +169,24 @@ class Report:
     def status(self) -> str:
         if not self.ok:
             return "failed"
-        return "partial" if any(model.incomplete for model in self.models) else "success"
+        if any(model.incomplete for model in self.models):
+            return "partial"
+        return "success"
 
     def count(self, severity: Severity) -> int:
-        return sum(found.count for model in self.models for found in model.findings if found.severity is severity)
+        return total(found for model in self.models for found in model.findings if found.severity is severity)
 
     @property
     def summary(self) -> str:
         """The verdict in a line. It quotes nothing from a model."""
-        models = [model for model in self.models if not model.is_placeholder]
-        failed = sum(not model.ok for model in models)
-        if not models:
-            text = "no models were checked"
-        elif failed:
-            text = f"{failed} of {len(models)} models failed"
-        else:
-            text = f"{len(models)} of {len(models)} models passed"
-            if partial := sum(model.incomplete for model in models):
-                text += f", {partial} only partly checked"
-        if lost := sum(found.count for model in self.models if model.is_placeholder for found in model.findings):
-            text = f"{plural(lost, 'shard')} missing; of the rest, {text}"
-        return f"{text} (shard {self.shard[0]} of {self.shard[1]})" if self.shard else text
+        return summary.headline(self)
+
+    def evidence(self) -> Iterator[str]:
+        return summary.evidence(self.models)
+
+    def next_actions(self) -> Iterator[str]:
+        return summary.next_actions(self.models)
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON report. `saved.load_report` reads it back whole."""
-        return {
-            "schema": SCHEMA,
-            "ok": self.ok,
-            "status": self.status,
-            "summary": self.summary,
-            "evidence": _first(self._evidence()),
-            "next_actions": _first(self._next_actions()),
-            **_present(shard=self.shard and {"index": self.shard[0], "count": self.shard[1]}),
-            "models": [model.to_dict() for model in self.models],
-        }
-
-    def _of(self, severity: Severity) -> Iterator[tuple[ModelReport, list[Finding]]]:
-        return ((model, group) for model in self.models for group in by_rule(model.findings, severity))
-
-    def _undone(self) -> Iterator[tuple[ModelReport, StepResult]]:
-        return ((model, step) for model in self.models for step in model.steps if step.incomplete)
-
-    def _evidence(self) -> Iterator[str]:
-        for severity in (Severity.ERROR, Severity.WARNING):
-            for model, group in self._of(severity):
-                first, others = group[0], total(group) - 1
-                more = f" (and {others} more)" if others else ""
-                yield f"{model.quantized}: {severity} {first.rule} at {first.subject}{more}: {first.message}"
-        for model, step in self._undone():
-            yield f"{model.quantized}: {step.step} is incomplete: {step.reason}"
-        for model in self.models:
-            if model.ok:
-                yield f"{model.quantized}: passed {', '.join(step.step for step in model.steps if step.ok)}"
-
-    def _next_actions(self) -> Iterator[str]:
-        for severity in (Severity.ERROR, Severity.WARNING):
-            yield from (group[0].hint for _, group in self._of(severity))
-        for model, step in self._undone():
-            if model.ok:
-                yield f"Check again once this no longer holds: {step.reason}."
-
-
-def by_rule(findings: Iterable[Finding], severity: Severity) -> list[list[Finding]]:
-    """The findings of one severity, a list for each rule, in order of first appearance."""
-    groups: dict[tuple[str, bool], list[Finding]] = {}
-    for finding in findings:
-        if finding.severity is severity:
-            groups.setdefault((finding.rule, finding.waived), []).append(finding)
-    return list(groups.values())
-
-
-def total(findings: Iterable[Finding]) -> int:
-    return sum(finding.count for finding in findings)
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def strict_json(value: Any) -> Any:
-    """The value in JSON's own types. JSON has no NaN or infinity, so those become null."""
-    if isinstance(value, Mapping):
-        return {str(key): strict_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [strict_json(item) for item in value]
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    return strict_json(value.tolist()) if hasattr(value, "tolist") else value  # numpy's scalars and arrays
-
-
-def _present(**optional: Any) -> dict[str, Any]:
-    return {key: value for key, value in optional.items() if value}
-
-
-def _first(lines: Iterable[str]) -> list[str]:
-    distinct = list(dict.fromkeys(lines))
-    rest = len(distinct) - MAX_EVIDENCE
-    return distinct[:MAX_EVIDENCE] + ([f"... and {rest} more"] if rest > 0 else [])
+        """The JSON report."""
+        return write.report(self)

@@ -67,6 +67,26 @@ class TensorRow(Record):
     sqnr_db: float | None = None
     max_steps: float | None = None
     error_map: ErrorMap | None = None
+    position: int | None = None
+    """Only in a part of a split run: the row's index in the report of an unsplit one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedOverride(Record):
+    rule: str = ""
+    severity: str | None = nullable()
+    subjects: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsPart(Record):
+    """Which share of the tensors a run judged, and the settings that a merge needs to judge their coverage."""
+
+    index: int = 1
+    count: int = 1
+    min_verified_fraction: float | None = None
+    strict: bool = False
+    overrides: tuple[SavedOverride, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,4 +144,6 @@ class WeightsFacts(Facts):
     rows_compared: int | None = None
     differing_tensors: tuple[DifferingTensor, ...] | None = None
 
+    part: WeightsPart | None = None
+    """Set if only a share of the tensors was judged. All other figures then describe that share."""
     tensors: tuple[TensorRow, ...] | None = None

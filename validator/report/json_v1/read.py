@@ -1,4 +1,4 @@
-"""Reading a JSON report back. It may be a fork's artifact, so nothing in it is taken on trust."""
+"""Reads a JSON report back. It may be a fork's artifact, so nothing in it is taken on trust."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from validator.report import SCHEMA, Change, Comparison, Finding, ModelReport, Report, Severity, StepResult
 from validator.report.facts.by_step import read_facts
-from validator.report.untyped import number
+from validator.report.facts.record import LARGEST_NUMBER
+from validator.report.findings import Finding, Severity
+from validator.report.json_v1.write import SCHEMA, JsonObject
+from validator.report.types import Change, Comparison, ModelReport, Origin, Report, StepResult
 from validator.system.errors import UsageError
 
-# A model's entry takes tens of kilobytes, so this holds thousands.
+# A model's entry takes tens of kilobytes, and 250 bytes more for each tensor.
 MAX_REPORT_BYTES = 128 * 2**20
-MAX_FACT_DEPTH = 16
+MAX_NESTING = 16
 MAX_SHARDS = 10_000
 _IDENTIFIER = re.compile(r"[a-z][a-z0-9_]{0,79}")
 
@@ -27,18 +29,10 @@ class _Invalid(ValueError):
 
 
 def load_report(path: Path) -> Report:
-    """Verdicts are derived from the findings anew; a file whose own verdicts differ from those is refused."""
+    """Read a saved report, or raise UsageError. One whose verdicts contradict its findings is refused."""
+    data = _read_bytes(path)
     try:
-        if path.exists() and not path.is_file():
-            raise UsageError(f"The report {path} is not a regular file.")
-        with path.open("rb") as file:
-            data = file.read(min(path.stat().st_size, MAX_REPORT_BYTES) + 1)
-    except OSError as error:
-        raise UsageError(f"The report {path} cannot be read: {error.strerror}.") from None
-    if len(data) > MAX_REPORT_BYTES:
-        raise UsageError(f"The report {path} is above the limit of {MAX_REPORT_BYTES // 2**20} MiB.")
-    try:
-        return _report(json.loads(data, parse_constant=_no_constant))
+        return _report(_Entry(json.loads(data, parse_constant=_refuse_constant)))
     except _Invalid as error:
         cause = str(error)
     except json.JSONDecodeError as error:
@@ -48,106 +42,159 @@ def load_report(path: Path) -> Report:
     raise UsageError(f"{path} is not a report from `quantvet check --format json`: {cause}.")
 
 
-def _no_constant(name: str) -> NoReturn:
+def _read_bytes(path: Path) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"The report {path} is not a regular file.")
+        if path.stat().st_size > MAX_REPORT_BYTES:
+            raise UsageError(f"The report {path} is above the limit of {MAX_REPORT_BYTES // 2**20} MiB.")
+        return path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"The report {path} cannot be read: {error.strerror}.") from None
+
+
+def _refuse_constant(name: str) -> NoReturn:
     raise _Invalid(f"it holds a bare {name}")
 
 
-def _get(entry: Any, key: str, kind: type[T], default: T | None = None) -> T:
-    if not isinstance(entry, dict):
-        raise _Invalid(f"an object with `{key}` was expected")
-    value = entry.get(key, default)
-    if type(value) is not kind:
-        raise _Invalid(f"`{key}` is absent or of the wrong type")
-    return value
+class _Entry:
+    """An object of the file. Each method gives a value of the type asked for, or raises `_Invalid`."""
+
+    def __init__(self, value: Any) -> None:
+        if not isinstance(value, dict):
+            raise _Invalid("an object was expected")
+        self._values: JsonObject = value
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self._values.get(key, default)
+        if type(value) is not kind:
+            raise _Invalid(f"`{key}` is absent or of the wrong type")
+        return value
+
+    def optional(self, key: str, kind: type[T]) -> T | None:
+        if self._values.get(key) is None:
+            return None
+        return self.get(key, kind)
+
+    def each(self, key: str, read: Callable[[_Entry], T]) -> tuple[T, ...]:
+        return tuple(read(_Entry(item)) for item in self.get(key, list))
+
+    def names(self, key: str) -> tuple[str, ...]:
+        names = self.get(key, list, [])
+        if not all(isinstance(name, str) for name in names):
+            raise _Invalid(f"`{key}` is not a list of names")
+        return tuple(names)
+
+    def identifier(self, key: str) -> str:
+        value = self.get(key, str)
+        if not _IDENTIFIER.fullmatch(value):
+            raise _Invalid(f"a `{key}` is not a snake_case name")
+        return value
+
+    def number(self, key: str) -> float:
+        value: Any = self._values.get(key)
+        if type(value) not in (int, float) or abs(value) >= LARGEST_NUMBER:
+            raise _Invalid(f"`{key}` is not a number")
+        number: float = value
+        return number
+
+    def free_form(self, key: str) -> JsonObject:
+        """An object that may hold anything, but no deeper than recursive code can follow."""
+        value = self.get(key, dict, {})
+        containers: list[Any] = [value]
+        for _ in range(MAX_NESTING):
+            containers = _containers_inside(containers)
+        if containers:
+            raise _Invalid(f"the values of `{key}` are nested too deeply")
+        return value
+
+    def require_agreement(self, **derived: object) -> None:
+        for key, value in derived.items():
+            if self._values.get(key, value) != value:
+                raise _Invalid(f"its `{key}` contradicts its findings")
 
 
-def _optional(entry: dict[str, Any], key: str, kind: type[T]) -> T | None:
-    return None if entry.get(key) is None else _get(entry, key, kind)
+def _containers_inside(containers: list[Any]) -> list[Any]:
+    inside: list[Any] = []
+    for container in containers:
+        items = container.values() if isinstance(container, dict) else container
+        inside += [item for item in items if type(item) in (dict, list)]
+    return inside
 
 
-def _each(entry: Any, key: str, read: Callable[[Any], T]) -> tuple[T, ...]:
-    return tuple(map(read, _get(entry, key, list)))
-
-
-def _identifier(entry: Any, key: str) -> str:
-    value = _get(entry, key, str)
-    if not _IDENTIFIER.fullmatch(value):
-        raise _Invalid(f"a `{key}` is not a snake_case name")
-    return value
-
-
-def _agree(entry: dict[str, Any], **derived: object) -> None:
-    for key, value in derived.items():
-        if entry.get(key, value) != value:
-            raise _Invalid(f"its `{key}` contradicts its findings")
-
-
-def _report(entry: Any) -> Report:
-    if (schema := _get(entry, "schema", int)) != SCHEMA:
+def _report(entry: _Entry) -> Report:
+    schema = entry.get("schema", int)
+    if schema != SCHEMA:
         raise _Invalid(f"its schema is {str(schema)[:10]}, and this version reads {SCHEMA}")
-    shard = None
-    if (part := _optional(entry, "shard", dict)) is not None:
-        shard = _get(part, "index", int), _get(part, "count", int)
-        if not 1 <= shard[0] <= shard[1] <= MAX_SHARDS:
-            raise _Invalid("`shard` is out of range")
-    report = Report(_each(entry, "models", _model), shard)
-    _agree(entry, ok=report.ok, status=report.status)
+    models = entry.each("models", _model)
+    shard = entry.optional("shard", dict)
+    report = Report(models) if shard is None else _shard(_Entry(shard), models)
+    entry.require_agreement(ok=report.ok, status=report.status)
     return report
 
 
-def _model(entry: Any) -> ModelReport:
-    quantized, steps = _get(entry, "quantized", str), _each(entry, "steps", _step)
-    if not steps:
+def _shard(entry: _Entry, models: tuple[ModelReport, ...]) -> Report:
+    index = entry.get("index", int)
+    count = entry.get("count", int)
+    if not 1 <= index <= count <= MAX_SHARDS:
+        raise _Invalid("`shard` is out of range")
+    return Report(models, (index, count), entry.optional("dealt_from", str))
+
+
+def _model(entry: _Entry) -> ModelReport:
+    baseline = entry.optional("baseline", dict)
+    model = ModelReport(
+        quantized=entry.get("quantized", str),
+        source=entry.optional("source", str),
+        steps=entry.each("steps", _step),
+        baseline=None if baseline is None else _comparison(_Entry(baseline)),
+        origin=Origin.from_plain(entry.free_form("origin")),
+    )
+    if not model.steps:
         raise _Invalid("a model has no `steps`")
-    baseline = None if entry.get("baseline") is None else _comparison(_get(entry, "baseline", dict))
-    model = ModelReport(quantized, _optional(entry, "source", str), steps, baseline)
-    _agree(entry, ok=model.ok)
+    entry.require_agreement(ok=model.ok)
     return model
 
 
-def _step(entry: Any) -> StepResult:
-    facts = _get(entry, "facts", dict, {})
-    level: list[Any] = [facts]
-    for _ in range(MAX_FACT_DEPTH):
-        inside = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        level = [item for item in inside if isinstance(item, dict | list)]
-    if level:
-        raise _Invalid("its `facts` are nested too deeply")
+def _step(entry: _Entry) -> StepResult:
+    name = entry.identifier("step")
     step = StepResult(
-        _identifier(entry, "step"),
-        _each(entry, "findings", _finding),
-        read_facts(_identifier(entry, "step"), facts),
-        _optional(entry, "reason", str),
-        skipped=_get(entry, "skipped", bool, _get(entry, "status", str) == "skipped"),
-        incomplete=_get(entry, "incomplete", bool, False),
+        step=name,
+        findings=entry.each("findings", _finding),
+        facts=read_facts(name, entry.free_form("facts")),
+        reason=entry.optional("reason", str),
+        skipped=entry.get("skipped", bool, default=entry.get("status", str) == "skipped"),
+        incomplete=entry.get("incomplete", bool, default=False),
     )
-    _agree(entry, ok=step.ok, status=step.status)
+    entry.require_agreement(ok=step.ok, status=step.status)
     return step
 
 
-def _finding(entry: Any) -> Finding:
-    severity, also = _get(entry, "severity", str), _get(entry, "also", list, [])
+def _finding(entry: _Entry) -> Finding:
+    severity = entry.get("severity", str)
     if severity not in tuple(Severity):
         raise _Invalid("a `severity` is unknown")
-    if not all(isinstance(name, str) for name in also):
-        raise _Invalid("`also` is not a list of names")
-    subject, message, hint = (_get(entry, key, str) for key in ("subject", "message", "hint"))
-    waived = _get(entry, "waived", bool, False)
-    return Finding(_identifier(entry, "rule"), Severity(severity), subject, message, hint, tuple(also), waived)
-
-
-def _comparison(entry: dict[str, Any]) -> Comparison:
-    return Comparison(
-        _optional(entry, "model", str),
-        _each(entry, "figures", _change),
-        _each(entry, "layers", _change),
-        _each(entry, "new", _finding),
-        _each(entry, "mended", _finding),
+    return Finding(
+        rule=entry.identifier("rule"),
+        severity=Severity(severity),
+        subject=entry.get("subject", str),
+        message=entry.get("message", str),
+        hint=entry.get("hint", str),
+        also=entry.names("also"),
+        waived=entry.get("waived", bool, default=False),
+        related=entry.names("related"),
     )
 
 
-def _change(entry: Any) -> Change:
-    name, before, after = _get(entry, "name", str), number(entry, "before"), number(entry, "after")
-    if before is None or after is None:
-        raise _Invalid("`before` or `after` is not a number")
-    return Change(name, before, after)
+def _comparison(entry: _Entry) -> Comparison:
+    return Comparison(
+        model=entry.optional("model", str),
+        figures=entry.each("figures", _change),
+        layers=entry.each("layers", _change),
+        new=entry.each("new", _finding),
+        fixed=entry.each("mended", _finding),
+    )
+
+
+def _change(entry: _Entry) -> Change:
+    return Change(entry.get("name", str), entry.number("before"), entry.number("after"))

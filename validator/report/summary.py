@@ -1,0 +1,94 @@
+"""A whole report in a few lines: its headline, the evidence for it, and what to do next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from validator.report.findings import Finding, Severity, by_rule, total
+from validator.report.names import SHARD_MISSING_ID
+from validator.report.words import plural
+
+if TYPE_CHECKING:
+    from validator.report.types import ModelReport, Report
+
+WEIGHTS_NOT_CHECKED = "weights not checked"
+
+
+def headline(report: Report) -> str:
+    text = _count_models([model for model in report.models if not model.is_placeholder])
+    merge_findings = [found for model in report.models if model.is_placeholder for found in model.findings]
+    missing = total(found for found in merge_findings if found.rule == SHARD_MISSING_ID)
+    if missing:
+        text = f"{plural(missing, 'shard')} missing; of the rest, {text}"
+    elif merge_findings:
+        text = f"the shards do not fit together; of those reported, {text}"
+    if report.shard:
+        index, count = report.shard
+        text += f" (shard {index} of {count})"
+    return text
+
+
+def _count_models(models: Sequence[ModelReport]) -> str:
+    """A well-formed float file has passed no check of quantization, so it is counted apart."""
+    counted = [model for model in models if not (model.is_float and model.ok)]
+    float_count = len(models) - len(counted)
+    if not models:
+        return "no models were checked"
+    if not counted:
+        return f"no quantized models were checked, only {plural(float_count, 'float file')}"
+    text = _count_verdicts(counted)
+    if float_count:
+        text += f"; {plural(float_count, 'float file')} not counted"
+    return text
+
+
+def _count_verdicts(models: Sequence[ModelReport]) -> str:
+    failed = sum(not model.ok for model in models)
+    compared = [model for model in models if not model.weights_not_checked]
+    unchecked = len(models) - len(compared)
+    if failed:
+        text = f"{failed} of {len(models)} models failed"
+    elif not compared:
+        return f"{WEIGHTS_NOT_CHECKED} in {unchecked} of {len(models)} models"
+    else:
+        text = f"{len(compared)} of {len(models)} models passed"
+        if partial := sum(model.incomplete for model in compared):
+            text += f", {partial} only partly checked"
+    if unchecked:
+        text += f", {WEIGHTS_NOT_CHECKED} in {unchecked}"
+    return text
+
+
+def evidence(models: Sequence[ModelReport]) -> Iterator[str]:
+    """Say what was found, then what was left undone, then what passed."""
+    for model, group in _faults(models):
+        first = group[0]
+        place = first.subject
+        if others := total(group) - 1:
+            place += f" (and {others} more)"
+        yield f"{model.quantized}: {first.severity} {first.rule} at {place}: {first.message}"
+    for model in models:
+        for step in model.steps:
+            if step.incomplete:
+                yield f"{model.quantized}: {step.step} is incomplete: {step.reason}"
+    for model in models:
+        if model.ok:
+            yield f"{model.quantized}: passed {', '.join(step.step for step in model.steps if step.ok)}"
+
+
+def next_actions(models: Sequence[ModelReport]) -> Iterator[str]:
+    for _, group in _faults(models):
+        yield group[0].hint
+    for model in models:
+        for step in model.steps:
+            if step.incomplete and model.ok:
+                yield f"Check again once this no longer holds: {step.reason}."
+
+
+def _faults(models: Sequence[ModelReport]) -> Iterator[tuple[ModelReport, list[Finding]]]:
+    """Group each model's errors by rule, and then each model's warnings."""
+    for severity in (Severity.ERROR, Severity.WARNING):
+        for model in models:
+            for group in by_rule(model.findings, severity):
+                yield model, group
