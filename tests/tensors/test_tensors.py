@@ -1,5 +1,6 @@
 """Stored bytes against onnx's own decoding, and lazy views against numpy."""
 
+import tracemalloc
 from math import prod
 
 import numpy as np
@@ -12,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from tests.support import models
 from validator.tensors import dtypes, lazy
 from validator.tensors.encoded import Grid
-from validator.tensors.tensor import Tensor
+from validator.tensors.tensor import DecodedBlocks, Tensor
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 KNOWN = [dtype for dtype in dtypes.BY_CODE.values() if dtype.name in TensorProto.DataType.keys()]  # noqa: SIM118
@@ -85,11 +86,10 @@ def test_any_chain_of_views_reads_as_numpy_does(shape, data):
     with pytest.MonkeyPatch.context() as patch:
         for name, size in (("CHUNK", 4), ("BAND", 24), ("SHORT_STRIDE", 5)):
             patch.setattr(lazy, name, size)
-        for change in data.draw(
-            st.lists(st.sampled_from(["turn", "reshape", "spread", "window", "unpack"]), max_size=3)
-        ):
+        changes = ["transpose", "reshape", "spread", "window", "take", "join", "unpack"]
+        for change in data.draw(st.lists(st.sampled_from(changes), max_size=3)):
             axis = data.draw(st.integers(0, array.ndim - 1))
-            if change == "turn":
+            if change == "transpose":
                 perm = data.draw(st.permutations(range(array.ndim)))
                 array, view = array.transpose(perm), view.transposed(perm)
             elif change == "reshape":
@@ -101,6 +101,14 @@ def test_any_chain_of_views_reads_as_numpy_does(shape, data):
             elif change == "window":
                 box = data.draw(a_box(array.shape))
                 array, view = array[lazy.slices(box)], lazy.Window(view, box)
+            elif change == "take":
+                index = np.array(data.draw(st.lists(st.integers(0, array.shape[axis] - 1), min_size=1, max_size=7)))
+                array, view = array.take(index, axis), lazy.Taken(view, axis, index)
+            elif change == "join":
+                array, view = (
+                    np.concatenate([array, ~array], axis),
+                    lazy.Joined([view, lazy.Mapped(np.invert, view)], axis),
+                )
             else:
                 word = 8 * array.itemsize
                 fields = np.stack([array >> shift & 3 for shift in range(0, word, 2)], axis + 1).astype(np.uint8)
@@ -108,3 +116,27 @@ def test_any_chain_of_views_reads_as_numpy_does(shape, data):
                 view = lazy.Unpacked(view, word, 2, axis, array.shape[axis])
         for box in (data.draw(a_box(array.shape)), *lazy.boxes(array.shape, 50)):
             np.testing.assert_array_equal(view.full(box), array[lazy.slices(box)])
+
+
+def test_a_block_tensor_reads_through_its_decoder():
+    scaled = dtypes.block_type("SCALED", values=4, nbytes=5)
+    blocks = np.arange(30, dtype=np.uint8).reshape(6, 5)
+    tensor = Tensor("t", scaled, (3, 8), blocks.tobytes())
+    values = DecodedBlocks(tensor, lambda rows: rows[:, 1:] * rows[:, :1].astype(np.float32))
+    expected = (blocks[:, 1:] * blocks[:, :1].astype(int)).reshape(3, 8)
+    assert tensor.nbytes == 30
+    np.testing.assert_array_equal(values.full(((1, 3), (3, 6))), expected[1:, 3:6])
+    with pytest.raises(TypeError):
+        tensor.array()
+
+
+def test_released_views_hold_no_buffers():
+    tensor = Tensor("t", dtypes.UINT8, (512, 512), bytes(512 * 512))
+    views = [tensor.transposed((1, 0)) for _ in range(20)]
+    tracemalloc.start()
+    for view in views:
+        view.read(((0, 1), (0, 512)))
+        lazy.release_buffers()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < tensor.nbytes

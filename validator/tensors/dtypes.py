@@ -1,4 +1,4 @@
-"""Element types, under ONNX's names and numbers."""
+"""Element types. They go by ONNX's names and numbers; another format maps its own onto them."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ class DType(NamedTuple):
     code: int
     name: str
     bits: int
+    """Of one value, or for a block type of one block. 0 if the type cannot be read."""
     kind: str
-    """`int`, `uint`, `float` or `other`."""
+    """`int`, `uint`, `float`, `block` or `other`."""
     numpy: str
     """What a value is read as. Types that numpy lacks are widened to int8, uint8 or float32."""
     narrow: str = ""
@@ -23,6 +24,8 @@ class DType(NamedTuple):
     min_exponent: int = 0
     """The smallest normal number is 2 to this power."""
     largest: float = 0.0
+    block: int = 1
+    """How many values are stored together, with their scales."""
 
     @property
     def is_float(self) -> bool:
@@ -33,6 +36,15 @@ class DType(NamedTuple):
         return self.kind in ("int", "uint")
 
     @property
+    def is_block(self) -> bool:
+        return self.kind == "block"
+
+    @property
+    def is_half(self) -> bool:
+        """float16 or bfloat16."""
+        return self.kind == "float" and self.bits == 16
+
+    @property
     def is_wide_float(self) -> bool:
         """A type that models compute in, as opposed to a float8 or float4 code."""
         return self.kind == "float" and self.bits >= 16
@@ -41,15 +53,33 @@ class DType(NamedTuple):
     def range(self) -> tuple[float, float]:
         if self.kind == "int":
             return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
-        return (0, 2**self.bits - 1) if self.kind == "uint" else (-self.largest, self.largest)
+        if self.kind == "uint":
+            return 0, 2**self.bits - 1
+        return -self.largest, self.largest
 
     @property
     def roundoff(self) -> float:
         """The largest relative error of rounding a normal number to this float type."""
         return 2.0 ** -(self.mantissa + 1)
 
+    @property
+    def underflow(self) -> float:
+        """The largest absolute error of rounding a subnormal number to this float type."""
+        return self.roundoff * 2.0**self.min_exponent
+
+    @property
+    def block_bytes(self) -> int:
+        """The size of a block, or of one value of a plain type that has at least eight bits."""
+        return self.bits // 8
+
     def nbytes(self, count: int) -> int:
-        return (count * self.bits + 7) // 8
+        """The bytes that this many values take."""
+        return (count // self.block * self.bits + 7) // 8
+
+
+def block_type(name: str, *, values: int, nbytes: int) -> DType:
+    """Declare a type that stores `values` values in each block of `nbytes` bytes. Its format decodes it."""
+    return DType(0, name, 8 * nbytes, "block", "<f4", block=values)
 
 
 FLOAT = DType(1, "FLOAT", 32, "float", "<f4", "", 23, -126, 3.4028234663852886e38)
@@ -85,13 +115,15 @@ BY_CODE = {value.code: value for value in list(globals().values()) if isinstance
 
 
 def by_code(code: int) -> DType:
-    """An unknown code gives a type of no width, whose tensors cannot be read."""
-    return BY_CODE.get(code) or DType(code, f"TYPE_{code}" if code else "UNDEFINED", 0, "other", "u1")
+    """Look a type up by ONNX's number. An unknown one gives a type of no width, whose tensors cannot be read."""
+    if code in BY_CODE:
+        return BY_CODE[code]
+    return DType(code, f"TYPE_{code}" if code else "UNDEFINED", 0, "other", "u1")
 
 
 @cache
 def value_table(dtype: DType) -> NDArray[Any]:
-    """The value of each bit pattern of a float type of at most eight bits."""
+    """List the value of each bit pattern of a float type of at most eight bits."""
     import ml_dtypes  # slow to import, and only these types need it
 
     codes: NDArray[Any] = np.arange(2**dtype.bits, dtype=np.uint8).view(getattr(ml_dtypes, dtype.narrow))
@@ -99,7 +131,7 @@ def value_table(dtype: DType) -> NDArray[Any]:
 
 
 def as_float32(values: NDArray[Any]) -> NDArray[Any]:
-    """`astype`, but several times faster for halves, which numpy widens one at a time."""
+    """Convert as `astype` does, but several times faster for halves, which numpy widens one at a time."""
     if values.dtype != np.float16 or values.size < 1024:
         return values.astype(np.float32, copy=False)
     bits = values.view(np.int16)

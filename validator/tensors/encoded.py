@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from validator.tensors.dtypes import FLOAT, DType
-from validator.tensors.lazy import Array, Box, Lazy, Mapped, Shape
+from validator.tensors.lazy import Array, Box, Lazy, Mapped, Shape, permuted
+from validator.tensors.tensor import Tensor
 
 
 class Grid(NamedTuple):
-    """The values that a code can take: those of a type, or of a code book, in ascending order."""
+    """The values that a code can take: those of a type, or the `levels` of a code book in ascending order."""
 
     dtype: DType
     levels: tuple[float, ...] = ()
@@ -23,24 +24,28 @@ class Grid(NamedTuple):
 
     @property
     def range(self) -> tuple[float, float]:
-        return (self.levels[0], self.levels[-1]) if self.levels else self.dtype.range
+        if self.levels:
+            return self.levels[0], self.levels[-1]
+        return self.dtype.range
 
     def gap(self, position: Array) -> Array:
-        """The distance between the two codes around each position."""
+        """Give the distance between the two codes around each position."""
         if self.levels:
             gaps: Array = np.diff(self.levels)
             return gaps[np.searchsorted(self.levels[1:-1], position)]
         if self.uniform:
             return np.ones((1,) * position.ndim, np.float32)
         magnitude = np.clip(np.abs(position), 2.0**self.dtype.min_exponent, self.dtype.largest)
-        spacing: Array = np.ldexp(np.float64(1), np.frexp(magnitude)[1] - 1 - self.dtype.mantissa)
+        exponent = np.frexp(magnitude)[1] - 1
+        spacing: Array = np.ldexp(np.float64(1), exponent - self.dtype.mantissa)
         return spacing
 
     def nearest(self, position: Array) -> Array:
-        """The nearest code, ties to even, saturating."""
+        """Round to the nearest code, ties to even, saturating."""
         if self.levels:
             levels = np.array(self.levels)
-            found: Array = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, position)]
+            ties = (levels[1:] + levels[:-1]) / 2
+            found: Array = levels[np.searchsorted(ties, position)]
             return found
         position = np.clip(position, *self.range)
         gap = self.gap(position)
@@ -49,7 +54,10 @@ class Grid(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """The three arrays have one shape. Without a scale the codes are the values."""
+    """Codes, scales and zero points, as arrays of one shape. Without a scale the codes are the values.
+
+    The codes of a float grid or a code book are read as their levels, not as bit patterns or indices.
+    """
 
     codes: Lazy
     grid: Grid
@@ -60,50 +68,79 @@ class Encoded(NamedTuple):
     group: Shape = ()
     """How many neighbours along each axis share a scale; empty if that is not known."""
 
+    @staticmethod
+    def plain(tensor: Tensor) -> Encoded:
+        """Wrap a tensor that is stored as its own values."""
+        return Encoded(tensor, Grid(tensor.dtype))
+
     @property
     def shape(self) -> Shape:
         return self.codes.shape
 
     @property
+    def dtype(self) -> DType:
+        return self.grid.dtype
+
+    @property
     def is_float(self) -> bool:
+        """It holds floats of at least 16 bits, with no scale."""
         return self.scale is None and self.grid.dtype.is_wide_float
 
+    def encoded(self) -> Encoded:
+        return self
+
     def apply(self, change: Callable[[Lazy], Lazy], group: Shape = ()) -> Encoded:
-        scale, zero = self.scale and change(self.scale), self.zero and change(self.zero)
+        """Rearrange codes, scales and zero points alike."""
+        scale = change(self.scale) if self.scale else None
+        zero = change(self.zero) if self.zero else None
         return Encoded(change(self.codes), self.grid, scale, zero, self.scale_type, group)
 
     def transposed(self, perm: Sequence[int]) -> Encoded:
-        group = tuple(self.group[axis] for axis in perm) if self.group else ()
+        group = permuted(self.group, perm) if self.group else ()
         return self.apply(lambda array: array.transposed(perm), group)
 
     def reshaped(self, shape: Shape) -> Encoded:
         if shape == self.shape:
             return self
-        group: Shape = ()
+        return self.apply(lambda array: array.reshaped(shape), self._group_in(shape))
+
+    def _group_in(self, shape: Shape) -> Shape:
+        """The group after a reshape. It stays known if there is one scale, or if only axes of length 1 change."""
         if self.group == self.shape:
-            group = shape
-        elif self.group and [n for n in shape if n != 1] == [n for n in self.shape if n != 1]:
-            kept = iter(g for g, n in zip(self.group, self.shape, strict=True) if n != 1)
-            group = tuple(1 if n == 1 else next(kept) for n in shape)
-        return self.apply(lambda array: array.reshaped(shape), group)
+            return shape
+        if not self.group or _long_axes(shape) != _long_axes(self.shape):
+            return ()
+        shares = iter(share for share, size in zip(self.group, self.shape, strict=True) if size != 1)
+        return tuple(1 if size == 1 else next(shares) for size in shape)
 
     @property
     def working_type(self) -> type[np.float32] | type[np.float64]:
         """float32 holds every code but those of 32-bit integers and doubles."""
         dtype = self.grid.dtype
-        return np.float64 if dtype.bits >= 32 and dtype is not FLOAT else np.float32
+        if dtype.bits >= 32 and dtype is not FLOAT:
+            return np.float64
+        return np.float32
 
     def decode(self, box: Box) -> Array:
-        parts = (None if array is None else array.read(box) for array in (self.scale, self.zero))
-        return self._decode(self.codes.full(box), *parts)
+        scale = self.scale.read(box) if self.scale else None
+        zero = self.zero.read(box) if self.zero else None
+        return self._decode(self.codes.full(box), scale, zero)
 
     def _decode(self, codes: Array, scale: Array | None = None, zero: Array | None = None) -> Array:
         values = codes.astype(self.working_type, copy=False)
         if zero is not None:
             values = values - zero.astype(values.dtype)
-        return values if scale is None else values * scale
+        if scale is not None:
+            values = values * scale
+        return values
 
     def values(self) -> Lazy:
         if self.scale is None:
             return self.codes
-        return Mapped(self._decode, self.codes, self.scale, *([self.zero] if self.zero else []))
+        if self.zero is None:
+            return Mapped(self._decode, self.codes, self.scale)
+        return Mapped(self._decode, self.codes, self.scale, self.zero)
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]

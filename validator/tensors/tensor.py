@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import prod
 from typing import NamedTuple, Protocol
 
@@ -11,15 +11,17 @@ import numpy as np
 from validator.system.errors import ReadError
 from validator.system.files import DataFile
 from validator.tensors.dtypes import BFLOAT16, DType, value_table
-from validator.tensors.lazy import CACHE_LINE, CHUNK, Array, Box, RowMajor, Shape, slices
+from validator.tensors.lazy import CACHE_LINE, CHUNK, Array, Box, RowMajor, Shape, slices, unpack_bytes
 
-# Once glibc has seen a block this large freed, it keeps smaller ones for reuse instead of mapping each anew.
-np.empty(16 * 2**20, np.uint8)
+# Bytes. Aligning a smaller buffer costs more than it saves.
+ALIGNED_FROM = 2**14
+# Bytes that are hashed or compared at a time: a chunk of float32.
+BYTE_CHUNK = 4 * CHUNK
 
 
 def aligned_bytes(count: int) -> Array:
-    """Reading into a buffer that does not start at a cache line can be four times slower."""
-    if count < 2**14:
+    """Allocate a buffer that starts at a cache line. Reading into another can be four times slower."""
+    if count < ALIGNED_FROM:
         return np.empty(count, np.uint8)
     spare = np.empty(count + CACHE_LINE, np.uint8)
     start = -spare.ctypes.data % CACHE_LINE
@@ -28,7 +30,7 @@ def aligned_bytes(count: int) -> Array:
 
 class Payload(Protocol):
     def octets(self, start: int, stop: int) -> Array:
-        """A range of the tensor's bytes, laid out as ONNX's `raw_data` is."""
+        """Read a range of the tensor's bytes: row-major, little-endian, sub-byte values from the lowest bits up."""
 
 
 class FileRange(NamedTuple):
@@ -42,12 +44,18 @@ class FileRange(NamedTuple):
 
 
 class Tensor(RowMajor):
-    """The payload is the bytes, where they lie, or the error that reading them raises."""
+    """A tensor of any format, with its axes in numpy's order: the last one varies fastest.
+
+    The payload is the bytes, where they lie, or the error that reading them raises.
+    """
 
     __slots__ = ("_equals", "dtype", "name", "payload", "size")
 
     def __init__(self, name: str, dtype: DType, shape: Shape, payload: bytes | Payload | ReadError) -> None:
-        self.name, self.dtype, self.shape, self.payload = name, dtype, shape, payload
+        self.name = name
+        self.dtype = dtype
+        self.shape = shape
+        self.payload = payload
         self.size = prod(shape)
         self._equals: Tensor | None = None
 
@@ -71,6 +79,7 @@ class Tensor(RowMajor):
         return self.dtype.bits > 0 and not isinstance(self.payload, ReadError)
 
     def octets(self, start: int, stop: int) -> Array:
+        """Read a range of its bytes."""
         payload = self.payload
         if isinstance(payload, bytes):
             return np.frombuffer(payload, np.uint8, stop - start, start)
@@ -80,64 +89,86 @@ class Tensor(RowMajor):
 
     def byte_chunks(self) -> Iterator[Array]:
         size = len(self.payload) if isinstance(self.payload, bytes) else self.nbytes  # strings have no width
-        return (self.octets(start, min(start + 4 * CHUNK, size)) for start in range(0, size, 4 * CHUNK))
+        for start in range(0, size, BYTE_CHUNK):
+            yield self.octets(start, min(start + BYTE_CHUNK, size))
+
+    def blocks(self, first: int, count: int) -> Array:
+        """Read the bytes of some blocks, one row for each. A plain type has blocks of one value."""
+        size = self.dtype.block_bytes
+        return self.octets(first * size, (first + count) * size).reshape(count, size)
 
     def flat(self, start: int, stop: int) -> Array:
-        dtype, bits = self.dtype, self.dtype.bits
-        if bits < 8:
-            fields = self._fields(start, stop)
-            if dtype.kind == "int":
-                sign = 1 << bits - 1
-                return (fields ^ sign).view(np.int8) - np.int8(sign)
-            return value_table(dtype)[fields] if dtype.narrow else fields
-        octets = self.octets(start * bits // 8, stop * bits // 8)
+        dtype = self.dtype
+        if dtype.bits < 8:
+            return self._small_values(start, stop)
+        if dtype.is_block:
+            raise TypeError(f"{self.header} must be read through DecodedBlocks")
+        octets = self.octets(start * dtype.bits // 8, stop * dtype.bits // 8)
         if not dtype.narrow:
             return octets.view(dtype.numpy)
         if dtype is BFLOAT16:
-            return (octets.view("<u2").astype(np.uint32) << 16).view(np.float32)
+            widened: Array = np.left_shift(octets.view("<u2"), 16, dtype=np.uint32)
+            return widened.view(np.float32)
         return value_table(dtype).take(octets)
 
-    def _fields(self, start: int, stop: int) -> Array:
-        """Sub-byte values are a stream of bits, the first value lowest."""
-        bits = self.dtype.bits
-        group, width = (4, 3) if bits == 6 else (8 // bits, 1)
-        first, last = start // group, -(-stop // group)
-        octets = self.octets(first * width, min(last * width, self.nbytes))
-        if bits == 6:
-            triples = np.pad(octets, (0, -len(octets) % 3)).reshape(-1, 3).astype(np.uint32)
-            words = triples[:, 0] | triples[:, 1] << 8 | triples[:, 2] << 16
-        else:
-            words = octets.astype(f"<u{group}")
-        # Move each field to a byte of its own, within a word that has a byte for each.
-        mask = 2**bits - 1
-        spread = words & mask
-        for field in range(1, group):
-            spread |= (words & mask << field * bits) << field * (8 - bits)
-        fields: Array = spread.view(np.uint8)
-        return fields[start - first * group : stop - first * group]
+    def _small_values(self, start: int, stop: int) -> Array:
+        """Read values of fewer than eight bits, which form a stream of bits with the first value lowest."""
+        dtype = self.dtype
+        fields = self._six_bit_fields(start, stop) if dtype.bits == 6 else self._fields(start, stop)
+        if dtype.kind == "int":
+            sign = 2 ** (dtype.bits - 1)
+            return np.asarray((fields ^ sign).view(np.int8) - np.int8(sign))
+        if dtype.narrow:
+            return value_table(dtype).take(fields)
+        return fields
 
-    @property
-    def _at_hand(self) -> bool:
-        """Small tensors are many, so numpy gets their bytes directly."""
-        return isinstance(self.payload, bytes) and not self.dtype.narrow and self.dtype.bits >= 8
+    def _fields(self, start: int, stop: int) -> Array:
+        per_byte = 8 // self.dtype.bits
+        fields = unpack_bytes(self.octets(start // per_byte, -(-stop // per_byte)), self.dtype.bits)
+        skipped = start % per_byte
+        return fields[skipped : skipped + stop - start]
+
+    def _six_bit_fields(self, start: int, stop: int) -> Array:
+        """Four values share three bytes."""
+        octets = self.octets(start // 4 * 3, min(-(-stop // 4) * 3, self.nbytes))
+        triples = np.pad(octets, (0, -len(octets) % 3)).reshape(-1, 3).astype(np.uint32)
+        words = triples[:, 0] | triples[:, 1] << 8 | triples[:, 2] << 16
+        fields: Array = (words[:, None] >> np.array([0, 6, 12, 18], np.uint32) & 63).astype(np.uint8).reshape(-1)
+        skipped = start % 4
+        return fields[skipped : skipped + stop - start]
+
+    def _in_place(self) -> Array | None:
+        """View bytes in memory as an array, if numpy has the type. Small tensors are many, and this is quickest."""
+        dtype = self.dtype
+        if not isinstance(self.payload, bytes) or dtype.narrow or dtype.bits < 8 or dtype.block > 1:
+            return None
+        return np.ndarray(self.shape, dtype.numpy, self.payload)
 
     def full(self, box: Box) -> Array:
-        return np.asarray(self.array()[slices(box)]) if self._at_hand else self.read(box)
+        values = self._in_place()
+        if values is None:
+            return self.read(box)
+        return np.asarray(values[slices(box)])
 
     def array(self) -> Array:
-        if self._at_hand:
-            return np.ndarray(self.shape, self.dtype.numpy, self.payload)  # type: ignore[arg-type]
-        return self.flat(0, self.size).reshape(self.shape) if self.size else np.zeros(0, self.dtype.numpy)
+        values = self._in_place()
+        if values is not None:
+            return values
+        if not self.size:
+            return np.zeros(0, self.dtype.numpy)
+        return self.flat(0, self.size).reshape(self.shape)
 
     def reshaped(self, shape: Shape) -> Tensor:
-        return self if shape == self.shape else Tensor(self.name, self.dtype, shape, self.payload)
+        if shape == self.shape:
+            return self
+        return Tensor(self.name, self.dtype, shape, self.payload)
 
     def viewed(self, dtype: DType, shape: Shape) -> Tensor:
-        """The same bytes as another type; the caller has checked that the sizes agree."""
+        """Take the same bytes as another type. The caller has checked that the sizes agree."""
         return Tensor(self.name, dtype, shape, self.payload)
 
     def same_bytes(self, other: Tensor) -> bool:
-        """Of one type and byte for byte equal, wherever each is stored. Shapes are not compared."""
+        """Whether the two are of one type and equal byte for byte, wherever each is stored. Shapes may differ."""
         if self.dtype != other.dtype or self.size != other.size:
             return False
         if isinstance(self.payload, bytes) and isinstance(other.payload, bytes):
@@ -150,3 +181,20 @@ class Tensor(RowMajor):
                 return False
         other._equals = self
         return True
+
+
+class DecodedBlocks(RowMajor):
+    """The values of a tensor of a block type. `decode` turns [blocks, bytes of a block] into their values."""
+
+    __slots__ = ("decode", "tensor")
+
+    def __init__(self, tensor: Tensor, decode: Callable[[Array], Array]) -> None:
+        self.tensor = tensor
+        self.decode = decode
+        self.shape = tensor.shape
+
+    def flat(self, start: int, stop: int) -> Array:
+        block = self.tensor.dtype.block
+        first, skipped = divmod(start, block)
+        count = -(-stop // block) - first
+        return self.decode(self.tensor.blocks(first, count)).reshape(-1)[skipped : skipped + stop - start]
