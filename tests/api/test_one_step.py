@@ -101,7 +101,7 @@ def test_self_test_passes():
 
 
 def test_self_test_notices_a_step_that_catches_nothing(monkeypatch):
-    monkeypatch.setattr("validator.steps.auxiliary.step.same_bytes", lambda *_: True)
+    monkeypatch.setattr("validator.steps.auxiliary.contents.same_bytes", lambda *_: True)
     monkeypatch.setattr("validator.cli.selftest.find_spec", lambda _: None)
     result = quantvet("self-test")
     assert (result.exit_code, result.stdout) == (1, "exported symbols self-test (__all__): FAIL\n")

@@ -149,7 +149,7 @@ def test_links_out_of_the_workspace_are_not_followed():
     }
     assert "private" not in repr(result)
     Path("link").symlink_to("../outside")
-    assert said(compare_folders(Path("link"), Path("q"), Settings())) == {("symlink_escapes", "link")}
+    assert said(compare_folders(Path("link"), Path("q"), Settings(), data_paths_of)) == {("symlink_escapes", "link")}
 
 
 def test_links_of_a_hub_cache_are_followed(tmp_path):

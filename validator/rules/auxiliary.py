@@ -40,5 +40,45 @@ SIDE_FILE_NOT_COMPARED = Rule(
     "The contents of a side file were not compared.",
     "The source's copy cannot be read, is a link that leads out of the workspace, or is larger than "
     "`--max-hash-bytes`. The run's status is `partial`.",
-    "Mend the reason given, or leave the file out with `--ignore`.",
+    "Fix the reason given, or leave the file out with `--ignore`.",
+)
+SIDE_FILE_MALFORMED = Rule(
+    "side_file_malformed",
+    Severity.ERROR,
+    "A config or tokenizer file beside the model does not parse.",
+    "transformers and onnxruntime-genai refuse to load the folder. If the source's copy is the same, the quantization "
+    "did not cause it, and this is a warning.",
+    "Copy the file from the source's folder again. Look for a merge conflict or an interrupted download.",
+)
+CONFIG_CHANGED = Rule(
+    "config_changed",
+    Severity.ERROR,
+    "A setting in a config file differs from the checkpoint's.",
+    "The loader builds the model from these settings, so the same weights compute something else. Respellings such "
+    "as `rope_parameters` for `rope_theta` are no change. A default that only one side writes out is a note, and a "
+    "sampling default or a pad token a warning.",
+    "Restore the source's value. Save with the major version of transformers that wrote the source.",
+)
+TOKENIZER_CHANGED = Rule(
+    "tokenizer_changed",
+    Severity.ERROR,
+    "The tokenizer turns text into other ids than the checkpoint's does.",
+    "The model was trained on the source's ids. The finding says which part differs: vocabulary, merges, normalizer, "
+    "pre-tokenizer, special tokens or truncation. What affects only padding or decoding is a warning.",
+    "Copy the source's tokenizer files instead of saving them anew. For GGUF, convert from the complete checkpoint.",
+)
+STOP_TOKENS_CHANGED = Rule(
+    "stop_tokens_changed",
+    Severity.ERROR,
+    "The model does not stop at the tokens that end the checkpoint's answers.",
+    "Without its end-of-turn token, a chat model writes on until the length limit. A further stop token is a warning.",
+    "Restore the source's `eos_token` and `eos_token_id`, in generation_config.json too.",
+)
+CHAT_TEMPLATE_CHANGED = Rule(
+    "chat_template_changed",
+    Severity.ERROR,
+    "The checkpoint's chat template is missing or differs.",
+    "Servers format every conversation with it. With another format the model answers worse, and without one chat "
+    "requests fail. A template that moved between tokenizer_config.json and chat_template.jinja is no change.",
+    "Copy chat_template.jinja and tokenizer_config.json from the source. For GGUF, convert with both in place.",
 )

@@ -1,4 +1,4 @@
-"""What the step does for either format: pick the tensors, hash them, and report."""
+"""Step 2, as far as it is the same for every format: pick the excluded tensors, hash them, and report."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import random
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from validator.report import Finding, StepResult
+from validator.report import Finding, StepName, StepResult
+from validator.report.facts.md5 import Md5Facts, TensorMismatch
 from validator.rules import md5 as rules
 from validator.settings import QuantConfig
 
@@ -21,9 +22,16 @@ class Mismatch(NamedTuple):
     """`missing_in_output`, `header_mismatch`, `read_error` or `md5_mismatch`."""
     finding: Finding
     digests: tuple[str, str] | None = None
+    """The source's MD5, then the quantized model's."""
+
+    @property
+    def fact(self) -> TensorMismatch:
+        source_md5, output_md5 = self.digests or (None, None)
+        return TensorMismatch(name=self.name, reason=self.reason, source_md5=source_md5, output_md5=output_md5)
 
 
 def digest(parts: Iterable[Any]) -> str:
+    """Hash a run of buffers."""
     md5 = hashlib.md5(usedforsecurity=False)
     for part in parts:
         md5.update(part)
@@ -39,51 +47,60 @@ def check_sample(
     data_missing: Sequence[str] = (),
     uncompared: Collection[str] = (),
 ) -> StepResult:
-    """Compare a sample of the named candidates. `known` mismatches were found without reading any data.
+    """Compare a sample of the named candidates, and make the step's result.
 
-    The `uncompared` have no bytes to be compared with, and a note that says why.
+    `known` mismatches were found without reading any data. The `uncompared` have no bytes to be compared with, and a
+    note among `findings` that says why.
     """
-    seed = config.random_seed
-    if seed is None:
-        names = "\n".join(sorted(name for name, _ in candidates))
-        seed = int(digest([names.encode(errors="replace")])[:8], 16)
-    ordered = sorted(candidates, key=lambda candidate: candidate[0])
-    sampled = len(ordered) > config.max_samples
-    if sampled:
-        ordered = [ordered[i] for i in sorted(random.Random(seed).sample(range(len(ordered)), config.max_samples))]
+    seed = _seed(config, [name for name, _ in candidates])
+    picked = _pick(candidates, config.max_samples, seed)
+    mismatches = list(known)
     failed = {mismatch.name for mismatch in known}
-    outcomes = [
-        (name, compare(candidate)) for name, candidate in ordered if name not in failed and name not in uncompared
-    ]
-    mismatches = [*known, *(mismatch for _, mismatch in outcomes if mismatch)]
-    patterns = [*config.exclude, *config.nodes_to_exclude]
+    checked = [(name, candidate) for name, candidate in picked if name in failed or name not in uncompared]
+    matched = []
+    for name, candidate in checked:
+        if name in failed:
+            continue
+        if mismatch := compare(candidate):
+            mismatches.append(mismatch)
+        else:
+            matched.append(name)
+
+    facts = Md5Facts(
+        candidate_count=len(candidates),
+        checked_count=len(checked),
+        sampled=len(picked) < len(candidates),
+        max_samples=config.max_samples,
+        random_seed=seed,
+        exclude_patterns=(*config.exclude, *config.nodes_to_exclude),
+        matched_samples=tuple(matched),
+        mismatches=tuple(mismatch.fact for mismatch in mismatches),
+        external_data_missing=tuple(data_missing),
+    )
     found = [*findings, *(mismatch.finding for mismatch in mismatches)]
-    if sampled:
-        message = f"{len(ordered)} of {len(candidates)} tensors were hashed, picked with seed {seed}"
+    if facts.sampled:
+        message = f"{len(picked)} of {len(candidates)} tensors were hashed, picked with seed {seed}"
         found.append(rules.EXCLUDED_TENSORS_SAMPLED.at("quant config", message))
-    facts = {
-        "candidate_count": len(candidates),
-        "checked_count": sum(name not in uncompared or name in failed for name, _ in ordered),
-        "sampled": sampled,
-        "max_samples": config.max_samples,
-        "random_seed": seed,
-        "exclude_patterns": patterns,
-        "matched_samples": [name for name, mismatch in outcomes if mismatch is None],
-        "mismatches": [
-            {
-                "name": m.name,
-                "reason": m.reason,
-                **dict(zip(("source_md5", "output_md5"), m.digests or (), strict=False)),
-            }
-            for m in mismatches
-        ],
-        "external_data_missing": list(data_missing),
-    }
-    return StepResult("md5", tuple(found), facts)
+    return StepResult(StepName.MD5, tuple(found), facts)
+
+
+def _seed(config: QuantConfig, names: list[str]) -> int:
+    """Take the user's seed, or derive one from the names so that a rerun picks the same tensors."""
+    if config.random_seed is not None:
+        return config.random_seed
+    text = "\n".join(sorted(names))
+    return int(digest([text.encode(errors="replace")])[:8], 16)
+
+
+def _pick(candidates: Sequence[tuple[str, Candidate]], most: int, seed: int) -> list[tuple[str, Candidate]]:
+    by_name = sorted(candidates, key=lambda candidate: candidate[0])
+    if len(by_name) <= most:
+        return by_name
+    return [by_name[index] for index in sorted(random.Random(seed).sample(range(len(by_name)), most))]
 
 
 def unmatched(patterns: Sequence[str], anything_matched: bool) -> list[Finding]:
-    """Findings for the rules that matched nothing: an error if that is all of them, since nothing was checked."""
+    """Report the rules that matched nothing: an error if that is all of them, since nothing was checked."""
     if not patterns:
         return []
     if anything_matched:

@@ -1,33 +1,60 @@
-"""How two side files differ."""
+"""How two side files differ, knowing nothing of what they are for."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, NamedTuple
 
-from validator.system.errors import Damage
+from validator.report import Finding
+from validator.rules import auxiliary as rules
+from validator.steps.side_files.differences import differences
+from validator.steps.side_files.folder import MAX_FILE_BYTES, SideFiles
+from validator.system.errors import Damage, ReadError
 from validator.system.files import SNIFF_BYTES, DataFile, stand_in
 
 CHUNK_BYTES = 2**20
-# The largest tokenizer.json files have about 35 MB. Past this, a difference is reported without being explained.
-MAX_EXPLAINED_BYTES = 64 * 2**20
 MAX_KEYS_NAMED = 8
-# Keys under which a library records its own version, or where it loaded the model from.
-STAMPS = frozenset(
-    {"transformers_version", "optimum_version", "_diffusers_version", "__version__", "_commit_hash"}
-    | {"_name_or_path", "name_or_path", "_attn_implementation_autoset", "_from_model_config"}
-)
-# Keys that a quantizer adds to describe its own work.
-ADDED_STAMPS = frozenset({"quantization_config", "quantization"})
-_ABSENT = object()
+LFS_HINT = "Run `git lfs pull`, or check out with `lfs: true`."
 
 
-class Difference(NamedTuple):
-    matters: bool
-    message: str
-    hint: str | None = None
+@dataclass(frozen=True)
+class Outcome:
+    """What there is to say about a file that both folders have."""
+
+    finding: Finding
+    same_size: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.finding.subject
+
+    @property
+    def is_changed(self) -> bool:
+        return self.finding.rule == rules.SIDE_FILE_CHANGED.id
+
+    def excused(self, reason: str) -> Outcome:
+        return replace(self, finding=rules.SIDE_FILE_REFORMATTED.at(self.name, reason))
+
+
+def compare_file(name: str, source: SideFiles, copy: SideFiles, max_bytes: int | None) -> Outcome | None:
+    """Compare the two files of this name. Give None if their bytes are the same."""
+    with ExitStack() as files:
+        try:
+            old = files.enter_context(closing(source.open(name)))
+        except ReadError as error:
+            return Outcome(rules.SIDE_FILE_NOT_COMPARED.at(name, f"the source's copy cannot be read: {error.message}"))
+        try:
+            new = files.enter_context(closing(copy.open(name)))
+            if max_bytes is not None and old.size == new.size > max_bytes:
+                message = f"the sizes agree, but its {old.size:,} bytes are above the limit of {max_bytes:,}"
+                return Outcome(rules.SIDE_FILE_NOT_COMPARED.at(name, message))
+            if same_bytes(old, new):
+                return None
+            return Outcome(_explain(old, new), same_size=old.size == new.size)
+        except ReadError as error:
+            return Outcome(rules.SIDE_FILE_CHANGED.at(name, f"this copy cannot be read: {error.message}"))
 
 
 def same_bytes(one: DataFile, other: DataFile) -> bool:
@@ -35,84 +62,72 @@ def same_bytes(one: DataFile, other: DataFile) -> bool:
     return one.size == other.size and all(one.read(*span) == other.read(*span) for span in spans)
 
 
-def explain(source: DataFile, copy: DataFile) -> Difference:
+def _explain(source: DataFile, copy: DataFile) -> Finding:
     """Describe two files whose bytes are not the same."""
+    name = source.name
     for file, whose in ((copy, "this copy"), (source, "the source's copy")):
-        found = stand_in(file.read(0, min(file.size, SNIFF_BYTES)))
-        if found and found[0] is Damage.LFS_POINTER:
-            return Difference(
-                True, f"{whose} is a Git LFS pointer", "Run `git lfs pull`, or check out with `lfs: true`."
-            )
+        if _is_lfs_pointer(file):
+            return rules.SIDE_FILE_CHANGED.at(name, f"{whose} is a Git LFS pointer", LFS_HINT)
     sizes = f"{copy.size:,} bytes, the source's has {source.size:,}"
-    if max(source.size, copy.size) > MAX_EXPLAINED_BYTES:
-        return Difference(True, f"its contents differ from the source's ({sizes})")
-    old, new = source.read(0, source.size), copy.read(0, copy.size)
-    old_text, new_text = _text(old), _text(new)
-    if old_text is not None and old_text == new_text:
-        return Difference(False, "it differs from the source's only in line ends or a byte order mark")
-    if source.name.lower().endswith(".json") and (difference := _explain_json(old, new)):
-        return difference
-    if old_text is None or new_text is None:
-        return Difference(True, f"its contents differ from the source's ({sizes})")
-    lines = old_text.split("\n"), new_text.split("\n")
-    same = next((i for i, (a, b) in enumerate(zip(*lines, strict=False)) if a != b), min(map(len, lines)))
-    return Difference(True, f"it differs from the source's from line {same + 1} on ({sizes})")
+    unexplained = rules.SIDE_FILE_CHANGED.at(name, f"its contents differ from the source's ({sizes})")
+    if max(source.size, copy.size) > MAX_FILE_BYTES:
+        return unexplained
+
+    old = source.read(0, source.size)
+    new = copy.read(0, copy.size)
+    old_lines = _lines(old)
+    new_lines = _lines(new)
+    if old_lines is not None and old_lines == new_lines:
+        return _reformatted(name, "line ends or a byte order mark")
+    if name.lower().endswith(".json") and (finding := _explain_json(name, old, new)):
+        return finding
+    if old_lines is None or new_lines is None:
+        return unexplained
+    line = _first_different_line(old_lines, new_lines)
+    return rules.SIDE_FILE_CHANGED.at(name, f"it differs from the source's from line {line} on ({sizes})")
 
 
-def _text(data: bytes) -> str | None:
-    """Other white space stays: in a vocabulary it is a token."""
-    try:
-        return None if b"\0" in data else data.decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
-    except UnicodeDecodeError:
+def _is_lfs_pointer(file: DataFile) -> bool:
+    found = stand_in(file.read(0, min(file.size, SNIFF_BYTES)))
+    return found is not None and found[0] is Damage.LFS_POINTER
+
+
+def _reformatted(name: str, what: str) -> Finding:
+    return rules.SIDE_FILE_REFORMATTED.at(name, f"it differs from the source's only in {what}")
+
+
+def _lines(data: bytes) -> list[bytes] | None:
+    """Split text at its line ends; give None for binary data. Other white space stays, as it can be a token."""
+    if b"\0" in data:
         return None
+    return data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").removesuffix(b"\n").split(b"\n")
 
 
-def _explain_json(old: bytes, new: bytes) -> Difference | None:
-    stamps: list[str] = []
+def _first_different_line(old: list[bytes], new: list[bytes]) -> int:
+    for number, (before, after) in enumerate(zip(old, new, strict=False), start=1):
+        if before != after:
+            return number
+    return min(len(old), len(new)) + 1
+
+
+def _explain_json(name: str, old: bytes, new: bytes) -> Finding | None:
+    """Name the keys that differ. Give None if the files cannot be compared as JSON."""
     try:
         before = json.loads(old, parse_constant=str)
     except (ValueError, RecursionError):
         return None
     try:
-        changes = list(islice(_changes(before, json.loads(new, parse_constant=str), "", stamps), MAX_KEYS_NAMED + 1))
+        after = json.loads(new, parse_constant=str)
+        changes = (str(found) for found in differences(before, after) if not found.is_stamp)
+        named = list(islice(changes, MAX_KEYS_NAMED + 1))
     except RecursionError:
         return None
     except ValueError as error:
-        return Difference(True, f"it is not valid JSON, though the source's is: {error}")
-    if changes:
-        return Difference(
-            True, "; ".join(changes[:MAX_KEYS_NAMED]) + ("; and more" if changes[MAX_KEYS_NAMED:] else "")
-        )
-    what = f"a tool's stamp ({', '.join(stamps[:MAX_KEYS_NAMED])})" if stamps else "the layout of its JSON"
-    return Difference(False, f"it differs from the source's only in {what}")
-
-
-def _changes(old: Any, new: Any, where: str, stamps: list[str]) -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            before, after = old.get(key, _ABSENT), new.get(key, _ABSENT)
-            path = f"{where}.{key}" if where else key
-            # A vocabulary may hold any word as a key, with a number as its value.
-            stamp = key in STAMPS or (key in ADDED_STAMPS and before is _ABSENT)
-            if not stamp or int in (type(before), type(after)):
-                yield from _changes(before, after, path, stamps)
-            elif before != after:
-                stamps.append(path)
-    elif isinstance(old, list) and isinstance(new, list):
-        if len(old) != len(new):
-            yield f"{_short(where) or 'the list'} has {len(new):,} items, but {len(old):,} in the source"
-        else:
-            for index, (before, after) in enumerate(zip(old, new, strict=True)):
-                yield from _changes(before, after, f"{where}[{index}]", stamps)
-    elif old != new or isinstance(old, bool) != isinstance(new, bool):
-        yield f"{_short(where) or 'the value'} is {_shown(new)}, but {_shown(old)} in the source"
-
-
-def _short(text: str) -> str:
-    return text if len(text) <= 80 else text[:77] + "..."
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, dict | list):
-        return "an object" if isinstance(value, dict) else "a list"
-    return "absent" if value is _ABSENT else _short(json.dumps(value, ensure_ascii=False))
+        return rules.SIDE_FILE_CHANGED.at(name, f"it is not valid JSON, though the source's is: {error}")
+    if len(named) > MAX_KEYS_NAMED:
+        named[-1] = "and more"
+    if named:
+        return rules.SIDE_FILE_CHANGED.at(name, "; ".join(named))
+    if stamps := [found.where for found in islice(differences(before, after), MAX_KEYS_NAMED)]:
+        return _reformatted(name, f"a tool's stamp ({', '.join(stamps)})")
+    return _reformatted(name, "the layout of its JSON")

@@ -1,0 +1,166 @@
+"""Second-guesses the comparison of bytes for the files that transformers saves anew."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from validator.report import Finding, Severity
+from validator.rules import auxiliary as rules
+from validator.steps.auxiliary.contents import Outcome
+from validator.steps.auxiliary.inventory import Inventory
+from validator.steps.side_files import folder
+from validator.steps.side_files.config import config_changes
+from validator.steps.side_files.differences import Change, setting_differences
+from validator.steps.side_files.generation import generation_changes
+from validator.steps.side_files.tokenizer import read_tokenizer
+from validator.steps.side_files.tokenizer_changes import tokenizer_changes
+
+
+class Origin(Enum):
+    """How the quantized model's folder came from the source's, which decides what it must hold."""
+
+    COPIED = auto()
+    """From a float file of the same format. Its side files were copied, so all of them are expected."""
+    SAVED_ANEW = auto()
+    """From a checkpoint to a checkpoint, which must load on its own."""
+    EXPORTED = auto()
+    """From a checkpoint to another format. An exporter may write nothing but the model."""
+
+
+# The files whose whole meaning is compared, so that their bytes need not be the same.
+_UNDERSTOOD = frozenset(
+    {folder.CONFIG, folder.GENERATION_CONFIG, *folder.PROCESSOR_CONFIGS}
+    | {folder.TOKENIZER, folder.TOKENIZER_CONFIG, folder.SPECIAL_TOKENS, folder.ADDED_TOKENS}
+    | {folder.CHAT_TEMPLATE, folder.PROCESSOR_CHAT_TEMPLATE}
+)
+# Files whose contents a later or earlier transformers keeps inside another file.
+_MOVABLE = frozenset({folder.SPECIAL_TOKENS, folder.ADDED_TOKENS, folder.CHAT_TEMPLATE, folder.PROCESSOR_CHAT_TEMPLATE})
+# What else a checkpoint cannot be loaded without: a processor, its own code, sentence-transformers' modules.
+_NEEDED_ENDINGS = (*folder.PROCESSOR_CONFIGS, ".py", "modules.json", "/config.json", ".jinja")
+_DOCUMENT_ENDINGS = (".md", ".png", ".jpg", ".pdf", "license", "notice")
+
+
+@dataclass(frozen=True)
+class Review:
+    missing: list[Finding]
+    outcomes: list[Outcome]
+    changes: list[Finding]
+
+
+def review(inventory: Inventory, outcomes: list[Outcome], origin: Origin) -> Review:
+    """Replace what the bytes said of config and tokenizer files by what those files mean."""
+    differing = {outcome.name for outcome in outcomes if outcome.is_changed}.union(inventory.missing, inventory.extra)
+    changes = list(_changes(inventory, differing, origin))
+    unreadable = {*inventory.source.problems, *inventory.copy.problems}
+    if origin is Origin.COPIED:
+        return _review_copy(inventory, outcomes, changed={change.file for change in changes} | unreadable)
+
+    reviewed = [_against_checkpoint(outcome, unreadable) for outcome in outcomes]
+    changed = {change.file for change in changes}
+    return Review(
+        missing=[
+            _missing_from_checkpoint(name, inventory, origin) for name in inventory.missing if name not in changed
+        ],
+        outcomes=[outcome for outcome in reviewed if outcome.name not in changed],
+        changes=[change.finding for change in changes],
+    )
+
+
+def _changes(inventory: Inventory, differing: set[str], origin: Origin) -> Iterator[Change]:
+    """Compare by meaning, wherever the bytes differ."""
+    source = inventory.source
+    copy = inventory.copy
+    counted = set(inventory.expected)
+    found: list[Change] = []
+    # Where both sides are checkpoints, or one was exported from a checkpoint, config.json is the `metadata` step's.
+    if origin is Origin.COPIED and folder.CONFIG in differing and copy.has(folder.CONFIG):
+        found += config_changes(source.json(folder.CONFIG), copy.json(folder.CONFIG))
+    if not differing.isdisjoint((folder.CONFIG, folder.GENERATION_CONFIG, folder.GENAI_CONFIG)):
+        found += generation_changes(source, copy)
+    if not differing.isdisjoint(folder.TOKENIZER_FILES) and (copy.has_vocabulary or origin is Origin.COPIED):
+        found += tokenizer_changes(read_tokenizer(source), read_tokenizer(copy))
+    for name in differing.intersection(folder.PROCESSOR_CONFIGS, inventory.shared):
+        found += _processor_changes(name, inventory)
+    is_damaged = bool(source.problems or copy.problems)
+    for change in found:
+        is_ignored = source.has(change.file) and change.file not in counted
+        # A file that cannot be read looks empty, and would seem to have lost everything. Its bytes speak for it.
+        if not is_ignored and (origin is Origin.COPIED or not is_damaged):
+            yield change
+
+
+def _processor_changes(name: str, inventory: Inventory) -> Iterator[Change]:
+    for found in setting_differences(inventory.source.json(name), inventory.copy.json(name)):
+        names_a_class = found.keys[-1].endswith(("_type", "_class"))
+        is_respelt = found.is_added or found.is_lost or type(found.source) is not type(found.copy)
+        is_same_kind_of_number = {type(found.source), type(found.copy)} == {int, float}
+        harmless = names_a_class or (is_respelt and not is_same_kind_of_number)
+        yield Change(rules.CONFIG_CHANGED, name, str(found), Severity.NOTE if harmless else Severity.ERROR)
+
+
+def _review_copy(inventory: Inventory, outcomes: list[Outcome], changed: set[str]) -> Review:
+    """Of files that were meant to be copied, excuse only those that mean exactly the same."""
+    tokenizer_is_same = changed.isdisjoint(folder.TOKENIZER_FILES)
+
+    def means_the_same(name: str) -> bool:
+        return tokenizer_is_same if name in folder.TOKENIZER_FILES else name not in changed
+
+    def has_moved(name: str) -> bool:
+        return name in _MOVABLE and tokenizer_is_same and inventory.copy.has(folder.TOKENIZER_CONFIG)
+
+    reviewed = [
+        _saved_anew(outcome) if outcome.name in _UNDERSTOOD and means_the_same(outcome.name) else outcome
+        for outcome in outcomes
+    ]
+    missing = [_moved(name) if has_moved(name) else _missing(name, inventory) for name in inventory.missing]
+    return Review(missing, reviewed, changes=[])
+
+
+def _saved_anew(outcome: Outcome) -> Outcome:
+    if outcome.is_changed:
+        return outcome.excused("it was saved anew, and means the same as the source's")
+    return outcome
+
+
+def _against_checkpoint(outcome: Outcome, unreadable: set[str]) -> Outcome:
+    if outcome.name == folder.CONFIG and outcome.is_changed and outcome.name not in unreadable:
+        return outcome.excused("it was saved anew; the metadata step compares its settings")
+    if outcome.name in _UNDERSTOOD and not unreadable:
+        return _saved_anew(outcome)
+    if outcome.is_changed and outcome.name.lower().endswith(_DOCUMENT_ENDINGS):
+        return outcome.excused("it differs from the source's, but no loader reads it")
+    return outcome
+
+
+def _moved(name: str) -> Finding:
+    return rules.SIDE_FILE_REFORMATTED.at(name, "it is gone, and the other tokenizer files say the same without it")
+
+
+def _missing(name: str, inventory: Inventory, severity: Severity = Severity.ERROR) -> Finding:
+    message = f"it is in {inventory.source.root.as_posix()} but not in {inventory.copy.root.as_posix()}"
+    return rules.SIDE_FILE_MISSING.at(name, message, severity=severity)
+
+
+def _missing_from_checkpoint(name: str, inventory: Inventory, origin: Origin) -> Finding:
+    copy = inventory.copy
+    if name in folder.TOKENIZER_FILES and copy.has_vocabulary:
+        return _missing_from_tokenizer(name, inventory)
+    is_needed = name in folder.TOKENIZER_FILES or name.endswith(_NEEDED_ENDINGS)
+    if origin is Origin.EXPORTED or not is_needed:
+        return _missing(name, inventory, Severity.NOTE)
+    # Not every script or module in a repository is one that the model loads.
+    is_certain = name in folder.TOKENIZER_FILES or name in folder.PROCESSOR_CONFIGS
+    was_merged = name in folder.PROCESSOR_CONFIGS and any(map(copy.has, folder.PROCESSOR_CONFIGS))
+    return _missing(name, inventory, Severity.ERROR if is_certain and not was_merged else Severity.WARNING)
+
+
+def _missing_from_tokenizer(name: str, inventory: Inventory) -> Finding:
+    """Judge a missing file of a tokenizer that is otherwise there, and whose meaning was compared as far as it goes."""
+    both_are_complete = inventory.source.has(folder.TOKENIZER) and inventory.copy.has(folder.TOKENIZER)
+    if name in folder.SENTENCEPIECE_MODELS and not both_are_complete:
+        return rules.SIDE_FILE_NOT_COMPARED.at(name, "the model has the tokenizer in another form only")
+    if name in (folder.TOKENIZER, folder.TOKENIZER_CONFIG):
+        return _missing(name, inventory, Severity.WARNING)
+    return _moved(name)

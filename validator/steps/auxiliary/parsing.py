@@ -1,0 +1,56 @@
+"""Do the config and tokenizer files beside a model parse? This needs no source."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from pathlib import Path, PurePath
+
+from validator.report import Finding, Severity
+from validator.rules import auxiliary as rules
+from validator.settings import Settings
+from validator.steps.auxiliary.contents import LFS_HINT
+from validator.steps.auxiliary.listing import side_file_filter
+from validator.steps.side_files.folder import KNOWN_FILES, SideFiles
+from validator.system.errors import Damage, ReadError
+
+# Only names that a loader reads: any other JSON file in the folder may be some tool's, with comments in it.
+_JSON_FILES = tuple(name for name in KNOWN_FILES if name.endswith(".json"))
+
+
+def malformed_files(
+    root: Path, settings: Settings, *, reported: Collection[str] = (), as_in_source: Collection[str] = ()
+) -> Iterator[Finding]:
+    """Report the files that do not parse, other than those `reported` already."""
+    counts = side_file_filter(settings.ignore)
+    for name in _JSON_FILES:
+        if name in reported or not counts(PurePath(name)):
+            continue
+        problem = _problem(root, name, settings.workspace)
+        if problem is None:
+            continue
+        if problem.damage is Damage.LFS_POINTER:
+            yield rules.SIDE_FILE_NOT_COMPARED.at(name, "it is a Git LFS pointer, so it was not parsed", LFS_HINT)
+        elif problem.damage is not Damage.MALFORMED:
+            yield rules.SIDE_FILE_NOT_COMPARED.at(name, f"it was not parsed: {problem.message}")
+        elif name in as_in_source:
+            message = f"{problem.message}; the source's copy is the same"
+            yield rules.SIDE_FILE_MALFORMED.at(name, message, severity=Severity.WARNING)
+        else:
+            yield rules.SIDE_FILE_MALFORMED.at(name, problem.message)
+
+
+def _problem(root: Path, name: str, workspace: Path) -> ReadError | None:
+    try:
+        status = (root / name).stat()
+    except OSError:
+        return None
+    return _parse(root, name, workspace, (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns))
+
+
+@lru_cache(maxsize=256)
+def _parse(root: Path, name: str, workspace: Path, version: tuple[int, ...]) -> ReadError | None:
+    """Cached for each `version` of the file, since all the variants of a model share one large tokenizer."""
+    files = SideFiles(root, workspace)
+    files.json(name)
+    return files.problems.get(name)

@@ -1,0 +1,51 @@
+"""When a model stops generating, and how it samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from validator.report import Severity
+from validator.rules import auxiliary as rules
+from validator.steps.side_files.config import ModelConfig, token_ids
+from validator.steps.side_files.differences import Change, setting_differences
+from validator.steps.side_files.folder import CONFIG, GENAI_CONFIG, GENERATION_CONFIG, SideFiles, as_object
+
+_STOP_KEY = "eos_token_id"
+
+
+@dataclass(frozen=True)
+class StopTokens:
+    file: str
+    ids: list[int]
+
+
+def stop_tokens(files: SideFiles) -> StopTokens | None:
+    """Find the stop tokens in the file that a loader would take them from; None if there is no such file."""
+    candidates = {
+        GENAI_CONFIG: as_object(files.json(GENAI_CONFIG).get("model")),
+        GENERATION_CONFIG: files.json(GENERATION_CONFIG),
+        CONFIG: ModelConfig(files.json(CONFIG)).values,
+    }
+    present = [StopTokens(name, token_ids(values.get(_STOP_KEY))) for name, values in candidates.items() if values]
+    declared = [found for found in present if found.ids]
+    return next(iter(declared + present), None)
+
+
+def generation_changes(source: SideFiles, copy: SideFiles) -> Iterator[Change]:
+    yield from _stop_token_changes(stop_tokens(source), stop_tokens(copy))
+    if not copy.has(GENERATION_CONFIG):
+        return
+    for found in setting_differences(source.json(GENERATION_CONFIG), copy.json(GENERATION_CONFIG)):
+        if found.path[0] != _STOP_KEY:
+            # These are defaults that a request can override, and no fault in the model.
+            severity = Severity.NOTE if found.is_added else Severity.WARNING
+            yield Change(rules.CONFIG_CHANGED, GENERATION_CONFIG, str(found), severity)
+
+
+def _stop_token_changes(source: StopTokens | None, copy: StopTokens | None) -> Iterator[Change]:
+    if source is None or copy is None or not source.ids or set(source.ids) == set(copy.ids):
+        return
+    message = f"{_STOP_KEY} is {copy.ids[:8]}, but {source.ids[:8]} in the source's {source.file}"
+    none_is_lost = set(source.ids) <= set(copy.ids)
+    yield Change(rules.STOP_TOKENS_CHANGED, copy.file, message, Severity.WARNING if none_is_lost else Severity.ERROR)
