@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+import filecmp
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,25 @@ from typing import Any
 from validator import registry
 from validator.formats import Checks, Format
 from validator.job import Job, Model, Progress, quiet
-from validator.report import Finding, ModelReport, Report, StepResult
-from validator.rules import reading
+from validator.report import Finding, ModelReport, Report, Severity, StepResult
+from validator.rules import reading, sources
+from validator.rules.weights import SOURCE_ALREADY_QUANTIZED
 from validator.settings import Pair
 from validator.severities import settle
 from validator.steps import Step
 from validator.system.errors import Damage, ReadError
+from validator.system.garbage import free_closed_models
 
 
 @dataclass(frozen=True)
 class Opened:
     format: Format[Any]
     model: Model
+    sizes: Mapping[Path, int]
+    """The bytes in each of its files when it was opened."""
+
+
+Side = Opened | ReadError
 
 
 def check_pairs(pairs: Sequence[Pair], progress: Progress = quiet, only: Collection[str] | None = None) -> Report:
@@ -36,15 +44,9 @@ def check_pairs(pairs: Sequence[Pair], progress: Progress = quiet, only: Collect
     reports: dict[int, ModelReport] = {}
     for (source_path, workspace), group in by_source.items():
         if reports:
-            _free_closed_models(generation=1)
+            free_closed_models(survivors=True)
         reports.update(_check_group(source_path, workspace, group, steps, progress))
     return Report(tuple(reports[index] for index in range(len(pairs))))
-
-
-def _free_closed_models(*, generation: int) -> None:
-    """A graph is many objects in cycles. The command turns automatic collection off, so they are collected here."""
-    if not gc.isenabled():
-        gc.collect(generation)
 
 
 def _check_group(
@@ -57,33 +59,40 @@ def _check_group(
 
 
 def _check_against(
-    source: Opened | ReadError | None, group: dict[int, Pair], steps: list[Step], progress: Progress
+    source: Side | None, group: dict[int, Pair], steps: list[Step], progress: Progress
 ) -> dict[int, ModelReport]:
     reports: dict[int, ModelReport] = {}
     for index, pair in group.items():
         if reports:
-            _free_closed_models(generation=0)
+            free_closed_models()
         reports[index] = _check_pair(pair, source, steps, progress)
     return reports
 
 
-def _check_pair(pair: Pair, source: Opened | ReadError | None, steps: list[Step], progress: Progress) -> ModelReport:
+def _check_pair(pair: Pair, source: Side | None, steps: list[Step], progress: Progress) -> ModelReport:
+    if pair.unavailable:
+        results = [StepResult.blocked(step.name, pair.unavailable) for step in steps]
+        return _report(pair, results, [sources.PATH_NOT_CHECKED.at(pair.quantized.as_posix(), pair.unavailable)])
     with _opened(pair.quantized, pair.settings.workspace) as quantized:
-        obstacles = tuple(_obstacles(pair, quantized, source))
         if isinstance(quantized, ReadError):
             results = [_without_model(step) for step in steps]
         else:
-            readable_source = None if isinstance(source, ReadError) else source
-            results = _run_steps(pair, quantized, readable_source, steps, progress)
-    # The first step is `integrity`, unless a single step was asked for.
-    results[0] = replace(results[0], findings=(*obstacles, *results[0].findings))
+            readable_source = source if isinstance(source, Opened) else None
+            results = _Run(pair, quantized, readable_source, progress).results(steps)
+        return _report(pair, results, list(_obstacles(pair, quantized, source)))
+
+
+def _report(pair: Pair, results: list[StepResult], obstacles: list[Finding]) -> ModelReport:
+    """Put what concerns the whole pair under the first step, and apply the user's severities."""
+    first, *others = results
+    first = replace(first, findings=(*pair.findings, *obstacles, *first.findings))
+    settled = tuple(settle(result, pair.settings) for result in (first, *others))
     source_name = pair.source.as_posix() if pair.source else None
-    settled = tuple(settle(result, pair.settings) for result in results)
     return ModelReport(pair.quantized.as_posix(), source_name, settled)
 
 
 @contextmanager
-def _opened(path: Path, workspace: Path) -> Iterator[Opened | ReadError]:
+def _opened(path: Path, workspace: Path) -> Iterator[Side]:
     try:
         format = registry.format_of(path, workspace)
         model = format.open(path, workspace)
@@ -91,18 +100,40 @@ def _opened(path: Path, workspace: Path) -> Iterator[Opened | ReadError]:
         yield error
     else:
         with closing(model):
-            yield Opened(format, model)
+            yield Opened(format, model, _file_sizes(model))
 
 
-def _obstacles(pair: Pair, quantized: Opened | ReadError, source: Opened | ReadError | None) -> Iterator[Finding]:
-    """Report what keeps the two sides from being compared at all."""
-    if isinstance(quantized, ReadError):
-        yield _unreadable(pair.quantized, quantized, "model")
-    if pair.source and isinstance(source, ReadError):
-        yield _unreadable(pair.source, source, "source")
+def _file_sizes(model: Model) -> dict[Path, int]:
+    sizes = {}
+    for path in (model.path, *model.data_paths):
+        with suppress(OSError, ValueError):
+            if path.is_file():
+                sizes[path] = path.stat().st_size
+    return sizes
+
+
+def _obstacles(pair: Pair, quantized: Side, source: Side | None) -> Iterator[Finding]:
+    """Report what kept the two sides from being compared at all, or makes the comparison void."""
+    yield from _read_failures(pair.quantized, quantized, "model")
+    if pair.source is None or source is None:
+        return
+    yield from _read_failures(pair.source, source, "source")
     if isinstance(quantized, Opened) and isinstance(source, Opened) and _comparisons(quantized, source) is None:
         message = f"the model is {quantized.format.name}, but its source is {source.format.name}"
         yield reading.FORMAT_MISMATCH.at(pair.quantized.as_posix(), message)
+
+
+def _read_failures(path: Path, side: Side, role: str) -> Iterator[Finding]:
+    if isinstance(side, ReadError):
+        yield _unreadable(path, side, role)
+        return
+    # A step may pass over a tensor that it cannot read, and a file that shrinks makes whole tensors unreadable.
+    sizes_now = _file_sizes(side.model)
+    for file, size in side.sizes.items():
+        size_now = sizes_now.get(file, 0)
+        if size_now < size:
+            message = f"a file of the {role} shrank from {size:,} to {size_now:,} bytes while it was being read"
+            yield reading.FILE_TRUNCATED.at(file.as_posix(), message, "Check again once nothing writes to it.")
 
 
 def _unreadable(path: Path, error: ReadError, role: str) -> Finding:
@@ -117,7 +148,7 @@ def _unreadable(path: Path, error: ReadError, role: str) -> Finding:
 
 def _without_model(step: Step) -> StepResult:
     if step is registry.STEPS[0]:
-        return StepResult(step.name)
+        return StepResult(step.name)  # the obstacle will fail it
     return StepResult.blocked(step.name, "the model cannot be read")
 
 
@@ -126,52 +157,114 @@ def _comparisons(quantized: Opened, source: Opened) -> Checks[Any, Any] | None:
     if source.format is quantized.format:
         return quantized.format.checks()
     bridge = registry.bridge_between(quantized.format, source.format)
-    return bridge.checks() if bridge else None
+    if bridge is None:
+        return None
+    return bridge.checks()
 
 
-def _run_steps(
-    pair: Pair, quantized: Opened, source: Opened | None, steps: list[Step], progress: Progress
-) -> list[StepResult]:
-    comparisons = _comparisons(quantized, source) if source else None
-    results: list[StepResult] = []
-    for step in steps:
-        progress(f"{pair.quantized.as_posix()}: {step.name}", 0.0)
-        job: Job[Model, Model] = Job(pair, quantized.model, None, registry.data_paths_of, tuple(results), progress)
-        if skipped := _not_wanted(step, pair, quantized.model):
-            results.append(skipped)
-        elif source and comparisons and step.name in comparisons:
-            results.append(_run_check(step, comparisons, replace(job, source=source.model)))
-        elif step.name not in quantized.format.checks():
-            results.append(StepResult.not_applicable(step.name, f"it does not apply to {quantized.format.name} files"))
-        elif not step.needs_source:
-            results.append(_run_check(step, quantized.format.checks(), job))
-        elif comparisons:
-            results.append(_left_undone(step, pair, f"it needs a source in {quantized.format.name} format"))
-        else:
-            results.append(_without_source(step, pair))
-    return results
+@dataclass(frozen=True)
+class _Run:
+    """The steps on one readable model."""
+
+    pair: Pair
+    quantized: Opened
+    source: Opened | None
+    progress: Progress
+
+    @property
+    def name(self) -> str:
+        return self.pair.quantized.as_posix()
+
+    def results(self, steps: list[Step]) -> list[StepResult]:
+        has_nothing_to_prove = not (self.pair.claimed or self.pair.source or self.quantized.model.is_quantized)
+        results: list[StepResult] = []
+        for step in steps:
+            self.progress(f"{self.name}: {step.name}", 0.0)
+            if has_nothing_to_prove and not step.covers_float_models:
+                reason = "this is a float model, and nothing calls it quantized"
+                results.append(StepResult.not_applicable(step.name, reason))
+            else:
+                result = self.result_of(step, tuple(results))
+                results.append(self.qualified(step, result, has_failed=any(earlier.failed for earlier in results)))
+        return results
+
+    def result_of(self, step: Step, earlier: tuple[StepResult, ...]) -> StepResult:
+        if step.unless_requested and not step.is_requested(self.pair.settings):
+            return StepResult.not_applicable(step.name, step.unless_requested)
+        job: Job[Model, Model] = Job(
+            self.pair, self.quantized.model, None, registry.data_paths_of, earlier, self.progress
+        )
+        format = self.quantized.format
+        comparisons = _comparisons(self.quantized, self.source) if self.source else None
+        if self.source and comparisons and step.name in comparisons:
+            return _run_check(step, comparisons, replace(job, source=self.source.model))
+        if step.name not in format.checks():
+            return StepResult.not_applicable(step.name, f"it does not apply to {format.name} files")
+        if not step.needs_source:
+            return _run_check(step, format.checks(), job)
+        if comparisons:
+            return self.left_undone(step, f"it needs a source in {format.name} format")
+        if self.pair.source is not None:
+            return StepResult.blocked(step.name, "the source cannot be read")
+        if self.pair.reason:
+            return self.left_undone(step, f"there is no source: {self.pair.reason}")
+        return self.left_undone(step, "no source was given")
+
+    def left_undone(self, step: Step, reason: str) -> StepResult:
+        if step.is_essential or step.is_requested(self.pair.settings):
+            return StepResult.blocked(step.name, reason)
+        return StepResult.not_applicable(step.name, reason)
+
+    def qualified(self, step: Step, result: StepResult, *, has_failed: bool) -> StepResult:
+        """Add what keeps a result from meaning what it seems to: no source, a useless one, or an untested bound."""
+        bounds = step.bounds(self.pair.settings)
+        if step.is_essential and self.pair.source is None:
+            if has_failed and not self.quantized.model.is_quantized:
+                return result  # a source would not help a model that was never quantized
+            return _with_finding(result, self.source_not_found(bounds))
+        if result.skipped and bounds:
+            message = f"{' and '.join(bounds)} could not be tested: {result.reason}"
+            severity = Severity.ERROR if result.incomplete else Severity.WARNING
+            finding = sources.BOUND_NOT_TESTED.at(self.name, message, severity=severity)
+            return replace(_with_finding(result, finding), incomplete=True)
+        if step.is_essential and self.source and self.source.model.is_quantized:
+            return self.against_quantized_source(result, self.source, bounds)
+        return result
+
+    def source_not_found(self, bounds: list[str]) -> Finding:
+        pair = self.pair
+        message = f"weights not checked, as there is no source: {pair.reason or 'none was given'}"
+        if bounds:
+            message += f"; so {' and '.join(bounds)} cannot be met"
+        severity = Severity.ERROR if bounds or pair.source_was_named else Severity.WARNING
+        return sources.SOURCE_NOT_FOUND.at(self.name, message, pair.source_hint, severity)
+
+    def against_quantized_source(self, result: StepResult, source: Opened, bounds: list[str]) -> StepResult:
+        source_name = source.model.path.as_posix()
+        if _same_contents(self.quantized, source):
+            reason = "the source is this very model, or a copy of it"
+            severity = Severity.ERROR if bounds else Severity.WARNING
+            finding = sources.SOURCE_IS_THE_MODEL.at(source_name, f"weights not checked: {reason}", severity=severity)
+            return replace(StepResult.blocked(result.step, reason), findings=(*result.findings, finding))
+        if any(finding.rule == SOURCE_ALREADY_QUANTIZED.id for finding in result.findings):
+            return result
+        message = "the source holds quantized tensors itself, so those were not compared with float weights"
+        return _with_finding(result, SOURCE_ALREADY_QUANTIZED.at(source_name, message))
 
 
-def _not_wanted(step: Step, pair: Pair, model: Model) -> StepResult | None:
-    if not (step.covers_float_models or pair.claimed or model.is_quantized):
-        return StepResult.not_applicable(step.name, "this is a float model, and nothing calls it quantized")
-    if step.unless_requested and not step.is_requested(pair.settings):
-        return StepResult.not_applicable(step.name, step.unless_requested)
-    return None
+def _with_finding(result: StepResult, finding: Finding) -> StepResult:
+    return replace(result, findings=(*result.findings, finding))
 
 
-def _without_source(step: Step, pair: Pair) -> StepResult:
-    if pair.source is not None:
-        return StepResult.blocked(step.name, "the source cannot be read")
-    if pair.reason:
-        return _left_undone(step, pair, f"there is no source: {pair.reason}")
-    return _left_undone(step, pair, "no source was given")
-
-
-def _left_undone(step: Step, pair: Pair, reason: str) -> StepResult:
-    if step.is_requested(pair.settings):
-        return StepResult.blocked(step.name, reason)
-    return StepResult.not_applicable(step.name, reason)
+def _same_contents(one: Opened, other: Opened) -> bool:
+    """Tell whether two models are the same bytes. Files are read only if their sizes agree, and up to a difference."""
+    if list(one.sizes.values()) != list(other.sizes.values()):
+        return False
+    files = zip(one.sizes, other.sizes, strict=True)
+    try:
+        return all(os.path.samefile(*both) or filecmp.cmp(*both, shallow=False) for both in files)
+    except OSError:
+        return False
 
 
 def _run_check(step: Step, checks: Checks[Any, Any], job: Job[Model, Model]) -> StepResult:

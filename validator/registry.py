@@ -13,6 +13,7 @@ from validator.formats.onnx.format import ONNX
 from validator.formats.safetensors.format import SAFETENSORS
 from validator.job import Model
 from validator.report import StepName
+from validator.settings import Settings
 from validator.steps import Step
 from validator.system.errors import ReadError
 from validator.system.files import open_model_file
@@ -34,10 +35,11 @@ STEPS = (
     Step(StepName.METADATA, needs_source=True),
     Step(StepName.MD5, needs_source=True, is_requested=lambda settings: settings.quant_config.has_rules),
     Step(StepName.INVARIANTS),
-    Step(StepName.WEIGHTS, needs_source=True),
+    Step(StepName.WEIGHTS, needs_source=True, is_essential=True, bounds=Settings.weight_bounds),
     Step(
         StepName.OUTPUTS,
         needs_source=True,
+        bounds=lambda settings: settings.run.output_bounds(),
         is_requested=lambda settings: settings.run.enabled,
         unless_requested="running the models was not asked for (--run)",
     ),

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from validator.report import Severity
+from validator.report import Finding, Severity
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,10 @@ class RunSettings:
     custom_op_library: Path | None = None
     """Native code: set from a flag or an Action input only, never from a file."""
 
+    def output_bounds(self) -> list[str]:
+        """Name the bounds that the user set on the outputs."""
+        return _given({"rtol": self.rtol, "atol": self.atol, "min-sqnr": self.min_sqnr, "min-cosine": self.min_cosine})
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -78,6 +82,15 @@ class Settings:
     max_examples: int = 50
     max_hash_bytes: int | None = None
 
+    def weight_bounds(self) -> list[str]:
+        """Name the bounds that the user set on the weights. A least share of 0 demands nothing."""
+        fraction = self.min_verified_fraction or None
+        return _given({"min-verified-fraction": fraction, "min-weight-sqnr": self.min_weight_sqnr})
+
+
+def _given(bounds: Mapping[str, float | None]) -> list[str]:
+    return [f"{key} = {value:g}" for key, value in bounds.items() if value is not None]
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -85,6 +98,18 @@ class Pair:
     source: Path | None = None
     settings: Settings = field(default_factory=Settings)
     claimed: bool = True
-    """Somebody called this model quantized. If not, and it holds no quantization, only `integrity` runs."""
+    """Somebody called this model quantized. If not, and it holds no quantization, it is not at fault for that.
+
+    Without a source, such a model gets `integrity` only. With one, it is a float conversion of a checkpoint.
+    """
     reason: str = ""
     """Why this source was chosen, or why there is none."""
+    source_was_named: bool = False
+    """The user named a source for this model, so ending up without one is an error."""
+    source_hint: str | None = None
+    """How to get a source, where the model says what it was made from."""
+    found_by_content: bool = False
+    unavailable: str | None = None
+    """Why the model is not even opened: it is a folder that cannot be listed, or a file that DVC has not fetched."""
+    findings: tuple[Finding, ...] = ()
+    """What came up while the pair was chosen."""

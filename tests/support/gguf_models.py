@@ -8,10 +8,11 @@ import gguf
 import numpy as np
 import pytest
 
+from tests.support.models import settings_of
 from validator.engine import check_pairs
 from validator.registry import open_model
 from validator.report import Severity
-from validator.settings import Pair, Settings
+from validator.settings import Pair
 
 LLAMA = Path(os.environ.get("LLAMA_CPP_PREFIX") or Path(__file__).parents[2] / ".tools")
 LIBGGML = min((LLAMA / "lib").glob("libggml-base.*"), default=None)
@@ -113,7 +114,7 @@ def offset(path, name):
 
 
 def check(quantized, source=None, **settings):
-    return check_pairs([Pair(quantized, source, Settings(**settings))])
+    return check_pairs([Pair(quantized, source, settings_of(**settings))])
 
 
 def said(report):

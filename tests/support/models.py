@@ -16,7 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 from validator.engine import check_pairs
 from validator.registry import open_model
 from validator.report import Severity
-from validator.settings import Pair, Settings
+from validator.settings import Override, Pair, Settings
 
 OPENED = ExitStack()
 
@@ -241,7 +241,12 @@ def edit(model, name, change):
 def check(folder, quantized, source=None, only=None, **settings):
     """Save the models under `folder`, run the steps, and return the ModelReport."""
     paths = [model and save(model, folder / name / "model.onnx") for model, name in ((quantized, "q"), (source, "f"))]
-    return check_pairs([Pair(*paths, Settings(workspace=folder, **settings))], only=only).models[0]
+    return check_pairs([Pair(*paths, settings_of(workspace=folder, **settings))], only=only).models[0]
+
+
+def settings_of(overrides=(), **settings):
+    """Settings under which a model may come without a source, so that a test of one file sees only its own rules."""
+    return Settings(overrides=(Override("source_not_found", None), *overrides), **settings)
 
 
 def rules(report, notes=False):

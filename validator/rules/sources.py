@@ -1,1 +1,45 @@
-"""Rules about the source: whether there is one, and whether it can serve."""
+"""Rules about the source, and about other work that was asked for and not done."""
+
+from validator.report import Rule, Severity
+
+SOURCE_NOT_FOUND = Rule(
+    "source_not_found",
+    Severity.WARNING,
+    "A quantized model has no source, so its weights were not checked.",
+    "Most faults of a quantized model show only beside the float model that it was made from. Without one, the status "
+    "is `partial`. This is an error if a source was named that does not cover the model, or if "
+    "`min-verified-fraction` or `min-weight-sqnr` is set.",
+    "Name the float model or checkpoint with --source or in quantvet.toml. To accept a model without one, set "
+    'source_not_found = "off" under [rules].',
+)
+SOURCE_NOT_USED = Rule(
+    "source_not_used",
+    Severity.WARNING,
+    "The source that was named cannot serve this model, and another one was taken.",
+    "One source was named for several models, and this one is of a format that it cannot be compared with.",
+    "Give each model its own `source` in quantvet.toml, or check them in separate calls.",
+)
+SOURCE_IS_THE_MODEL = Rule(
+    "source_is_the_model",
+    Severity.WARNING,
+    "A quantized model was compared with itself, or with a copy.",
+    "Every weight then agrees, however damaged it is, so the status is `partial`. This is an error if "
+    "`min-verified-fraction` or `min-weight-sqnr` is set.",
+    "Name the float model or checkpoint as the source.",
+)
+BOUND_NOT_TESTED = Rule(
+    "bound_not_tested",
+    Severity.WARNING,
+    "A bound was set, and the step that tests it did not run.",
+    "A bound that was never tested is not met. This is a warning if the step is turned off or does not apply to the "
+    "format, and an error if it should have run and could not.",
+    "Let the step run, or set the bound in the [[models]] tables of only the models that it can be tested on.",
+)
+PATH_NOT_CHECKED = Rule(
+    "path_not_checked",
+    Severity.WARNING,
+    "A path that may hold a model was left out.",
+    "A folder cannot be listed, or DVC tracks a model that was not pulled. It is only a note for a file that was "
+    "named along with models and is none itself, as a shell's `*` brings them.",
+    "Make it readable or fetch it, or list it under `skip` in quantvet.toml.",
+)

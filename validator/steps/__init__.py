@@ -13,12 +13,20 @@ def _never(settings: Settings) -> bool:
     return False
 
 
+def _no_bounds(settings: Settings) -> list[str]:
+    return []
+
+
 @dataclass(frozen=True)
 class Step:
     """When a step applies. What it does is up to each format."""
 
     name: StepName
     needs_source: bool = False
+    is_essential: bool = False
+    """Without it a pass says little, so it reports a source that is missing or cannot serve."""
+    bounds: Callable[[Settings], list[str]] = _no_bounds
+    """Names the user's bounds that it tests."""
     covers_float_models: bool = False
     """It also runs on a float model that nothing calls quantized."""
     is_requested: Callable[[Settings], bool] = _never
