@@ -12,7 +12,7 @@ from tests.support.models import settings_of
 from validator.engine import check_pairs
 from validator.registry import open_model
 from validator.report import Severity
-from validator.settings import Pair
+from validator.settings import Override, Pair
 
 LLAMA = Path(os.environ.get("LLAMA_CPP_PREFIX") or Path(__file__).parents[2] / ".tools")
 LIBGGML = min((LLAMA / "lib").glob("libggml-base.*"), default=None)
@@ -111,6 +111,9 @@ def offset(path, name):
     model = open_model(path)
     model.close()
     return model.tensors[name].info.offset
+
+
+REQUANTIZING = (Override("source_already_quantized", None),)
 
 
 def check(quantized, source=None, **settings):

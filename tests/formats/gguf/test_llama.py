@@ -117,7 +117,7 @@ def test_requantizing_and_splitting(tmp_path, source):
     whole = quantize(first, "Q3_K_M", "--allow-requantize")
     split = [g.LLAMA / "bin" / "llama-gguf-split", "--split-max-tensors", "2", "--no-tensor-first-split"]
     subprocess.run([*split, whole, tmp_path / "part"], check=True, capture_output=True)
-    assert reproduced(g.check(min(tmp_path.glob("part-*")), first, libggml=g.LIBGGML))
+    assert reproduced(g.check(min(tmp_path.glob("part-*")), first, libggml=g.LIBGGML, overrides=g.REQUANTIZING))
 
 
 def test_each_expert_has_its_own_importance(tmp_path):

@@ -91,7 +91,8 @@ def test_a_flipped_bit_in_a_conversion(tmp_path, kind):
 
 def test_requantizing(tmp_path):
     source = g.write(tmp_path / "source.gguf", g.weights(), "Q8_0")
-    assert passes(g.check(g.write(tmp_path / "q.gguf", rounded(g.weights(), "Q8_0"), "Q4_0"), source))
+    requantized = g.write(tmp_path / "q.gguf", rounded(g.weights(), "Q8_0"), "Q4_0")
+    assert passes(g.check(requantized, source, overrides=g.REQUANTIZING))
     assert not g.check(g.write(tmp_path / "q.gguf", g.weights(seed=1), "Q4_0"), source).ok
 
 

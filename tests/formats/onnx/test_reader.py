@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from tests.support import models
 from tests.support.cli import LFS_POINTER
 from validator.engine import check_pairs
-from validator.settings import Pair, Settings
+from validator.settings import Pair
 from validator.system import limits
 from validator.system.errors import ReadError
 
@@ -18,7 +18,7 @@ BIG = np.random.default_rng(0).standard_normal((64, 64)).astype(np.float32)
 
 
 def verdict(path, source=None, workspace=None):
-    return check_pairs([Pair(path, source, Settings(workspace=workspace or path.parent))]).models[0]
+    return check_pairs([Pair(path, source, models.settings_of(workspace=workspace or path.parent))]).models[0]
 
 
 def nested(depth, inner):
