@@ -65,6 +65,11 @@ def infer_node_outputs(
     return output_types
 
 
+def attribute_defaults(schema: Any) -> dict[str, bytes]:
+    """Return the default of each attribute of an operator, as a serialized AttributeProto that may be empty."""
+    return {name: attribute._default_value for name, attribute in schema.attributes.items()}
+
+
 def text(value: str | bytes) -> str:
     """Return a string field as text. protobuf hands out one that is not UTF-8 as bytes."""
     if isinstance(value, str):
@@ -72,4 +77,4 @@ def text(value: str | bytes) -> str:
     return value.decode(errors="backslashreplace")
 
 
-__all__ = ["cpp", "infer_node_outputs", "pb", "skip_onnx_package", "text"]
+__all__ = ["attribute_defaults", "cpp", "infer_node_outputs", "pb", "skip_onnx_package", "text"]
