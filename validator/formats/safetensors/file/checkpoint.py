@@ -11,9 +11,9 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from validator.formats.safetensors.file import names
-from validator.formats.safetensors.file.documents import read_object
 from validator.formats.safetensors.file.header import Header, read_header
 from validator.system import limits
+from validator.system.documents import read_object
 from validator.system.errors import Damage, ReadError
 from validator.system.files import MAX_OPEN_FILES, SNIFF_BYTES, DataFile, resolve, stand_in
 from validator.tensors.tensor import Tensor
@@ -42,7 +42,7 @@ class Index:
         return sorted(set(self.weight_map.values()))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
     path: Path
     """As it was named: the folder, or one of its files."""

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from validator.formats.safetensors.file.documents import MAX_JSON_BYTES, JsonObject, parse_object
 from validator.system import limits
+from validator.system.documents import MAX_JSON_BYTES, JsonObject, parse_object
 from validator.system.errors import Damage, ReadError
 from validator.system.files import DataFile
 from validator.tensors import dtypes

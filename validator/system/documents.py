@@ -1,4 +1,4 @@
-"""The JSON that a checkpoint is described in, parsed within limits."""
+"""JSON that comes with a model, parsed within limits."""
 
 from __future__ import annotations
 
