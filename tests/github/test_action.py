@@ -114,8 +114,10 @@ def test_a_failing_run_posts_a_comment_and_a_passing_one_updates_it(job, github)
     files = {"report-path": "validation_report.md", "json-path": "validation_report.json"}
     assert result.outputs == {"ok": "false", "status": "failed", **files}
     assert result.summary == (job.workspace / "validation_report.md").read_text("utf-8")
-    assert "Step 4: fuzzy node / op summary" in result.summary
-    assert github.bodies == [f"{marker('')}\n{result.summary}"]
+    assert "Did quantization run, and in which scheme? (Step 4: fuzzy)" in result.summary
+    (body,) = github.bodies
+    assert "Step 4" not in body
+    assert result.summary.startswith(body.removeprefix(f"{marker('')}\n"))
 
     job.add_models(int8="int8")
     result = job.run(process=True, **paths)
@@ -128,7 +130,7 @@ def test_no_input_is_needed_and_empty_ones_are_the_defaults(job):
     bare = job.run()
     empty = job.run(**dict.fromkeys(action_file()["inputs"].keys() - {"github-token"}, ""))
     assert (bare.code, bare.outputs, bare.summary) == (0, empty.outputs, empty.summary)
-    assert "`int8/model.onnx` against `fp32/model.onnx`" in bare.summary
+    assert re.search(r"(?s)Source\*\* `fp32/model.onnx`.*\| `int8/model.onnx` \|", bare.summary)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +255,7 @@ def test_an_unchanged_comment_is_left_alone(job, github):
     assert len(github.writes) == 1
 
 
-def test_comment_failure_starts_only_on_a_failure_and_is_mended(job, github):
+def test_comment_failure_starts_only_on_a_failure_and_turns_to_a_pass(job, github):
     job.run(passing(), comment="failure")
     assert github.bodies == []
     job.run(failing(), comment="failure")
@@ -475,7 +477,7 @@ def test_changed_only_leaves_out_only_what_surely_did_not_change(two_models, git
     assert quantized_ones(two_models) == expected
 
 
-def test_no_changed_model_is_a_quiet_pass_that_mends_an_old_comment(two_models, github):
+def test_no_changed_model_is_a_quiet_pass_that_updates_an_old_comment(two_models, github):
     github.files = changed("docs/notes.txt")
     result = two_models.run()
     assert (result.code, result.outputs["status"], result.commands(""), github.bodies) == (0, "success", [], [])

@@ -15,10 +15,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.reports import everything, failing, finding, model, passing, show
-from validator.render import FORMATS, figures
+from validator.render import FORMATS, units
 from validator.render.escape import prose
-from validator.render.markdown import markdown
-from validator.report import Change, Comparison, Finding, ModelReport, Report, Severity, StepResult
+from validator.render.markdown.comment import comment
+from validator.render.markdown.full import markdown
+from validator.render.view.report import view_of
+from validator.report import Change, Comparison, Finding, ModelReport, Report, Severity, StepName, StepResult, facts
+from validator.report.baseline import against
+from validator.report.facts.by_step import read_facts
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "reports"
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -84,17 +88,18 @@ def test_rendering_imports_nothing_heavy():
 
 
 def test_shares_never_round_to_all_or_none():
-    assert [figures.percent(share) for share in (0, 1e-9, 0.5, 0.99999, 1)] == ["0%", "0.1%", "50%", "99.9%", "100%"]
+    assert [units.percent(share) for share in (0, 1e-9, 0.5, 0.99999, 1)] == ["0%", "0.1%", "50%", "99.9%", "100%"]
 
 
 @pytest.mark.parametrize("limit", [1_000_000, 65_000, 5_000, 1_000, 250])
-def test_markdown_drops_detail_but_not_the_verdict(limit):
+@pytest.mark.parametrize("write", [markdown, comment])
+def test_markdown_drops_detail_but_not_the_verdict(write, limit):
     models = [model(path=f"модель/{i}.onnx") for i in range(400)] + [model(finding(), path="last.onnx")]
-    text = markdown(Report(tuple(models)), limit)
+    text = write(view_of(Report(tuple(models))), limit)
     assert len(text.encode()) <= limit
     assert text.startswith("## ❌ quantvet FAIL: 1 of 401 models failed")
     assert text.count("<details>") == text.count("</details>")
-    assert ("was left out" in text) == (limit < 1_000_000)
+    assert ("was left out" in text) == (text != write(view_of(Report(tuple(models))), None))
     if limit >= 1_000:
         assert "last.onnx" in text
         assert "Quantize `again`." in text
@@ -178,8 +183,8 @@ def test_ordinary_names_stay_readable():
     assert prose("at [1, 0]: found (x[2, 3]), 12.5% of `a b`.") == "at `[1, 0]`: found (`x[2, 3]`), 12.5% of `a b`."
 
 
-SOURCE = "".join(path.read_text("utf-8") for path in Path(figures.__file__).parent.glob("*.py"))
-KEYS = sorted(set(re.findall(r'"([a-z_0-9]+)"', SOURCE)))
+SOURCE = "".join(path.read_text("utf-8") for path in Path(facts.__file__).parent.glob("*.py"))
+KEYS = sorted(set(re.findall(r"(?m)^    ([a-z_0-9]+): ", SOURCE)))
 ODD = [None, True, -1, 0.5, 10**400, 1e308, float("inf"), float("nan"), "", "text"]
 
 
@@ -187,10 +192,13 @@ ODD = [None, True, -1, 0.5, 10**400, 1e308, float("inf"), float("nan"), "", "tex
 def test_facts_of_any_type_render(value):
     flat = dict.fromkeys(KEYS, value)
     for inner in (value, [value], flat, [flat], dict.fromkeys(KEYS[:3], flat), [dict.fromkeys(KEYS, flat)]):
-        steps = tuple(StepResult(name, facts=dict.fromkeys(KEYS, inner)) for name in (*figures.TITLES, "unknown"))
-        entry = ModelReport("m", None, tuple(step for step in steps if step.step != "reports"))
-        assert "passed" in show(Report((entry,)), "text")
-        assert "passed" in show(Report((entry, replace(entry, quantized="n"))), "markdown")
+        saved = dict.fromkeys(KEYS, inner)
+        steps = tuple(StepResult(name, facts=read_facts(name, saved)) for name in (*StepName, "unknown"))
+        assert all(repr(dict(step.facts)[key]) == repr(inner) for step in steps for key in ("scheme", "sqnr_db"))
+        entry = ModelReport("m", "source", steps)
+        report = Report((entry, replace(entry, quantized="n")))
+        for format in {*FORMATS} - {"json", "sarif"}:
+            assert "2 of 2 models passed" in show(against(report, report), format)
 
 
 def test_sarif_follows_its_schema():
@@ -207,6 +215,6 @@ def test_sarif_has_what_code_scanning_needs():
     places = [result["locations"][0]["physicalLocation"] for result in run["results"]]
     uris = [place["artifactLocation"]["uri"] for place in places[::2]]
     assert uris == ["a%20b/%C3%A9.onnx", "file:///abs/m.onnx", "file:///C:/m.onnx"]
-    assert places[0]["region"]["startLine"] == 1
+    assert "region" not in places[0]  # with one, upload-sarif hashes the whole model
     assert len({result["partialFingerprints"]["primaryLocationLineHash"] for result in run["results"]}) == 6
     assert run["results"][0]["message"]["text"].startswith(r"\[a\](b)")

@@ -100,7 +100,7 @@ def test_a_baseline_shows_what_moved():
     new = model(finding("b"), finding("c"), quantized_bytes=2_000_000, float_fraction=0.25, worst_layers=layers)
     report = compare(new, model(finding("a"), finding("b")), "any")
     comparison = report.models[0].baseline
-    assert (subjects(comparison.new), subjects(comparison.mended)) == (["c"], ["a"])
+    assert (subjects(comparison.new), subjects(comparison.fixed)) == (["c"], ["a"])
     assert Change("worst_sqnr_db", 21.5, 9.0) in comparison.figures
     assert report.count(Severity.ERROR) == 2
     for phrase in ("size went from 1.05 MB to 2 MB", "quantized went from 99% to 75%", "from 43.2 dB to 9.0 dB"):
@@ -134,8 +134,8 @@ def test_a_warning_that_became_an_error_is_new():
     ],
 )
 def test_only_the_same_model_inherits_old_faults(path, source, same):
-    old = model(finding(), finding(path, "file_empty"), path=path, source=source)
-    assert compare(model(finding(), finding("int8/model.onnx", "file_empty")), old).ok is same
+    old = model(finding(), finding(path, "quantization_did_not_run"), path=path, source=source)
+    assert compare(model(finding(), finding("int8/model.onnx", "quantization_did_not_run")), old).ok is same
 
 
 @pytest.mark.parametrize(
@@ -145,8 +145,8 @@ def test_only_the_same_model_inherits_old_faults(path, source, same):
         StepResult("invariants", facts={"ignored_findings": {"bias_scale_mismatch": 1}}),
     ],
 )
-def test_what_was_not_looked_for_is_not_mended(step):
-    assert compare(replace(model(), steps=(step,)), model(finding())).models[0].baseline.mended == ()
+def test_what_was_not_looked_for_is_not_fixed(step):
+    assert compare(replace(model(), steps=(step,)), model(finding())).models[0].baseline.fixed == ()
 
 
 def shard(index, *models):

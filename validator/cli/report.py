@@ -7,10 +7,10 @@ import sys
 
 import click
 
+from validator.api.reports import load_merged
 from validator.cli.flags import flags_of, format_flag, output_flag
 from validator.cli.streams import show
 from validator.plan.options import Commenting, Comparing
-from validator.report.merge import load_merged
 from validator.system.errors import UsageError
 
 

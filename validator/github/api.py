@@ -11,9 +11,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from itertools import count
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from validator.report.untyped import Facts, records, text
+from validator.github.payload import Payload
 
 if TYPE_CHECKING:
     from github.Requester import Requester
@@ -24,8 +25,16 @@ REQUEST_SECONDS = 10.0
 PAUSE_SECONDS = 1.0
 ATTEMPTS = 3
 PAGE_SIZE = 100
+MAX_QUOTED = 200
 
-Answer = tuple[Mapping[str, Any], Any]
+Json = Mapping[str, Any]
+# As PyGithub's requester gives them.
+_HeadersAndBody = tuple[Mapping[str, Any], Any]
+
+
+class Answer(NamedTuple):
+    headers: Payload
+    body: Payload
 
 
 class Fault(Enum):
@@ -40,14 +49,20 @@ class Fault(Enum):
     RATE_LIMIT = "Run the job again once the limit has reset."
     SERVER = "Run the job again later."
     SILENCE = "Check that the runner can reach GITHUB_API_URL, or run the job again later."
+    CERTIFICATE = (
+        "If the server uses a private certificate authority, set REQUESTS_CA_BUNDLE in the step's env to a file "
+        "in the workspace that holds its certificate."
+    )
     OTHER = "Check GITHUB_API_URL and that the pull request is not locked, or set `comment: never`."
 
 
+_FAULT_BY_STATUS = {401: Fault.BAD_TOKEN, 403: Fault.FORBIDDEN, 404: Fault.FORBIDDEN}
+
+
 class ApiError(Exception):
-    def __init__(self, fault: Fault, cause: str, status: int = 0, wait: float | None = None) -> None:
+    def __init__(self, fault: Fault, cause: str, *, wait: float | None = None) -> None:
         super().__init__(cause)
         self.fault = fault
-        self.status = status
         self.wait = wait
         """After how many seconds another attempt could succeed; None if none would."""
 
@@ -57,14 +72,15 @@ class Api:
         self._url = (environ.get("GITHUB_API_URL") or "https://api.github.com").rstrip("/")
         self._token = token
         self._requester: Requester | None = None
-        self._left = BUDGET_SECONDS
+        self._seconds_left = BUDGET_SECONDS
         self.repo = f"/repos/{environ.get('GITHUB_REPOSITORY', '')}"
 
-    def once(self, verb: str, path: str, body: Facts | None = None, query: Facts | None = None) -> Answer:
+    def once(self, verb: str, path: str, body: Json | None = None, query: Json | None = None) -> Answer:
+        """Make a request that is not safe to repeat."""
         return self._timed(lambda api: api.requestJsonAndCheck(verb, path, dict(query or {}), input=body))
 
-    def request(self, verb: str, path: str, body: Facts | None = None, query: Facts | None = None) -> Answer:
-        """A request that is safe to repeat."""
+    def request(self, verb: str, path: str, body: Json | None = None, query: Json | None = None) -> Answer:
+        """Make a request, and repeat it if another attempt could succeed."""
         attempt = 1
         while True:
             try:
@@ -74,24 +90,24 @@ class Api:
             attempt += 1
 
     def pause_or_raise(self, error: ApiError, attempt: int) -> None:
-        if error.wait is None or attempt >= ATTEMPTS or error.wait + PAUSE_SECONDS >= self._left:
+        """Wait until the next attempt is due, or raise the error if there is to be none."""
+        if error.wait is None or attempt >= ATTEMPTS or error.wait + PAUSE_SECONDS >= self._seconds_left:
             raise error
         time.sleep(error.wait)
-        self._left -= error.wait
+        self._seconds_left -= error.wait
 
-    def pages(self, path: str, **query: str) -> Iterator[Facts]:
-        page = 1
-        while True:
-            headers, data = self.request("GET", path, query={**query, "per_page": PAGE_SIZE, "page": page})
-            if not isinstance(data, list):
+    def pages(self, path: str, **query: str) -> Iterator[Payload]:
+        """Give the items of a list, fetching each page when it is reached."""
+        for page in count(1):
+            answer = self.request("GET", path, query={**query, "per_page": PAGE_SIZE, "page": page})
+            if not answer.body.is_list:
                 raise ApiError(Fault.OTHER, "the answer is not the list that GitHub gives")
-            yield from records({"page": data}, "page")
-            if not data or 'rel="next"' not in text(headers, "link"):
+            yield from answer.body.items
+            if not answer.body.items or 'rel="next"' not in answer.headers["link"].text:
                 return
-            page += 1
 
-    def graphql(self, query: str) -> Any:
-        return self._timed(lambda api: api.graphql_query(query, {}))[1]
+    def graphql(self, query: str) -> Payload:
+        return self._timed(lambda api: api.graphql_query(query, {})).body
 
     def _connect(self) -> Requester:
         from github import Auth, Github
@@ -106,14 +122,18 @@ class Api:
             seconds_between_writes=None,
         ).requester
 
-    def _timed(self, call: Callable[[Requester], Answer]) -> Answer:
-        """A socket's time-out bounds neither a name look-up nor an answer that trickles, so a thread is left behind."""
+    def _timed(self, call: Callable[[Requester], _HeadersAndBody]) -> Answer:
+        """Make a call in a thread, which is left behind if it takes too long.
+
+        A socket's time-out would bound neither a name look-up nor an answer that trickles.
+        """
         if not self._token:
             raise ApiError(Fault.NO_TOKEN, "there is no token")
-        if self._left <= 0:
+        if self._seconds_left <= 0:
             raise ApiError(Fault.SILENCE, f"GitHub's API timed out: it took over {BUDGET_SECONDS:g} seconds in all")
-        answer: Future[tuple[Requester, Answer]] = Future()
-        idle, self._requester = self._requester, None
+        answer: Future[tuple[Requester, _HeadersAndBody]] = Future()
+        idle = self._requester
+        self._requester = None  # a thread that is left behind keeps its connection
 
         def work() -> None:
             try:
@@ -125,30 +145,42 @@ class Api:
         started = time.monotonic()
         threading.Thread(target=work, daemon=True).start()
         try:
-            self._requester, result = answer.result(min(REQUEST_SECONDS, self._left))
+            self._requester, (headers, body) = answer.result(min(REQUEST_SECONDS, self._seconds_left))
         except TimeoutError:
             raise ApiError(Fault.SILENCE, "GitHub's API timed out", wait=0) from None
         finally:
-            self._left -= time.monotonic() - started
-        return result
+            self._seconds_left -= time.monotonic() - started
+        return Answer(Payload(headers), Payload(body))
 
 
 def _explain(error: Exception) -> ApiError:
-    """The text of other exceptions is left out, since it can quote a request's headers."""
-    status = getattr(error, "status", None)
-    if not isinstance(status, int):
-        if isinstance(error, OSError) and not isinstance(error, ValueError):  # as requests' network errors are
-            return ApiError(Fault.SILENCE, f"GitHub's API did not answer ({type(error).__name__})", wait=PAUSE_SECONDS)
-        return ApiError(Fault.OTHER, f"the request could not be made or understood ({type(error).__name__})")
-    data, headers = getattr(error, "data", None), getattr(error, "headers", None) or {}
-    said = text(data, "message") if isinstance(data, dict) and status < 500 else ""
-    cause = f"GitHub answered {status}" + (f" ({said[:200]})" if said else "")
-    retry_after = text(headers, "retry-after")
-    limited = retry_after or headers.get("x-ratelimit-remaining") == "0" or "rate limit" in said.lower()
-    if status == 429 or (status == 403 and limited):
-        wait = float(retry_after) if retry_after.isdecimal() else None
-        return ApiError(Fault.RATE_LIMIT, f"the token hit a rate limit: {cause}", status, wait)
+    """Turn any exception into an `ApiError`. Its own text is left out, since that can quote a request's headers."""
+    from github import GithubException
+    from requests.exceptions import SSLError
+
+    if isinstance(error, GithubException):
+        return _refusal(error.status, Payload(error.data), Payload(error.headers))
+    kind = type(error).__name__
+    if isinstance(error, SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return ApiError(Fault.CERTIFICATE, "the server's certificate is not trusted")
+    is_network_error = isinstance(error, OSError) and not isinstance(error, ValueError)  # as requests derives them
+    if is_network_error:
+        return ApiError(Fault.SILENCE, f"GitHub's API did not answer ({kind})", wait=PAUSE_SECONDS)
+    return ApiError(Fault.OTHER, f"the request could not be made or understood ({kind})")
+
+
+def _refusal(status: int, body: Payload, headers: Payload) -> ApiError:
+    cause = f"GitHub answered {status}"
     if status >= 500:
-        return ApiError(Fault.SERVER, cause, status, PAUSE_SECONDS)
-    fault = {401: Fault.BAD_TOKEN, 403: Fault.FORBIDDEN, 404: Fault.FORBIDDEN}.get(status, Fault.OTHER)
-    return ApiError(Fault.OTHER if "locked" in said.lower() else fault, cause, status)
+        return ApiError(Fault.SERVER, cause, wait=PAUSE_SECONDS)
+    message = body["message"].text
+    if message:
+        cause += f" ({message[:MAX_QUOTED]})"
+    retry_after = headers["retry-after"].text
+    signs_of_limit = (retry_after, headers["x-ratelimit-remaining"].text == "0", "rate limit" in message.lower())
+    if status == 429 or (status == 403 and any(signs_of_limit)):
+        wait = float(retry_after) if retry_after.isdecimal() else None
+        return ApiError(Fault.RATE_LIMIT, f"the token hit a rate limit: {cause}", wait=wait)
+    if "locked" in message.lower():
+        return ApiError(Fault.OTHER, cause)
+    return ApiError(_FAULT_BY_STATUS.get(status, Fault.OTHER), cause)

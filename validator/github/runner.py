@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TextIO
 
 from validator.render.escape import MAX_NAME, printable
-from validator.render.markdown import markdown
-from validator.report import Report, Severity, by_rule, total
+from validator.render.markdown.full import markdown
+from validator.render.view.types import Cause, ModelView, ReportView
+from validator.report import Severity, and_more, first_few
+from validator.report.summary import WEIGHTS_NOT_CHECKED
 
 # A larger summary is dropped whole.
 MAX_SUMMARY_BYTES = 2**20
@@ -26,8 +28,10 @@ class Runner:
     stream: TextIO = field(default_factory=lambda: sys.stdout)
 
     def _print(self, text: str) -> None:
+        if self.token:
+            text = text.replace(self.token, "***")
         with suppress(OSError):
-            print(text.replace(self.token, "***") if self.token else text, file=self.stream, flush=True)
+            print(text, file=self.stream, flush=True)
 
     def say(self, line: str) -> None:
         self._print(f"quantvet: {printable(line)}")
@@ -42,35 +46,36 @@ class Runner:
         named = ",".join(f"{key}={_property(value)}" for key, value in properties.items() if value)
         self._print(f"::{level} {named}::" + "%0A".join(map(_data, lines)))
 
-    def annotate_findings(self, report: Report) -> None:
-        """One annotation for each rule of each model. A binary file has no line to show it at, so it names the path."""
+    def annotate_findings(self, view: ReportView) -> None:
+        """Make an annotation for each cause in each model, and one for all models whose weights were not checked."""
+        self._annotate_unchecked([model for model in view.models if model.why_unchecked])
+        real_files = {model.path for family in view.families for model in family.models}
         for severity, most in MAX_ANNOTATIONS.items():
-            groups = [(model, group) for model in report.models for group in by_rule(model.findings, severity)]
-            for model, group in groups[:most]:
-                first, others = group[0], total(group) - 1
-                subject = printable(first.subject, MAX_NAME) + (f" and {others:,} more" if others else "")
-                where = subject if first.subject == model.quantized else f"{model.quantized}: {subject}"
-                self.annotate(
-                    severity.value,
-                    f"{where}: {first.message}",
-                    f"Fix: {first.hint}",
-                    title=first.rule,
-                    file=None if model.is_placeholder else model.quantized,
-                )
+            found = [(model, cause) for model in view.models for cause in model.causes if cause.severity is severity]
+            for model, cause in found[:most]:
+                file = model.path if model.path in real_files else None
+                self.annotate(severity.value, _problem(model, cause), f"Fix: {cause.fix}", title=cause.rule, file=file)
+
+    def _annotate_unchecked(self, models: Sequence[ModelView]) -> None:
+        if not models:
+            return
+        first = models[0]
+        # A team that accepts models without a source is reminded of it, but not warned.
+        level = "notice" if all(model.unchecked_by_choice for model in models) else "warning"
+        paths = first_few([model.path for model in models])
+        message = f"{WEIGHTS_NOT_CHECKED} in {paths}: {first.why_unchecked}"
+        self.annotate(level, message, title=WEIGHTS_NOT_CHECKED, file=first.path)
 
     def set_outputs(self, outputs: Mapping[str, str]) -> None:
-        end = f"quantvet-{os.urandom(16).hex()}"
-        lines = (
-            f"{name}={value}\n" if value.isprintable() else f"{name}<<{end}\n{value}\n{end}\n"
-            for name, value in outputs.items()
-        )
-        self._append("GITHUB_OUTPUT", "".join(lines))
+        self._append("GITHUB_OUTPUT", "".join(_assignment(name, value) for name, value in outputs.items()))
 
-    def add_summary(self, report: Report) -> None:
-        used = 0
-        with suppress(OSError):
+    def add_summary(self, view: ReportView) -> None:
+        try:
             used = os.path.getsize(self.environ.get("GITHUB_STEP_SUMMARY", ""))
-        self._append("GITHUB_STEP_SUMMARY", "\n" * bool(used) + markdown(report, MAX_SUMMARY_BYTES - used - 1))
+        except OSError:
+            used = 0
+        gap = "\n" if used else ""
+        self._append("GITHUB_STEP_SUMMARY", gap + markdown(view, MAX_SUMMARY_BYTES - used - len(gap)))
 
     def _append(self, variable: str, text: str) -> None:
         if not (path := self.environ.get(variable)):
@@ -80,6 +85,23 @@ class Runner:
                 file.write(text.encode("utf-8", "backslashreplace"))
         except OSError as error:
             self.annotate("warning", f"The file of {variable} cannot be written: {error.strerror}.")
+
+
+def _problem(model: ModelView, cause: Cause) -> str:
+    """A binary file has no line to show an annotation at, so the text names the path."""
+    first = cause.every[0]
+    others = sum(1 + len(occurrence.others) for occurrence in cause.every) - 1
+    place = and_more(printable(first.place, MAX_NAME), others)
+    if first.place == model.path:
+        return f"{place}: {first.message}"
+    return f"{model.path}: {place}: {first.message}"
+
+
+def _assignment(name: str, value: str) -> str:
+    if value.isprintable():
+        return f"{name}={value}\n"
+    delimiter = f"quantvet-{os.urandom(16).hex()}"
+    return f"{name}<<{delimiter}\n{value}\n{delimiter}\n"
 
 
 def _data(text: str) -> str:

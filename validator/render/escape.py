@@ -9,7 +9,8 @@ from functools import lru_cache
 MAX_NAME = 200
 MAX_SENTENCE = 1000
 
-_OPENING, _CLOSING = "(\"'", ".,;:?!)\"'"
+_OPENING_MARKS = "(\"'"
+_CLOSING_MARKS = ".,;:?!)\"'"
 # A code span of ours, or a word. A shape or a list in brackets is one word.
 _PIECES = re.compile(r"`([^`]+)`|((?:\[[^][`]*]|\S)+)")
 _WORD = re.compile(r"[^\W_]+(?:['-][^\W\d_][^\W_]*)*|[-+]?\d[\d,./]*(?:e[-+]?\d+)?[%x]?|[=+×·→]|")  # noqa: RUF001
@@ -24,13 +25,19 @@ def printable(text: str, limit: int = MAX_SENTENCE) -> str:
     if len(text) > limit:
         text = f"{text[: limit * 2 // 3]}...{text[-(limit // 3) :]}"
     if not text.isprintable():
-        text = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+        text = "".join(map(_spelled_out, text))
     return text.replace("##[", "##\\x5b")  # GitHub's runner takes this for a command, anywhere in a line
+
+
+def _spelled_out(char: str) -> str:
+    return char if char.isprintable() else char.encode("unicode_escape").decode()
 
 
 def inert_line(line: str) -> str:
     """GitHub's runner also takes a line that starts with `::` for a command. Elsewhere, as in onnx::Conv, it stays."""
-    return line.replace("::", "\\::", 1) if line.lstrip().startswith("::") else line
+    if line.lstrip().startswith("::"):
+        return line.replace("::", "\\::", 1)
+    return line
 
 
 def code(text: str, limit: int = MAX_NAME) -> str:
@@ -47,27 +54,36 @@ def prose(text: str) -> str:
     numbers pass, and every other word becomes a code span, which is also how names read best.
     """
     text = printable(text)
-    parts: list[str] = []
+    written = ""
     end = 0
     for match in _PIECES.finditer(text):
-        part = code(match[1], MAX_SENTENCE) if match[1] else _word(match[2])
-        touching = match.start() == end and not (part.startswith("`") and parts and parts[-1].endswith("`"))
-        parts.append(part if touching else f" {part}")
+        quoted, word = match.groups()
+        part = code(quoted, MAX_SENTENCE) if quoted else _word(word)
+        would_join_spans = part.startswith("`") and written.endswith("`")
+        if match.start() > end or would_join_spans:
+            written += " "
+        written += part
         end = match.end()
-    return _OPENER.sub(r"\1\\\2", "".join(parts).strip())
+    return _OPENER.sub(r"\1\\\2", written.strip())
 
 
 def _word(word: str) -> str:
-    rest = word.lstrip(_OPENING)
-    core = rest.rstrip(_CLOSING)
+    """Set a word as code unless it is plain. The punctuation around it stays outside."""
+    rest = word.lstrip(_OPENING_MARKS)
+    core = rest.rstrip(_CLOSING_MARKS)
     if _WORD.fullmatch(core) and not _LINKED.fullmatch(core):
         return word
-    return f"{word[: len(word) - len(rest)]}{code(core)}{rest[len(core) :]}"
+    return word.removesuffix(rest) + code(core) + rest.removeprefix(core)
 
 
 def cell(markdown: str) -> str:
     """Escaped Markdown for a table's cell, where a pipe ends the cell even inside a code span."""
     return markdown.replace("\\|", "\\x5c|").replace("|", "\\|")
+
+
+def python_string(text: str) -> str:
+    """A literal to paste into a script. It is whole, printable, and no workflow command."""
+    return repr(text).replace("##[", "##\\x5b")
 
 
 def html_code(text: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from validator.render.escape import MAX_NAME, printable
-from validator.report import Finding, ModelReport, Report, Rule, Severity
+from validator.report import Finding, ModelReport, Report, Rule, Severity, and_more
 from validator.version import __version__
 
 SCHEMA_URI = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
@@ -19,24 +19,34 @@ MAX_RESULTS = 25_000
 
 
 def sarif(report: Report, rules: Mapping[str, Rule]) -> dict[str, Any]:
-    found = [(model, finding) for model in report.models for finding in model.findings]
-    found = sorted(found, key=lambda entry: list(Severity).index(entry[1].severity))[:MAX_RESULTS]
-    used = {finding.rule: rules.get(finding.rule) or _foreign(finding) for _, finding in found}
+    """Make a result of each error and warning. A note is none, or a sound model would get an alert."""
+    faults = [*_of_severity(report, Severity.ERROR), *_of_severity(report, Severity.WARNING)][:MAX_RESULTS]
+    used = {finding.rule: rules.get(finding.rule) or _foreign(finding) for _, finding in faults}
     indexes = {rule: index for index, rule in enumerate(sorted(used))}
     seen: Counter[str] = Counter()
     results = []
-    for model, finding in found:
-        # A model has no lines to hash. An alert stays the same one while its model, rule and subject do.
-        identity = hashlib.sha256(ascii((model.quantized, finding.rule, finding.subject)).encode()).hexdigest()[:16]
+    for model, finding in faults:
+        identity = _identity(model, finding)
         seen[identity] += 1
         results.append(_result(model, finding, indexes[finding.rule], f"{identity}:{seen[identity]}"))
+    notifications = [*_undone(report), *_notes(report)][:MAX_RESULTS]
     driver = {"name": "quantvet", "semanticVersion": __version__, "rules": [_rule(used[rule]) for rule in indexes]}
     run = {
         "tool": {"driver": driver},
-        "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": list(_undone(report))}],
+        "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": notifications}],
         "results": results,
     }
     return {"$schema": SCHEMA_URI, "version": "2.1.0", "runs": [run]}
+
+
+def _of_severity(report: Report, severity: Severity) -> Iterator[tuple[ModelReport, Finding]]:
+    for model in report.models:
+        yield from ((model, finding) for finding in model.findings if finding.severity is severity)
+
+
+def _identity(model: ModelReport, finding: Finding) -> str:
+    """A model has no lines to hash. An alert stays the same one while its model, rule and subject do."""
+    return hashlib.sha256(ascii((model.quantized, finding.rule, finding.subject)).encode()).hexdigest()[:16]
 
 
 def _foreign(finding: Finding) -> Rule:
@@ -65,21 +75,22 @@ def _uri(path: str) -> str:
     quoted = quote(path, errors="backslashreplace")
     if re.match(r"[A-Za-z]:/", path):
         return f"file:///{path[:2]}{quoted[4:]}"
-    return f"file:///{quoted.lstrip('/')}" if path.startswith("/") else quoted
+    if path.startswith("/"):
+        return f"file:///{quoted.lstrip('/')}"
+    return quoted
 
 
 def _result(model: ModelReport, finding: Finding, index: int, fingerprint: str) -> dict[str, Any]:
     subject = printable(finding.subject, MAX_NAME)
-    more = f" and {len(finding.also):,} more" if finding.also else ""
-    place = {
-        "artifactLocation": {"uri": _uri(model.quantized)},
-        "region": {"startLine": 1, "startColumn": 1, "endLine": 1, "endColumn": 1},
-    }
+    problem = printable(finding.message).rstrip(".")
+    text = f"{and_more(subject, len(finding.also))}: {problem}. {printable(finding.hint)}"
+    # With a `region`, upload-sarif hashes the whole model in JavaScript (codeql-action, src/fingerprints.ts).
+    place = {"artifactLocation": {"uri": _uri(model.quantized)}}
     return {
         "ruleId": finding.rule,
         "ruleIndex": index,
         "level": finding.severity.value,
-        "message": _message(f"{subject}{more}: {printable(finding.message).rstrip('.')}. {printable(finding.hint)}"),
+        "message": _message(text),
         "locations": [{"physicalLocation": place, "logicalLocations": [{"name": subject}]}],
         "partialFingerprints": {"primaryLocationLineHash": fingerprint},
     }
@@ -91,3 +102,9 @@ def _undone(report: Report) -> Iterator[dict[str, Any]]:
             if step.incomplete:
                 text = printable(f"{model.quantized}: {step.step} is incomplete: {step.reason}")
                 yield {"level": "warning", "message": _message(text)}
+
+
+def _notes(report: Report) -> Iterator[dict[str, Any]]:
+    for model, note in _of_severity(report, Severity.NOTE):
+        text = printable(f"{model.quantized}: {note.rule} at {note.subject}: {note.message}")
+        yield {"level": "note", "message": _message(text)}

@@ -1,137 +1,214 @@
-"""Sets a report beside one of the base branch: what moved, and which findings are new or mended."""
+"""Sets a report beside one of the base branch: what moved, and which findings are new or fixed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
+from typing import NamedTuple, TypeGuard
 
-from validator.report import Change, Comparison, Finding, ModelReport, Report, Severity, StepResult
-from validator.report.untyped import counts, facts_of, number, records, text
+from validator.report.facts.outputs import OutputsFacts
+from validator.report.facts.record import Facts
+from validator.report.facts.weights import WeightsFacts
+from validator.report.findings import Finding, Rule, Severity
+from validator.report.names import StepName
+from validator.report.types import Change, Comparison, ModelReport, Report, StepResult
+from validator.rules import reading
 
-# A finding is the same one while its rule and subject are; its message holds figures that move.
-Key = tuple[str, str]
+# How many folders deep the base branch's checkout may lie.
+MAX_PREFIX_DEPTH = 32
+_READING_RULES = frozenset(rule.id for rule in vars(reading).values() if isinstance(rule, Rule))
+
+_Pair = tuple[str, str | None]
+
+
+class _Identity(NamedTuple):
+    """A finding is the same one while its rule and subject are. Its message holds figures that move."""
+
+    rule: str
+    subject: str
+
+
+class _Split(NamedTuple):
+    """The subjects of one finding that are in a set, and those that are not. Each side is one finding or none."""
+
+    known: list[Finding]
+    unknown: list[Finding]
 
 
 def against(report: Report, baseline: Report, fail_on: str | None = None) -> Report:
-    """With `fail_on` "new", the errors that the baseline has too become warnings marked `waived`."""
+    """Compare each model with its entry in the baseline. With `fail_on` "new", old errors become warnings."""
     waive = fail_on == "new"
-    known = [model for model in baseline.models if not model.is_placeholder]
+    old_models = [model for model in baseline.models if not model.is_placeholder]
+    counterparts = _Counterparts(old_models, report.models)
     # Two lone models compare whatever their names, but a new model never inherits the faults of another.
-    lone = known[0] if len(known) == len(report.models) == 1 and not waive else None
-    models = (
-        model if model.is_placeholder else _compare(model, _counterpart(model, known, report) or lone, waive)
-        for model in report.models
-    )
-    return replace(report, models=tuple(models))
+    both_alone = len(old_models) == len(report.models) == 1
+    fallback = old_models[0] if both_alone and not waive else None
+
+    def compared(model: ModelReport) -> ModelReport:
+        if model.is_placeholder:
+            return model
+        return _compare(model, counterparts.of(model) or fallback, waive=waive)
+
+    return replace(report, models=tuple(map(compared, report.models)))
 
 
-def _counterpart(model: ModelReport, known: list[ModelReport], report: Report) -> ModelReport | None:
-    """The entry of the same path, else the only one that has it under a prefix: a checkout in another folder."""
-    parts = PurePosixPath(model.quantized).parts
-    ending = [old for old in known if PurePosixPath(old.quantized).parts[-len(parts) :] == parts]
-    if same := [old for old in ending if len(PurePosixPath(old.quantized).parts) == len(parts)]:
-        return next((old for old in same if old.source == model.source), same[0])
-    # A model that is still at that longer path, or whose source lacks the prefix, is another model.
-    moved = [
-        old
-        for old in ending
-        if all(other.quantized != old.quantized for other in report.models)
-        and old.source == (model.source and old.quantized.removesuffix(model.quantized) + model.source)
-    ]
-    return moved[0] if len(moved) == 1 else None
+class _Counterparts:
+    """Finds a model's entry in the baseline in constant time."""
+
+    def __init__(self, old_models: Sequence[ModelReport], current: Sequence[ModelReport]) -> None:
+        self._by_path: dict[str, dict[str | None, ModelReport]] = {}
+        self._without_prefix: dict[_Pair, list[ModelReport]] = {}
+        current_paths = {model.quantized for model in current}
+        for old in old_models:
+            self._by_path.setdefault(_normal(old.quantized), {}).setdefault(old.source, old)
+            if old.quantized not in current_paths:  # else it is another model, which is still there
+                for pair in _pairs_without_prefix(old):
+                    self._without_prefix.setdefault(pair, []).append(old)
+
+    def of(self, model: ModelReport) -> ModelReport | None:
+        """The entry of the same path, else the only one that has it under a prefix: a checkout in another folder."""
+        path = _normal(model.quantized)
+        if by_source := self._by_path.get(path):
+            return by_source.get(model.source) or next(iter(by_source.values()))
+        moved = self._without_prefix.get((path, model.source), [])
+        return moved[0] if len(moved) == 1 else None
 
 
-def _key(model: ModelReport, finding: Finding, subject: str) -> Key:
-    return finding.rule, {model.quantized: "\0model", model.source: "\0source"}.get(subject, subject)
+def _normal(path: str) -> str:
+    return PurePosixPath(path).as_posix()
 
 
-def _keys(model: ModelReport, *severities: Severity) -> set[Key]:
-    return {
-        _key(model, finding, subject)
-        for finding in model.findings
-        if _original(finding).severity in severities
-        for subject in (finding.subject, *finding.also)
-    }
+def _pairs_without_prefix(model: ModelReport) -> Iterator[_Pair]:
+    """Take one leading folder after another off the model's path and its source's, while they share it."""
+    prefix = ""
+    for folder in model.quantized.split("/", MAX_PREFIX_DEPTH)[:-1]:
+        prefix += f"{folder}/"
+        path = _normal(model.quantized.removeprefix(prefix))
+        if model.source is None:
+            yield path, None
+        elif model.source.startswith(prefix):
+            yield path, model.source.removeprefix(prefix)
 
 
-def _original(finding: Finding) -> Finding:
-    return replace(finding, severity=Severity.ERROR, waived=False) if finding.waived else finding
-
-
-def _part(finding: Finding, keep: Callable[[str], bool]) -> Iterator[Finding]:
-    """The finding, less the subjects folded into it that `keep` refuses."""
-    if subjects := [subject for subject in (finding.subject, *finding.also) if keep(subject)]:
-        same = subjects[0] == finding.subject
-        message = finding.message if same else f"the same kind of fault as at {finding.subject}: {finding.message}"
-        yield replace(finding, subject=subjects[0], message=message, also=tuple(subjects[1:]))
-
-
-def _split(model: ModelReport, finding: Finding, keys: set[Key]) -> tuple[list[Finding], list[Finding]]:
-    """The part of a finding that is among `keys`, and the part that is not."""
-    among = {subject for subject in (finding.subject, *finding.also) if _key(model, finding, subject) in keys}
-    return list(_part(finding, among.__contains__)), list(_part(finding, lambda subject: subject not in among))
-
-
-def _compare(model: ModelReport, old: ModelReport | None, waive: bool) -> ModelReport:
-    steps = [replace(step, findings=tuple(map(_original, step.findings))) for step in model.steps]
-    model = replace(model, steps=tuple(steps))
+def _compare(model: ModelReport, old: ModelReport | None, *, waive: bool) -> ModelReport:
+    steps = tuple(replace(step, findings=tuple(map(_unwaived, step.findings))) for step in model.steps)
+    model = replace(model, steps=steps)
     faults = [finding for finding in model.findings if finding.severity is not Severity.NOTE]
     if old is None:
         return replace(model, baseline=Comparison(None, new=tuple(faults)))
+
     # A warning that has become an error is new.
-    before = {Severity.ERROR: _keys(old, Severity.ERROR), Severity.WARNING: _keys(old, *Severity)}
-    new = [part for finding in faults for part in _split(model, finding, before[finding.severity])[1]]
+    before = {Severity.ERROR: _identities(old, Severity.ERROR), Severity.WARNING: _identities(old, *Severity)}
     comparison = Comparison(
-        old.quantized,
-        _changes(_figures(old), _figures(model)),
-        _changes(_layers(old), _layers(model)),
-        tuple(new),
-        tuple(_mended(model, old)),
+        model=old.quantized,
+        figures=_changes(_figures(old), _figures(model)),
+        layers=_changes(_layers(old), _layers(model)),
+        new=tuple(new for fault in faults for new in _split(model, fault, before[fault.severity]).unknown),
+        fixed=tuple(_fixed(model, old)),
     )
     if waive:
-        steps = [_waive(model, step, before[Severity.ERROR]) for step in steps]
-    return replace(model, steps=tuple(steps), baseline=comparison)
+        steps = tuple(_waive(model, step, before[Severity.ERROR]) for step in steps)
+    return replace(model, steps=steps, baseline=comparison)
 
 
-def _mended(model: ModelReport, old: ModelReport) -> Iterator[Finding]:
-    """What a step no longer finds. One that did not do all its work, or ignores the rule, shows nothing mended."""
-    now = _keys(model, *Severity)
-    for step in old.steps:
-        current = model.step(step.step)
-        if current is None or current.skipped or current.incomplete:
+def _unwaived(finding: Finding) -> Finding:
+    return replace(finding, severity=Severity.ERROR, waived=False) if finding.waived else finding
+
+
+def _identity(model: ModelReport, rule: str, subject: str) -> _Identity:
+    """A finding about a whole file stays the same when the file moves."""
+    roles = {model.quantized: "\0model", model.source: "\0source"}
+    return _Identity(rule, roles.get(subject, subject))
+
+
+def _identities(model: ModelReport, *severities: Severity) -> set[_Identity]:
+    findings = [finding for finding in model.findings if _unwaived(finding).severity in severities]
+    return {_identity(model, finding.rule, subject) for finding in findings for subject in finding.subjects}
+
+
+def _split(model: ModelReport, finding: Finding, identities: set[_Identity]) -> _Split:
+    known: list[str] = []
+    unknown: list[str] = []
+    for subject in finding.subjects:
+        side = known if _identity(model, finding.rule, subject) in identities else unknown
+        side.append(subject)
+    return _Split(_narrowed(finding, known), _narrowed(finding, unknown))
+
+
+def _narrowed(finding: Finding, subjects: list[str]) -> list[Finding]:
+    """The finding with only these of its subjects."""
+    if not subjects:
+        return []
+    first, *others = subjects
+    message = finding.message
+    if first != finding.subject:
+        message = f"the same kind of fault as at {finding.subject}: {message}"
+    return [replace(finding, subject=first, message=message, also=tuple(others))]
+
+
+def _fixed(model: ModelReport, old: ModelReport) -> Iterator[Finding]:
+    """List what a step no longer finds. One that left work undone, or ignores the rule, shows nothing fixed."""
+    still_found = _identities(model, *Severity)
+    for old_step in old.steps:
+        step = model.step(old_step.step)
+        if step is None or step.skipped or step.incomplete:
             continue
-        ignored = counts(current.facts, "ignored_findings")
-        for finding in step.findings:
+        ignored = (step.facts_as(Facts) or Facts()).ignored_findings or {}
+        for finding in old_step.findings:
             if finding.severity is not Severity.NOTE and finding.rule not in ignored:
-                yield from _split(old, _original(finding), now)[1]
+                yield from _split(old, _unwaived(finding), still_found).unknown
 
 
-def _waive(model: ModelReport, step: StepResult, errors: set[Key]) -> StepResult:
+def _waive(model: ModelReport, step: StepResult, old_errors: set[_Identity]) -> StepResult:
     findings: list[Finding] = []
     for finding in step.findings:
-        known, new = _split(model, finding, errors) if finding.severity is Severity.ERROR else ([], [finding])
-        findings += new + [replace(part, severity=Severity.WARNING, waived=True) for part in known]
-    return replace(step, findings=tuple(sorted(findings, key=lambda finding: list(Severity).index(finding.severity))))
+        if finding.severity is Severity.ERROR and not _hides_contents(model, step, finding):
+            split = _split(model, finding, old_errors)
+            findings += split.unknown
+            findings += [replace(known, severity=Severity.WARNING, waived=True) for known in split.known]
+        else:
+            findings.append(finding)
+    return replace(step, findings=tuple(sorted(findings, key=lambda finding: finding.severity.rank)))
+
+
+def _hides_contents(model: ModelReport, step: StepResult, error: Finding) -> bool:
+    """The error says that a file cannot be read, so nobody knows whether what it holds is what the baseline saw."""
+    if error.rule in _READING_RULES:
+        return True
+    weights = model.step(StepName.WEIGHTS)
+    comparison_failed = model.source is not None and weights is not None and weights.skipped and weights.incomplete
+    return comparison_failed and step.step == StepName.INTEGRITY
 
 
 def _figures(model: ModelReport) -> dict[str, float | None]:
-    facts = facts_of(model, "weights")
-    left = number(facts, "float_fraction")
+    weights = model.facts(WeightsFacts) or WeightsFacts()
+    outputs = model.facts(OutputsFacts) or OutputsFacts()
     return {
-        "quantized_bytes": number(facts, "quantized_bytes"),
-        "quantized_fraction": None if left is None else round(1 - left, 6),
-        "bits_per_weight": number(facts, "bits_per_weight"),
-        "verified_fraction": number(facts, "verified_fraction"),
+        "quantized_bytes": weights.quantized_bytes or None,
+        "quantized_fraction": None if weights.float_fraction is None else round(1 - weights.float_fraction, 6),
+        "bits_per_weight": weights.bits_per_weight,
+        "verified_fraction": weights.verified_fraction,
+        "sqnr_db": weights.sqnr_db,
         "worst_sqnr_db": min((sqnr for sqnr in _layers(model).values() if sqnr is not None), default=None),
+        "cosine": outputs.cosine,
     }
 
 
 def _layers(model: ModelReport) -> dict[str, float | None]:
-    rows = records(facts_of(model, "weights"), "worst_layers")
-    return {text(row, "pattern"): number(row, "sqnr_db") for row in rows}
+    weights = model.facts(WeightsFacts) or WeightsFacts()
+    return {layer.pattern: layer.sqnr_db for layer in weights.worst_layers}
 
 
 def _changes(before: dict[str, float | None], after: dict[str, float | None]) -> tuple[Change, ...]:
-    pairs = ((name, before.get(name), value) for name, value in after.items())
-    return tuple(Change(name, old, new) for name, old, new in pairs if old is not None and new is not None)
+    changes = []
+    for name, new in after.items():
+        old = before.get(name)
+        if _is_finite(old) and _is_finite(new):
+            changes.append(Change(name, old, new))
+    return tuple(changes)
+
+
+def _is_finite(value: float | None) -> TypeGuard[float]:
+    return value is not None and math.isfinite(value)

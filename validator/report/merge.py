@@ -1,58 +1,63 @@
-"""Several saved reports as one."""
+"""Joins the reports of several runs, such as the shards of a job matrix."""
 
 from __future__ import annotations
 
-import glob
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from validator.report import MERGE_STEP, ModelReport, Report, StepResult
-from validator.report.baseline import against
-from validator.report.json_v1.read import MAX_REPORT_BYTES, MAX_SHARDS, load_report
-from validator.rules.reports import SHARD_MISSING
-from validator.system.errors import UsageError
-
-
-def load_merged(patterns: Sequence[str], baseline: str | None = None, fail_on: str = "any") -> Report:
-    """The reports that these files, folders or globs name, merged and set against a baseline if one is given."""
-    if fail_on == "new" and not baseline:
-        raise UsageError("Failing on new findings only needs a baseline.")
-    paths = list(dict.fromkeys(path for pattern in patterns for path in _expand(pattern)))
-    if len(paths) > MAX_SHARDS or (len(paths) > 1 and sum(path.stat().st_size for path in paths) > MAX_REPORT_BYTES):
-        raise UsageError(f"The reports exceed the limit of {MAX_SHARDS:,} files or {MAX_REPORT_BYTES // 2**20} MiB.")
-    report = merge([load_report(path) for path in paths])
-    return against(report, load_report(Path(baseline)), fail_on) if baseline else report
-
-
-def _expand(pattern: str) -> list[Path]:
-    literal = Path(pattern)
-    matches = [literal] if os.path.exists(pattern) else sorted(map(Path, glob.glob(pattern, recursive=True)))
-    files = [
-        file
-        for match in matches
-        for file in (sorted(match.rglob("*.json")) if match.is_dir() else [match])
-        if file.is_file()
-    ]
-    if not files:
-        raise UsageError(f"No report matches {pattern}.")
-    return files
+from validator.report.findings import Finding
+from validator.report.names import MERGE_STEP
+from validator.report.types import ModelReport, Report, StepResult
+from validator.rules.reports import SHARD_MISSING, SHARDS_DISAGREE
 
 
 def merge(reports: Sequence[Report]) -> Report:
-    """Models in order of path, each once, whatever the order of the reports. A missing shard is a failure."""
-    by_path: dict[tuple[str, str], list[ModelReport]] = {}
-    for model in (model for report in reports for model in report.models):
-        # The same pair with two results, as from a job that was run again, keeps both: neither may hide a failure.
-        if model not in (same := by_path.setdefault((model.quantized, model.source or ""), [])):
-            same.append(model)
-    order = sorted(by_path) if len(reports) > 1 else by_path
-    models = [model for key in order for model in by_path[key]]
-    shards = {report.shard for report in reports if report.shard}
-    for count in sorted({count for _, count in shards}):
-        if lost := [f"shard {index}/{count}" for index in range(1, count + 1) if (index, count) not in shards]:
-            message = f"only {count - len(lost)} of {count} shards reported, so some models have no verdict"
-            finding = replace(SHARD_MISSING.at(lost[0], message), also=tuple(lost[1:]))
-            models.append(ModelReport("(missing shards)", None, (StepResult(MERGE_STEP, (finding,)),)))
-    return Report(tuple(models))
+    """List each model once, in order of path, whatever the order of the reports. Shards that leave a gap fail."""
+    by_pair: dict[tuple[str, str], list[ModelReport]] = {}
+    for report in reports:
+        for model in report.models:
+            # Two different results for one pair, as from a job that was run again, both stay: neither may hide a fault.
+            results = by_pair.setdefault((model.quantized, model.source or ""), [])
+            if model not in results:
+                results.append(model)
+    pairs = sorted(by_pair) if len(reports) > 1 else list(by_pair)
+    models = [model for pair in pairs for model in by_pair[pair]]
+    return Report((*models, *_gaps(reports)))
+
+
+def _gaps(reports: Sequence[Report]) -> Iterator[ModelReport]:
+    # For each number of shards, the indexes that reported under each digest. The first release wrote no digest.
+    runs: dict[int, dict[str | None, set[int]]] = {}
+    for report in reports:
+        if report.shard:
+            index, count = report.shard
+            runs.setdefault(count, {}).setdefault(report.dealt_from, set()).add(index)
+    for count, by_digest in sorted(runs.items()):
+        reported = set().union(*by_digest.values())
+        missing = [f"shard {index}/{count}" for index in range(1, count + 1) if index not in reported]
+        if missing:
+            message = f"only {len(reported)} of {count} shards reported, so some models have no verdict"
+            yield placeholder("(missing shards)", missing_shards(missing, message))
+        elif disagreement := _disagreement(count, by_digest):
+            yield placeholder("(shards that disagree)", disagreement)
+
+
+def _disagreement(count: int, by_digest: dict[str | None, set[int]]) -> Finding | None:
+    """Several matrices of one size may be merged, as long as each is whole."""
+    without_digest = by_digest.get(None, set())
+    groups = sorted(sorted(indexes) for digest, indexes in by_digest.items() if digest is not None)
+    broken = [group for group in groups if len(without_digest.union(group)) < count]
+    if not broken:
+        return None
+    present = ", ".join(f"{index}/{count}" for index in broken[0])
+    message = f"no other shard dealt from the list of models that {present} had, so some may have no verdict"
+    return SHARDS_DISAGREE.at(f"shard {broken[0][0]}/{count}", message)
+
+
+def missing_shards(names: Sequence[str], message: str) -> Finding:
+    return replace(SHARD_MISSING.at(names[0], message), also=tuple(names[1:]))
+
+
+def placeholder(name: str, finding: Finding) -> ModelReport:
+    """An entry that is no model, but fails the merged report whatever its baseline."""
+    return ModelReport(name, None, (StepResult(MERGE_STEP, (finding,)),))
