@@ -142,7 +142,7 @@ def test_another_checkpoint(tmp_path, scheme, drift):
 
 def test_a_zero_point_that_is_off_by_one(tmp_path):
     quantized = models.edit(models.dynamic(models.mlp()), "dense2.weight_zero_point", lambda zero: zero + 1)
-    assert "other zero points" in errors(weights(tmp_path, quantized, models.mlp()))["dense2.weight"]
+    assert "zero points are off by one" in errors(weights(tmp_path, quantized, models.mlp()))["dense2.weight"]
 
 
 def test_one_value_of_a_float16_weight(tmp_path):

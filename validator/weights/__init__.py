@@ -1,1 +1,1 @@
-"""The one judge of weights. It imports no format."""
+"""Judges stored weights against their source, whatever their format. `judge.check_weights` is the way in."""

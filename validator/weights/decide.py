@@ -1,177 +1,277 @@
-"""Is this tensor a faithful rounding of the values that it should hold?"""
+"""Decides whether one tensor is a faithful rounding of the values that it should hold."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from enum import Enum, auto
-from math import prod
+import math
+from dataclasses import replace
 
 import numpy as np
 
-from validator.tensors.lazy import CHUNK, Shape, boxes
-from validator.weights.deviation import Deviation, measure
-from validator.weights.measure import Comparison, sqnr
+from validator.tensors.encoded import Encoded
+from validator.tensors.tensor import Tensor
+from validator.weights import thresholds
+from validator.weights.causes import Cause, Diagnosis
+from validator.weights.deviation import Deviation, measure_deviation
+from validator.weights.measure import HALF_STEP, GridComparison, sqnr
+from validator.weights.pair import BlockEvidence, BlockStored, Rounding, WeightPair
+from validator.weights.scales import ScaleOrigin, scale_origin
+from validator.weights.screen import Rounded, screen
+from validator.weights.verdict import IDENTICAL, State, Verdict
 
-# "A few" of a tensor's values or blocks. Tuning moves values all over a tensor; damage strikes one place.
-FEW = 0.1
-# Unrelated values correlate at 0 and rounded ones near 1. Even GPTQ at 2 bits stays well on the upper side.
-RELATED = 0.5
-# Tuning spreads its error evenly, so no block has four times the tensor's RMS error and loses its signal too.
-OUTLIER = 4.0
-# Half the range of a 4-bit code. The far codes of a tuned tensor average one or two steps at any width.
-LEAP = 8.0
-# An event that chance would bring about once in this many tries is not chance.
-ODDS = 100
-OTHER_VALUES = "it was quantized from other values, as from another checkpoint: its scales fit those"
-
-
-class State(Enum):
-    EXACT = auto()
-    TUNED = auto()
-    DOUBTFUL = auto()
-    WRONG = auto()
+MAY_BE_TUNED = "it is near its source, but tuning and a slightly different checkpoint would look alike"
+NOT_AS_PROMISED = (
+    "its quantizer rounds to nearest, so it was made from a slightly different checkpoint, or changed afterwards"
+)
 
 
-_SOUND = (State.EXACT, State.TUNED)
+def decide(pair: WeightPair) -> Verdict:
+    """Measure a pair whose two sides have one shape, and give its verdict."""
+    stored = pair.stored
+    with np.errstate(all="ignore"):
+        if not pair.size:
+            return IDENTICAL
+        if not isinstance(stored, Encoded):
+            assert isinstance(stored, BlockStored)
+            return _decide_on_blocks(pair, stored.measure(pair.expected))
+        if pair.must_be_identical and _is_identical(stored, pair):
+            return IDENTICAL
+        return decide_on_codes(GridComparison(pair))
 
 
-@dataclass(slots=True)
-class Verdict:
-    state: State
-    sqnr_db: float | None = None
-    max_steps: float | None = None
-    deviation: Deviation | None = None
-    local: bool = False
-    """Most of the tensor is exact, which proves both that it is the right tensor and that the rest is damage."""
-    cause: str = ""
-    other_scales: bool = False
-    """The codes are a rounding of the source, but under other scales than the stored ones."""
-    unanchored: bool = False
-    """It is close to this source, but nothing in it shows that it was made from this one and no other."""
-
-    @property
-    def sound(self) -> bool:
-        return self.state in _SOUND
+def _is_identical(stored: Encoded, pair: WeightPair) -> bool:
+    source = pair.expected
+    if isinstance(source, Tensor) and isinstance(stored.codes, Tensor) and source.same_bytes(stored.codes):
+        return True
+    chunks = zip(stored.codes.chunks(), source.chunks(), strict=True)
+    return all(np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in chunks)
 
 
-def judge(comparison: Comparison, inputs: Shape = (), fitted: bool = False) -> Verdict:
-    """`fitted` says that the expected values hold estimated factors, so that no code need be exactly the nearest."""
-    if rounded := comparison.rounded():
-        verdict = Verdict(State.EXACT, sqnr(rounded.signal, rounded.noise), rounded.max_steps)
-        # Calibration clips a distribution's tails, never its bulk.
-        if 2 * rounded.clipped > prod(comparison.found.shape) > 2:
-            verdict.state, verdict.cause = State.WRONG, "the scale is far too small: most values lie beyond the range"
-        # Fewer bits kept in a wider type clip too, but by one step if the scales span the weights.
-        elif rounded.cut > 2 and _scales_fit(comparison, powers=False):
-            verdict.state, verdict.cause = (
-                State.WRONG,
-                "the codes are cut off well inside the range that the scales span",
-            )
-        return verdict
-    found = measure(comparison, inputs)
-    verdict = Verdict(State.WRONG, sqnr(found.signal, found.noise), found.max_steps, found)
-    verdict.local = _is_local(found, fitted, comparison.found.is_float)
-    excess = found.error - found.rounding
-    # At least a decibel was lost, and other scales or zero points would win nearly all of it back.
-    costly = not fitted and excess > found.rounding / 4
-    offset = found.without_offset - found.rounding < excess / 4
-    verdict.other_scales = (
-        not fitted and (costly or verdict.local) and found.without_scale - found.rounding < excess / 4
-    )
-    if verdict.other_scales:
-        verdict.cause = "the codes are right, but belong to other scales"
-    elif costly and offset and excess > found.count / 4:
-        # A zero point that is rounded after the codes were chosen is off by half a step at most.
-        verdict.cause = "the codes are right, but belong to other zero points"
-    elif not verdict.local:
-        _judge_spread(verdict, found, comparison, anchored=fitted or offset)
+def decide_on_codes(comparison: GridComparison) -> Verdict:
+    if rounded := screen(comparison):
+        return _decide_on_nearest(comparison, rounded)
+    deviation = measure_deviation(comparison)
+    pair = comparison.pair
+    if pair.fitted:
+        local = _stands_out_from_fit(deviation)
+    else:
+        local = _looks_like_local_damage(deviation, is_float=comparison.stored.is_float)
+    wrong = Verdict(State.WRONG, sqnr(deviation.signal, deviation.noise), deviation.max_steps, deviation, local=local)
+
+    if not pair.fitted and _has_other_scales(deviation, is_local=local):
+        return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_SCALES), other_scales=True)
+    if not pair.fitted and _has_other_zero_points(deviation):
+        return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_ZERO_POINTS))
+    if local:
+        return wrong
+    return _decide_on_spread_error(comparison, deviation, wrong)
+
+
+def _decide_on_nearest(comparison: GridComparison, rounded: Rounded) -> Verdict:
+    """Every code is the nearest, or saturated. That leaves the range to be wrong."""
+    verdict = Verdict(State.EXACT, sqnr(rounded.signal, rounded.noise), rounded.max_steps)
+    size = comparison.pair.size
+    # Of two values, one can be the tail that calibration clipped.
+    if size > 2 and rounded.clipped > thresholds.MAX_CLIPPED_SHARE * size:
+        return replace(verdict, state=State.WRONG, diagnosis=Diagnosis(Cause.SCALE_TOO_SMALL))
+    if rounded.cut_steps > thresholds.MAX_CUT_STEPS and scale_origin(comparison) is ScaleOrigin.THIS_SOURCE:
+        return replace(verdict, state=State.WRONG, diagnosis=Diagnosis(Cause.CUT_OFF))
     return verdict
 
 
-def _is_local(found: Deviation, fitted: bool, floats: bool) -> bool:
-    if fitted:
-        # The fit is good to a fraction of a step, so among codes that are nearly all the nearest, 2 steps stand out.
-        return found.off <= FEW * found.count and found.max_steps > 2
-    exact, near = found.blocks - found.off_blocks, found.off_blocks - found.far_blocks
-    if found.far:
-        # Tuning that moves some codes far moves many more by one, all over the tensor.
-        if 2 * found.off < found.count and 2 * found.far > found.off and found.gross:
-            return True
-        few = found.off_blocks <= FEW * found.blocks or found.off <= max(1, found.count * (FEW if floats else FEW**2))
-        few = few or (exact > 0 and 2 * found.lost_blocks > found.far_blocks)
-        return few and near <= found.far_blocks and (exact > 0 or 2 * found.off < found.count)
-    # Tuned rounding flips the codes nearest to a tie first. These many lie nearer to one than the worst flip does:
-    nearer = found.count * 2 * (found.max_steps - 0.5)
-    return found.off_blocks <= max(1, found.blocks // ODDS) and found.off * ODDS < nearer
+def _is_most(part: float, total: float) -> bool:
+    return part > total / 2
 
 
-def _judge_spread(verdict: Verdict, found: Deviation, comparison: Comparison, anchored: bool) -> None:
-    """Judge an error that is spread over the tensor. The verdict arrives as wrong."""
-    if not found.far:
-        # Every code is one of the two neighbours: AdaRound, or a converter that cuts off instead of rounding.
-        verdict.state = State.TUNED
-        return
-    # Nothing tunes a cast or a code book.
-    if comparison.found.is_float or comparison.found.grid.levels or found.correlation < RELATED:
-        if not (comparison.found.is_float or _scales_fit(comparison)) and found.correlation >= RELATED:
-            verdict.cause = OTHER_VALUES
-        return
-    compensated = _starts_exact(found)
-    # GPTQ's errors have long tails, so a ruined block only counts if it is blank, or if little else is far off.
-    alone = found.lost > max(1, (OUTLIER * found.rms) ** 2) and 2 * found.lost_blocks > found.far_blocks
-    alone = alone or (found.gross and found.far <= FEW * found.count and found.far_square_steps >= LEAP**2 * found.far)
-    if (alone or found.blank_blocks) and not (compensated and _has_dead_inputs(found)):
-        return
-    # Choosing between the two neighbours, however it is done, cannot cost more than a step on average.
-    if compensated or anchored or _scales_fit(comparison):
-        if found.rms <= 1:
-            verdict.state = State.TUNED
-        elif compensated or found.noise < FEW * found.signal:  # tuning refines a weight, and does not replace it
-            verdict.state = State.DOUBTFUL
-    elif found.rms <= 1:
-        # onnxruntime's GPTQ rounds twice, on two grids: sqrt(2/12) steps, and a little more where it clips.
-        verdict.state, verdict.unanchored = State.TUNED if found.rms <= 0.5 else State.DOUBTFUL, True
-    else:
-        verdict.cause = OTHER_VALUES
+def _stands_out_from_fit(error: Deviation) -> bool:
+    few_are_off = error.off <= thresholds.FITTED_LOCAL_SHARE * error.codes.total
+    return few_are_off and error.max_steps > thresholds.FITTED_LOCAL_STEPS
 
 
-def _starts_exact(found: Deviation) -> bool:
-    """GPTQ rounds one input channel plainly, and passes its error on to the others."""
-    if found.off_by_input is None or found.live_by_input is None:
+def _looks_like_local_damage(error: Deviation, *, is_float: bool) -> bool:
+    """GPTQ and AdaRound move many codes a little, everywhere. Damage moves a few codes, or moves them far."""
+    if not error.far.total:
+        return _has_stray_codes(error)
+    blocks = error.blocks
+    mostly_exact = _is_most(error.codes.total - error.off, error.codes.total)
+    if mostly_exact and error.is_gross and _is_most(error.far.total, error.off):
+        return True
+    # Tuning that moves some codes far moves many more by one.
+    if _is_most(blocks.off - blocks.far, blocks.off):
         return False
-    exact = int(np.count_nonzero(~found.off_by_input & found.live_by_input))
-    channels = found.off_by_input.size
-    by_chance = channels * (1 - found.off / found.count) ** (found.count / channels)
-    return 0 < exact <= channels / 2 and by_chance * ODDS < 1
+    has_exact_blocks = blocks.off < blocks.total
+    if has_exact_blocks and _is_most(blocks.lost, blocks.far):
+        return True
+    share = thresholds.LOCAL_FLOAT_SHARE if is_float else thresholds.LOCAL_CODE_SHARE
+    few_codes = error.off <= max(1, share * error.codes.total)
+    few_blocks = blocks.off <= thresholds.LOCAL_BLOCK_SHARE * blocks.total
+    return few_blocks or (few_codes and (has_exact_blocks or mostly_exact))
 
 
-def _has_dead_inputs(found: Deviation) -> bool:
-    """GPTQ zeroes the weights of input channels that calibration never saw active."""
-    return found.live_by_input is not None and not found.live_by_input.all()
+def _has_stray_codes(error: Deviation) -> bool:
+    """Whether a few codes are off by one, and are not those that tuning would have flipped."""
+    few_blocks = error.blocks.off <= max(1, thresholds.STRAY_BLOCK_SHARE * error.blocks.total)
+    # Positions spread evenly over a step, so this many lie nearer to a tie than that of the worst code does.
+    nearer_to_a_tie = error.codes.total * 2 * (error.max_steps - HALF_STEP)
+    return few_blocks and nearer_to_a_tie > thresholds.STRAY_ODDS * error.off
 
 
-def _scales_fit(comparison: Comparison, powers: bool = True) -> bool:
-    """Whether the scales were taken from this source: its extremes then span a whole number of steps.
+def _excess(error: Deviation) -> float:
+    """The error's power on the grid, beyond that of plain rounding."""
+    return error.grid.error - error.grid.rounding
 
-    Powers of two say nothing about where they came from, and count as fitting only with `powers`.
+
+def _is_costly(error: Deviation) -> bool:
+    return _excess(error) > thresholds.COSTLY_EXCESS * error.grid.rounding
+
+
+def _wins_back(error: Deviation, left: float) -> bool:
+    """Whether a refit that leaves an error of this power accounts for the excess."""
+    return left - error.grid.rounding < thresholds.LEFT_AFTER_REFIT * _excess(error)
+
+
+def _has_other_scales(error: Deviation, *, is_local: bool) -> bool:
+    return (is_local or _is_costly(error)) and _wins_back(error, error.grid.with_best_scales)
+
+
+def _has_other_zero_points(error: Deviation) -> bool:
+    beyond_rounding = _excess(error) > thresholds.ROUNDED_ZERO_POINT_STEPS**2 * error.codes.total
+    return beyond_rounding and _wins_back(error, error.grid.with_best_zero_points)
+
+
+def _decide_on_spread_error(comparison: GridComparison, error: Deviation, wrong: Verdict) -> Verdict:
+    """Decide on an error that is spread over the tensor. `wrong` is the verdict if nothing excuses it."""
+    stored = comparison.stored
+    if not error.far.total:
+        # Every code is one of the two neighbours: AdaRound, or a cast that cuts off instead of rounding.
+        if not stored.is_float and _is_held_to_nearest(comparison, error):
+            return replace(wrong, state=State.DOUBTFUL, doubt=NOT_AS_PROMISED)
+        return replace(wrong, state=State.TUNED)
+    if stored.is_float or error.correlation < thresholds.MIN_CORRELATION:  # nothing tunes a cast
+        return wrong
+    # GPTQ zeroes the weights of input channels that calibration never saw active.
+    may_have_dropped_inputs = _starts_exact(error) and error.inputs is not None and error.inputs.dead > 0
+    if _has_ruined_blocks(error) and not may_have_dropped_inputs:
+        return wrong
+    if _is_held_to_nearest(comparison, error):
+        return _decide_on_broken_promise(comparison, error, wrong)
+    return _decide_on_tuning(comparison, error, wrong)
+
+
+def _is_held_to_nearest(comparison: GridComparison, error: Deviation) -> bool:
+    pair = comparison.pair
+    if pair.rounding is Rounding.USUALLY_NEAREST:
+        return not _is_anchored(comparison, error)
+    return pair.rounding is Rounding.NEAREST and not pair.fitted
+
+
+def _has_ruined_blocks(error: Deviation) -> bool:
+    """GPTQ's errors have long tails, so a ruined block only counts if it is blank, or if little else is far off."""
+    if error.blocks.blank:
+        return True
+    stands_out = error.worst_lost_block > max(1, thresholds.OUTLIER_BLOCK_RATIO * error.rms_steps) ** 2
+    if stands_out and _is_most(error.blocks.lost, error.blocks.far):
+        return True
+    few_are_far = error.far.total <= thresholds.LEAP_SHARE * error.codes.total
+    they_leap = error.far.square_steps >= thresholds.LEAP_STEPS**2 * error.far.total
+    return few_are_far and they_leap and error.is_gross
+
+
+def _decide_on_broken_promise(comparison: GridComparison, error: Deviation, wrong: Verdict) -> Verdict:
+    """The quantizer rounds to nearest, yet codes all over the tensor are not even neighbours."""
+    is_slight = _excess(error) <= thresholds.SLIGHT_DRIFT_POWER * error.grid.rounding
+    if is_slight:
+        return replace(wrong, state=State.DOUBTFUL, doubt=NOT_AS_PROMISED)
+    was_tuned_after_all = _starts_exact(error) or scale_origin(comparison) is ScaleOrigin.THIS_SOURCE
+    if not was_tuned_after_all:
+        return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_CHECKPOINT))
+    if _decide_on_tuning(comparison, error, wrong).state is State.WRONG:
+        return wrong
+    return replace(wrong, state=State.DOUBTFUL, doubt=NOT_AS_PROMISED)
+
+
+def _decide_on_tuning(comparison: GridComparison, error: Deviation, wrong: Verdict) -> Verdict:
+    """Some codes are far, all over the tensor. Can a quantizer have tuned them from this source?"""
+    pair = comparison.pair
+    rms_steps = _typical_steps(comparison, error)
+    is_close = rms_steps <= thresholds.TUNED_RMS_STEPS
+    if is_close and pair.rounding is Rounding.TUNED:
+        return replace(wrong, state=State.TUNED)
+    has_code_book = bool(comparison.stored.grid.levels)
+    is_compensated = _starts_exact(error)
+    if _is_anchored(comparison, error):
+        if has_code_book and not is_compensated:  # the quantizers of NF4 and FP4 round to nearest
+            return wrong
+        if is_close:
+            return replace(wrong, state=State.TUNED)
+        if is_compensated or error.noise < thresholds.MAX_FINE_TUNING_POWER * error.signal:
+            return replace(wrong, state=State.DOUBTFUL, doubt=MAY_BE_TUNED)
+        return wrong
+    if has_code_book or not is_close:
+        return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_CHECKPOINT))
+    if rms_steps <= thresholds.TWICE_ROUNDED_RMS_STEPS:
+        return replace(wrong, state=State.TUNED, unanchored=True)
+    return replace(wrong, state=State.DOUBTFUL, doubt=MAY_BE_TUNED, unanchored=True)
+
+
+def _typical_steps(comparison: GridComparison, error: Deviation) -> float:
+    """The RMS error in steps.
+
+    A float grid's steps shrink towards zero, while the error that tuning passes on does not. There it is taken in
+    units of the even step that would round as well as this grid does.
     """
-    found = comparison.found
-    if found.scale is None or not found.group or found.grid.dtype.is_float:
-        return powers
-    counts = tuple(-(-size // share) for size, share in zip(found.shape, found.group, strict=True))
-    first = next(boxes(counts, max(1, CHUNK // prod(found.group))))
-    region = tuple(
-        (0, min(b * share, size)) for (_, b), share, size in zip(first, found.group, found.shape, strict=True)
+    if comparison.stored.grid.uniform or not error.grid.rounding:
+        return error.rms_steps
+    return math.sqrt(error.grid.error / (12 * error.grid.rounding))
+
+
+def _is_anchored(comparison: GridComparison, error: Deviation) -> bool:
+    """Whether something in the tensor ties it to this source, or its scales cannot speak against that."""
+    if comparison.pair.fitted or _starts_exact(error) or _wins_back(error, error.grid.with_best_zero_points):
+        return True
+    return scale_origin(comparison) is not ScaleOrigin.ELSEWHERE
+
+
+def _starts_exact(error: Deviation) -> bool:
+    """Whether some input channel is exact beyond chance. GPTQ rounds one plainly, and passes its error on."""
+    inputs = error.inputs
+    if inputs is None or not inputs.exact or _is_most(inputs.exact, inputs.total):
+        return False
+    nearest_share = 1 - error.off / error.codes.total
+    by_chance = inputs.total * nearest_share ** (error.codes.total / inputs.total)
+    return bool(by_chance * thresholds.EXACT_CHANNEL_ODDS < 1)
+
+
+def _decide_on_blocks(pair: WeightPair, evidence: BlockEvidence) -> Verdict:
+    """Decide on a tensor that measured itself."""
+    quality = sqnr(evidence.signal, evidence.noise)
+    flawed = evidence.damaged + evidence.not_nearest
+    if not flawed and evidence.cause is None:
+        state = State.IDENTICAL if evidence.identical else State.EXACT
+        return Verdict(state, quality, evidence=evidence)
+
+    is_isolated = 0 < flawed <= thresholds.LOCAL_BLOCK_SHARE * evidence.blocks
+    wrong = Verdict(
+        State.WRONG,
+        quality,
+        evidence=evidence,
+        diagnosis=Diagnosis(evidence.cause or Cause.UNKNOWN),
+        doubt=evidence.doubt,
+        local=is_isolated,
     )
-    shape = tuple(b for _, b in first)
-    low, high = np.zeros(shape), np.zeros(shape)
-    for box in boxes(tuple(b for _, b in region)):
-        scale = found.scale.read(box).astype(np.float64)
-        position = comparison.expected.full(box) / scale
-        powers = powers and bool((np.frexp(np.abs(scale))[0] == 0.5).all())
-        groups = np.ix_(*(np.arange(a, b) // share for (a, b), share in zip(box, found.group, strict=True)))
-        np.minimum.at(low, groups, position)
-        np.maximum.at(high, groups, position)
-    spans = np.stack([high - low, 2 * np.maximum(high, -low)])
-    whole = np.abs(spans - np.rint(spans)) <= spans * (comparison.relative + comparison.computing)
-    return powers or bool(whole.any(0).mean() > 0.5)
+    may_be_tuned = evidence.not_nearest > 0 and not is_isolated and not evidence.reproduced
+    if not may_be_tuned or evidence.doubt:
+        return wrong
+    if pair.stored.encoded() is not None:
+        return _decide_on_codes_of_blocks(pair, wrong)
+    if evidence.damaged or evidence.far or evidence.cause is not None:
+        return wrong
+    return replace(wrong, state=State.DOUBTFUL, doubt=MAY_BE_TUNED)
+
+
+def _decide_on_codes_of_blocks(pair: WeightPair, wrong: Verdict) -> Verdict:
+    """Judge a block tensor that may be tuned throughout as the same codes are judged in any other format."""
+    verdict = decide_on_codes(GridComparison(pair))
+    # The format found flaws by finer means than the grid has, so they stand unless tuning accounts for them.
+    if verdict.exact or verdict.unanchored:
+        return wrong
+    return replace(verdict, evidence=wrong.evidence)

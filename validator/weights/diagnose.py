@@ -1,200 +1,205 @@
-"""Says what is wrong with a tensor, and which of the usual causes fits."""
+"""Finds the cause of a wrong tensor, by undoing each likely mistake on a sample of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import combinations
-from math import prod
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
-from validator.tensors.dtypes import FLOAT16
-from validator.tensors.encoded import Encoded
-from validator.tensors.lazy import CHUNK, Array, Box, Lazy, Mapped, Shape, boxes
-from validator.weights.decide import FEW, Verdict
-from validator.weights.deviation import by_block, tiles
-from validator.weights.measure import Comparison
+from validator.tensors.dtypes import FLOAT, FLOAT16
+from validator.tensors.encoded import Encoded, Grid
+from validator.tensors.lazy import CHUNK, Array, InMemory, Lazy, Mapped, boxes
+from validator.weights import scales, thresholds
+from validator.weights.causes import Cause, Diagnosis
+from validator.weights.hypotheses import usual_mistakes
+from validator.weights.measure import GridComparison, power
+from validator.weights.pair import Hypothesis, Rounding, Stored, WeightPair
+from validator.weights.screen import screen
+from validator.weights.verdict import Verdict
 
 # onnxconverter-common clamps to 1e4 by default, and onnxruntime to float16's largest number.
 CLAMPS = (1e4, FLOAT16.largest)
-# A run of this many codes does not recur by chance, even at two bits.
-NEEDLE = 32
-PERMUTED = "scales permuted: they are the right scales in the wrong order"
-CLAMPED = "clamped to the float16 range"
+# Codes. A run of this many does not recur by chance, even at two bits. A tiny tensor makes do with the shorter one.
+SEARCHED_RUN = 32
+MIN_SEARCHED_RUN = 4
 
 
-def describe(verdict: Verdict, comparison: Comparison, stored_shape: Shape, bits: int | None = None) -> str:
-    found = verdict.deviation
-    if found is None or found.worst is None:
-        return "it is not a faithful quantization"
-    worst, shape = found.worst, comparison.found.shape
-    index = worst.position
-    if shape != stored_shape and prod(shape) == prod(stored_shape):
-        index = tuple(map(int, np.unravel_index(np.ravel_multi_index(index, shape), stored_shape))) if index else ()
-    sample = f"found {_numbers(worst.found)}, expected {_numbers(worst.expected)}"
-    if comparison.found.is_float:
-        flipped = f" ({bits:,} bit{'s' * (bits != 1)})" if bits else ""
-        return f"{found.off:,} of {found.count:,} values differ{flipped}; at {list(index)}: {sample}"
-    bad = found.far_blocks or found.off_blocks
-    quality = "" if verdict.sqnr_db is None else f", SQNR {verdict.sqnr_db:.1f} dB"
-    return (
-        f"{bad:,} of {found.blocks:,} blocks ({bad / found.blocks:.1%}) are bad, up to {found.max_steps:.3g} steps "
-        f"off where rounding allows 0.5{quality}; the worst is at {list(index)}: {sample}"
-    )
+class OtherLayer(NamedTuple):
+    name: str
+    expected: Lazy
 
 
-def _numbers(values: list[float]) -> str:
-    return "[" + ", ".join(f"{value:.8g}" if len(values) == 1 else f"{value:.4g}" for value in values) + "]"
+def diagnose(pair: WeightPair, verdict: Verdict, others: Iterable[OtherLayer] = ()) -> Diagnosis:
+    """Name the cause of a verdict that is not sound. `others` are the source's other weights of this shape."""
+    if verdict.deviation is None and verdict.evidence is None:
+        return verdict.diagnosis
+    with np.errstate(all="ignore"):
+        sample = _Sample(pair)
+        if is_clamped(sample.comparison):
+            return Diagnosis(Cause.CLAMPED, reproduced=True)
+        if not sample.as_stored.is_reproduced and (found := _search(sample, others)):
+            return found
+        if verdict.other_scales and scales.are_permuted(sample.comparison):
+            return Diagnosis(Cause.SCALES_PERMUTED, reproduced=True)
+        return _damage(pair, verdict) or verdict.diagnosis
 
 
-def differing_bits(found: Lazy, expected: Lazy) -> int:
-    """Both are arrays of one float type."""
-    total = 0
-    for ours, theirs in zip(found.chunks(), expected.chunks(), strict=True):
-        left, right = (np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in (ours, theirs))
-        total += int(np.bitwise_count(left ^ right).sum())
-    return total
-
-
-def diagnose(verdict: Verdict, comparison: Comparison, others: Iterable[tuple[str, Lazy]]) -> str:
-    """The cause, or nothing. `others` are the source's other weights in this layout. Causes are tried on a sample."""
-    found = verdict.deviation
-    if found is None or found.worst is None:
-        return verdict.cause
-    if is_clamped(comparison):
-        return CLAMPED
-    box = next(boxes(comparison.found.shape))
-
-    def fits(codes: Encoded, expected: Lazy = comparison.expected) -> bool:
-        trial = Comparison(codes, expected, comparison.source_type, comparison.magnitude)
-        trial.ends = comparison.ends  # or it would read the whole tensor
-        steps = trial.cells(box).steps
-        return bool(np.count_nonzero(steps > 1) <= FEW / 10 * steps.size)
-
-    if not fits(comparison.found):
-        if cause := next((cause for cause, mended in _mended(comparison.found) if fits(mended)), None):
-            return cause
-        if shift := _shift(comparison):
-            return f"shifted offset: the data lies {abs(shift):,} values {'early' if shift > 0 else 'late'}"
-        for name, other in others:
-            # Only the codes may have been exchanged, and the scales left in place.
-            if fits(comparison.found, other) or _alike(comparison.found.decode(box), other.full(box)):
-                return f"it holds another layer's weights, those of {name}"
-    if verdict.other_scales and _scales_permuted(comparison):
-        return PERMUTED
-    if found.worst.all_zero:
-        return "the whole tensor decodes to zero" if not found.products[1] else "that block decodes to zero"
-    return verdict.cause
-
-
-def _alike(found: Array, other: Array) -> bool:
-    """So close a correlation among this many values is no accident."""
-    return found.size >= NEEDLE and bool(np.corrcoef(found.ravel(), other.ravel())[0, 1] > 1 - FEW)
-
-
-def is_clamped(comparison: Comparison) -> bool:
-    """Whether cutting values off at a converter's limit accounts for all that differs."""
-    if not comparison.found.is_float or comparison.found.grid.dtype is not FLOAT16:
+def is_clamped(comparison: GridComparison) -> bool:
+    """Whether cutting values off at a float16 converter's limit accounts for all that differs."""
+    stored = comparison.stored
+    if not stored.is_float or stored.dtype is not FLOAT16 or comparison.pair.kept_its_type:
         return False
-
-    def cut(limit: float) -> Callable[[Array], Array]:
-        return lambda values: np.clip(values, -limit, limit)
-
-    clamped = (Mapped(cut(limit), comparison.expected) for limit in CLAMPS)
-    return any(comparison.against(values).rounded() for values in clamped)
-
-
-class _Swapped(Lazy):
-    """Each element exchanged with its neighbour along an axis of even length."""
-
-    __slots__ = ("axis", "inner")
-
-    def __init__(self, inner: Lazy, axis: int) -> None:
-        self.inner, self.axis, self.shape = inner, axis, inner.shape
-
-    def read(self, box: Box) -> Array:
-        start, stop = box[self.axis]
-        pairs = self.inner.full((*box[: self.axis], (start & ~1, stop + 1 & ~1), *box[self.axis + 1 :]))
-        return pairs.take((np.arange(start, stop) ^ 1) - (start & ~1), self.axis)
+    for limit in CLAMPS:
+        low, high = (InMemory(np.array(end, np.float32), stored.shape) for end in (-limit, limit))
+        if screen(comparison.against(Mapped(np.clip, comparison.expected, low, high))):
+            return True
+    return False
 
 
-def _mended(found: Encoded) -> Iterator[tuple[str, Encoded]]:
-    """Each usual cause, with what the tensor would be if that were undone."""
-    shape, dtype, codes = found.shape, found.grid.dtype, found.codes
-    if dtype.bits == 4:
-        swaps: list[Lazy] = [_Swapped(codes, axis) for axis, size in enumerate(shape) if size % 2 == 0]
-        if prod(shape) % 2 == 0:
-            swaps.append(_Swapped(codes.reshaped((prod(shape),)), 0).reshaped(shape))
-        for swapped in swaps:
-            yield "nibbles swapped: the first of two values belongs in the low nibble", found._replace(codes=swapped)
-    if found.grid.uniform and dtype.bits <= 16:
-        half, signed = 2 ** (dtype.bits - 1), dtype.kind == "int"
-
-        def reread(values: Array) -> Array:
-            wide = values.astype(np.int32)
-            return np.asarray(wide % (2 * half) if signed else (wide + half) % (2 * half) - half)
-
-        cause = "unsigned codes are read as signed" if signed else "signed codes are read as unsigned"
-        for zero in (found.zero and Mapped(reread, found.zero), found.zero, None):
-            yield cause, found._replace(codes=Mapped(reread, codes), zero=zero)
-        flipped = Mapped(lambda values: reread(values) + (-half if signed else half), codes)
-        yield "the top bit of every code is flipped, as between signed and unsigned", found._replace(codes=flipped)
-    long_axes = sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda axis: -shape[axis])
-    for first, second in combinations(sorted(long_axes[: 4 if prod(shape) <= CHUNK else 2]), 2):
-        perm = list(range(len(shape)))
-        perm[first], perm[second] = second, first
-        turned = tuple(shape[axis] for axis in perm)
-        if turned == shape:
-            yield "transposed: its rows and columns are exchanged", found.transposed(perm)
-            yield "wrong axis: the scales run along the other one", found.transposed(perm)._replace(codes=codes)
-        for other in (codes.reshaped(turned).transposed(perm), codes.transposed(perm).reshaped(shape)):
-            yield "transposed: the codes are stored in the other order", found._replace(codes=other)
+def decodes_to_zero(stored: Stored) -> bool:
+    return not any(chunk.any() for chunk in stored.values().chunks())
 
 
-def _shift(comparison: Comparison) -> int:
-    """By how many values the right codes are displaced, in either order of storage; 0 if they are not."""
-    rank = len(comparison.found.shape)
+def _damage(pair: WeightPair, verdict: Verdict) -> Diagnosis | None:
+    if decodes_to_zero(pair.stored):
+        return Diagnosis(Cause.ZEROED, reproduced=True)
+    worst = verdict.deviation.worst if verdict.deviation else None
+    if worst and worst.all_zero:
+        return Diagnosis(Cause.BLOCK_ZEROED, reproduced=True)
+    if verdict.local and not verdict.diagnosis.is_known:
+        return Diagnosis(Cause.LOCAL_DAMAGE)
+    return None
+
+
+def _as_codes(stored: Stored) -> Encoded:
+    """A tensor that has no codes is taken as float values, which can still be rearranged."""
+    return stored.encoded() or Encoded(stored.values(), Grid(FLOAT))
+
+
+class _Trial(NamedTuple):
+    """How one decoding fits one set of expected values, on the sample."""
+
+    noise: float
+    is_reproduced: bool
+    """Next to no code is beyond its neighbours."""
+    is_near: bool
+    """It is as near as tuned rounding can leave it."""
+
+
+class _Sample:
+    """The first box of a pair."""
+
+    def __init__(self, pair: WeightPair) -> None:
+        self.has_codes = pair.stored.encoded() is not None
+        self.comparison = GridComparison(replace(pair, stored=_as_codes(pair.stored)))
+        self.box = next(boxes(pair.stored.shape))
+        self.as_stored = self.trial(Hypothesis())
+
+    def trial(self, hypothesis: Hypothesis) -> _Trial:
+        pair = self.comparison.pair
+        stored = _as_codes(hypothesis.stored or pair.stored)
+        expected = hypothesis.expected or pair.expected
+        # Without the known ends, each trial would read the whole tensor.
+        comparison = GridComparison(replace(pair, stored=stored, expected=expected), self.comparison.ends)
+        cells = comparison.cells(self.box)
+        far = np.count_nonzero(cells.steps > 1)
+        # A scale that is far too small clips nearly every value, which leaves no code far but proves nothing.
+        is_in_range = np.count_nonzero(cells.clipped) <= thresholds.MAX_CLIPPED_SHARE * cells.steps.size
+        if self.has_codes and stored.grid.uniform:
+            is_near = power(cells.steps) <= thresholds.TUNED_RMS_STEPS**2 * cells.steps.size
+        else:
+            is_near = not pair.kept_its_type and _are_alike(cells.decoded, cells.expected)
+        return _Trial(
+            noise=power(cells.decoded - cells.expected),
+            is_reproduced=bool(is_in_range and far <= thresholds.REPRODUCED_FAR_SHARE * cells.steps.size),
+            is_near=bool(is_in_range and is_near),
+        )
+
+    def best_of(self, hypotheses: Iterable[Hypothesis]) -> Hypothesis | None:
+        """Find the first that reproduces the codes or, if rounding may be tuned, the one that helps most."""
+        is_nearest = self.has_codes and self.comparison.pair.rounding is Rounding.NEAREST
+        best = None
+        least_noise = thresholds.REPRODUCED_POWER * self.as_stored.noise
+        for hypothesis in hypotheses:
+            trial = self.trial(hypothesis)
+            if trial.is_reproduced:
+                return hypothesis
+            if trial.is_near and trial.noise < least_noise and not is_nearest:
+                best = hypothesis
+                least_noise = trial.noise
+        return best
+
+
+def _search(sample: _Sample, others: Iterable[OtherLayer]) -> Diagnosis | None:
+    comparison = sample.comparison
+    if found := sample.best_of(chain(_offered(comparison.pair), usual_mistakes(comparison.stored))):
+        if found.sentence:
+            return Diagnosis(Cause.OFFERED, found.sentence, reproduced=True, own_hint=found.hint)
+        return Diagnosis(found.cause, reproduced=True, own_hint=found.hint)
+    if shift := _find_shift(comparison):
+        direction = "early" if shift > 0 else "late"
+        return Diagnosis(Cause.SHIFTED, f"{abs(shift):,} values {direction}", reproduced=True)
+    decoded = comparison.stored.decode(sample.box)
+    # A tensor that is still like its own source is like every copy of that, too.
+    if _are_alike(decoded, comparison.expected.full(sample.box)):
+        return _find_exact_layer(sample, others)
+    for other in others:
+        # The codes alone may have been exchanged, and the scales left in place.
+        is_alike = _are_alike(decoded, other.expected.full(sample.box))
+        if is_alike or sample.trial(Hypothesis(expected=other.expected)).is_reproduced:
+            return Diagnosis(Cause.OTHER_LAYER, other.name, reproduced=True)
+    return None
+
+
+def _find_exact_layer(sample: _Sample, others: Iterable[OtherLayer]) -> Diagnosis | None:
+    for other in others:
+        if sample.trial(Hypothesis(expected=other.expected)).is_reproduced:
+            return Diagnosis(Cause.OTHER_LAYER, other.name, reproduced=True)
+    return None
+
+
+def _offered(pair: WeightPair) -> Iterator[Hypothesis]:
+    """The format's own hypotheses, less any that would change the shape."""
+    for hypothesis in pair.hypotheses():
+        sides = (hypothesis.stored or pair.stored, hypothesis.expected or pair.expected)
+        if all(side.shape == pair.stored.shape for side in sides):
+            yield hypothesis
+
+
+def _are_alike(decoded: Array, expected: Array) -> bool:
+    if decoded.size < thresholds.SAME_VALUES_COUNT:
+        return False
+    return bool(np.corrcoef(decoded.ravel(), expected.ravel())[0, 1] > thresholds.SAME_VALUES_CORRELATION)
+
+
+def _find_shift(comparison: GridComparison) -> int:
+    """Count by how many values the right codes are displaced, in either order of storage; 0 if they are not."""
+    rank = len(comparison.shape)
     for perm in [(0, 1), (1, 0)] if rank == 2 else [tuple(range(rank))]:
-        found, expected = comparison.found.transposed(perm), comparison.expected.transposed(perm)
-        box = next(boxes(found.shape, CHUNK // 2))
-        trial = Comparison(found, expected)
-        trial.ends = comparison.ends
-        cells = trial.cells(box)
-        right = found.grid.nearest(cells.position + cells.zero).astype(np.float32).ravel() + 0.0
-        stored = (cells.codes + cells.zero).astype(np.float32).ravel() + 0.0
-        length = min(NEEDLE, len(stored) // 3)
-        for start in (len(stored) // 2 - length // 2, 0) if length >= 4 else ():
-            needle = stored[start : start + length]
-            at = right.tobytes().find(needle.tobytes()) if needle.min() < needle.max() else -1
-            if at >= 0 and at % 4 == 0 and at // 4 != start:
-                return at // 4 - start
+        stored = comparison.stored.transposed(perm)
+        pair = WeightPair(comparison.pair.name, comparison.expected.transposed(perm), FLOAT, stored)
+        cells = GridComparison(pair, comparison.ends).cells(next(boxes(stored.shape, CHUNK // 2)))
+        if shift := _displacement(cells.codes + cells.zero, stored.grid.nearest(cells.position + cells.zero)):
+            return shift
     return 0
 
 
-def _scales_permuted(comparison: Comparison) -> bool:
-    """Work out the scale that each group's codes imply, and see whether those are the stored ones, reordered."""
-    found = comparison.found
-    if found.scale is None or not found.group or found.group == found.shape or prod(found.group) > CHUNK:
-        return False
-    if prod(found.shape) > 4 * CHUNK * prod(found.group):  # every scale is held in memory
-        return False
-    implied, stored, bounds = [], [], []
-    for box in tiles(found.shape, found.group):
-        cells, scale = comparison.cells(box), np.abs(found.scale.full(box))
-        sums = [by_block(part, found.group).ravel() for part in (cells.codes * cells.expected, cells.codes**2)]
-        implied.append(np.abs(sums[0] / sums[1]))
-        # Rounding errors of 1/sqrt(12) of a step blur each estimate by this share; allow four times that.
-        bounds.append(4 / np.sqrt(12 * sums[1]))
-        stored.append(by_block(scale, found.group, np.maximum).ravel())
-    right, used, bound = (np.concatenate(parts) for parts in (implied, stored, bounds))
-    right = np.where(np.isfinite(right), right, used)
-    typical = float(np.median(bound))
-    misplaced = np.abs(right / used - 1) > bound
-    if np.count_nonzero(misplaced) < 2:
-        return False
-    return bool(np.quantile(np.abs(np.sort(right) / np.sort(used) - 1), 1 - FEW) <= typical) and _gain(right, used)
-
-
-def _gain(right: Array, used: Array) -> bool:
-    """Sorting must take away most of the difference, or any two sets of like scales would pass."""
-    return bool(np.abs(np.sort(right) - np.sort(used)).sum() < np.abs(right - used).sum() / 3)
+def _displacement(codes: Array, right_codes: Array) -> int:
+    """Look for a run from the middle, or the start, of the stored codes among the right ones."""
+    # Adding zero turns -0 into 0, so that equal codes have equal bytes.
+    codes = codes.astype(np.float32).ravel() + 0.0
+    haystack = (right_codes.astype(np.float32).ravel() + 0.0).tobytes()
+    length = min(SEARCHED_RUN, len(codes) // 3)
+    if length < MIN_SEARCHED_RUN:
+        return 0
+    for start in (len(codes) // 2 - length // 2, 0):
+        run = codes[start : start + length]
+        if run.min() == run.max():
+            continue
+        at, misaligned = divmod(haystack.find(run.tobytes()), run.itemsize)
+        if not misaligned and at != start:  # a run that is not found counts as misaligned
+            return at - start
+    return 0

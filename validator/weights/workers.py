@@ -1,4 +1,4 @@
-"""Spreads large tensors over two threads, once the work proves slow enough to gain from that."""
+"""Spreads large tensors over threads, once the work proves slow enough to gain from that."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from validator.tensors.lazy import CHUNK
+from validator.tensors.lazy import CHUNK, release_buffers
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -26,9 +26,11 @@ SAMPLE = 2**25
 def in_parallel(
     work: Callable[[Item], Result], items: Sequence[Item], sizes: Sequence[int], progress: Callable[[float], None]
 ) -> list[Result]:
-    """`work` for each item, in order. `sizes` are their numbers of values."""
+    """Call `work` for each item, and give the results in order. `sizes` are the items' numbers of values."""
     pending = [index for index, size in reversed(list(enumerate(sizes))) if size >= CHUNK]
-    threads, total, done = min(MAX_THREADS, os.cpu_count() or 1), max(1, sum(sizes)), 0
+    threads = min(MAX_THREADS, os.cpu_count() or 1)
+    total = max(1, sum(sizes))
+    done = 0
     results: dict[int, Result] = {}
 
     def run(index: int) -> None:
@@ -36,6 +38,7 @@ def in_parallel(
         with np.errstate(all="ignore"):  # each thread has its own settings, and this restores both
             np.setbufsize(1024)  # with a buffer longer than a row, numpy copies the rows that it broadcasts
             results[index] = work(items[index])
+        release_buffers()
         done += sizes[index]
         progress(done / total)
 

@@ -12,7 +12,8 @@ from validator.formats.gguf.evidence.measure import Plan
 from validator.formats.gguf.evidence.tally import Example, Tally
 from validator.report import Finding
 from validator.rules import weights as rules
-from validator.weights.ledger import RUINED_DB, Class
+from validator.weights.ledger import Class
+from validator.weights.thresholds import RUINED_DB
 
 # The share of blocks that must agree with the reference before the rest must too. Another encoder, or another
 # importance matrix, leaves about 1% alike. Fused multiply-add changes a few percent, or a third in Q2_K and Q5_K.

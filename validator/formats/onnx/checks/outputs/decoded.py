@@ -13,7 +13,9 @@ from validator.formats.onnx.match.operands import Operand, Role
 from validator.formats.onnx.schemes.site import Undecodable
 from validator.tensors.lazy import Array, Lazy, Mapped
 from validator.weights.factors import fit
-from validator.weights.measure import Comparison
+from validator.weights.measure import GridComparison
+from validator.weights.pair import Channels, WeightPair
+from validator.weights.screen import screen
 
 
 class Replacements(NamedTuple):
@@ -57,7 +59,8 @@ def _bias(operand: Operand) -> tuple[Lazy | None, bool]:
     match, ours, frame, stored = operand.match, operand.source, operand.frame(), operand.frame(unrounded=True)
     assert match is not None and operand.found is not None
     fits = not (operand.how or ours.is_quantized or ours.size != ours.tensor.size)
-    rounded = Comparison(stored.found, stored.expected, ours.tensor.dtype, stored.magnitude).rounded()
+    pair = WeightPair(ours.stored.name, stored.expected, ours.tensor.dtype, stored.found, magnitude=stored.magnitude)
+    rounded = screen(GridComparison(pair))
     same = rounded is not None and not rounded.clipped
     if fits and operand.found.unrounded:
         return Mapped(_in_proportion, frame.source, frame.found.values(), stored.found.values()), not same
@@ -76,9 +79,10 @@ def _decoded(operand: Operand) -> tuple[Lazy, bool] | None:
     if match and operand.role is Role.WEIGHT and match.source.weight is None:
         frame.source = ours.open().values().reshaped(frame.found.shape)  # a BatchNormalization's gain
     expected = frame.expected
-    comparison = Comparison(stored.found, expected, ours.tensor.dtype, frame.magnitude)
-    if operand.role is Role.WEIGHT and not comparison.rounded():
-        factors = fit(comparison, frame.inputs, frame.outputs)
+    pair = WeightPair(ours.stored.name, expected, ours.tensor.dtype, stored.found, magnitude=frame.magnitude)
+    comparison = GridComparison(pair)
+    if operand.role is Role.WEIGHT and not screen(comparison):
+        factors = fit(comparison, Channels(frame.inputs, frame.outputs))
         if any((np.abs(part.value / np.median(part.value) - 1) > part.bound).any() for part in factors):
             expected = Mapped(np.multiply, expected, factors.lazy(expected.shape))
     if expected is frame.source:

@@ -8,158 +8,188 @@ from itertools import permutations
 
 import numpy as np
 
+from validator.formats.onnx.checks.weights.promise import rounding_of
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constant
 from validator.formats.onnx.match.layers import SCALE_SHIFT
-from validator.formats.onnx.match.operands import Frame, Operand, Role, ShapeMismatch
+from validator.formats.onnx.match.operands import Operand, Role, ShapeMismatch
 from validator.tensors.dtypes import INT32
 from validator.tensors.encoded import Encoded, Grid
-from validator.tensors.lazy import InMemory, Mapped, boxes
-from validator.weights.decide import State, Verdict, judge
-from validator.weights.measure import Comparison, energy, sqnr
+from validator.tensors.lazy import InMemory, Mapped, boxes, permuted, release_buffers
+from validator.weights.decide import decide
+from validator.weights.measure import power
+from validator.weights.pair import Certainty, Channels, Label, WeightPair
+from validator.weights.verdict import IDENTICAL, State, Verdict
+
+# Every order of a constant's axes is tried up to this rank.
+MAX_TRANSPOSED_RANK = 5
 
 
-@dataclass(slots=True, eq=False)
-class Assessment:
+@dataclass(frozen=True, slots=True, eq=False)
+class Unmeasured:
+    """An operand that could not be compared."""
+
     operand: Operand
-    verdict: Verdict | None = None
-    """None if nothing could be compared; `reason` then says why."""
-    reason: str = ""
-    identical: bool = False
-    how: str = ""
-    """What explains the difference between the two, if something does."""
-    proven: bool = False
-    """A wrong verdict stands even if the matching is uncertain."""
-    doubt: str = ""
-    """Why a wrong verdict may yet have an innocent cause."""
-    step: float = 0
-    """If set, floats that the graph rounds as it runs are measured in steps of this size."""
-    rescaled: Comparison | None = None
-    """What a wrong verdict was measured against, if that was not the source as it is."""
+    reason: str
+    is_misshapen: bool = False
+    """Its counterpart has the right number of values in another shape."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Measured:
+    operand: Operand
+    verdict: Verdict
+    explanation: str = ""
+    """Why it differs from the source by more than rounding, such as `folded`."""
+    adjusted: WeightPair | None = None
+    """What the verdict was reached on, if that was not the operand's own pair."""
 
     @property
-    def state(self) -> State | None:
-        return self.verdict.state if self.verdict else None
+    def pair(self) -> WeightPair:
+        return self.adjusted or pair_of(self.operand)
 
     @property
-    def sound(self) -> bool:
-        return self.verdict is not None and self.verdict.sound
+    def name(self) -> str:
+        return self.operand.source.stored.name
 
-    def copied_for(self, operand: Operand) -> Assessment:
-        return replace(self, operand=operand, verdict=self.verdict and replace(self.verdict))
+    @property
+    def size(self) -> int:
+        return self.operand.source.size
 
-    def give_up(self, reason: str) -> None:
-        self.verdict, self.reason = None, reason
+    @property
+    def is_weight(self) -> bool:
+        return self.operand.role is Role.WEIGHT
 
-    def compare(self) -> tuple[Frame, Comparison]:
-        """Opened anew for each use, since a frame holds on to buffers."""
-        frame = self.operand.frame(unrounded=True)
-        if step := self.step:
-            codes = Mapped(lambda values: values / np.float64(step), frame.found.values())
-            frame.found = Encoded(codes, Grid(INT32), InMemory(np.array(step), codes.shape))
-        return frame, Comparison(frame.found, frame.expected, self.operand.source.tensor.dtype, frame.magnitude)
-
-    def coarsen(self) -> bool:
-        """Allow for tuning of floats that the graph rounds: measure them in the steps that this rounding takes."""
-        found = self.operand.found
-        if found is None or found.unrounded is None or self.step:
-            return False
-        # A rounding error is uniform over a step, which makes its mean square a twelfth of the step's square.
-        self.step = math.sqrt(12 * _powers(found)[1] / found.size)
-        if not 0 < self.step < math.inf:
-            self.step = 0
-            return False
-        frame, comparison = self.compare()
-        self.verdict = judge(comparison, frame.inputs, fitted=True)
-        return True
+    @property
+    def has_failed(self) -> bool:
+        return not self.verdict.sound
 
 
-MAX_TURNED_RANK = 5
-_SAME = Verdict(State.EXACT)
+Assessment = Measured | Unmeasured
+
+
+def pair_of(operand: Operand) -> WeightPair:
+    """Lay an operand out for the judge. Floats that the graph quantizes as it runs are taken as they are stored.
+
+    Raises one of DECODE_ERRORS.
+    """
+    frame = operand.frame(unrounded=True)
+    match = operand.match
+    return WeightPair(
+        operand.source.stored.name,
+        frame.expected,
+        operand.source.tensor.dtype,
+        frame.found,
+        channels=Channels(frame.inputs, frame.outputs) if operand.role is Role.WEIGHT else None,
+        match=Certainty.CERTAIN if match and match.certain else Certainty.GUESSED,
+        rounding=rounding_of(operand),
+        explanation=operand.how,
+        magnitude=frame.magnitude,
+        label=label_of(operand),
+    )
+
+
+def label_of(operand: Operand) -> Label:
+    stored_name = operand.found.stored.name if operand.found else ""
+    place = operand.match.source.node.label if operand.match else ""
+    return Label(stored_name=stored_name, place=place)
 
 
 def assess(operand: Operand) -> Assessment:
     result = _assess(operand)
-    match = operand.match
-    if result.sound or result.verdict is None or match is None or operand.role is not Role.WEIGHT or not match.folded:
-        return result
-    # A Mul can vanish into the next operator instead. A BatchNormalization has nowhere else to go.
-    if all(step.kind != SCALE_SHIFT for step in match.folded) and (plain := _assess(operand.unfolded())).sound:
-        return plain
+    if isinstance(result, Measured) and result.has_failed and _may_have_folded_elsewhere(operand):
+        unfolded = _assess(operand.unfolded())
+        if isinstance(unfolded, Measured) and unfolded.verdict.sound:
+            return unfolded
     return result
 
 
-def assess_turned(result: Assessment) -> Assessment:
-    """The same constant with its axes in the order that fits, if one does: a Transpose was pushed into it."""
-    source, found = result.operand.source, result.operand.found
-    if found is None or found.size != source.size or not len(source.shape) <= len(found.shape) <= MAX_TURNED_RANK:
-        return result
+def _may_have_folded_elsewhere(operand: Operand) -> bool:
+    """A Mul can vanish into the next operator instead. A BatchNormalization has nowhere else to go."""
+    if operand.role is not Role.WEIGHT or operand.match is None or not operand.match.folded:
+        return False
+    return all(step.kind != SCALE_SHIFT for step in operand.match.folded)
+
+
+def assess_transposed(operand: Operand) -> Measured | None:
+    """Measure a constant with its axes in the order that fits, if one does: a Transpose was pushed into it."""
+    source = operand.source
+    found = operand.found
+    if found is None or found.size != source.size:
+        return None
+    if not len(source.shape) <= len(found.shape) <= MAX_TRANSPOSED_RANK:
+        return None
     shape = (1,) * (len(found.shape) - len(source.shape)) + source.shape
     for perm in permutations(range(len(shape))):
-        if tuple(found.shape[axis] for axis in perm) == shape:
-            turned = _assess(replace(result.operand, found=found.transposed(perm)))
-            if turned.sound or (turned.verdict and turned.verdict.local):
-                turned.how = turned.how or "reshaped"
-                return turned
-    return result
+        if permuted(found.shape, perm) != shape:
+            continue
+        result = _assess(replace(operand, found=found.transposed(perm)))
+        if isinstance(result, Measured) and (result.verdict.sound or result.verdict.local):
+            return replace(result, explanation=result.explanation or "reshaped")
+    return None
 
 
 def _assess(operand: Operand) -> Assessment:
-    result, source, found = Assessment(operand, how=operand.how), operand.source, operand.found
+    source = operand.source
+    found = operand.found
     if found is None:
-        result.reason = "no counterpart was found"
-        return result
+        return Unmeasured(operand, "no counterpart was found")
     try:
         if not operand.how and _stored_alike(source, found) and source.tensor.same_bytes(found.tensor):
-            result.verdict, result.identical = _SAME, True
-        else:
-            frame, comparison = result.compare()
-            if not operand.how and frame.found.is_float and frame.found.grid.dtype is source.tensor.dtype:
-                _unconverted(result, frame, comparison)
-            else:
-                result.verdict = judge(comparison, frame.inputs)
+            return Measured(operand, IDENTICAL)
+        verdict = decide(pair_of(operand))
     except ShapeMismatch as error:
-        result.reason, result.proven = str(error), found.size == source.size
+        return Unmeasured(operand, str(error), is_misshapen=found.size == source.size)
     except DECODE_ERRORS as error:
-        result.reason = f"it cannot be decoded: {error}"
-    return result
+        return Unmeasured(operand, f"it cannot be decoded: {error}")
+    finally:
+        release_buffers()
+    if verdict.state is State.IDENTICAL:
+        return Measured(operand, verdict, operand.how or _how_it_moved(source, found))
+    return Measured(operand, verdict, operand.how)
 
 
 def _stored_alike(source: Constant, found: Constant) -> bool:
+    """Whether the two stored tensors reach the layer in the same layout, so that their bytes can be compared."""
     if not (source.links or found.links):
         return source.shape == found.shape
     floats = found.unrounded or found
-    plain = floats.site is None and source.site is None and source.size == source.tensor.size
-    return plain and floats.shape == source.shape and floats.perm == source.perm is not None
+    if floats.is_quantized or source.is_quantized or source.size != source.tensor.size:
+        return False
+    return source.perm is not None and (floats.shape, floats.perm) == (source.shape, source.perm)
 
 
-def _unconverted(result: Assessment, frame: Frame, comparison: Comparison) -> None:
-    """A float tensor that kept its type has no excuse to differ in any bit."""
-    pairs = zip(frame.found.codes.chunks(), frame.expected.chunks(), strict=True)
-    if all(np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in pairs):
-        assert result.operand.found is not None
-        moved = result.operand.found.tensor.shape != result.operand.source.tensor.shape
-        result.verdict, result.identical = _SAME, True
-        result.how = (
-            ""
-            if not moved
-            else "merged"
-            if result.operand.found.tensor.size > result.operand.source.size
-            else "reshaped"
-        )
-        return
-    result.verdict = judge(Comparison(frame.found, frame.expected, comparison.source_type, exact=True), frame.inputs)
+def _how_it_moved(source: Constant, found: Constant) -> str:
+    if found.tensor.shape == source.tensor.shape:
+        return ""
+    return "merged" if found.tensor.size > source.size else "reshaped"
 
 
-def rounding_cost(found: Constant) -> float | None:
-    """The SQNR of floats that the graph quantizes as it runs. Raises one of DECODE_ERRORS."""
-    return sqnr(*_powers(found))
+def coarsened(result: Measured) -> Measured | None:
+    """Measure floats that the graph rounds as it runs in the steps of that rounding, to allow for their tuning."""
+    found = result.operand.found
+    if found is None or found.unrounded is None:
+        return None
+    # A rounding error is uniform over a step, which makes its mean square a twelfth of the step's square.
+    step = np.float64(math.sqrt(12 * rounding_powers(found)[1] / found.size))
+    if not 0 < step < math.inf:
+        return None
+    pair = pair_of(result.operand)
+    codes = Mapped(lambda values: values / step, pair.stored.values())
+    pair = replace(pair, stored=Encoded(codes, Grid(INT32), InMemory(np.array(step), codes.shape)), fitted=True)
+    return replace(result, verdict=decide(pair), adjusted=pair)
 
 
-def _powers(found: Constant) -> tuple[float, float]:
+def rounding_powers(found: Constant) -> tuple[float, float]:
+    """Give the powers of floats that the graph quantizes as it runs, and of the error of doing so.
+
+    Raises one of DECODE_ERRORS.
+    """
     assert found.unrounded is not None
-    rounded, floats = found.open().values(), found.unrounded.open().values()
+    rounded = found.open().values()
+    floats = found.unrounded.open().values()
     signal = noise = 0.0
     for box in boxes(floats.shape):
         values = floats.full(box).astype(np.float64)
-        signal, noise = signal + energy(values), noise + energy(rounded.full(box) - values)
+        signal += power(values)
+        noise += power(rounded.full(box) - values)
     return signal, noise

@@ -2,111 +2,98 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from validator.formats.onnx.checks.weights import coverage
-from validator.formats.onnx.checks.weights.allowances import was_turned
-from validator.formats.onnx.checks.weights.assessment import Assessment, assess, assess_turned
-from validator.formats.onnx.checks.weights.rulings import Ruling, Rulings, is_matrix
+from validator.formats.onnx.checks.weights.allowances import may_be_transposed
+from validator.formats.onnx.checks.weights.assessment import Assessment, Measured, assess, assess_transposed
+from validator.formats.onnx.checks.weights.entries import Ledger, Use
+from validator.formats.onnx.checks.weights.rulings import Rulings
 from validator.formats.onnx.checks.weights.stacks import exactly_rounded
 from validator.formats.onnx.file.model import OnnxModel, Value
-from validator.formats.onnx.match.counterparts import counterparts
-from validator.formats.onnx.match.operands import Operand, Role
-from validator.formats.onnx.schemes import sites
+from validator.formats.onnx.match.counterparts import Counterparts, counterparts
+from validator.formats.onnx.match.operands import Operand
 from validator.job import Job
 from validator.report import Finding, StepResult
-from validator.weights.decide import State
-from validator.weights.ledger import Class, Entry, conclude
+from validator.weights.ledger import FileSizes, conclude
+from validator.weights.parts import names_in_part
 from validator.weights.workers import in_parallel
-
-_SERIOUSNESS = {verdict: rank for rank, verdict in enumerate(Class)}
 
 
 def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
-    source, pairs = job.reference, counterparts(job.reference, job.quantized)
-    results = _assess_all(pairs.operands, partial(job.progress, f"{job.quantized.path.as_posix()}: weights"))
-    results = [assess_turned(r) if not r.sound and was_turned(r.operand, pairs.matching) else r for r in results]
-    if any(result.verdict and not result.sound for result in results):
-        from validator.formats.onnx.checks.weights.rescales import explain
+    source = job.reference
+    pairs = counterparts(source, job.quantized)
+    progress = partial(job.progress, f"{job.quantized.path.as_posix()}: weights")
+    names = _names_in_part(source, job.settings.tensor_shard)
+    results = _assess_part(pairs, names, progress)
+    if any(isinstance(result, Measured) and result.has_failed for result in results):
+        from validator.formats.onnx.checks.weights.rescales import explain_rescales
 
-        explain(pairs.matching, results)
+        results = explain_rescales(pairs.matching, results)
+
     rulings = Rulings(pairs, results)
-    ruled = [rulings.rule(result) for result in results]
-    # A weight that several layers share is reported once.
+    uses = [Use(result, rulings.rule(result)) for result in results]
+    entries = list(Ledger(source, pairs.operands, uses).entries(job.quantized, names))
+    findings = [*_findings(uses, names), *coverage.check(source, pairs, job.settings.quant_config)]
+    return conclude(entries, findings, job.settings, FileSizes(source.size, job.quantized.size))
+
+
+def _names_in_part(source: OnnxModel, part: tuple[int, int] | None) -> set[str] | None:
+    """Name the source tensors that this job of a split run judges. An unsplit run gets None."""
+    if part is None:
+        return None
+    dense = [(value.name, value.tensor.size) for value in source.constants if value.tensor]
+    sparse = [(values.name, values.size) for values, _ in source.sparse]
+    return names_in_part([*dense, *sparse], part)
+
+
+def _assess_part(
+    pairs: Counterparts, names: Container[str] | None, progress: Callable[[float], None]
+) -> list[Assessment]:
+    """Assess the operands of these tensors. If one is not plainly sound, ruling on it takes all the others too."""
+    if names is None:
+        return _assess_all(pairs, pairs.operands, progress)
+    own = [operand for operand in pairs.operands if any(value.name in names for value in operand.stored)]
+    known = dict(zip(own, _assess_all(pairs, own, progress), strict=True))
+    if all(map(_is_plainly_sound, known.values())):
+        return list(known.values())
+    rest = [operand for operand in pairs.operands if operand not in known]
+    known.update(zip(rest, _assess_all(pairs, rest, progress), strict=True))
+    return [known[operand] for operand in pairs.operands]
+
+
+def _is_plainly_sound(result: Assessment) -> bool:
+    return isinstance(result, Measured) and result.verdict.sound and not result.verdict.unanchored
+
+
+def _assess_all(
+    pairs: Counterparts, operands: Sequence[Operand], progress: Callable[[float], None]
+) -> list[Assessment]:
+    """Assess each operand. A weight that several layers share is read once."""
+    known: dict[Operand, Assessment] = dict(exactly_rounded(operands))
+    by_identity: dict[Hashable, Operand] = {}
+    originals = {each: by_identity.setdefault(each.identity, each) for each in operands if each not in known}
+    fresh = list(by_identity.values())
+    sizes = [operand.source.size for operand in fresh]
+    known.update(zip(fresh, in_parallel(assess, fresh, sizes, progress), strict=True))
+
+    results = []
+    for operand in operands:
+        result = known.get(operand) or replace(known[originals[operand]], operand=operand)
+        is_sound = isinstance(result, Measured) and result.verdict.sound
+        if not is_sound and may_be_transposed(operand, pairs.matching):
+            result = assess_transposed(operand) or result
+        results.append(result)
+    return results
+
+
+def _findings(uses: Iterable[Use], names: Container[str] | None) -> Iterable[Finding]:
+    """A weight that several layers share is reported once."""
     findings: dict[tuple[Value, str], Finding] = {}
-    for result, ruling in zip(results, ruled, strict=True):
-        if ruling.finding:
-            findings.setdefault((result.operand.source.stored, ruling.finding.rule), ruling.finding)
-    entries = [*_entries(source, results, ruled), *_sparse(source, job.quantized)]
-    warnings = coverage.check(source, pairs, job.settings.quant_config)
-    return conclude(entries, [*findings.values(), *warnings], job.settings, (source.size, job.quantized.size))
-
-
-def _assess_all(operands: list[Operand], progress: Callable[[float], None]) -> list[Assessment]:
-    """A weight that several layers share is read once."""
-    known, first = exactly_rounded(operands), dict[Hashable, Operand]()
-    originals = {operand: first.setdefault(operand.identity, operand) for operand in operands if operand not in known}
-    fresh = list(first.values())
-    known.update(zip(fresh, in_parallel(assess, fresh, [o.source.size for o in fresh], progress), strict=True))
-    return [known.get(operand) or known[originals[operand]].copied_for(operand) for operand in operands]
-
-
-def _entries(source: OnnxModel, results: Sequence[Assessment], ruled: Sequence[Ruling]) -> Iterable[Entry]:
-    entries: dict[Value, Entry] = {}
-    counted: set[Value] = set()
-    for result, ruling in zip(results, ruled, strict=True):
-        operand = result.operand
-        for constant in (operand.source, *operand.also):
-            tensor, entry = constant.tensor, entries.get(constant.stored)
-            if entry is None:
-                entry = entries[constant.stored] = Entry(tensor.name, tensor.size, tensor.nbytes, Class.REMOVED)
-                entry.left_float, entry.is_matrix = True, constant is operand.source and is_matrix(operand)
-            entry.left_float = entry.left_float and coverage.left_float(operand)
-            # A bias made from nothing is entered under its weight, which it says nothing about.
-            if _SERIOUSNESS[ruling.verdict] > _SERIOUSNESS[entry.verdict] and not _borrowed(operand, ruling):
-                entry.verdict, entry.detail = ruling.verdict, ruling.detail
-        entry = entries[operand.source.stored]
-        entry.stored_bits += _stored_bits(operand, counted)
-        if ruling.sqnr_db is not None and result.verdict and (entry.sqnr_db is None or ruling.sqnr_db < entry.sqnr_db):
-            floats = operand.found is not None and (operand.found.unrounded or not operand.found.is_quantized)
-            entry.sqnr_db, entry.max_steps = ruling.sqnr_db, None if floats else result.verdict.max_steps
-            entry.exact = result.state is State.EXACT and not result.identical
-    parameters = {v for found in source.derived(sites).values() for s in found for v in (s.scale, s.zero_point)}
-    for value in source.constants:
-        unused = value.tensor
-        if value in entries:
-            yield entries[value]
-        elif unused and unused.dtype.is_float and unused.readable and value not in parameters:
-            yield Entry(unused.name, unused.size, unused.nbytes, Class.REMOVED)
-
-
-def _borrowed(operand: Operand, ruling: Ruling) -> bool:
-    return operand.role is Role.BIAS and is_matrix(operand) and ruling.verdict is not Class.WRONG
-
-
-def _stored_bits(operand: Operand, counted: set[Value]) -> float:
-    """What the counterpart takes with its parameters. Each stored tensor counts once."""
-    found = operand.found
-    if found is None:
-        return 0
-    if found.size < found.tensor.size and found.tensor.dtype.bits >= 8 and found.perm is None:  # a part of a tensor
-        return found.size * found.tensor.dtype.bits
-    total = 0
-    for value in (found.stored, *((found.site.scale, found.site.zero_point) if found.site else ())):
-        if value is not None and value.tensor is not None and value not in counted:
-            counted.add(value)
-            total += 8 * value.tensor.nbytes
-    return total
-
-
-def _sparse(source: OnnxModel, quantized: OnnxModel) -> Iterable[Entry]:
-    """No quantizer touches a sparse tensor."""
-    twins = {parts[0].name: parts for parts in quantized.sparse}
-    for tensor, indices in source.sparse:
-        if tensor.dtype.is_float and tensor.readable:
-            pairs = list(zip((tensor, indices), twins.get(tensor.name, ()), strict=False))
-            if pairs and all(ours.readable and theirs.readable and ours.same_bytes(theirs) for ours, theirs in pairs):
-                yield Entry(tensor.name, tensor.size, tensor.nbytes, Class.IDENTICAL, left_float=True)
-            else:
-                yield Entry(tensor.name, tensor.size, tensor.nbytes, Class.UNVERIFIED, "it is sparse, and has changed")
+    for result, outcome in uses:
+        stored = result.operand.source.stored
+        if outcome.finding and (names is None or stored.name in names):
+            findings.setdefault((stored, outcome.finding.rule), outcome.finding)
+    return findings.values()

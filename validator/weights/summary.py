@@ -1,0 +1,181 @@
+"""The totals of the `weights` step. They follow from its rows alone, so the parts of a split run add up exactly."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from enum import StrEnum
+from typing import NamedTuple
+
+from validator.report import Finding, StepName, StepResult
+from validator.report.facts.weights import (
+    ClassTotal,
+    SavedOverride,
+    TensorRow,
+    UnverifiedTensor,
+    WeightsFacts,
+    WeightsPart,
+    WorstLayer,
+)
+from validator.rules import weights as rules
+from validator.settings import Settings
+from validator.system.patterns import name_pattern
+
+# Share of the weights' bytes that may go unverified before the step warns and counts as incomplete.
+UNVERIFIED_SHARE = 0.01
+# How many name patterns the chart of worst layers has, how many tensors a list, and how many get an error map.
+WORST_PATTERNS = 8
+LISTED = 50
+MAX_ERROR_MAPS = 20
+
+
+class Class(StrEnum):
+    """From the least to the most serious; a tensor with several uses takes the most serious."""
+
+    REMOVED = "removed"
+    IDENTICAL = "identical"
+    QUANTIZED = "quantized"
+    EXPLAINED = "explained"
+    UNVERIFIED = "unverified"
+    WRONG = "wrong"
+
+
+class FileSizes(NamedTuple):
+    """The bytes of each model's files."""
+
+    source: int
+    quantized: int
+
+
+def summarize(rows: Sequence[TensorRow], settings: Settings, sizes: FileSizes) -> StepResult:
+    """Give the totals of a whole model, and the findings about how much of it was verified."""
+    facts = _totals(_with_first_maps(rows), sizes)
+    verified = _verified_fraction(rows)
+    findings = tuple(_coverage(_unverified(rows), verified, settings))
+    if verified >= 1 - UNVERIFIED_SHARE:
+        return StepResult(StepName.WEIGHTS, findings, facts)
+    reason = f"{1 - verified:.1%} of the weights are unverified"
+    # With all but a sliver left unjudged, "ok" would read as a pass.
+    judged_nothing = verified < UNVERIFIED_SHARE
+    return StepResult(StepName.WEIGHTS, findings, facts, reason, skipped=judged_nothing, incomplete=True)
+
+
+def summarize_part(rows: Sequence[TensorRow], settings: Settings, sizes: FileSizes) -> StepResult:
+    """Give the totals of one part of a split run, with the settings that the merge needs to judge the whole."""
+    assert settings.tensor_shard is not None
+    index, count = settings.tensor_shard
+    overrides = tuple(
+        SavedOverride(rule=override.rule, severity=override.severity, subjects=override.subjects)
+        for override in settings.overrides
+    )
+    part = WeightsPart(
+        index=index,
+        count=count,
+        min_verified_fraction=settings.min_verified_fraction,
+        strict=settings.strict,
+        overrides=overrides,
+    )
+    reason = f"only part {index} of {count} of the weights was judged"
+    return StepResult(StepName.WEIGHTS, (), replace(_totals(rows, sizes), part=part), reason, incomplete=True)
+
+
+def _with_first_maps(rows: Sequence[TensorRow]) -> list[TensorRow]:
+    """Keep only as many error maps as an unsplit run draws."""
+    kept = list(rows)
+    mapped = [index for index, row in enumerate(rows) if row.error_map]
+    for index in mapped[MAX_ERROR_MAPS:]:
+        kept[index] = replace(rows[index], error_map=None)
+    return kept
+
+
+def _totals(rows: Sequence[TensorRow], sizes: FileSizes) -> WeightsFacts:
+    counts: Counter[str] = Counter()
+    nbytes: Counter[str] = Counter()
+    for row in rows:
+        counts[row.verdict] += 1
+        nbytes[row.verdict] += row.source_bytes
+    explanations = Counter(row.detail or "" for row in rows if row.verdict == Class.EXPLAINED)
+    used = [row for row in rows if row.verdict != Class.REMOVED]
+    measured = [(row, row.sqnr_db) for row in rows if row.is_matrix and row.sqnr_db is not None]
+    listed = _unverified(rows)[:LISTED]
+    return WeightsFacts(
+        verified_fraction=math.floor(_verified_fraction(rows) * 1e6) / 1e6,
+        classes={kind.value: ClassTotal(count=counts[kind], bytes=nbytes[kind]) for kind in Class},
+        explained=dict(sorted(explanations.items())),
+        exactly_rounded=sum(row.exact for row in rows),
+        float_fraction=_float_fraction(used),
+        bits_per_weight=_bits_per_weight(used),
+        sqnr_db=_overall_sqnr(measured),
+        source_bytes=sizes.source,
+        quantized_bytes=sizes.quantized,
+        worst_layers=_worst_layers(measured),
+        unverified=tuple(UnverifiedTensor(name=r.name, bytes=r.source_bytes, reason=r.detail or "") for r in listed),
+        tensors=tuple(rows),
+    )
+
+
+def _unverified(rows: Sequence[TensorRow]) -> list[TensorRow]:
+    """The largest come first."""
+    return sorted((row for row in rows if row.verdict == Class.UNVERIFIED), key=lambda row: -row.source_bytes)
+
+
+def _verified_fraction(rows: Sequence[TensorRow]) -> float:
+    total = sum(row.source_bytes for row in rows if row.verdict != Class.REMOVED)
+    if not total:
+        return 1.0
+    return 1 - sum(row.source_bytes for row in rows if row.verdict == Class.UNVERIFIED) / total
+
+
+def _float_fraction(used: Sequence[TensorRow]) -> float:
+    elements = sum(row.elements for row in used)
+    if not elements:
+        return 0.0
+    return round(sum(row.elements for row in used if row.left_float) / elements, 6)
+
+
+def _bits_per_weight(used: Sequence[TensorRow]) -> float | None:
+    elements = sum(row.elements for row in used if row.stored_bits)
+    if not elements:
+        return None
+    return round(sum(row.stored_bits for row in used) / elements, 3)
+
+
+def _overall_sqnr(measured: Sequence[tuple[TensorRow, float]]) -> float | None:
+    """Average the matrices' ratios of noise to signal, each by its number of values, and give that in decibels."""
+    elements = sum(row.elements for row, _ in measured)
+    # A saved report may hold any number; 1000 dB keep the power inside a double.
+    noise = math.fsum(row.elements * 10 ** (-max(sqnr_db, -1000) / 10) for row, sqnr_db in measured)
+    if elements <= 0 or noise <= 0:
+        return None
+    return round(10 * math.log10(elements / noise), 2)
+
+
+def _worst_layers(measured: Sequence[tuple[TensorRow, float]]) -> tuple[WorstLayer, ...]:
+    """List the name patterns whose worst tensor has the lowest SQNR."""
+    groups: dict[str, list[tuple[float, str, float | None]]] = {}
+    for row, sqnr_db in measured:
+        name = row.layer or row.name
+        groups.setdefault(name_pattern(name), []).append((sqnr_db, name, row.max_steps))
+    layers = []
+    for pattern, group in groups.items():
+        sqnr_db, worst = min((sqnr_db, name) for sqnr_db, name, _ in group)
+        max_steps = max((steps for _, _, steps in group if steps is not None), default=None)
+        layers.append(WorstLayer(pattern=pattern, count=len(group), worst=worst, sqnr_db=sqnr_db, max_steps=max_steps))
+    return tuple(sorted(layers, key=lambda layer: (layer.sqnr_db, layer.worst))[:WORST_PATTERNS])
+
+
+def _coverage(unverified: Sequence[TensorRow], verified: float, settings: Settings) -> Iterator[Finding]:
+    if not unverified:
+        return
+    largest = unverified[0]
+    message = (
+        f"{1 - verified:.1%} of the weights, in {len(unverified)} tensors, are unverified; "
+        f"the largest is {largest.name}: {largest.detail}"
+    )
+    bound = settings.min_verified_fraction
+    if bound is not None and verified < bound:
+        yield rules.VERIFIED_FRACTION_LOW.at(largest.name, f"at least {bound:.1%} must be verified, but {message}")
+    elif verified < 1 - UNVERIFIED_SHARE:
+        yield rules.WEIGHTS_UNVERIFIED.at(largest.name, message)
