@@ -9,7 +9,7 @@ from tests.formats.onnx.test_integrity import SOUND
 from tests.formats.onnx.test_invariants import SCHEMES
 from tests.formats.onnx.test_ranges import attention, detector
 from tests.support import graphs, models
-from validator.formats.onnx.graph.node_types import INFERS_SHAPE
+from validator.formats.onnx.graph.node_shapes import INFERS_SHAPE
 from validator.formats.onnx.schemes import OPERATORS
 
 STEPS = ["integrity", "fuzzy", "metadata", "invariants"]

@@ -10,7 +10,7 @@ from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, is_neutral
 from validator.formats.onnx.match.counterparts import by_stored, counterparts
 from validator.formats.onnx.match.exclusions import Exclusions, exclusions
-from validator.formats.onnx.match.matching import node_stem, tensor_stem
+from validator.formats.onnx.match.names import node_stem, tensor_stem
 from validator.formats.onnx.match.operands import Operand, Role
 from validator.formats.onnx.schemes import operator_of
 from validator.job import Job

@@ -2,270 +2,263 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from math import prod
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from validator.formats.onnx.file import typed_fields, wire
+from validator.formats.onnx.file import wire
 from validator.formats.onnx.file.external import ExternalData
 from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value, domain_name
 from validator.formats.onnx.file.native import pb, text
+from validator.formats.onnx.file.payloads import TensorReader, checked_name
 from validator.system import limits
 from validator.system.errors import Damage, ReadError
 from validator.system.files import DataFile
 from validator.tensors import dtypes
-from validator.tensors.dtypes import DType
-from validator.tensors.lazy import Shape
-from validator.tensors.tensor import FileRange, Payload, Tensor
+from validator.tensors.tensor import Tensor
 
-_Attribute = pb.AttributeProto
-_EXTERNAL = pb.TensorProto.EXTERNAL
+Scopes = tuple[Graph, ...]
+"""The graphs whose names are visible, the innermost first."""
+
+# By the offset and the bytes of their magic numbers.
 _OTHER_FORMATS = {
     (0, b"PK\x03\x04"): "a zip archive, such as a PyTorch checkpoint",
     (0, b"\x1f\x8b"): "a gzip archive",
     (4, b"ORTM"): "in onnxruntime's own .ort format",
     (4, b"TFL3"): "a TensorFlow Lite model",
 }
-_PLAIN_CONSTANTS = {
+_Attribute = pb.AttributeProto
+PLAIN_ATTRIBUTES: dict[int, Callable[[pb.AttributeProto], Any]] = {
+    _Attribute.INT: attrgetter("i"),
+    _Attribute.FLOAT: attrgetter("f"),
+    _Attribute.STRING: lambda attribute: text(attribute.s),
+    _Attribute.INTS: lambda attribute: list(attribute.ints),
+    _Attribute.FLOATS: lambda attribute: list(attribute.floats),
+    _Attribute.STRINGS: lambda attribute: [text(item) for item in attribute.strings],
+}
+_NUMERIC_ATTRIBUTES = (_Attribute.INT, _Attribute.FLOAT, _Attribute.INTS, _Attribute.FLOATS)
+# The attributes by which a Constant node gives numbers instead of a tensor.
+_CONSTANT_TYPES = {
     "value_float": dtypes.FLOAT,
     "value_floats": dtypes.FLOAT,
     "value_int": dtypes.INT64,
     "value_ints": dtypes.INT64,
 }
+_FIRST_IR_WITH_OPSETS = 3
 
 
 def read_onnx(file: DataFile, path: Path, workspace: Path) -> OnnxModel:
-    head = file.read(0, min(8, file.size))
-    for (offset, magic), what in _OTHER_FORMATS.items():
-        if head.startswith(magic, offset):
-            raise ReadError(Damage.MALFORMED, f"it is not an ONNX model: it is {what}")
-    data, spans = wire.strip(file)
-    try:
-        proto = pb.ModelProto.FromString(data)
-    except DecodeError as error:
-        raise ReadError(Damage.MALFORMED, f"it is not an ONNX model, or nests too deeply: {error}") from None
-    del data
-    if not proto.HasField("graph"):
-        if proto.ir_version:
-            raise ReadError(
-                Damage.TRUNCATED, f"the file is truncated: it ends after {file.size:,} bytes, with no graph"
-            )
-        raise ReadError(Damage.MALFORMED, "it is not an ONNX model: it has no graph")
-    if proto.ir_version >= 3 and not proto.opset_import:
-        raise ReadError(Damage.TRUNCATED, "the file is truncated: the opsets that should follow its graph are missing")
+    """Index a model, or raise ReadError if the file is none."""
+    _refuse_other_formats(file)
+    proto, spans = _parse(file)
+    _refuse_incomplete(proto, file)
     model = OnnxModel(proto, path, file, ExternalData(path.parent, workspace))
     try:
-        indexer = _Indexer(model, spans)
-        indexer.graph(model.graph, ())
-        for function in proto.functions:
-            body = Graph(function, f"function {text(function.name)}", None)
-            model.functions[domain_name(function.domain), text(function.name), text(function.overload)] = body
-            indexer.graph(body, ())
+        _Indexer(model, spans).index_model()
     except ReadError:
         model.close()
         raise
     return model
 
 
-def _checked(name: str | bytes) -> str:
-    if len(name) > limits.MAX_NAME_LENGTH:
-        limits.enforce("the length of a name", len(name), limits.MAX_NAME_LENGTH)
-    return name if isinstance(name, str) else text(name)
+def _refuse_other_formats(file: DataFile) -> None:
+    head = file.read(0, min(8, file.size))
+    for (offset, magic), what in _OTHER_FORMATS.items():
+        if head.startswith(magic, offset):
+            raise ReadError(Damage.MALFORMED, f"it is not an ONNX model: it is {what}")
+
+
+def _parse(file: DataFile) -> tuple[pb.ModelProto, dict[str, wire.Span]]:
+    stripped = wire.strip(file)
+    try:
+        return pb.ModelProto.FromString(stripped.data), stripped.spans
+    except DecodeError as error:
+        raise ReadError(Damage.MALFORMED, f"it is not an ONNX model, or nests too deeply: {error}") from None
+
+
+def _refuse_incomplete(proto: pb.ModelProto, file: DataFile) -> None:
+    """A file that is cut between two fields is valid protobuf, and shows it only by what is missing."""
+    if not proto.HasField("graph"):
+        if not proto.ir_version:
+            raise ReadError(Damage.MALFORMED, "it is not an ONNX model: it has no graph")
+        raise ReadError(Damage.TRUNCATED, f"the file is truncated: it ends after {file.size:,} bytes, with no graph")
+    if proto.ir_version >= _FIRST_IR_WITH_OPSETS and not proto.opset_import:
+        raise ReadError(Damage.TRUNCATED, "the file is truncated: the opsets that should follow its graph are missing")
 
 
 class _Indexer:
-    def __init__(self, model: OnnxModel, spans: dict[str, wire.Span]) -> None:
-        self.model, self.spans = model, spans
-        self.node_count = 0
-        self.operators: dict[tuple[str, str], tuple[str, str]] = {}
-        self.headers: dict[tuple[int, ...], tuple[DType, Shape, int]] = {}
-        """For a type code and dimensions: the type, the shape, and the bytes that they take (-1 if absurd)."""
+    """Fills in a model's lists of graphs, nodes and tensors."""
 
-    def graph(self, graph: Graph, outer: tuple[Graph, ...]) -> None:
-        model, proto, values = self.model, graph.proto, graph.values
-        self.node_count += len(proto.node)
+    def __init__(self, model: OnnxModel, spans: dict[str, wire.Span]) -> None:
+        self._model = model
+        self._tensor_reader = TensorReader(model.file, model.external, spans)
+        self._node_count = 0
+        self._operators: dict[tuple[str, str], tuple[str, str]] = {}
+        """Each operator and domain as the file spells them, and as two strings that all its nodes share."""
+
+    def index_model(self) -> None:
+        self._index_graph(self._model.graph, outer=())
+        for function in self._model.proto.functions:
+            name = text(function.name)
+            body = Graph(function, f"function {name}", None)
+            self._model.functions[domain_name(function.domain), name, text(function.overload)] = body
+            self._index_graph(body, outer=())
+
+    def _index_graph(self, graph: Graph, outer: Scopes) -> None:
+        proto = graph.proto
+        self._node_count += len(proto.node)
         limits.enforce("the nesting of subgraphs", len(outer), limits.MAX_NESTING)
-        limits.enforce("the number of nodes", self.node_count, limits.MAX_NODES)
-        model.graphs.append(graph)
+        limits.enforce("the number of nodes", self._node_count, limits.MAX_NODES)
+        self._model.graphs.append(graph)
         if isinstance(proto, pb.GraphProto):
-            self.initializers(graph, proto)
-            inputs, outputs = [info.name for info in proto.input], [info.name for info in proto.output]
+            self._define_initializers(graph, proto)
+            input_names = [info.name for info in proto.input]
+            output_names = [info.name for info in proto.output]
         else:
-            inputs, outputs = list(proto.input), list(proto.output)
-        for name in map(_checked, inputs):
-            value = values.setdefault(name, Value(name, graph))
+            input_names = list(proto.input)
+            output_names = list(proto.output)
+        self._define_inputs(graph, input_names)
+        # All definitions come first, since quantizers write nodes before those that they read from.
+        node_protos = list(proto.node)
+        self._define_nodes(graph, node_protos)
+        scopes = (graph, *outer)
+        self._connect_nodes(graph, node_protos, scopes)
+        for name in output_names:
+            value = self._look_up(name, scopes)
+            value.is_output = True
+            graph.outputs.append(value)
+
+    def _define_initializers(self, graph: Graph, proto: pb.GraphProto) -> None:
+        count = len(self._model.tensors) + len(proto.initializer) + len(proto.sparse_initializer)
+        limits.enforce("the number of tensors", count, limits.MAX_TENSORS)
+        for tensor_proto in proto.initializer:
+            tensor = self._add_tensor(tensor_proto, checked_name(tensor_proto.name))
+            value = self._define(tensor.name, graph, None)
+            value.tensor = tensor
+            graph.initializers.append(tensor)
+            self._model.constants.append(value)
+        for sparse in proto.sparse_initializer:
+            name = checked_name(sparse.values.name)
+            self._add_sparse(sparse, name)
+            self._define(name, graph, None).is_sparse = True
+
+    def _define_inputs(self, graph: Graph, names: list[str]) -> None:
+        for name in map(checked_name, names):
+            value = graph.values.setdefault(name, Value(name, graph))
             if value.is_input:
-                model.redefined.append((value, None))
+                self._model.redefined.append((value, None))
             value.is_input = True
             graph.inputs.append(value)
 
-        # All definitions first: quantizers write nodes before those that they read from.
-        protos = list(proto.node)
-        for index, node_proto in enumerate(protos):
-            spelt = (node_proto.op_type, node_proto.domain)
-            op, domain = self.operators.get(spelt) or self.operator(spelt)
-            node = Node(op, domain, _checked(node_proto.name), graph, index)
-            node.outputs = [self.define(name, graph, node) if name else None for name in node_proto.output[:]]
+    def _define_nodes(self, graph: Graph, protos: list[pb.NodeProto]) -> None:
+        for index, proto in enumerate(protos):
+            spelt = (proto.op_type, proto.domain)
+            if spelt not in self._operators:
+                self._operators[spelt] = checked_name(proto.op_type), domain_name(checked_name(proto.domain))
+            op, domain = self._operators[spelt]
+            node = Node(op, domain, checked_name(proto.name), graph, index)
+            node.outputs = [self._define(name, graph, node) if name else None for name in proto.output[:]]
             graph.nodes.append(node)
-        scopes = (graph, *outer)
-        for node, node_proto in zip(graph.nodes, protos, strict=True):
-            node.inputs = [
-                values.get(name) or self.lookup(name, scopes) if name else None for name in node_proto.input[:]
-            ]
-            for read in node.inputs:
-                if read is not None:
-                    read.consumers.append(node)
-            if attributes := node_proto.attribute:
-                node.attributes = self.attributes(node, attributes, scopes)
-            model.nodes.append(node)
-        for name in outputs:
-            graph.outputs.append(self.lookup(name, scopes))
-            graph.outputs[-1].is_output = True
 
-    def operator(self, spelt: tuple[str, str]) -> tuple[str, str]:
-        op, domain = map(_checked, spelt)
-        return self.operators.setdefault(spelt, (op, "" if domain == "ai.onnx" else domain))
+    def _connect_nodes(self, graph: Graph, protos: list[pb.NodeProto], scopes: Scopes) -> None:
+        local = graph.values
+        for node, proto in zip(graph.nodes, protos, strict=True):
+            node.inputs = [local.get(name) or self._look_up(name, scopes) if name else None for name in proto.input[:]]
+            for value in node.inputs:
+                if value is not None:
+                    value.consumers.append(node)
+            if attributes := proto.attribute:
+                node.attributes = self._attributes(node, attributes, scopes)
+            self._model.nodes.append(node)
 
-    def initializers(self, graph: Graph, proto: pb.GraphProto) -> None:
-        count = len(self.model.tensors) + len(proto.initializer) + len(proto.sparse_initializer)
-        limits.enforce("the number of tensors", count, limits.MAX_TENSORS)
-        for tensor_proto in proto.initializer:
-            tensor = self.tensor(tensor_proto, _checked(tensor_proto.name))
-            value = self.define(tensor.name, graph, None)
-            value.tensor = tensor
-            graph.initializers.append(tensor)
-            self.model.constants.append(value)
-        for sparse in proto.sparse_initializer:
-            self.define(self.sparse(sparse, _checked(sparse.values.name)), graph, None).is_sparse = True
-
-    def define(self, name: str, graph: Graph, producer: Node | None) -> Value:
-        """A second definition gets a value of its own, which nothing reads."""
-        value = Value(_checked(name), graph, producer)
+    def _define(self, name: str, graph: Graph, producer: Node | None) -> Value:
+        """Create a value. A second definition of a name gets a value of its own, which nothing reads."""
+        value = Value(checked_name(name), graph, producer)
         first = graph.values.setdefault(value.name, value)
         if first is not value:
-            self.model.redefined.append((first, producer))
+            self._model.redefined.append((first, producer))
         return value
 
-    def lookup(self, name: str, scopes: tuple[Graph, ...]) -> Value:
-        name = _checked(name)
+    def _look_up(self, name: str, scopes: Scopes) -> Value:
+        """Find the value that a name stands for. One that nothing defines is created, and listed as undefined."""
+        name = checked_name(name)
         for graph in scopes:
             if name in graph.values:
                 return graph.values[name]
-        value = scopes[0].values[name] = Value(name, scopes[0])
-        self.model.undefined.append(value)
+        innermost = scopes[0]
+        value = innermost.values[name] = Value(name, innermost)
+        self._model.undefined.append(value)
         return value
 
-    def attributes(self, node: Node, protos: Iterable[pb.AttributeProto], scopes: tuple[Graph, ...]) -> dict[str, Any]:
-        found = {}
-        constant = node.output if node.op == "Constant" and not node.domain else None
-        for attribute in protos:
-            name, kind = _checked(attribute.name), attribute.type
-            value: Any = None
-            if attribute.ref_attr_name:
+    def _attributes(self, node: Node, protos: Iterable[pb.AttributeProto], scopes: Scopes) -> dict[str, Any]:
+        constant = _constant_output(node)
+        attributes = {}
+        for proto in protos:
+            name = checked_name(proto.name)
+            if proto.ref_attr_name:  # its value is up to the caller of a function
                 continue
-            if kind == _Attribute.INT:
-                value = attribute.i
-            elif kind == _Attribute.FLOAT:
-                value = attribute.f
-            elif kind == _Attribute.STRING:
-                value = text(attribute.s)
-            elif kind == _Attribute.INTS:
-                value = list(attribute.ints)
-            elif kind == _Attribute.FLOATS:
-                value = list(attribute.floats)
-            elif kind == _Attribute.STRINGS:
-                value = [text(item) for item in attribute.strings]
+            if constant:
+                value = self._constant_attribute(node, constant, proto, scopes)
+            elif proto.type in PLAIN_ATTRIBUTES:
+                value = PLAIN_ATTRIBUTES[proto.type](proto)
             else:
-                value = self.messages(node, attribute, constant.name if constant else f"{node.label}.{name}", scopes)
-            if constant and name in _PLAIN_CONSTANTS and kind in (1, 2, 6, 7):
-                with np.errstate(all="ignore"):
-                    array = np.array(value).astype(_PLAIN_CONSTANTS[name].numpy)
-                value = Tensor(constant.name, _PLAIN_CONSTANTS[name], array.shape, array.tobytes())
-                self.model.tensors.append(value)
-            if constant and isinstance(value, Tensor) and constant.tensor is None:
-                constant.tensor = value
-                self.model.constants.append(constant)
+                value = self._index_messages(node, proto, f"{node.label}.{name}", scopes)
             if value is not None:
-                found[name] = value
-        return found
+                attributes[name] = value
+        return attributes
 
-    def messages(self, node: Node, attribute: pb.AttributeProto, name: str, scopes: tuple[Graph, ...]) -> Tensor | None:
+    def _constant_attribute(self, node: Node, output: Value, proto: pb.AttributeProto, scopes: Scopes) -> Any:
+        """Read an attribute of a Constant node. The first that holds numbers becomes the tensor of its output."""
+        if proto.type not in PLAIN_ATTRIBUTES:
+            value: Any = self._index_messages(node, proto, output.name, scopes)
+        else:
+            value = PLAIN_ATTRIBUTES[proto.type](proto)
+        if proto.name in _CONSTANT_TYPES and proto.type in _NUMERIC_ATTRIBUTES:
+            dtype = _CONSTANT_TYPES[proto.name]
+            with np.errstate(all="ignore"):
+                array = np.array(value).astype(dtype.numpy)
+            value = Tensor(output.name, dtype, array.shape, array.tobytes())
+            self._model.tensors.append(value)
+        if isinstance(value, Tensor) and output.tensor is None:
+            output.tensor = value
+            self._model.constants.append(output)
+        return value
+
+    def _index_messages(self, node: Node, proto: pb.AttributeProto, name: str, scopes: Scopes) -> Tensor | None:
         """Index the graphs and tensors that an attribute holds, and return its single tensor if it has one."""
-
-        def held(single: str, many: Iterable[Any]) -> list[Any]:
-            return [*([getattr(attribute, single)] if attribute.HasField(single) else []), *many]
-
-        for proto in held("g", attribute.graphs):
-            subgraph = Graph(proto, text(attribute.name), node)
+        for graph_proto in _messages(proto, "g", proto.graphs):
+            subgraph = Graph(graph_proto, text(proto.name), node)
             node.subgraphs += (subgraph,)
-            self.graph(subgraph, scopes)
-        for sparse in held("sparse_tensor", attribute.sparse_tensors):
-            self.sparse(sparse, name)
-        tensors = [self.tensor(proto, name) for proto in held("t", attribute.tensors)]
-        return tensors[0] if attribute.HasField("t") else None
+            self._index_graph(subgraph, scopes)
+        for sparse in _messages(proto, "sparse_tensor", proto.sparse_tensors):
+            self._add_sparse(sparse, name)
+        tensors = [self._add_tensor(tensor, name) for tensor in _messages(proto, "t", proto.tensors)]
+        if proto.HasField("t"):
+            return tensors[0]
+        return None
 
-    def sparse(self, proto: pb.SparseTensorProto, name: str) -> str:
-        self.model.sparse.append((self.tensor(proto.values, name), self.tensor(proto.indices, f"{name}.indices")))
-        return name
+    def _add_sparse(self, proto: pb.SparseTensorProto, name: str) -> None:
+        values = self._add_tensor(proto.values, name)
+        indices = self._add_tensor(proto.indices, f"{name}.indices")
+        self._model.sparse.append((values, indices))
 
-    def tensor(self, proto: pb.TensorProto, name: str) -> Tensor:
-        header = (proto.data_type, *proto.dims[:])
-        if header not in self.headers:
-            dtype, shape = dtypes.by_code(header[0]), header[1:]
-            limits.enforce(f"the rank of {name}", len(shape), limits.MAX_RANK)
-            self.headers[header] = dtype, shape, dtype.nbytes(prod(shape)) if min(shape, default=1) > 0 else -1
-        dtype, shape, nbytes = self.headers[header]
-        raw = proto.raw_data
-        plain = raw and len(raw) == nbytes and proto.data_location != _EXTERNAL
-        payload = raw if plain else self.payload(proto, dtype, shape)
-        tensor = Tensor(name, dtype, shape, payload)
-        self.model.tensors.append(tensor)
+    def _add_tensor(self, proto: pb.TensorProto, name: str) -> Tensor:
+        tensor = self._tensor_reader.read(proto, name)
+        self._model.tensors.append(tensor)
         return tensor
 
-    def payload(self, proto: pb.TensorProto, dtype: DType, shape: tuple[int, ...]) -> bytes | Payload | ReadError:
-        span = self.spans.get(proto.doc_string)
-        entries = None
-        if proto.data_location == _EXTERNAL:
-            entries = {text(entry.key): _checked(entry.value) for entry in proto.external_data}
-        if span or entries is not None:
-            proto.ClearField("doc_string")
-            proto.ClearField("external_data")
-            proto.data_location = _EXTERNAL
-            proto.external_data.add(key="location", value="#")
-        size = prod(shape)
-        nbytes = dtype.nbytes(size)
-        if min(shape, default=0) < 0 or prod(filter(None, shape)) >= 2**60:
-            return ReadError(Damage.PAYLOAD_SIZE, f"no tensor can have its shape {list(shape)}")
-        if not dtype.bits:
-            if entries is not None:
-                self.model.external.locate({"location": entries.get("location", "")}, 0)
-            return b"".join(len(item).to_bytes(4, "little") + item for item in proto.string_data)
-        if entries is not None:
-            return self.model.external.locate(entries, nbytes)
 
-        field = typed_fields.field_of(dtype)
-        payload: bytes | Payload
-        if span and span.field == "raw_data":
-            field, found, payload = "raw_data", span.length, FileRange(self.model.file, span.offset)
-        elif span and span.field == field and field in ("float_data", "double_data"):
-            found = span.length // np.dtype(typed_fields.ENTRY_TYPES[field]).itemsize
-            payload = FileRange(self.model.file, span.offset)
-        elif span and span.field == field:
-            payload = typed_fields.Varints(self.model.file, span.offset, span.length, dtype)
-            found = len(payload)
-        elif proto.raw_data:
-            field, found, payload = "raw_data", len(proto.raw_data), proto.raw_data
-        else:
-            values = np.array(getattr(proto, field), typed_fields.ENTRY_TYPES[field])
-            found, payload = len(values), typed_fields.to_octets(values, dtype).tobytes()
-        needed, unit = (nbytes, "bytes") if field == "raw_data" else (typed_fields.entry_count(dtype, size), "entries")
-        if found == needed:
-            return payload
-        message = f"its {field} has {found:,} {unit}, but {dtype.name} {list(shape)} takes {needed:,}"
-        if dtype.bits < 8 and found == size:
-            message += f": the values are stored one a byte instead of {dtype.bits} bits each"
-        return ReadError(Damage.PAYLOAD_SIZE, message)
+def _constant_output(node: Node) -> Value | None:
+    if node.op == "Constant" and not node.domain:
+        return node.output
+    return None
+
+
+def _messages(attribute: pb.AttributeProto, single_field: str, repeated: Iterable[Any]) -> list[Any]:
+    if attribute.HasField(single_field):
+        return [getattr(attribute, single_field), *repeated]
+    return list(repeated)

@@ -13,6 +13,7 @@ from validator.tensors.dtypes import DType
 from validator.tensors.lazy import Array
 from validator.tensors.tensor import FileRange
 
+# Bytes of varints that are decoded at a time.
 PAGE = 2**17
 _LONGEST_VARINT = 10
 _FIELDS = {
@@ -38,14 +39,16 @@ def field_of(dtype: DType) -> str:
 
 
 def entry_count(dtype: DType, size: int) -> int:
-    """An entry holds one value, but a whole packed byte of a 2- or 4-bit type, and half a complex number."""
+    """Count a tensor's entries. One holds a value, a packed byte of a 2- or 4-bit type, or half a complex number."""
     if dtype.bits in (2, 4):
         return dtype.nbytes(size)
-    return 2 * size if dtype in (dtypes.COMPLEX64, dtypes.COMPLEX128) else size
+    if dtype in (dtypes.COMPLEX64, dtypes.COMPLEX128):
+        return 2 * size
+    return size
 
 
 def to_octets(entries: Array, dtype: DType) -> Array:
-    """Integer entries keep their low bits, which also undoes the sign extension that some writers apply."""
+    """Lay entries out as `raw_data`. Integers keep their low bits, which also undoes some writers' sign extension."""
     if entries.dtype.kind == "f":
         return entries.view(np.uint8)
     if dtype.bits == 6:
@@ -58,33 +61,51 @@ class Varints:
     """A packed field of varints on disk. An index of pages gives access to any range of it."""
 
     def __init__(self, file: DataFile, offset: int, length: int, dtype: DType) -> None:
-        self.range, self.dtype = FileRange(file, offset), dtype
-        self.starts, self.firsts = [0], [0]
-        while self.starts[-1] < length:
-            start = self.starts[-1]
-            ends = np.flatnonzero(self.range.octets(start, min(start + PAGE, length)) < 0x80)
-            if not len(ends) or np.diff(ends, prepend=-1).max() > _LONGEST_VARINT:
+        self._bytes = FileRange(file, offset)
+        self._dtype = dtype
+        self._page_starts = [0]
+        """The byte at which each page starts, and at last the field's length."""
+        self._first_entries = [0]
+        """The index of each page's first entry, and at last the number of entries."""
+        start = 0
+        while start < length:
+            last_bytes = np.flatnonzero(self._bytes.octets(start, min(start + PAGE, length)) < 0x80)
+            if not len(last_bytes) or np.diff(last_bytes, prepend=-1).max() > _LONGEST_VARINT:
                 raise ReadError(Damage.MALFORMED, f"it is not an ONNX model: a bad varint near byte {offset + start:,}")
-            self.starts.append(start + int(ends[-1]) + 1)
-            self.firsts.append(self.firsts[-1] + len(ends))
+            start += int(last_bytes[-1]) + 1
+            self._page_starts.append(start)
+            self._first_entries.append(len(self) + len(last_bytes))
 
     def __len__(self) -> int:
-        return self.firsts[-1]
+        return self._first_entries[-1]
 
     def octets(self, start: int, stop: int) -> Array:
-        group, width = (4, 3) if self.dtype.bits == 6 else (1, max(1, self.dtype.bits // 8))
-        first, last = start // width * group, min(-(-stop // width) * group, len(self))
-        pages = range(bisect_right(self.firsts, first) - 1, bisect_right(self.firsts, last - 1))
-        entries = [self._page(page)[max(0, first - self.firsts[page]) : last - self.firsts[page]] for page in pages]
-        skip = start % width
-        return to_octets(np.concatenate(entries), self.dtype)[skip : skip + stop - start]
+        # Entries are converted in the smallest groups that fill whole bytes.
+        group_entries = 1
+        group_bytes = max(1, self._dtype.bits // 8)
+        if self._dtype.bits == 6:
+            group_entries = 4
+            group_bytes = 3
+        first = start // group_bytes * group_entries
+        end = min(-(-stop // group_bytes) * group_entries, len(self))
+        skipped = start % group_bytes
+        return to_octets(self._entries(first, end), self._dtype)[skipped : skipped + stop - start]
 
-    def _page(self, page: int) -> Array:
-        octets = self.range.octets(self.starts[page], self.starts[page + 1])
-        ends = np.flatnonzero(octets < 0x80)
-        starts = np.concatenate([[0], ends[:-1] + 1])
-        values = np.zeros(len(ends), np.uint64)
-        for index in range(-(-max(8, self.dtype.bits) // 7)):
-            part = (octets[np.minimum(starts + index, ends)] & 0x7F).astype(np.uint64) << np.uint64(7 * index)
-            values |= np.where(starts + index <= ends, part, np.uint64(0))
+    def _entries(self, start: int, stop: int) -> Array:
+        parts = []
+        for page in range(bisect_right(self._first_entries, start) - 1, bisect_right(self._first_entries, stop - 1)):
+            first = self._first_entries[page]
+            parts.append(self._decode_page(page)[max(0, start - first) : stop - first])
+        return np.concatenate(parts)
+
+    def _decode_page(self, page: int) -> Array:
+        """Decode a page's varints side by side, seven bits at a time, as far as the type has bits."""
+        octets = self._bytes.octets(self._page_starts[page], self._page_starts[page + 1])
+        last_bytes = np.flatnonzero(octets < 0x80)
+        first_bytes = np.concatenate([[0], last_bytes[:-1] + 1])
+        values = np.zeros(len(last_bytes), np.uint64)
+        for index in range(-(-max(8, self._dtype.bits) // 7)):
+            positions = first_bytes + index
+            bits = (octets[np.minimum(positions, last_bytes)] & 0x7F).astype(np.uint64) << np.uint64(7 * index)
+            values |= np.where(positions <= last_bytes, bits, np.uint64(0))
         return values

@@ -1,4 +1,7 @@
-"""Copies a model's protobuf bytes without its large payloads, noting where each lies in the file."""
+"""Copies a model's protobuf bytes without its large payloads, noting where each lies in the file.
+
+The encoding is that of https://protobuf.dev/programming-guides/encoding/, and the field numbers are onnx.proto's.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,19 @@ from validator.system import limits
 from validator.system.errors import Damage, ReadError
 from validator.system.files import DataFile
 
-# Smaller fields are copied unread, which is much faster than entering them.
+# Bytes. Smaller messages are copied unread, which is much faster than entering them.
 LARGE = 4096
+# Bytes read at a time. Little is read inside a tensor, where the next field is likely to be the payload.
 WINDOW = 2**16
-VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
+_TENSOR_WINDOW = 512
+# Bytes of a field's tag and length, each a varint of ten at most.
+_LONGEST_HEADER = 20
 
-# For each message, the fields that can lead to a tensor. The numbers are those of onnx.proto.
+VARINT = 0
+DELIMITED = 2
+_FIXED_LENGTHS = {1: 8, 5: 4}
+
+# For each message, the fields that can lead to a tensor.
 _LEADS_TO = {
     "model": {7: "graph", 20: "training", 25: "function"},
     "training": {1: "graph", 2: "graph"},
@@ -27,7 +37,8 @@ _LEADS_TO = {
 }
 _PAYLOADS = {4: "float_data", 5: "int32_data", 7: "int64_data", 9: "raw_data", 10: "double_data", 11: "uint64_data"}
 _DOC_STRING = 12
-_MODEL_DELIMITED = {2, 3, 4, 6, 7, 8, 14, 20, 25, 26}
+# The tags of ModelProto's strings and messages. A file that ends inside one of these was cut short.
+_MODEL_TAGS = {number << 3 | DELIMITED for number in (2, 3, 4, 6, 7, 8, 14, 20, 25, 26)}
 # A tensor has a few fields and one for each dimension. More are unpacked values, which the parser takes.
 _TENSOR_FIELDS = 256
 # A field takes two bytes or more, so a file of nothing but tiny fields would keep Python busy for minutes.
@@ -35,128 +46,166 @@ _MAX_FIELDS = 2 * (limits.MAX_NODES + limits.MAX_TENSORS)
 
 
 class Span(NamedTuple):
+    """A payload that was left in the file."""
+
     field: str
     offset: int
     length: int
 
 
 class Stripped(NamedTuple):
-    """`spans` is keyed by the `doc_string` that stands in each stripped tensor; no file can guess those."""
-
     data: bytes
     spans: dict[str, Span]
+    """By the `doc_string` that stands in each stripped tensor. No file can guess those."""
+
+
+class _Field(NamedTuple):
+    number: int
+    start: int
+    body_start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.body_start
 
 
 def strip(file: DataFile) -> Stripped:
-    walker = _Walker(file)
-    return Stripped(walker.message("model", 0, file.size, 0), walker.spans)
+    stripper = _Stripper(file)
+    data = stripper.message("model", 0, file.size, depth=0)
+    return Stripped(data, stripper.spans)
 
 
-def _varint(value: int) -> bytes:
-    out = bytearray()
-    while value > 0x7F:
-        out.append(value & 0x7F | 0x80)
-        value >>= 7
-    out.append(value)
-    return bytes(out)
-
-
-def _delimited(number: int, body: bytes) -> bytes:
-    return _varint(number << 3 | DELIMITED) + _varint(len(body)) + body
-
-
-class _Walker:
+class _Stripper:
     def __init__(self, file: DataFile) -> None:
         self.file = file
         self.spans: dict[str, Span] = {}
-        self.token = os.urandom(8).hex()
-        self.copied = 0
-        self.visited = 0
+        self._secret = os.urandom(8).hex()
+        self._bytes_copied = 0
+        self._fields_seen = 0
 
     def message(self, kind: str, start: int, end: int, depth: int) -> bytes:
+        # The main graph is the second message down, and each subgraph is three more: node, attribute, graph.
         limits.enforce("the nesting of subgraphs", (depth - 2) // 3, limits.MAX_NESTING)
         if kind == "tensor":
-            return self.tensor(start, end)
-        leads, parts, kept = _LEADS_TO[kind], [], start
-        for number, head, body, stop in self.fields(start, end, LARGE, top=not depth):
-            if number in leads:
-                inner = self.message(leads[number], body, stop, depth + 1)
-                parts += [self.copy(kept, head), _delimited(number, inner)]
-                kept = stop
-        return b"".join([*parts, self.copy(kept, end)])
+            return self._tensor(start, end)
+        inner_kinds = _LEADS_TO[kind]
+        parts = []
+        copied_to = start
+        for field in self._fields(start, end, min_length=LARGE, window_size=WINDOW):
+            if field.number in inner_kinds:
+                inner = self.message(inner_kinds[field.number], field.body_start, field.end, depth + 1)
+                parts += [self._copy(copied_to, field.start), _delimited(field.number, inner)]
+                copied_to = field.end
+        return b"".join([*parts, self._copy(copied_to, end)])
 
-    def tensor(self, start: int, end: int) -> bytes:
+    def _tensor(self, start: int, end: int) -> bytes:
         payloads = []
-        for count, field in enumerate(self.fields(start, end, 0)):
+        for count, field in enumerate(self._fields(start, end, min_length=0, window_size=_TENSOR_WINDOW)):
             if count > _TENSOR_FIELDS:
-                return self.copy(start, end)
-            if field[0] in _PAYLOADS:
+                return self._copy(start, end)
+            if field.number in _PAYLOADS:
                 payloads.append(field)
-        if len(payloads) != 1 or payloads[0][3] - payloads[0][2] < LARGE // 2:
-            return self.copy(start, end)
-        number, head, body, stop = payloads[0]
-        key = f"{self.token}{len(self.spans)}"
-        self.spans[key] = Span(_PAYLOADS[number], body, stop - body)
-        return self.copy(start, head) + self.copy(stop, end) + _delimited(_DOC_STRING, key.encode())
+        if len(payloads) != 1 or payloads[0].length < LARGE // 2:
+            return self._copy(start, end)
+        payload = payloads[0]
+        key = f"{self._secret}{len(self.spans)}"
+        self.spans[key] = Span(_PAYLOADS[payload.number], payload.body_start, payload.length)
+        return self._copy(start, payload.start) + self._copy(payload.end, end) + _delimited(_DOC_STRING, key.encode())
 
-    def copy(self, start: int, end: int) -> bytes:
-        self.copied += end - start
-        limits.enforce("the size in bytes of the model without its weights", self.copied, limits.MAX_GRAPH_BYTES)
+    def _copy(self, start: int, end: int) -> bytes:
+        self._bytes_copied += end - start
+        limits.enforce("the size in bytes of the model without its weights", self._bytes_copied, limits.MAX_GRAPH_BYTES)
         return self.file.read(start, end - start)
 
-    def fields(self, start: int, end: int, least: int, top: bool = False) -> Iterator[tuple[int, int, int, int]]:
-        """Yield number, start, start of the body and end of each field whose body has at least `least` bytes."""
-        window, base, position, count = b"", start, start, 0
+    def _fields(self, start: int, end: int, min_length: int, window_size: int) -> Iterator[_Field]:
+        """Yield the fields of a message whose bodies have at least `min_length` bytes."""
+        is_model = start == 0
+        window = b""
+        window_start = window_end = position = start
+        count = 0
         while position < end:
-            at = position - base
-            if at + 20 > len(window) and base + len(window) < end:
-                limits.enforce("the number of fields", self.visited + count, _MAX_FIELDS)
-                base, at = position, 0
-                window = self.file.read(base, min(WINDOW if least else 512, end - base))
+            if position + _LONGEST_HEADER > window_end and window_end < end:
+                limits.enforce("the number of fields", self._fields_seen + count, _MAX_FIELDS)
+                window = self.file.read(position, min(window_size, end - position))
+                window_start = position
+                window_end = position + len(window)
             try:
-                tag = window[at]
-                at += 1
-                if tag > 0x7F:
-                    tag, at = _read_varint(window, at - 1)
-                wire = tag & 7
-                if wire == DELIMITED:
-                    length = window[at]
-                    at += 1
-                    if length > 0x7F:
-                        length, at = _read_varint(window, at - 1)
-                elif wire == VARINT:
-                    length, at = 0, _read_varint(window, at)[1]
-                else:
-                    length = {FIXED64: 8, FIXED32: 4}[wire]
-                if tag < 8:
-                    raise ValueError
+                tag, length, body_offset = _read_header(window, position - window_start)
             except IndexError:
-                raise self.failure(position, end + 1 if top and position else None) from None
-            except (KeyError, ValueError):
-                raise self.failure(position, None) from None
-            stop = base + at + length
-            if stop > end:
-                plausible = top and position and wire == DELIMITED and tag >> 3 in _MODEL_DELIMITED
-                raise self.failure(position, stop if plausible else None)
-            if length >= least:
-                yield tag >> 3, position, base + at, stop
-            position = stop
+                raise self._failure(position, needed=end + 1, may_be_cut=is_model) from None
+            except ValueError:
+                raise _malformed(position) from None
+            body_start = window_start + body_offset
+            field_end = body_start + length
+            if field_end > end:
+                raise self._failure(position, needed=field_end, may_be_cut=is_model and tag in _MODEL_TAGS)
+            if length >= min_length:
+                yield _Field(tag >> 3, position, body_start, field_end)
+            position = field_end
             count += 1
-        self.visited += count
+        self._fields_seen += count
 
-    def failure(self, position: int, needed: int | None) -> ReadError:
-        if needed is None:
-            return ReadError(Damage.MALFORMED, f"it is not an ONNX model: no valid protobuf at byte {position:,}")
+    def _failure(self, position: int, needed: int, *, may_be_cut: bool) -> ReadError:
+        """Tell a file that was cut short from one that is no model: the first has a sound field before the cut."""
+        if position == 0 or not may_be_cut:
+            return _malformed(position)
         message = f"the file is truncated: it ends after {self.file.size:,} bytes, of at least {needed:,}"
         return ReadError(Damage.TRUNCATED, message)
 
 
-def _read_varint(window: bytes, at: int) -> tuple[int, int]:
+def _malformed(position: int) -> ReadError:
+    return ReadError(Damage.MALFORMED, f"it is not an ONNX model: no valid protobuf at byte {position:,}")
+
+
+def _read_header(window: bytes, offset: int) -> tuple[int, int, int]:
+    """Return a field's tag, the length of its body, and the body's offset. A varint counts as part of the header.
+
+    Raises IndexError if the window ends first, and ValueError if this is no field. Most tags and lengths take one
+    byte, and are read without a call.
+    """
+    tag = window[offset]
+    offset += 1
+    if tag > 0x7F:
+        tag, offset = _read_varint(window, offset - 1)
+    wire_type = tag & 7
+    if wire_type == DELIMITED:
+        length = window[offset]
+        offset += 1
+        if length > 0x7F:
+            length, offset = _read_varint(window, offset - 1)
+    elif wire_type == VARINT:
+        length = 0
+        _, offset = _read_varint(window, offset)
+    elif wire_type in _FIXED_LENGTHS:
+        length = _FIXED_LENGTHS[wire_type]
+    else:
+        raise ValueError(f"wire type {wire_type}")
+    if tag >> 3 == 0:
+        raise ValueError("field number 0")
+    return tag, length, offset
+
+
+def _read_varint(window: bytes, offset: int) -> tuple[int, int]:
+    """Return a varint's value and the offset after it."""
     value = 0
     for shift in range(0, 70, 7):
-        byte = window[at]
-        at += 1
+        byte = window[offset]
+        offset += 1
         value |= (byte & 0x7F) << shift
         if byte < 0x80:
-            return value, at
-    raise ValueError
+            return value, offset
+    raise ValueError("a varint of more than ten bytes")
+
+
+def _varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value > 0x7F:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)
+
+
+def _delimited(number: int, body: bytes) -> bytes:
+    return _varint(number << 3 | DELIMITED) + _varint(len(body)) + body

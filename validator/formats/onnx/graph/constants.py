@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from functools import partial
 from math import prod
 from types import MethodType
 from typing import NamedTuple
@@ -11,22 +11,33 @@ from typing import NamedTuple
 import numpy as np
 
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
+from validator.formats.onnx.graph import geometry, traits
+from validator.formats.onnx.graph.shape_arithmetic import ShapeArithmetic
 from validator.formats.onnx.graph.walk import sorted_nodes
-from validator.formats.onnx.schemes import linear, operator_of, sites
-from validator.formats.onnx.schemes.site import Family, LayoutError, Site, Undecodable
+from validator.formats.onnx.schemes import OPERATORS, linear, sites
+from validator.formats.onnx.schemes.site import Family, LayoutError, Part, Site, Undecodable
 from validator.system.errors import ReadError
 from validator.system.limits import MAX_RANK
 from validator.tensors import dtypes
 from validator.tensors.encoded import Encoded, Grid
-from validator.tensors.lazy import Array, Box, InMemory, Mapped, Shape, Window, extent, whole
+from validator.tensors.lazy import Array, Box, InMemory, Mapped, Shape, Window, extent
 from validator.tensors.tensor import Tensor
 
 DECODE_ERRORS = (ReadError, LayoutError, Undecodable)
-# Real chains have a handful of links; a longer one is treated as any other computation.
-MAX_CHAIN = 32
+# Reading a constant recurses once for each link. Real chains have a handful, and a longer one is left alone.
+MAX_LINKS = 32
+# A scale may itself be dequantized, cast and reshaped. It is read for every part of its tensor, so it stays simple.
+_MAX_PARAMETER_LINKS = 4
+
 _GRIDS = {code: Grid(dtype) for code, dtype in dtypes.BY_CODE.items()}
-_UNMOVED = [tuple(range(rank)) for rank in range(MAX_RANK + 1)]
-_SHAPERS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+_IDENTITY_PERMS = [tuple(range(rank)) for rank in range(MAX_RANK + 1)]
+
+
+class View(NamedTuple):
+    """How a constant is a transpose of another or, without `perm`, a reshape."""
+
+    base: Constant
+    perm: Shape | None = None
 
 
 class Constant(NamedTuple):
@@ -42,8 +53,11 @@ class Constant(NamedTuple):
     unrounded: Constant | None = None
     """If the file holds floats, and the graph quantizes them as it runs: those floats, in this layout."""
     links: int = 0
+    """How many operations lie between the stored tensors and these values."""
     parts: tuple[Constant, ...] = ()
     """If it is computed: the stored constants that go into it. `stored` is then the largest of them."""
+    view: View | None = None
+    """Lets a run of transposes, or of reshapes, count as one link."""
 
     @property
     def tensor(self) -> Tensor:
@@ -63,31 +77,52 @@ class Constant(NamedTuple):
         """It stands for floats: not a shape, an index or a flag."""
         return self.site is not None or self.tensor.dtype.is_float
 
+    @property
+    def terms(self) -> tuple[Constant, ...]:
+        """The stored constants that go into it: its parts, or itself."""
+        return self.parts or (self,)
+
     def array(self) -> Array:
-        """The decoded values at once, for a constant known to be small."""
+        """Return the decoded values at once, for a constant known to be small."""
         if not self.links and self.tensor.dtype.bits:
             return self.tensor.array()
-        return self.open().values().array() if self.size else np.zeros(0, np.float32)
-
-    def _view(self, shape: Shape, change: Callable[[Encoded], Encoded], perm: Shape | None) -> Constant:
-        unrounded = self.unrounded and self.unrounded._view(shape, change, perm)
-        return Constant(
-            self.stored, shape, lambda: change(self.open()), perm, self.site, unrounded, self.links + 1, self.parts
-        )
+        if not self.size:
+            return np.zeros(0, np.float32)
+        return self.open().values().array()
 
     def transposed(self, perm: Sequence[int]) -> Constant:
-        total = None if self.perm is None else tuple(self.perm[axis] for axis in perm)
-        return self._view(tuple(self.shape[axis] for axis in perm), lambda encoded: encoded.transposed(perm), total)
+        if self.view and self.view.perm is not None:
+            return self.view.base.transposed(_permute(self.view.perm, perm))
+        total = None
+        if self.perm is not None:
+            total = _permute(self.perm, perm)
+        moved = self._changed(_permute(self.shape, perm), lambda encoded: encoded.transposed(perm), total)
+        return moved._replace(view=View(self, tuple(perm)))
 
     def reshaped(self, shape: Shape) -> Constant:
-        return self if shape == self.shape else self._view(shape, lambda encoded: encoded.reshaped(shape), None)
+        if shape == self.shape:
+            return self
+        if self.view and self.view.perm is None:
+            return self.view.base.reshaped(shape)
+        return self._changed(shape, lambda encoded: encoded.reshaped(shape), None)._replace(view=View(self))
 
     def window(self, box: Box) -> Constant:
-        return self._view(extent(box), lambda encoded: encoded.apply(lambda array: Window(array, box)), None)
+        return self._changed(extent(box), lambda encoded: encoded.apply(partial(Window, box=box)), None)
+
+    def _changed(self, shape: Shape, change: Callable[[Encoded], Encoded], perm: Shape | None) -> Constant:
+        unrounded = self.unrounded
+        if unrounded is not None:
+            unrounded = unrounded._changed(shape, change, perm)
+        links = self.links + 1
+        return Constant(self.stored, shape, lambda: change(self.open()), perm, self.site, unrounded, links, self.parts)
+
+
+def _permute(items: Shape, perm: Sequence[int]) -> Shape:
+    return tuple(items[axis] for axis in perm)
 
 
 def is_neutral(constant: Constant) -> bool:
-    """All zeros or all ones: optimizers drop the Add or Mul that reads such. Raises one of DECODE_ERRORS."""
+    """Tell whether it is all zeros or all ones, which optimizers drop from an Add or Mul. Raises DECODE_ERRORS."""
     values = constant.open().values()
     return any(all((chunk == neutral).all() for chunk in values.chunks()) for neutral in (0, 1))
 
@@ -101,198 +136,206 @@ def _open_stored(tensor: Tensor) -> Encoded:
 
 
 class Constants:
-    """Get it with `model.derived(Constants)`."""
+    """The constant behind each value that has one. Get it with `model.derived(Constants)`."""
 
     def __init__(self, model: OnnxModel) -> None:
         self._sites = model.derived(sites)
-        self._known: dict[Value | None, Constant] = {}
+        self._derived: dict[Value | None, Constant] = {}
+        self._shape_arithmetic = ShapeArithmetic(model, self._shape_of)
         self.absorbed: set[Node] = set()
         """The nodes that only dequantize, cast or rearrange a constant."""
         for node in model.derived(sorted_nodes):
-            first = node.inputs[0] if node.inputs else None
-            if first is None or (first.tensor is None and first not in self._known) or node.output is None:
-                continue
-            data = self.get(first)
-            if data is None or data.links >= MAX_CHAIN:
-                continue
-            results = self._split(node, data) if node.op == "Split" else [self.through(node, data)]
-            for value, result in zip(node.outputs, results, strict=False):
-                if value is not None and result is not None:
-                    self._known[value] = result
-                    self.absorbed.add(node)
+            self._visit(node)
+
+    def _visit(self, node: Node) -> None:
+        data = self.get(node.input(0))
+        if data is None or data.links >= MAX_LINKS or node.output is None:
+            return
+        for value, result in zip(node.outputs, self._outputs(node, data), strict=False):
+            if value is not None and result is not None:
+                self._derived[value] = result
+                self.absorbed.add(node)
 
     def get(self, value: Value | None) -> Constant | None:
         if value is None:
             return None
         tensor = value.tensor
         if tensor is None:
-            return self._known.get(value)
-        return Constant(value, tensor.shape, MethodType(_open_stored, tensor), _UNMOVED[len(tensor.shape)])
+            return self._derived.get(value)
+        # A bound method is the cheapest closure, and this is called for most inputs of most nodes.
+        return Constant(value, tensor.shape, MethodType(_open_stored, tensor), _IDENTITY_PERMS[len(tensor.shape)])
+
+    def is_constant(self, value: Value | None) -> bool:
+        """Tell whether `get` would give a constant, at less cost."""
+        return value is not None and (value.tensor is not None or value in self._derived)
 
     def integers(self, value: Value | None) -> list[int] | None:
-        """A short list of integers, such as a shape or axes."""
+        """Read a short list of integers, such as a shape or axes, that is stored or follows from fixed shapes."""
         constant = self.get(value)
-        if constant is None or constant.size > MAX_RANK or not constant.tensor.readable or constant.is_weight:
+        if constant is None:
+            return _as_integers(self._shape_arithmetic.numbers(value))
+        if constant.is_weight or constant.size > MAX_RANK:
             return None
-        return [int(item) for item in constant.array().flat] if constant.tensor.dtype.is_integer else None
+        if not (constant.tensor.readable and constant.tensor.dtype.is_integer):
+            return None
+        return [int(item) for item in constant.array().flat]
+
+    def _shape_of(self, value: Value) -> Shape | None:
+        if constant := self.get(value):
+            return constant.shape
+        return None
 
     def decoded(self, site: Site, data: Constant | None = None) -> Constant | None:
-        """The floats that a site's codes stand for, or None if the codes are not constant."""
+        """Return the floats that a site's codes stand for, or None if the codes are not constant."""
         codes = data or self.get(site.data)
         if codes is None:
             return None
-        shape, perm = codes.shape, codes.perm
-        if site.node.op in ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized", "DynamicQuantizeLSTM"):
-            try:
-                shape, perm = self._decode(site, codes.open()).shape, None
-            except DECODE_ERRORS:
-                stated = (site.node.integer("K", 0), site.node.integer("N", 0))
-                shape, perm = stated if "K" in site.node.attributes else shape, None
-        operator = operator_of(site.node)
-        simulated = operator is not None and operator.family is Family.BLOCK_FLOAT
-        unrounded = codes.unrounded or (codes if simulated else None)
-        return Constant(
-            codes.stored,
-            shape,
-            lambda: self._decode(site, codes.open()),
-            perm,
-            site,
-            unrounded,
-            self._links(codes, site),
-        )
+        operator = OPERATORS[site.node.domain, site.node.op]
+        shape = codes.shape
+        perm = codes.perm
+        if operator.repacks:
+            shape = self._unpacked_shape(site, codes)
+            perm = None
+        unrounded = codes.unrounded
+        if unrounded is None and operator.family is Family.BLOCK_FLOAT:
+            unrounded = codes
+        links = self._links(codes, site)
+        return Constant(codes.stored, shape, lambda: self._decode(site, codes.open()), perm, site, unrounded, links)
+
+    def _unpacked_shape(self, site: Site, codes: Constant) -> Shape:
+        """Codes that cannot be decoded still need a shape, by which their layer is matched."""
+        try:
+            return self._decode(site, codes.open()).shape
+        except DECODE_ERRORS:
+            node = site.node
+            if "K" not in node.attributes:
+                return codes.shape
+            if node.op == "GatherPacked":
+                return (*codes.shape[:1], node.integer("K", 0))
+            return node.integer("K", 0), node.integer("N", 0)
 
     def _links(self, data: Constant, site: Site) -> int:
         """The parameters' links count too, or a chain of scales that are dequantized in turn would have no bound."""
-        parameters = [self._known[value].links for value in (site.scale, site.zero_point) if value in self._known]
-        return data.links + 1 + sum(parameters)
+        links = data.links + 1
+        for parameter in (site.scale, site.zero_point):
+            if parameter in self._derived:
+                links += self._derived[parameter].links
+        return links
 
     def _parameter(self, value: Value | None, what: str) -> Encoded | None:
         if value is None:
             return None
         if value.tensor is not None:
             return _open_stored(value.tensor)
-        constant = self._known.get(value)
-        if constant is None or constant.links > 4:
+        constant = self._derived.get(value)
+        if constant is None or constant.links > _MAX_PARAMETER_LINKS:
             raise Undecodable(f"its {what} {value.name} is not a constant")
         return constant.open()
 
     def _decode(self, site: Site, data: Encoded) -> Encoded:
-        scale, zero = self._parameter(site.scale, "scale"), self._parameter(site.zero_point, "zero point")
+        scale = self._parameter(site.scale, "scale")
+        zero = self._parameter(site.zero_point, "zero point")
         if not prod(data.shape):
             raise Undecodable(f"{site.data.name} is empty")
         if data.scale is not None:
             data = Encoded(data.values(), Grid(dtypes.FLOAT))
-        result = site.decoder(site, data, scale, zero)
-        factor = self._parameter(site.input_scale, "input scale")
-        if factor is None or result.scale is None:
-            return result
-        if prod(factor.shape) != 1:
-            raise LayoutError("scale", f"the input scale has the shape {list(factor.shape)}, but must be a scalar")
-        return result._replace(
-            scale=Mapped(np.multiply, result.scale, InMemory(factor.values().array().reshape(()), result.shape))
-        )
+        decoded = site.decoder(site, data, scale, zero)
+        input_scale = self._parameter(site.input_scale, "input scale")
+        if input_scale is None or decoded.scale is None:
+            return decoded
+        if prod(input_scale.shape) != 1:
+            message = f"the input scale has the shape {list(input_scale.shape)}, but must be a scalar"
+            raise LayoutError(Part.SCALE, message)
+        factor = InMemory(input_scale.values().array().reshape(()), decoded.shape)
+        return decoded._replace(scale=Mapped(np.multiply, decoded.scale, factor))
 
-    def through(self, node: Node, data: Constant) -> Constant | None:
-        """What a node makes of its first input, if that too is a constant."""
+    def _outputs(self, node: Node, data: Constant) -> Sequence[Constant | None]:
+        """Return what a node makes of the constant at its first input, as far as that is constant too."""
         if node in self._sites:
-            operator, found = operator_of(node), self._sites[node]
-            if operator is None or operator.family not in (Family.QDQ, Family.BLOCK_FLOAT) or not found:
-                return None
-            for value in node.inputs:
-                if value is not None and value.tensor is None and value not in self._known:
-                    return None
-            return self._quantized(found[0], data) if found[0].writes else self.decoded(found[0], data)
+            return [self._through_quantizer(node, data)]
         if node.domain:
-            return None
-        if node.op == "Identity":
+            return []
+        if node.op in traits.SLICES:
+            return [data.window(box) for box in self._kept_parts(node, data)]
+        return [self._rearranged(node, data)]
+
+    def _kept_parts(self, node: Node, data: Constant) -> list[Box]:
+        if not data.is_weight or min(data.shape, default=0) <= 0:
+            return []
+        if node.op == "Split":
+            return geometry.split_boxes(node, data.shape, self.integers)
+        if box := geometry.slice_box(node, data.shape, self.integers):
+            return [box]
+        return []
+
+    def _rearranged(self, node: Node, data: Constant) -> Constant | None:
+        if node.op == "Identity" or _is_harmless_cast(node, data):
             return data
-        if node.op == "Cast":
-            return self._cast(data, dtypes.by_code(node.integer("to", 0)))
-        if node.op == "CastLike":
-            return data if data.is_weight else None
-        if node.op == "Transpose":
-            axes = list(range(len(data.shape)))
-            perm = node.integers("perm") or axes[::-1]
-            return data.transposed(perm) if sorted(perm) == axes else None
-        if node.op == "Slice":
-            return self._slice(node, data)
-        shape = self._new_shape(node, data.shape) if node.op in _SHAPERS else None
-        fits = shape is not None and min(shape, default=0) >= 0 and prod(shape) == data.size > 0
-        return data.reshaped(shape) if fits and shape is not None else None
+        if node.op in traits.TRANSPOSES:
+            perm = geometry.permutation(node, len(data.shape))
+            if perm is not None:
+                return data.transposed(perm)
+        elif node.op in traits.RESHAPES:
+            shape = geometry.new_shape(node, data.shape, self.integers)
+            if shape is not None:
+                return data.reshaped(shape)
+        return None
 
-    @staticmethod
-    def _cast(data: Constant, target: dtypes.DType) -> Constant | None:
-        """A cast between float types is left out: the values that count are the stored ones."""
-        if data.is_weight:
-            return data if target.is_wide_float else None
-        return data if target.is_integer and target.bits >= data.tensor.dtype.bits else None
-
-    def _quantized(self, site: Site, data: Constant) -> Constant:
-        """The codes that a QuantizeLinear makes of a stored float tensor."""
-
-        def opened() -> Encoded:
-            floats = data.open()
-            if not data.size:
-                raise Undecodable(f"{data.stored.name} is empty")
-            scale, zero = self._parameter(site.scale, "scale"), self._parameter(site.zero_point, "zero point")
-            laid = linear.decode(site, floats, scale, zero)
-            grid = zero.grid if zero else Grid(dtypes.by_code(site.node.integer("output_dtype", 0) or 2))
-            if not (grid.dtype.is_float or grid.dtype.is_integer) or laid.scale is None:
-                raise Undecodable(f"{site.node.label} quantizes to {grid.dtype.name}")
-
-            def quantize(values: Array, step: Array, offset: Array | None = None) -> Array:
-                position = values.astype(np.float32) / step.astype(np.float32)
-                position = np.rint(position).astype(np.float64) if grid.uniform else position
-                return grid.nearest(position if offset is None else position + offset)
-
-            return Encoded(Mapped(quantize, floats.values(), laid.scale, *([laid.zero] if laid.zero else [])), grid)
-
-        return Constant(
-            data.stored, data.shape, opened, data.perm, site, data.unrounded or data, self._links(data, site)
-        )
-
-    def _slice(self, node: Node, data: Constant) -> Constant | None:
-        starts, ends = (self.integers(node.input(slot)) for slot in (1, 2))
-        if not data.is_weight or starts is None or ends is None:
+    def _through_quantizer(self, node: Node, data: Constant) -> Constant | None:
+        if OPERATORS[node.domain, node.op].family not in (Family.QDQ, Family.BLOCK_FLOAT):
             return None
-        axes = self.integers(node.input(3)) if node.input(3) else list(range(len(starts)))
-        steps = self.integers(node.input(4)) if node.input(4) else [1]
-        rank, box = len(data.shape), list(whole(data.shape))
-        if axes is None or steps is None or set(steps) != {1} or any(not -rank <= axis < rank for axis in axes):
-            return None
-        for axis, start, end in zip(axes, starts, ends, strict=False):
-            box[axis] = slice(start, end).indices(max(0, data.shape[axis]))[:2]
-        return data.window(tuple(box)) if all(stop > start for start, stop in box) else None
+        for value in node.inputs:
+            if value is not None and not self.is_constant(value):
+                return None
+        (site,) = self._sites[node]
+        if not site.writes:
+            return self.decoded(site, data)
+        opener = partial(self._quantize, site, data)
+        links = self._links(data, site)
+        return Constant(data.stored, data.shape, opener, data.perm, site, data.unrounded or data, links)
 
-    def _split(self, node: Node, data: Constant) -> list[Constant | None]:
-        axis, count, box = node.integer("axis", 0), len(node.outputs), list(whole(data.shape))
-        if node.domain or not data.is_weight or not -len(box) <= axis < len(box):
-            return []
-        even = [data.shape[axis] // count] * count
-        sizes = self.integers(node.input(1)) if node.input(1) else node.integers("split") or even
-        if not sizes or min(sizes) <= 0 or sum(sizes) != data.shape[axis]:
-            return []
-        parts: list[Constant | None] = []
-        for stop, size in zip(accumulate(sizes), sizes, strict=True):
-            box[axis] = (stop - size, stop)
-            parts.append(data.window(tuple(box)))
-        return parts
+    def _quantize(self, site: Site, data: Constant) -> Encoded:
+        """Return the codes that a QuantizeLinear makes of a stored float tensor."""
+        floats = data.open()
+        if not data.size:
+            raise Undecodable(f"{data.stored.name} is empty")
+        scale = self._parameter(site.scale, "scale")
+        zero = self._parameter(site.zero_point, "zero point")
+        laid_out = linear.decode(site, floats, scale, zero)
+        assert laid_out.scale is not None
+        inputs = [floats.values(), laid_out.scale]
+        grid = Grid(dtypes.by_code(site.node.integer("output_dtype", 0) or dtypes.UINT8.code))
+        if zero is not None:
+            assert laid_out.zero is not None
+            inputs.append(laid_out.zero)
+            grid = zero.grid
+        if grid.dtype.kind == "other":
+            raise Undecodable(f"{site.node.label} quantizes to {grid.dtype.name}")
+        return Encoded(Mapped(partial(_nearest_codes, grid), *inputs), grid)
 
-    def _new_shape(self, node: Node, shape: Shape) -> Shape | None:
-        rank = len(shape)
-        if node.op == "Flatten":
-            axis = node.integer("axis", 1)
-            return prod(shape[:axis]), prod(shape[axis:])
-        given = self.integers(node.input(1)) if node.input(1) else node.integers("axes")
-        if given is None:
-            return tuple(size for size in shape if size != 1) if node.op == "Squeeze" and not node.input(1) else None
-        if len(given) + (rank if node.op == "Unsqueeze" else 0) > MAX_RANK:
-            return None
-        if node.op == "Reshape":
-            sizes = [shape[axis] if size == 0 and axis < rank else size for axis, size in enumerate(given)]
-            rest = prod(size for size in sizes if size != -1)
-            return tuple(prod(shape) // rest if size == -1 and rest else size for size in sizes)
-        if node.op == "Squeeze":
-            return tuple(size for axis, size in enumerate(shape) if axis not in given and axis - rank not in given)
-        total, rest_sizes = rank + len(given), iter(shape)
-        return tuple(1 if axis in given or axis - total in given else next(rest_sizes, -1) for axis in range(total))
+
+def _as_integers(numbers: Array | None) -> list[int] | None:
+    if numbers is None or not np.isfinite(numbers).all():
+        return None
+    return [int(number) for number in numbers]
+
+
+def _nearest_codes(grid: Grid, values: Array, scale: Array, zero: Array | None = None) -> Array:
+    position = values.astype(np.float32) / scale.astype(np.float32)
+    if grid.uniform:  # ties go to the even number before the zero point is added
+        position = np.rint(position).astype(np.float64)
+    if zero is not None:
+        position = position + zero
+    return grid.nearest(position)
+
+
+def _is_harmless_cast(node: Node, data: Constant) -> bool:
+    """A cast between float types is left out, since the values that count are the stored ones. So is a widening."""
+    if node.op not in traits.CASTS:
+        return False
+    if node.op == "CastLike":
+        return data.is_weight
+    target = dtypes.by_code(node.integer("to", 0))
+    if data.is_weight:
+        return target.is_wide_float
+    return target.is_integer and target.bits >= data.tensor.dtype.bits

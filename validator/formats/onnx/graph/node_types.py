@@ -1,66 +1,27 @@
-"""One node against its operator's definition: is it well formed, and what types and shapes come out?
+"""One node against its operator's definition: is it well formed, and what types come out?
 
-onnx's C++ code sees one small node at a time, never the file's own graph. Its inference functions divide by
-attributes and index by ranks, so only those of common operators are called, and only on values screened here.
+onnx's C++ code sees one small node at a time, never the file's own graph.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
-from enum import Enum, auto
-from math import prod
 from typing import NamedTuple
 
-from validator.formats.onnx.file.model import Node
-from validator.formats.onnx.file.native import cpp, infer_node_outputs, pb
+from validator.formats.onnx.file.model import Node, Value
+from validator.formats.onnx.file.native import cpp, pb
 from validator.formats.onnx.graph import signatures
-from validator.formats.onnx.graph.signatures import Signature, parameter_at
-from validator.formats.onnx.graph.value_types import TENSOR_NAMES, UNKNOWN, Dim, ValueType, from_proto, to_proto
+from validator.formats.onnx.graph.flaws import Flaw, Kind, first_line
+from validator.formats.onnx.graph.node_shapes import attribute_integers, output_shape, refers_to_caller
+from validator.formats.onnx.graph.signatures import Parameter, Signature, parameter_at
+from validator.formats.onnx.graph.value_types import TENSOR_NAMES, UNKNOWN, Inputs, ValueType
 from validator.tensors import dtypes
 from validator.tensors.tensor import Tensor
 
-_CONVOLUTIONS = {"Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3}
-_REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2")
-TAKES_INTEGERS = frozenset({"Reshape", "Squeeze", "Unsqueeze", *_REDUCTIONS})
-"""Operators whose second input, a short list of integers, decides the shape."""
-INFERS_SHAPE = frozenset(
-    {
-        *_CONVOLUTIONS,
-        *TAKES_INTEGERS,
-        *("MatMul", "MatMulInteger", "QLinearMatMul", "Gemm", "Gather", "Concat", "Transpose", "Flatten"),
-        *("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Where"),
-        *("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"),
-    }
-)
-_KEEPS_SHAPE = frozenset(
-    {
-        *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Cast", "Identity", "Dropout", "Softmax"),
-        *("Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Gelu", "Erf"),
-        *("Sqrt", "Exp", "Neg", "Abs", "BatchNormalization", "InstanceNormalization", "LayerNormalization"),
-    }
-)
-_POSITIVE = ("strides", "dilations", "kernel_shape", "group", "blocksize", "num_groups")
+_POSITIVE_ATTRIBUTES = ("strides", "dilations", "kernel_shape", "group", "blocksize", "num_groups")
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
-# Far below where sums and products of sizes overflow 64 bits in onnx's inference.
-_LARGEST_ATTRIBUTE, _LARGEST_SIZE = 2**20, 2**40
-
-
-class Kind(Enum):
-    OPERATOR = auto()
-    RUNTIME_ONLY = auto()
-    FORM = auto()
-    TYPE_LACKING = auto()
-    TYPES_DIFFER = auto()
-    SHAPES = auto()
-    RECURSION = auto()
-
-
-class Flaw(NamedTuple):
-    kind: Kind
-    text: str
-    slots: tuple[int, ...] = ()
-    """The inputs at fault."""
+_QGEMM_OUTPUT_ZERO_POINT = 8
+_MAX_LISTED_TYPES = 8
 
 
 class Outcome(NamedTuple):
@@ -68,205 +29,209 @@ class Outcome(NamedTuple):
     flaw: Flaw | None = None
 
 
-Inputs = tuple[ValueType | None, ...]
-
-
-class Form:
+class NodeForm:
     """What all nodes share that have one operator, the same attributes and the same inputs and outputs left out."""
 
     def __init__(self, node: Node, version: int) -> None:
-        self.node, self.version = node, version
-        self.signature = signatures.standard_signature(node.op, node.domain, version)
-        self.is_standard = self.signature is not None
-        self.signature = self.signature or signatures.contrib_signature(node.op, node.domain)
-        self._stub = _stub(node) if self.is_standard else b""
-        self.flaw = self._standard_flaw() if self.is_standard else self._foreign_flaw()
-        self.outcomes: dict[tuple[Inputs, tuple[int, ...] | None], Outcome] = {}
+        self._node = node
+        self._version = version
+        self._outcomes: dict[tuple[Inputs, tuple[int, ...] | None], Outcome] = {}
+        self._signature = signatures.standard_signature(node.op, node.domain, version)
+        if self._signature is not None:
+            self._stub = _stub(node)
+            self._flaw = self._checker_flaw() or _attribute_flaw(node)
+        else:
+            self._signature = signatures.contrib_signature(node.op, node.domain)
+            self._stub = b""
+            self._flaw = self._nonstandard_flaw()
+        self.is_unknown = self._signature is None and self._flaw is None
+        """We have no definition of the operator."""
+
+    def outcome(self, inputs: Inputs, integers: tuple[int, ...] | None = None) -> Outcome:
+        """Return the outputs' types for these inputs. `integers` are the values of a shape or axes input."""
+        case = (inputs, integers)
+        outcome = self._outcomes.get(case)
+        if outcome is None:
+            outcome = self._outcomes[case] = self._apply(inputs, integers)
+        return outcome
 
     def _later_opsets(self) -> range:
-        return range(max(self.version, 0) + 1, signatures.newest_opsets().get(self.node.domain, 0) + 1)
+        newest = signatures.newest_opsets().get(self._node.domain, 0)
+        return range(max(self._version, 0) + 1, newest + 1)
 
-    def _foreign_flaw(self) -> Flaw | None:
-        node, version = self.node, self.version
-        if not node.domain and 0 < version <= signatures.RUNTIME_ONLY.get(node.op, 0):
-            return Flaw(Kind.RUNTIME_ONLY, f"{node.op} is not in opset {version}; onnxruntime has its own")
+    def _nonstandard_flaw(self) -> Flaw | None:
+        node = self._node
+        if not node.domain and 0 < self._version <= signatures.RUNTIME_ONLY.get(node.op, 0):
+            return Flaw(Kind.RUNTIME_ONLY, f"{node.op} is not in opset {self._version}; onnxruntime has its own")
         if node.domain in signatures.newest_opsets():
-            first = next((v for v in self._later_opsets() if signatures.schema_of(node.op, node.domain, v)), None)
-            return Flaw(Kind.OPERATOR, f"opset {version} has no {node.op}{f'; it needs opset {first}' * bool(first)}")
-        for slot, parameter in enumerate(self.signature.inputs if self.signature else ()):
+            return self._missing_operator()
+        if self._signature is None:
+            return None
+        for slot, parameter in enumerate(self._signature.inputs):
             if parameter.required and node.input(slot) is None:
                 return Flaw(Kind.FORM, f"{node.op} needs an input {slot}, which is left out")
         return None
 
-    def _standard_flaw(self) -> Flaw | None:
-        node = self.node
-        if complaint := self._complaint(self.version):
-            first = next((version for version in self._later_opsets() if not self._complaint(version)), None)
-            remedy = f"; it would be valid in opset {first}" if first else ""
-            return Flaw(Kind.FORM, f"it is not a valid {node.op} of opset {self.version}: {complaint}{remedy}")
-        for name in _POSITIVE:
-            if min(_integers(node, name), default=1) < 1:
-                return Flaw(Kind.FORM, f"its attribute {name} is {node.attributes[name]!s:.80}, but must be positive")
-        if node.op == "Constant" and len(node.proto.attribute) != 1:
-            return Flaw(Kind.FORM, f"it has {len(node.proto.attribute)} values, but must have one")
-        if node.op == "Cast" and node.integer("to", 1) < 1:
-            return Flaw(Kind.FORM, f"its attribute to is {node.attributes['to']}, which is no type")
-        return None
+    def _missing_operator(self) -> Flaw:
+        node = self._node
+        text = f"opset {self._version} has no {node.op}"
+        for version in self._later_opsets():
+            if signatures.schema_of(node.op, node.domain, version):
+                return Flaw(Kind.OPERATOR, f"{text}; it needs opset {version}")
+        return Flaw(Kind.OPERATOR, text)
+
+    def _checker_flaw(self) -> Flaw | None:
+        complaint = self._complaint(self._version)
+        if not complaint:
+            return None
+        text = f"it is not a valid {self._node.op} of opset {self._version}: {complaint}"
+        for version in self._later_opsets():
+            if not self._complaint(version):
+                return Flaw(Kind.FORM, f"{text}; it would be valid in opset {version}")
+        return Flaw(Kind.FORM, text)
 
     def _complaint(self, version: int) -> str:
-        """What onnx's checker says of the node."""
-        checker, domain = cpp().checker, self.node.domain
+        """Return what onnx's checker says of the node in an opset, or nothing."""
+        checker = cpp().checker
+        domain = self._node.domain
         context = checker.CheckerContext()
         context.ir_version = pb.IR_VERSION
         context.opset_imports = {domain: min(version, signatures.newest_opsets()[domain])}
         try:
             checker.check_node(self._stub, context, checker.LexicalScopeContext())
         except (checker.ValidationError, ValueError) as error:  # a ValueError if the message is not UTF-8
-            return _first_line(error)
+            return first_line(error)
         return ""
 
-    def apply(self, inputs: Inputs, integers: tuple[int, ...] | None) -> Outcome:
-        node, signature = self.node, self.signature
-        unknown = (UNKNOWN,) * len(node.outputs)
-        if signature is None or (self.flaw and self.flaw.kind is not Kind.RUNTIME_ONLY):
-            return Outcome(unknown, self.flaw)
-        bound = self._bind(signature, inputs)
-        if isinstance(bound, Flaw):
-            return Outcome(unknown, bound)
-        names = [self._output_type(signature, slot, bound, inputs) for slot in range(len(unknown))]
-        for slot, name in enumerate(names):
-            if name and (allowed := parameter_at(signature.outputs, slot).allowed) and name not in allowed:
-                return Outcome(unknown, self._lacking(name, slot, is_input=False))
-        shape = self._shape(inputs, integers)
+    def _apply(self, inputs: Inputs, integers: tuple[int, ...] | None) -> Outcome:
+        signature = self._signature
+        unknown = (UNKNOWN,) * len(self._node.outputs)
+        is_invalid = self._flaw is not None and self._flaw.kind is not Kind.RUNTIME_ONLY
+        if signature is None or is_invalid:
+            return Outcome(unknown, self._flaw)
+        names = self._output_types(signature, inputs)
+        if isinstance(names, Flaw):
+            return Outcome(unknown, names)
+        outputs = [ValueType(name) for name in names]
+        shape = output_shape(self._node, self._stub, self._version, inputs, integers)
         if isinstance(shape, Flaw):
-            return Outcome(tuple(map(ValueType, names)), shape)
-        return Outcome(tuple(ValueType(name, None if slot else shape) for slot, name in enumerate(names)), self.flaw)
+            return Outcome(tuple(outputs), shape)
+        if outputs:
+            outputs[0] = ValueType(names[0], shape)
+        return Outcome(tuple(outputs), self._flaw)
 
-    def _shape(self, inputs: Inputs, integers: tuple[int, ...] | None) -> tuple[Dim, ...] | Flaw | None:
-        """That of the first output."""
-        node, first = self.node, inputs[0].shape if inputs and inputs[0] else None
-        if node.op in _KEEPS_SHAPE:
-            return first
-        if node.op in ("MatMulNBits", "MatMulBnb4") and first and node.integer("transB", 1):
-            k, n = node.integer("K", 0), node.integer("N", 0)
-            if isinstance(first[-1], int) and first[-1] != k:
-                return Flaw(Kind.SHAPES, f"its last dimension must be K, which is {k}", (0,))
-            return (*first[:-1], n if n > 0 else None)
-        if node.op not in INFERS_SHAPE or not self.is_standard or not _is_tame(node, inputs, integers):
-            return None
-        return _channel_flaw(node, inputs) or self._infer(inputs, integers)
+    def _output_types(self, signature: Signature, inputs: Inputs) -> list[str] | Flaw:
+        variables = self._bind_variables(signature, inputs)
+        if isinstance(variables, Flaw):
+            return variables
+        names = []
+        for slot in range(len(self._node.outputs)):
+            parameter = parameter_at(signature.outputs, slot)
+            name = _type_by_signature(parameter, variables)
+            if not name and slot == 0:
+                name = _type_by_node(self._node, inputs)
+            if name and not parameter.admits(name):
+                return self._type_refused(name, slot, is_input=False)
+            names.append(name)
+        return names
 
-    def _bind(self, signature: Signature, inputs: Inputs) -> dict[str, str] | Flaw:
-        first: dict[str, tuple[int, str]] = {}
+    def _bind_variables(self, signature: Signature, inputs: Inputs) -> dict[str, str] | Flaw:
+        """Give each type variable of the signature the type of the inputs that it stands for."""
+        variables: dict[str, str] = {}
+        first_slots: dict[str, int] = {}
         for slot, found in enumerate(inputs):
             if found is None or not found.name:
                 continue
             parameter = parameter_at(signature.inputs, slot)
             if parameter.variable:
-                other, name = first.setdefault(parameter.variable, (slot, found.name))
-                if name != found.name:
-                    return Flaw(Kind.TYPES_DIFFER, f"{self.node.op} needs these to be of one type", (other, slot))
-            if parameter.allowed is not None and found.name not in parameter.allowed:
-                return self._lacking(found.name, slot, is_input=True)
-        return {variable: name for variable, (_, name) in first.items()}
+                first_slot = first_slots.setdefault(parameter.variable, slot)
+                if variables.setdefault(parameter.variable, found.name) != found.name:
+                    return Flaw(Kind.TYPES_DIFFER, f"{self._node.op} needs these to be of one type", (first_slot, slot))
+            if not parameter.admits(found.name):
+                return self._type_refused(found.name, slot, is_input=True)
+        return variables
 
-    def _lacking(self, name: str, slot: int, is_input: bool) -> Flaw:
-        node, slots = self.node, (slot,) if is_input else ()
-
-        def allowed(signature: Signature | None) -> frozenset[str]:
-            parameters = signature[0 if is_input else 1] if signature else ()
-            return parameter_at(parameters, slot).allowed or frozenset()
-
-        verb = "take" if is_input else "give"
+    def _type_refused(self, name: str, slot: int, *, is_input: bool) -> Flaw:
+        node = self._node
+        refusal = f"{node.op} does not give {ValueType(name).label}"
+        slots: tuple[int, ...] = ()
+        if is_input:
+            refusal = f"{node.op} does not take {ValueType(name).label}"
+            slots = (slot,)
         for version in self._later_opsets():
-            if name in allowed(signatures.standard_signature(node.op, node.domain, version)):
-                text = f"{node.op} does not {verb} {ValueType(name).label} in opset {self.version}; it needs {version}"
-                return Flaw(Kind.TYPE_LACKING, text, slots)
-        choices = sorted(ValueType(choice).label for choice in allowed(self.signature))
-        listed = f"{', '.join(choices[:8])}{', ...' * (len(choices) > 8)}"
-        text = f"{node.op} does not {verb} {ValueType(name).label} there, only {listed}"
-        return Flaw(Kind.TYPES_DIFFER, text, slots)
-
-    def _output_type(self, signature: Signature, slot: int, bound: dict[str, str], inputs: Inputs) -> str:
-        node, parameter = self.node, parameter_at(signature.outputs, slot)
-        if parameter.variable in bound:
-            return bound[parameter.variable]
-        if parameter.allowed is not None and len(parameter.allowed) == 1:
-            return next(iter(parameter.allowed))
-        if slot or node.op == "SequenceEmpty" or any(attribute.ref_attr_name for attribute in node.proto.attribute):
-            return ""
-        if code := next(filter(None, (node.integer(name, 0) for name in _TYPE_ATTRIBUTES)), 0):
-            return TENSOR_NAMES.get(code, "")
-        if node.op == "ConstantOfShape":
-            value = node.attributes.get("value")
-            return TENSOR_NAMES.get((value.dtype if isinstance(value, Tensor) else dtypes.FLOAT).code, "")
-        if node.op == "QuantizeLinear" and node.input(2) is None:
-            return TENSOR_NAMES[dtypes.UINT8.code]
-        like = {"DequantizeLinear": 1, "QGemm": 8 if node.input(8) else 1}.get(node.op, len(inputs))
-        return found.name if like < len(inputs) and (found := inputs[like]) else ""
-
-    def _infer(self, inputs: Inputs, integers: tuple[int, ...] | None) -> tuple[Dim, ...] | Flaw | None:
-        types = {f"i{slot}": to_proto(found).SerializeToString() for slot, found in enumerate(inputs) if found}
-        data = {}
-        if integers is not None:
-            tensor = pb.TensorProto(data_type=dtypes.INT64.code, dims=[len(integers)], int64_data=integers)
-            data["i1"] = tensor.SerializeToString()
-        schema = signatures.schema_of(self.node.op, "", self.version)
-        assert schema is not None
-        # Whatever else it raises says that onnx cannot tell, not that the node is wrong.
-        with suppress(cpp().checker.ValidationError, RuntimeError, ValueError, IndexError):
-            try:
-                inferred = infer_node_outputs(schema, self._stub, types, data)
-            except cpp().shape_inference.InferenceError as error:
-                slots = tuple(slot for slot, found in enumerate(inputs) if found)
-                return Flaw(Kind.SHAPES, _first_line(error), slots[:4])
-            return from_proto(pb.TypeProto.FromString(inferred.get("o0", b""))).shape
-        return None
+            later = signatures.standard_signature(node.op, node.domain, version)
+            if name in _allowed_types(later, slot, is_input=is_input):
+                return Flaw(Kind.TYPE_LACKING, f"{refusal} in opset {self._version}; it needs {version}", slots)
+        labels = sorted(ValueType(choice).label for choice in _allowed_types(self._signature, slot, is_input=is_input))
+        if len(labels) > _MAX_LISTED_TYPES:
+            labels[_MAX_LISTED_TYPES:] = ["..."]
+        return Flaw(Kind.TYPES_DIFFER, f"{refusal} there, only {', '.join(labels)}", slots)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].removeprefix("[ShapeInferenceError] ").strip(" .")[:200]
+def _allowed_types(signature: Signature | None, slot: int, *, is_input: bool) -> frozenset[str]:
+    if signature is None:
+        return frozenset()
+    parameters = signature.inputs if is_input else signature.outputs
+    return parameter_at(parameters, slot).allowed or frozenset()
 
 
-def _integers(node: Node, name: str) -> Sequence[int]:
-    value = node.attributes.get(name)
-    return [value] if isinstance(value, int) else node.integers(name) or ()
-
-
-def _is_tame(node: Node, inputs: Inputs, integers: tuple[int, ...] | None) -> bool:
-    """Whether onnx's inference can be trusted with the node."""
-    if any(found and (found.dtype is None or found.shape is None) for found in inputs):
-        return False
-    if any(abs(item) > _LARGEST_ATTRIBUTE for name in node.attributes for item in _integers(node, name)):
-        return False
-    shapes = [found.shape or () if found else () for found in inputs]
-    if any(
-        abs(prod(n for n in shape if n and isinstance(n, int))) > _LARGEST_SIZE for shape in (*shapes, integers or ())
-    ):
-        return False
-    if node.op in _CONVOLUTIONS and not len(shapes[0]) == len(shapes[_CONVOLUTIONS[node.op]]) > 2:
-        return False
-    return not any(attribute.ref_attr_name for attribute in node.proto.attribute)
-
-
-def _channel_flaw(node: Node, inputs: Inputs) -> Flaw | None:
-    """onnx's inference does not compare a convolution's channels; its kernel does."""
-    slot = _CONVOLUTIONS.get(node.op, 0)
-    data, weight = inputs[0], inputs[slot]
-    if not (slot and data and data.shape and weight and weight.shape):
-        return None
-    given, taken = data.shape[1], weight.shape[node.op != "ConvTranspose"]
-    groups = 1 if node.op == "ConvTranspose" else node.integer("group", 1)
-    if isinstance(given, int) and isinstance(taken, int) and given != taken * groups:
-        return Flaw(Kind.SHAPES, f"the weight takes {taken * groups} channels, not {given}", (0, slot))
+def _attribute_flaw(node: Node) -> Flaw | None:
+    """Find what onnx's checker lets through and runtimes refuse."""
+    for name in _POSITIVE_ATTRIBUTES:
+        if min(attribute_integers(node, name), default=1) < 1:
+            return Flaw(Kind.FORM, f"its attribute {name} is {node.attributes[name]!s:.80}, but must be positive")
+    if node.op == "Constant" and len(node.proto.attribute) != 1:
+        return Flaw(Kind.FORM, f"it has {len(node.proto.attribute)} values, but must have one")
+    if node.op == "Cast" and node.integer("to", 1) < 1:
+        return Flaw(Kind.FORM, f"its attribute to is {node.attributes['to']}, which is no type")
     return None
 
 
+def _type_by_signature(parameter: Parameter, variables: dict[str, str]) -> str:
+    if parameter.variable in variables:
+        return variables[parameter.variable]
+    if parameter.allowed is not None and len(parameter.allowed) == 1:
+        return next(iter(parameter.allowed))
+    return ""
+
+
+def _type_by_node(node: Node, inputs: Inputs) -> str:
+    """Return the first output's type where an attribute, or a rule of the operator's own, decides it."""
+    if node.op == "SequenceEmpty" or refers_to_caller(node):
+        return ""
+    for name in _TYPE_ATTRIBUTES:
+        if code := node.integer(name, 0):
+            return TENSOR_NAMES.get(code, "")
+    match node.op, node.attributes.get("value"):
+        case "ConstantOfShape", Tensor(dtype=dtype):
+            return TENSOR_NAMES.get(dtype.code, "")
+        case "ConstantOfShape", _:
+            return TENSOR_NAMES[dtypes.FLOAT.code]
+        case "QuantizeLinear", _ if node.input(2) is None:
+            return TENSOR_NAMES[dtypes.UINT8.code]
+    return _type_like_input(node, inputs)
+
+
+def _type_like_input(node: Node, inputs: Inputs) -> str:
+    """DequantizeLinear gives the type of its scale. So does QGemm, unless it has a zero point for its output."""
+    if node.op not in ("DequantizeLinear", "QGemm"):
+        return ""
+    slot = 1
+    if node.op == "QGemm" and node.input(_QGEMM_OUTPUT_ZERO_POINT):
+        slot = _QGEMM_OUTPUT_ZERO_POINT
+    if slot < len(inputs) and (found := inputs[slot]):
+        return found.name
+    return ""
+
+
 def _stub(node: Node) -> bytes:
-    """The node with plain names, and with stand-ins for the graphs and tensors that it holds."""
-    stub = pb.NodeProto(op_type=node.op, domain=node.domain)
-    stub.input.extend(f"i{slot}" if value else "" for slot, value in enumerate(node.inputs))
-    stub.output.extend(f"o{slot}" if value else "" for slot, value in enumerate(node.outputs))
+    """Serialize the node with plain names, and with stand-ins for the graphs and tensors that it holds."""
+    stub = pb.NodeProto(
+        op_type=node.op,
+        domain=node.domain,
+        input=_plain_names("i", node.inputs),
+        output=_plain_names("o", node.outputs),
+    )
     for attribute in node.proto.attribute:
         copy = stub.attribute.add()
         copy.CopyFrom(attribute)
@@ -277,3 +242,7 @@ def _stub(node: Node) -> bytes:
         if copy.HasField("t"):
             copy.t.CopyFrom(pb.TensorProto(data_type=dtypes.FLOAT.code, float_data=[0]))
     return stub.SerializeToString()
+
+
+def _plain_names(prefix: str, values: Sequence[Value | None]) -> list[str]:
+    return [f"{prefix}{slot}" if value else "" for slot, value in enumerate(values)]

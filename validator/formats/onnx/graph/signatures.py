@@ -30,6 +30,8 @@ _MICROSOFT = {
     "MatMulNBits": "T uint8 T _? int32? T? > T",
     "MatMulBnb4": "T uint8 T > T",
     "GatherBlockQuantized": "Q _ T Q? > T",
+    "MatMulPacked": "T _ _? > T",
+    "GatherPacked": "_ _ > _",
     "Attention": "T T T? > T",
     "MultiHeadAttention": "T T? T? T? > T",
     "GroupQueryAttention": "T T? T? > T",
@@ -70,8 +72,12 @@ class Parameter(NamedTuple):
     variable: str
     """Parameters of one variable have one type. Empty if this one is tied to no other."""
     allowed: frozenset[str] | None
+    """None if any type will do."""
     required: bool
     variadic: bool
+
+    def admits(self, type_name: str) -> bool:
+        return self.allowed is None or type_name in self.allowed
 
 
 class Signature(NamedTuple):
@@ -79,29 +85,34 @@ class Signature(NamedTuple):
     outputs: tuple[Parameter, ...]
 
 
-_ANY = Parameter("", None, False, True)
+_ANY = Parameter(variable="", allowed=None, required=False, variadic=True)
 
 
 def parameter_at(parameters: Sequence[Parameter], slot: int) -> Parameter:
+    """Return the parameter that an input or output belongs to. Past the last, anything goes."""
     if slot < len(parameters):
         return parameters[slot]
-    return parameters[-1] if parameters and parameters[-1].variadic else _ANY
+    if parameters and parameters[-1].variadic:
+        return parameters[-1]
+    return _ANY
 
 
 @cache
 def newest_opsets() -> dict[str, int]:
-    """For each domain that the installed onnx defines."""
+    """Return the last opset of each domain that the installed onnx defines."""
     return {domain: last for domain, (_, last) in cpp().defs.schema_version_map().items()}
 
 
 def schema_of(op: str, domain: str, version: int) -> Any | None:
-    """onnx's `OpSchema`, unless the operator does not exist in that opset or is deprecated there."""
+    """Return onnx's `OpSchema`, unless the operator does not exist in that opset or is deprecated there."""
     defs = cpp().defs
     version = min(version, newest_opsets().get(domain, 0))
     if version < 1 or not defs.has_schema(op, version, domain):
         return None
     schema = defs.get_schema(op, version, domain)
-    return None if schema.deprecated else schema
+    if schema.deprecated:
+        return None
+    return schema
 
 
 @cache
@@ -109,24 +120,30 @@ def standard_signature(op: str, domain: str, version: int) -> Signature | None:
     schema = schema_of(op, domain, version)
     if schema is None:
         return None
+    return Signature(tuple(map(_from_schema, schema.inputs)), tuple(map(_from_schema, schema.outputs)))
 
-    def converted(formal: Any) -> Parameter:
-        option = formal.option.name
-        variable = formal.type_str if formal.is_homogeneous else ""
-        return Parameter(variable, frozenset(formal.types), option == "Single", option == "Variadic")
 
-    return Signature(tuple(map(converted, schema.inputs)), tuple(map(converted, schema.outputs)))
+def _from_schema(formal: Any) -> Parameter:
+    variable = ""
+    if formal.is_homogeneous:
+        variable = formal.type_str
+    option = formal.option.name
+    return Parameter(variable, frozenset(formal.types), required=option == "Single", variadic=option == "Variadic")
 
 
 def contrib_signature(op: str, domain: str) -> Signature | None:
     spec = CONTRIB.get((domain, op))
     if spec is None:
         return None
+    inputs, outputs = spec.split(">")
+    return Signature(tuple(map(_from_word, inputs.split())), tuple(map(_from_word, outputs.split())))
 
-    def parsed(word: str) -> Parameter:
-        name = word.rstrip("?*")
-        allowed = frozenset({f"tensor({name})"}) if name.islower() else None
-        return Parameter(name if name.isupper() else "", allowed, word == name, word.endswith("*"))
 
-    inputs, outputs = (tuple(map(parsed, side.split())) for side in spec.split(">"))
-    return Signature(inputs, outputs)
+def _from_word(word: str) -> Parameter:
+    name = word.rstrip("?*")
+    parameter = Parameter(variable="", allowed=None, required=word == name, variadic=word.endswith("*"))
+    if name.isupper():
+        return parameter._replace(variable=name)
+    if name.islower():
+        return parameter._replace(allowed=frozenset({f"tensor({name})"}))
+    return parameter

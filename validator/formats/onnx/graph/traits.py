@@ -87,6 +87,9 @@ COMMUTE_WITH_SCALING = (
 ) | (EXTREME_REDUCTIONS | SUM_REDUCTIONS)
 """A positive factor on the first input comes out as the same factor. For Clip that holds between its bounds."""
 
+KEEP_SHAPE = PASS_THROUGH | CLAMPS | PIECEWISE_LINEAR | SIGMOIDS | CURVES | SOFTMAXES | NORMALIZATIONS
+"""The first output has the shape of the first input."""
+
 ARITHMETIC = SUMS | SCALINGS | POWERS
 """Elementwise operators with two inputs."""
 

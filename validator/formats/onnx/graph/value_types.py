@@ -22,59 +22,89 @@ class ValueType(NamedTuple):
         return _DTYPES.get(self.name)
 
     @property
+    def fixed_shape(self) -> tuple[int, ...] | None:
+        """The shape, if every axis has a known size."""
+        if self.shape is None:
+            return None
+        sizes = tuple(size for size in self.shape if isinstance(size, int))
+        if len(sizes) < len(self.shape):
+            return None
+        return sizes
+
+    @property
     def label(self) -> str:
-        return self.dtype.name if self.dtype else self.name or "of no type"
+        if self.dtype:
+            return self.dtype.name
+        return self.name or "of no type"
 
     @property
     def shape_label(self) -> str:
         if self.shape is None:
             return "of unknown rank"
-        return f"[{', '.join('?' if dim is None else str(dim) for dim in self.shape)}]"
+        return f"[{', '.join(map(_dim_label, self.shape))}]"
 
+
+Inputs = tuple[ValueType | None, ...]
+"""The types of a node's inputs, with None for one that is left out."""
 
 UNKNOWN = ValueType("")
 TENSOR_NAMES = {code: f"tensor({dtype.name.lower()})" for code, dtype in dtypes.BY_CODE.items()}
 _DTYPES = {name: dtypes.BY_CODE[code] for code, name in TENSOR_NAMES.items()}
 
 
+def _dim_label(dim: Dim) -> str:
+    if dim is None:
+        return "?"
+    return str(dim)
+
+
 def type_name(proto: pb.TypeProto) -> str:
-    kind = proto.WhichOneof("value")
-    if kind == "tensor_type":
-        return TENSOR_NAMES.get(proto.tensor_type.elem_type, "")
-    if kind == "sparse_tensor_type":
-        inner = TENSOR_NAMES.get(proto.sparse_tensor_type.elem_type, "")
-        return inner and f"sparse_{inner}"
-    if kind == "sequence_type":
-        inner = type_name(proto.sequence_type.elem_type)
-        return inner and f"seq({inner})"
-    if kind == "optional_type":
-        inner = type_name(proto.optional_type.elem_type)
-        return inner and f"optional({inner})"
-    if kind == "map_type":
-        inner = type_name(proto.map_type.value_type)
-        return inner and f"map({dtypes.by_code(proto.map_type.key_type).name.lower()},{inner})"
+    """Spell a type as onnx's schemas do. The name is empty if the type, or that of its elements, is unknown."""
+    match proto.WhichOneof("value"):
+        case "tensor_type":
+            return TENSOR_NAMES.get(proto.tensor_type.elem_type, "")
+        case "sparse_tensor_type":
+            return _around("sparse_{}", TENSOR_NAMES.get(proto.sparse_tensor_type.elem_type, ""))
+        case "sequence_type":
+            return _around("seq({})", type_name(proto.sequence_type.elem_type))
+        case "optional_type":
+            return _around("optional({})", type_name(proto.optional_type.elem_type))
+        case "map_type":
+            key = dtypes.by_code(proto.map_type.key_type).name.lower()
+            return _around(f"map({key},{{}})", type_name(proto.map_type.value_type))
     return ""
 
 
+def _around(template: str, element: str) -> str:
+    if not element:
+        return ""
+    return template.format(element)
+
+
 def from_proto(proto: pb.TypeProto) -> ValueType:
-    if not proto.tensor_type.HasField("shape") or len(proto.tensor_type.shape.dim) > MAX_RANK:
+    tensor = proto.tensor_type
+    if not tensor.HasField("shape") or len(tensor.shape.dim) > MAX_RANK:
         return ValueType(type_name(proto))
-    return ValueType(type_name(proto), tuple(map(_dim, proto.tensor_type.shape.dim)))
+    return ValueType(type_name(proto), tuple(map(_dim, tensor.shape.dim)))
 
 
 def _dim(proto: pb.TensorShapeProto.Dimension) -> Dim:
-    """Some exporters write -1 for a dynamic axis, and runtimes read it so."""
-    if proto.HasField("dim_value"):
-        return proto.dim_value if proto.dim_value >= 0 else None
-    return text(proto.dim_param) or None
+    if not proto.HasField("dim_value"):
+        return text(proto.dim_param) or None
+    if proto.dim_value < 0:  # some exporters write -1 for a dynamic axis, and runtimes read it so
+        return None
+    return proto.dim_value
 
 
 def to_proto(tensor: ValueType) -> pb.TypeProto:
-    """For a tensor of known type and rank. Axes lose their names."""
-    assert tensor.dtype is not None and tensor.shape is not None
+    """Convert a tensor's type, which must be known, as must its rank. Axes lose their names."""
+    assert tensor.dtype is not None
+    assert tensor.shape is not None
     proto = pb.TypeProto()
     proto.tensor_type.elem_type = tensor.dtype.code
     proto.tensor_type.shape.SetInParent()
     for size in tensor.shape:
-        proto.tensor_type.shape.dim.add(dim_value=size if isinstance(size, int) else None)
+        dim = proto.tensor_type.shape.dim.add()
+        if isinstance(size, int):
+            dim.dim_value = size
     return proto

@@ -30,10 +30,11 @@ _IR_FROM_OPSET = {1: 3, 9: 4, 10: 5, 11: 6, 12: 7, 15: 8, 19: 9, 21: 10, 23: 11,
 
 
 def ir_version_of(opset: int) -> int:
+    """Return the IR version that came with an opset."""
     return max((version for first, version in _IR_FROM_OPSET.items() if first <= opset), default=3)
 
 
 def stored_types(model: OnnxModel) -> dict[DType, str]:
-    """Each type that a tensor is stored in, with the name of the first. Use through `model.derived`."""
+    """Return each type that a tensor is stored in, with the name of the first. Use through `model.derived`."""
     first = {tensor.dtype.code: tensor for tensor in reversed(model.tensors)}
     return {tensor.dtype: tensor.name for _, tensor in sorted(first.items())}

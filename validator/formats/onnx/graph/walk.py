@@ -115,15 +115,15 @@ def downstream(value: Value | None, through: Container[str]) -> Iterator[Node]:
         value = node.output
 
 
-def final_readers(value: Value, through: Container[str]) -> Iterator[tuple[Node, Value]]:
-    """Yield each node that uses a value, looking past the operators to pass, with the input that it arrives as."""
+def final_readers(value: Value, through: Container[str], stop: Container[Node] = ()) -> Iterator[tuple[Node, Value]]:
+    """Yield each node that uses a value, with the input that it arrives as. The nodes in `stop` are never passed."""
     pending = [value]
     for _ in range(MAX_HOPS):
         if not pending:
             return
         current = pending.pop()
         for node in current.consumers:
-            passes = float_op(node) in through and node.input(0) is current
+            passes = float_op(node) in through and node.input(0) is current and node not in stop
             if passes and node.output is not None and node.output.consumers:
                 pending.append(node.output)
             else:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Iterable
+from functools import cache, partial
 from typing import NamedTuple
 
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
@@ -25,31 +27,63 @@ class Exclusions(NamedTuple):
 
 
 def exclusions(source: OnnxModel, config: QuantConfig) -> Exclusions:
+    """Apply a config's rules to a source, once for all the steps and variants that ask."""
+    return source.derived(_by_config)(config)
+
+
+def _by_config(source: OnnxModel) -> Callable[[QuantConfig], Exclusions]:
+    return cache(partial(_apply_rules, source))
+
+
+def _apply_rules(source: OnnxModel, config: QuantConfig) -> Exclusions:
+    initializers = list(filter(_counts_as_initializer, source.constants))
+    named, unused_globs = _match_tensors(initializers, config.exclude)
+    nodes, unused_patterns = _match_nodes(source.nodes, config.nodes_to_exclude)
     constants = source.derived(Constants)
-    # Exporters put shapes and scalars into Constant nodes, which optimizers fold away. Weights can be there too.
-    stored = {
-        value: None
-        for value in source.constants
-        if value.producer is None or (value.tensor and value.tensor.dtype.is_float and value.tensor.size > 1)
-    }
-
-    def reads(node: Node) -> list[Value]:
-        found = (constants.get(value) for value in node.inputs)
-        return [constant.stored for constant in found if constant and constant.stored in stored]
-
-    fits = tensor_matcher(config.exclude)
-    named = [value for value in stored if fits(value.name)] if config.exclude else []
-    unused = [glob for glob in config.exclude if not any(map(tensor_matcher([glob]), (value.name for value in named)))]
-    nodes: dict[Node, list[Value]] = {}
-    by_name: dict[str, list[Node]] = {}
-    for node in source.nodes if config.nodes_to_exclude else ():
-        by_name.setdefault(node.name, []).append(node)
-    for pattern in config.nodes_to_exclude:
-        names = [pattern] if pattern in by_name else [*filter(node_matcher(pattern), filter(None, by_name))]
-        nodes.update((node, reads(node)) for name in names for node in by_name[name])
-        unused += [] if names else [pattern]
-    other_types: list[Value] = []
+    other_types = []
     if config.op_types_to_quantize:
-        fed = {value for node in source.nodes if node.op in config.op_types_to_quantize for value in reads(node)}
-        other_types = [value for value in stored if value not in fed]
-    return Exclusions(named, nodes, other_types, unused)
+        to_quantize = (node for node in source.nodes if node.op in config.op_types_to_quantize)
+        fed = {value for node in to_quantize for value in _initializers_of(node, constants)}
+        other_types = [value for value in initializers if value not in fed]
+    read = {node: _initializers_of(node, constants) for node in nodes}
+    return Exclusions(named, read, other_types, unused_globs + unused_patterns)
+
+
+def _counts_as_initializer(value: Value) -> bool:
+    """Exporters put shapes and scalars into Constant nodes, which optimizers fold away. Weights can be there too."""
+    assert value.tensor is not None
+    return value.producer is None or (value.tensor.dtype.is_float and value.tensor.size > 1)
+
+
+def _initializers_of(node: Node, constants: Constants) -> list[Value]:
+    stored = (constant.stored for constant in map(constants.get, node.inputs) if constant)
+    return list(filter(_counts_as_initializer, stored))
+
+
+def _match_tensors(initializers: list[Value], globs: tuple[str, ...]) -> tuple[list[Value], list[str]]:
+    """Return the initializers that some glob matches, and the globs that match none."""
+    if not globs:
+        return [], []
+    matches_any = tensor_matcher(globs)
+    named = [value for value in initializers if matches_any(value.name)]
+    names = [value.name for value in named]
+    return named, [glob for glob in globs if not any(map(tensor_matcher([glob]), names))]
+
+
+def _match_nodes(nodes: Iterable[Node], patterns: Collection[str]) -> tuple[list[Node], list[str]]:
+    """Return the nodes that some pattern matches, and the patterns that match none. A node's name matches only it."""
+    if not patterns:
+        return [], []
+    by_name: dict[str, list[Node]] = {}
+    for node in nodes:
+        by_name.setdefault(node.name, []).append(node)
+    matched = []
+    unused = []
+    for pattern in patterns:
+        names = [pattern]
+        if pattern not in by_name:
+            names = list(filter(node_matcher(pattern), filter(None, by_name)))
+        matched += [node for name in names for node in by_name[name]]
+        if not names:
+            unused.append(pattern)
+    return matched, unused

@@ -1,37 +1,33 @@
-"""Which layer of the quantized model is which layer of its source. Values play no part in this."""
+"""Which layer of the quantized model is which layer of its source. Values play no part in this.
+
+Here `target` is the quantized side. A vertex layer holds weights and is part of the skeleton; the others, such as
+norms and elementwise arithmetic, are placed by the vertices around them.
+"""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import prod
 
-from validator.formats.onnx.file.model import OnnxModel
-from validator.formats.onnx.graph.arithmetic import FoldedConstants
+from validator.formats.onnx.file.model import Node, OnnxModel, Value
+from validator.formats.onnx.graph import traits
+from validator.formats.onnx.graph.constants import Constant
 from validator.formats.onnx.match.layers import LINEAR, SCALE_SHIFT, Layer, Layers
-from validator.formats.onnx.match.skeleton import Ends, Skeleton
-
-_NODE_SUFFIX = re.compile(
-    r"(_MatMul)?(_quant|_quantized|_matmul_Q\d|_Q\d|_Bnb4|_compressed_matmul)$|(_MatMul|/MatMulAddFusion/?)$"
-)
-_TENSOR_SUFFIX = re.compile(r"(_Transposed)?(_quantized|_DQ_Q\d|_Q\d(G\d+)?|_Bnb4|_compressed|_fp16)$")
-_TENSOR_PREFIX = re.compile(r"^q_output_(.*)_\d+$")
-_VALUE_SUFFIX = re.compile(r"(_QuantizeLinear_Input|_output_quantized|_quantized)$")
-_AFFINE = ("Mul", "Div", "Add", "Sub", SCALE_SHIFT)
+from validator.formats.onnx.match.names import node_stem, tensor_stem, value_stem
+from validator.formats.onnx.match.skeleton import Ends, Skeleton, Vertex
+from validator.formats.onnx.match.views import comparable_skeletons
 
 Key = Callable[[Layer], Hashable]
+"""Gives what two layers must share to be paired, or None for a layer that it says nothing about."""
 
+BATCH_NORM_SLOTS = [1, 2, 3, 4]
+"""Scale, bias, mean and variance."""
 
-def tensor_stem(name: str) -> str:
-    """A tensor's name less what quantizers add to it."""
-    return _TENSOR_SUFFIX.sub("", _TENSOR_PREFIX.sub(r"\1", name))
-
-
-def node_stem(name: str) -> str:
-    return _NODE_SUFFIX.sub("", name)
+# Values that are followed through plumbing to find what reads a layer's result.
+_MAX_BRANCHES = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -47,176 +43,286 @@ class Match:
 
 
 def _form(layer: Layer) -> Hashable:
+    """Return what quantization leaves unchanged in a layer: its kind and the sizes of its constants."""
     if layer.kind == SCALE_SHIFT:
         return layer.kind, next(iter(layer.operands.values())).size
     return layer.kind, *[(slot, operand.size) for slot, operand in layer.operands.items()]
 
 
 def _output_name(layer: Layer) -> Hashable:
-    name = layer.output.name if layer.output else ""
-    return name and (_VALUE_SUFFIX.sub("", name), _form(layer))
+    if layer.output is None:
+        return None
+    return value_stem(layer.output.name), _form(layer)
 
 
 def _node_name(layer: Layer) -> Hashable:
-    return layer.node.name and (node_stem(layer.node.name), layer.part, _form(layer))
+    if not layer.node.name:
+        return None
+    return node_stem(layer.node.name), layer.part, _form(layer)
 
 
 def _weight_name(layer: Layer) -> Hashable:
     return tensor_stem(layer.constants[0].stored.name), layer.part, _form(layer)
 
 
-def _skeleton(model: OnnxModel) -> Skeleton:
-    return Skeleton(model.derived(Layers))
-
-
-def _folded_skeleton(model: OnnxModel) -> Skeleton:
-    """The model as an optimizer leaves it that folds arithmetic on constants."""
-    return Skeleton(Layers(model, FoldedConstants(model)))
+def _places(skeleton: Skeleton) -> dict[Hashable, int]:
+    return dict(Counter([vertex.place for vertex in skeleton.vertices]))
 
 
 class Matching:
     """Pairs layers by their place in the skeleton, and where that leaves a choice, by names."""
 
     def __init__(self, source: OnnxModel, quantized: OnnxModel) -> None:
-        folded = source.derived(Layers).computes_constants and not quantized.derived(Layers).computes_constants
-        self.skeletons = source.derived(_folded_skeleton if folded else _skeleton), quantized.derived(_skeleton)
-        self.source, self.target = (skeleton.layers for skeleton in self.skeletons)
+        source_skeleton, target_skeleton = comparable_skeletons(source, quantized)
+        self.source = source_skeleton.layers
+        self.target = target_skeleton.layers
         self.matches: dict[Layer, Match] = {}
         """By source layer."""
         self.taken: set[Layer] = set()
         """The layers of either model that are matched, or accounted for by a match."""
-        self._vertices = {**self.skeletons[0].of_layer, **self.skeletons[1].of_layer}
-        ours, theirs = (Counter([(v.before, v.after) for v in skeleton.vertices]) for skeleton in self.skeletons)
-        self.same_skeleton = dict(ours) == dict(theirs)
-        heavy = [list(skeleton.of_layer) for skeleton in self.skeletons]
-        light = [[x for x in side.all if x not in self._vertices] for side in (self.source, self.target)]
-        self._match_heavy(heavy[0], heavy[1])
-        self._match_light(light[0], light[1])
-        for match in list(self.matches.values()):
-            if match.source.weight or match.target.weight:
-                self._follow(match)
-
-    def _match_heavy(self, ours: list[Layer], theirs: list[Layer]) -> None:
-        vertices = self._vertices
-
-        def place(layer: Layer) -> Hashable:
-            return vertices[layer].before, vertices[layer].after
-
-        if self.same_skeleton:
-            self._resolve(ours, theirs, place)
-            return
-        halves: list[Key] = [lambda layer: vertices[layer].before, lambda layer: vertices[layer].after]
-        for key in (_output_name, _node_name, place, *halves):
-            self._unique(ours, theirs, key, certain=True)
-        self._unique(ours, theirs, _weight_name, certain=False)
-        for key in (place, *halves, _form):
-            self._resolve(ours, theirs, key, certain=False)
-
-    def _match_light(self, ours: list[Layer], theirs: list[Layer]) -> None:
-        twins = {self._vertices[match.target]: self._vertices[match.source] for match in self.matches.values()}
-        places: dict[Layer, Hashable] = {}
-
-        def ends(reach: Ends) -> Hashable:
-            if self.same_skeleton:
-                return frozenset([(twins.get(v, v) if v.layer else (v.before, v.after), at) for v, at in reach])
-            return frozenset([twins.get(v, v) if v.layer else v.own for v, _ in reach])
-
-        for skeleton, layers in zip(self.skeletons, (ours, theirs), strict=True):
-            for layer in layers:
-                places[layer] = (_form(layer), *map(ends, skeleton.places[layer]))
-        self._resolve(ours, theirs, places.__getitem__)
-        for key in (_output_name, _node_name):
-            self._unique(ours, theirs, key, certain=True)
-        self._unique(ours, theirs, _weight_name, certain=False)
-
-    def _groups(
-        self, ours: Iterable[Layer], theirs: Iterable[Layer], key: Key
-    ) -> list[tuple[list[Layer], list[Layer]]]:
-        groups: dict[Hashable, tuple[list[Layer], list[Layer]]] = {}
-        for side, layers in enumerate((ours, theirs)):
-            for layer in layers:
-                if layer not in self.taken and (name := key(layer)):
-                    groups.setdefault(name, ([], []))[side].append(layer)
-        return [group for group in groups.values() if all(group)]
-
-    def _unique(self, ours: Sequence[Layer], theirs: Sequence[Layer], key: Key, certain: bool) -> None:
-        for left, right in self._groups(ours, theirs, key):
-            if len(left) == len(right) == 1:
-                self._pair(left[0], right[0], certain)
-
-    def _resolve(self, ours: Sequence[Layer], theirs: Sequence[Layer], key: Key, certain: bool = True) -> None:
-        """Pair the layers that share a key; among several, go by names, by what reads them, and last by order."""
-        for left, right in self._groups(ours, theirs, key):
-            if len(left) == len(right) == 1:
-                self._pair(left[0], right[0], certain)
-                continue
-            readers = {layer: self._readers(self.source, layer) for layer in left}
-            readers |= {layer: self._readers(self.target, layer) for layer in right}
-            even = len(left) == len(right)
-            for hint in (_output_name, _node_name):
-                self._unique(left, right, hint, certain=True)
-            if even:
-                self._unique(left, right, readers.__getitem__, certain)
-            self._unique(left, right, _weight_name, certain=False)
-            left, right = ([layer for layer in side if layer not in self.taken] for side in (left, right))
-            # What a quantizer inserts comes last, just before the layer that it serves.
-            inserted = len(left) < len(right) and right[0] not in self._vertices
-            for layer, twin in zip(left, right, strict=False) if even or inserted else ():
-                self._pair(layer, twin, certain and len(right) == 1)
-
-    @staticmethod
-    def _readers(layers: Layers, layer: Layer) -> Hashable:
-        """The operators that read a layer's result: a Sigmoid tells a gate from the projection beside it."""
-        found, pending = set(), [layer.output]
-        for value in pending:
-            for node in value.consumers if value and len(pending) < 16 else ():
-                if node in layers.plumbing:
-                    pending.append(node.output)
-                else:
-                    found.add(layers.acts_as(node)[0])
-        return frozenset(found - {"Shape", "Size"})
-
-    def _pair(self, layer: Layer, twin: Layer, certain: bool) -> None:
-        self.matches[layer] = Match(layer, twin, certain)
-        self.taken.add(layer)
-        self.taken.add(twin)
-
-    def _follow(self, match: Match) -> None:
-        """Find what was folded into a layer, and what was put in front of it."""
-        ours, theirs = match.source, match.target
-        follow = partial(self._next_affine, ours if ours.weight else theirs)
-        step, twin = follow(self.source, ours), follow(self.target, theirs)
-        while step and step not in self.taken:
-            if twin and twin not in self.taken and _form(twin) == _form(step):
-                self._pair(step, twin, match.certain)
-                break
-            match.folded.append(step)
-            self.taken.add(step)
-            step = follow(self.source, step)
-        value = self.target.origin(theirs.data)
-        if value and value.producer and value.producer.op in ("Reshape", "Flatten") and theirs.kind == LINEAR:
-            value = self.target.origin(value.producer.input(0))  # a MatMul that became a Gemm
-        before = self.target.at(value.producer) if value else None
-        if before and before.kind in ("Mul", "Div") and before.data and list(before.operands) == [1]:
-            factor = before.operands[1]
-            whole = theirs.weight and factor.size == prod(theirs.channel_shapes()[1])
-            if before not in self.taken and whole and theirs.spans_channels(factor, inputs=True):
-                match.smoothing = before  # never taken: query, key and value share one
+        self.same_skeleton = _places(source_skeleton) == _places(target_skeleton)
+        self._vertices = source_skeleton.of_layer | target_skeleton.of_layer
+        self._match_vertices(list(source_skeleton.of_layer), list(target_skeleton.of_layer))
+        self._match_others(source_skeleton, target_skeleton)
+        weighted = [match for match in self.matches.values() if match.source.weight or match.target.weight]
+        for match in weighted:
+            self._find_folded(match)
+            match.smoothing = self._smoothing(match.target)
+        self._find_folded_across_concats()
 
     def undoing(self, match: Match) -> Layer | None:
-        """A Mul or Div that was put behind the quantized layer, and is not the next layer's smoothing."""
-        step = self._next_affine(match.target, self.target, match.target)
-        if step is None or step in self.taken or step.kind not in ("Mul", "Div"):
+        """Return a Mul or Div that was put behind the quantized layer, and is not the next layer's smoothing."""
+        step = _next_affine(self.target, match.target, owner=match.target)
+        if step is None or step.kind not in traits.SCALINGS:
             return None
-        return None if any(other.smoothing is step for other in self.matches.values()) else step
+        if step in self.taken or step in self._smoothings:
+            return None
+        return step
 
-    @staticmethod
-    def _next_affine(owner: Layer, layers: Layers, layer: Layer) -> Layer | None:
-        found = layers.reader(layer.output)
-        step = layers.at(found[0]) if found else None
-        if step is None or step.kind not in _AFFINE or step.weight or step.data is None or not owner.weight:
+    @cached_property
+    def _smoothings(self) -> set[Layer | None]:
+        return {match.smoothing for match in self.matches.values()}
+
+    def _match_vertices(self, sources: list[Layer], targets: list[Layer]) -> None:
+        def place(layer: Layer) -> Hashable:
+            return self._vertices[layer].place
+
+        def what_precedes(layer: Layer) -> Hashable:
+            return self._vertices[layer].before
+
+        def what_follows(layer: Layer) -> Hashable:
+            return self._vertices[layer].after
+
+        if self.same_skeleton:
+            self._pair_groups(sources, targets, place, certain=True)
+            return
+        for key in (_output_name, _node_name, place, what_precedes, what_follows):
+            self._pair_unique(sources, targets, key, certain=True)
+        self._pair_unique(sources, targets, _weight_name, certain=False)
+        for key in (place, what_precedes, what_follows, _form):
+            self._pair_groups(sources, targets, key, certain=False)
+
+    def _match_others(self, source: Skeleton, target: Skeleton) -> None:
+        in_source = {self._vertices[match.target]: self._vertices[match.source] for match in self.matches.values()}
+        neighbours = source.neighbours | target.neighbours
+
+        def identify(vertex: Vertex, slot: int) -> Hashable:
+            """Name a vertex of either model in terms that both share."""
+            if not self.same_skeleton:
+                return in_source.get(vertex, vertex) if vertex.layer else vertex.own
+            return in_source.get(vertex, vertex) if vertex.layer else vertex.place, slot
+
+        def identify_all(ends: Ends) -> int:
+            return hash(frozenset([identify(vertex, slot) for vertex, slot in ends]))
+
+        def place(layer: Layer) -> Hashable:
+            around = neighbours[layer]
+            return _form(layer), identify_all(around.before), identify_all(around.after)
+
+        sources = list(source.neighbours)
+        targets = list(target.neighbours)
+        self._pair_groups(sources, targets, place, certain=True)
+        for key in (_output_name, _node_name):
+            self._pair_unique(sources, targets, key, certain=True)
+        self._pair_unique(sources, targets, _weight_name, certain=False)
+
+    def _groups(
+        self, sources: Iterable[Layer], targets: Iterable[Layer], key: Key
+    ) -> Iterator[tuple[list[Layer], list[Layer]]]:
+        """Yield the unmatched layers of the two sides that share each key."""
+        by_source_key = self._by_key(sources, key)
+        by_target_key = self._by_key(targets, key)
+        for shared, layers in by_source_key.items():
+            if shared is not None and shared in by_target_key:
+                yield layers, by_target_key[shared]
+
+    def _by_key(self, layers: Iterable[Layer], key: Key) -> dict[Hashable, list[Layer]]:
+        groups: dict[Hashable, list[Layer]] = {}
+        for layer in layers:
+            if layer not in self.taken:
+                groups.setdefault(key(layer), []).append(layer)
+        return groups
+
+    def _pair_unique(self, sources: Sequence[Layer], targets: Sequence[Layer], key: Key, *, certain: bool) -> None:
+        """Pair the layers that alone on their side have a key."""
+        for source_group, target_group in self._groups(sources, targets, key):
+            if len(source_group) == len(target_group) == 1:
+                self._pair(source_group[0], target_group[0], certain=certain)
+
+    def _pair_groups(self, sources: Sequence[Layer], targets: Sequence[Layer], key: Key, *, certain: bool) -> None:
+        """Pair the layers that share a key, also where several do."""
+        for source_group, target_group in self._groups(sources, targets, key):
+            if len(source_group) == len(target_group) == 1:
+                self._pair(source_group[0], target_group[0], certain=certain)
+            else:
+                self._pair_alike(source_group, target_group, certain=certain)
+
+    def _pair_alike(self, sources: list[Layer], targets: list[Layer], *, certain: bool) -> None:
+        """Among layers in one place, go by names, then by what reads them, and last by order."""
+        as_many = len(sources) == len(targets)
+        for name in (_output_name, _node_name):
+            self._pair_unique(sources, targets, name, certain=True)
+        if as_many:
+            readers = {layer: _reading_ops(self.source, layer) for layer in self._unmatched(sources)}
+            readers |= {layer: _reading_ops(self.target, layer) for layer in self._unmatched(targets)}
+            self._pair_unique(sources, targets, readers.get, certain=certain)
+        self._pair_unique(sources, targets, _weight_name, certain=False)
+        sources = self._unmatched(sources)
+        targets = self._unmatched(targets)
+        # What a quantizer inserts comes last, just before the layer that it serves.
+        some_inserted = len(sources) < len(targets) and targets[0] not in self._vertices
+        if as_many or some_inserted:
+            for source, target in zip(sources, targets, strict=False):
+                self._pair(source, target, certain=certain and len(targets) == 1)
+
+    def _unmatched(self, layers: Iterable[Layer]) -> list[Layer]:
+        return [layer for layer in layers if layer not in self.taken]
+
+    def _pair(self, source: Layer, target: Layer, *, certain: bool) -> None:
+        self.matches[source] = Match(source, target, certain)
+        self.taken.add(source)
+        self.taken.add(target)
+
+    def _find_folded(self, match: Match) -> None:
+        """Take in the elementwise layers behind the source layer, up to the first that the quantized model has too."""
+        owner = match.source if match.source.weight else match.target
+        step = _next_affine(self.source, match.source, owner)
+        if step is None:
+            return
+        kept = _next_affine(self.target, match.target, owner)
+        while step is not None and step not in self.taken:
+            if kept and kept not in self.taken and _form(kept) == _form(step):
+                self._pair(step, kept, certain=match.certain)
+                return
+            match.folded.append(step)
+            self.taken.add(step)
+            step = _next_affine(self.source, step, owner)
+
+    def _find_folded_across_concats(self) -> None:
+        """Share each BatchNormalization that is gone among the layers whose channels a Concat joins for it."""
+        norms = [layer for layer in self._unmatched(self.source.all) if _is_batch_norm(layer)]
+        if not norms:
+            return
+        by_result = {_result(match): match for match in self.matches.values() if match.source.weight}
+        for norm in norms:
+            branches = self._concat_branches(norm, by_result)
+            if not branches or {part.shape for part in norm.operands.values()} != {(_channel_count(branches),)}:
+                continue
+            start = 0
+            for match in branches:
+                channels = ((start, start + match.source.channels),)
+                operands = {slot: part.window(channels) for slot, part in norm.operands.items()}
+                match.folded.append(replace(norm, operands=operands, output=_result(match)))
+                start += match.source.channels
+            self.taken.add(norm)
+
+    def _concat_branches(self, norm: Layer, by_result: dict[Value | None, Match]) -> list[Match]:
+        """Return the layers that a Concat joins along their channels, if they feed nothing but this norm."""
+        concat = _producer(self.source.origin(norm.data))
+        if concat is None or concat.op != "Concat" or self.source.next_layer(concat.output) is not norm:
+            return []
+        branches = []
+        for value in concat.inputs:
+            match = by_result.get(self.source.origin(value))
+            if match is None or not self._is_joined_by_channel(match, concat):
+                return []
+            branches.append(match)
+        return branches
+
+    def _is_joined_by_channel(self, match: Match, concat: Node) -> bool:
+        reader = self.source.reader(_result(match))
+        return reader is not None and concat.integer("axis", 0) in (1, match.source.channel_axis)
+
+    def _smoothing(self, layer: Layer) -> Layer | None:
+        """Find a Mul or Div in front of a quantized layer that the source lacks. Query, key and value share one."""
+        producer = _producer(self.target.origin(layer.data))
+        if producer and producer.op in ("Reshape", "Flatten") and layer.kind == LINEAR:  # a MatMul that became a Gemm
+            producer = _producer(self.target.origin(producer.input(0)))
+        before = self.target.at(producer)
+        if before is None or before in self.taken or before.kind not in traits.SCALINGS:
             return None
-        if step.kind == SCALE_SHIFT:
-            sizes = {operand.size for operand in step.operands.values()}
-            return step if list(step.operands) == [1, 2, 3, 4] and sizes == {owner.channels} else None
-        return step if list(step.operands) == [1] and owner.spans_channels(step.operands[1]) else None
+        factor = _second_operand(before)
+        if factor and _scales_each_input(layer, factor):
+            return before
+        return None
+
+
+def _producer(value: Value | None) -> Node | None:
+    if value is None:
+        return None
+    return value.producer
+
+
+def _result(match: Match) -> Value | None:
+    """Return the source's value that the quantized layer's output stands for."""
+    return [match.source, *match.folded][-1].output
+
+
+def _channel_count(branches: list[Match]) -> int:
+    return sum(match.source.channels for match in branches)
+
+
+def _scales_each_input(layer: Layer, factor: Constant) -> bool:
+    return layer.spans_channels(factor, inputs=True) and factor.size == prod(layer.channel_shapes().inputs)
+
+
+def _reading_ops(layers: Layers, layer: Layer) -> Hashable:
+    """Return the operators that read a layer's result: a Sigmoid tells a gate from the projection beside it."""
+    ops = set()
+    pending = [layer.output]
+    for value in filter(None, pending):
+        if len(pending) >= _MAX_BRANCHES:
+            break
+        for node in value.consumers:
+            if node in layers.plumbing:
+                pending.append(node.output)
+            else:
+                op, _ = layers.acts_as(node)
+                ops.add(op)
+    return frozenset(ops - traits.SHAPE_ONLY)
+
+
+def _is_batch_norm(layer: Layer) -> bool:
+    return layer.kind == SCALE_SHIFT and list(layer.operands) == BATCH_NORM_SLOTS
+
+
+def _second_operand(layer: Layer) -> Constant | None:
+    """Return the constant of elementwise arithmetic whose first input is not one."""
+    if layer.data is None or list(layer.operands) != [1]:
+        return None
+    return layer.operands[1]
+
+
+def _next_affine(layers: Layers, layer: Layer, owner: Layer) -> Layer | None:
+    """Return the next layer if it only scales or shifts each of the owner's channels, and so can be folded into it."""
+    step = layers.next_layer(layer.output)
+    if step is None or owner.weight is None:
+        return None
+    if _is_batch_norm(step):
+        fits = {operand.size for operand in step.operands.values()} == {owner.channels}
+    elif step.kind in traits.SUMS | traits.SCALINGS:
+        operand = _second_operand(step)
+        fits = operand is not None and owner.spans_channels(operand)
+    else:
+        fits = False
+    return step if fits else None

@@ -5,23 +5,43 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import partial, reduce
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from validator.formats.onnx.file.model import Value
 from validator.formats.onnx.graph.constants import Constant
 from validator.formats.onnx.match.layers import SCALE_SHIFT, Layer
-from validator.formats.onnx.match.matching import Match
-from validator.formats.onnx.schemes.site import Undecodable
+from validator.formats.onnx.match.matching import BATCH_NORM_SLOTS, Match
+from validator.formats.onnx.schemes.site import Site, Undecodable
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Array, InMemory, Lazy, Mapped, Shape, inverse
+
+# For each kind of layer that can be folded, its inputs that go into the weight, and those that go into the bias only.
+_GAIN_SLOTS = {"Mul": (1,), "Div": (1,), SCALE_SHIFT: (1, 4)}
+_SHIFT_SLOTS = {"Add": (1,), "Sub": (1,), SCALE_SHIFT: (2, 3)}
+_DEFAULT_EPSILON = 1e-5
 
 
 class Role(StrEnum):
     WEIGHT = "weight"
     BIAS = "bias"
     OTHER = "other"
+
+
+class Derivation(StrEnum):
+    """How a counterpart comes to hold more than the source's values. NONE is empty, and so false."""
+
+    NONE = ""
+    FOLDED = "folded"
+    SMOOTHED = "smoothed"
+    MERGED = "merged"
+
+
+class ShapeMismatch(Undecodable):
+    """A counterpart cannot hold the source's values."""
 
 
 @dataclass(slots=True)
@@ -48,18 +68,15 @@ class Operand:
     found: Constant | None
     role: Role
     match: Match | None = None
-    how: str = ""
-    """`folded`, `smoothed` or `merged`, if the counterpart should hold more than the source's values."""
+    how: Derivation = Derivation.NONE
     also: tuple[Constant, ...] = ()
     """Further source constants that went into it."""
 
     def __post_init__(self) -> None:
         if self.source.parts or any(constant.parts for constant in self.also):
-            terms = {
-                part.stored: part for constant in (self.source, *self.also) for part in constant.parts or (constant,)
-            }
-            self.also = tuple(part for stored, part in terms.items() if stored is not self.source.stored)
-            self.how = "folded"
+            terms = {term.stored: term for constant in (self.source, *self.also) for term in constant.terms}
+            self.also = tuple(term for stored, term in terms.items() if stored is not self.source.stored)
+            self.how = Derivation.FOLDED
 
     @property
     def stored(self) -> list[Value]:
@@ -68,59 +85,188 @@ class Operand:
     @property
     def identity(self) -> Hashable:
         """Equal for two uses that compare the same two weights in the same way."""
-        source, found = self.source, self.found
-        if self.role is not Role.WEIGHT or self.how or found is None or source.perm is None or found.links > 2:
+        if self.role is not Role.WEIGHT or self.how:
             return self
-        site, layer = found.site, self.match.source if self.match else None
-        if (found.perm is None and not (site and found.links == 1)) or source.site or layer is None:
+        if self.found is None or self.match is None or not _is_fully_described(self.source, self.found):
             return self
-        decoding = site and (site.node.op, site.scale, site.zero_point, site.node.input(4), repr(site.node.attributes))
-        return source.stored, source.perm, found.stored, found.perm, decoding, layer.kind, layer.channel_shapes()
+        layer = self.match.source
+        stored = (self.source.stored, self.source.perm, self.found.stored, self.found.perm)
+        return stored, _decoding(self.found.site), layer.kind, layer.channel_shapes()
 
     def frame(self, unrounded: bool = False) -> Frame:
-        """Raises one of DECODE_ERRORS. `unrounded` takes the floats that the graph would quantize as it runs."""
-        assert self.found is not None
-        found = (self.found.unrounded or self.found) if unrounded else self.found
-        if self.match and self.role is Role.WEIGHT:
-            return _weight_frame(self.match, self.source, found)
-        if self.match and self.role is Role.BIAS and self.how and not _alike(self.match):
-            return _bias_frame(self.match, found)
-        encoded, values = found.open(), self.source.open().values()
-        _check_fit(self.source.shape, encoded.shape)
-        encoded = encoded.reshaped(values.shape)
-        if self.source.perm:
-            back = inverse(self.source.perm)
-            encoded, values = encoded.transposed(back), values.transposed(back)
-        return Frame(encoded, values, values, magnitude=_magnitude(self.source, values))
+        """Lay both sides out for comparison, or raise one of DECODE_ERRORS.
+
+        `unrounded` takes the floats that the graph would quantize as it runs.
+        """
+        found = self.found
+        assert found is not None
+        if unrounded:
+            found = found.unrounded or found
+        match self.role, self.match:
+            case Role.WEIGHT, Match() as match:
+                return _weight_frame(match, self.source, found)
+            case Role.BIAS, Match() as match if self.how and not _has_like_biases(match):
+                return _bias_frame(match, found)
+        return _plain_frame(self.source, found)
 
     def unfolded(self) -> Operand:
-        """The same weight, supposing that what followed it went elsewhere."""
+        """Return the same weight, supposing that what followed it went elsewhere."""
         assert self.match is not None
         return next(operands(replace(self.match, folded=[])))
 
 
-def _check_fit(ours: Shape, theirs: Shape) -> None:
-    if ours != theirs and [n for n in ours if n != 1] != [n for n in theirs if n != 1]:
-        if prod(ours) == prod(theirs) and sorted(ours) != sorted(theirs):
-            return
-        raise ShapeMismatch(f"its counterpart has the shape {list(theirs)} where the source has {list(ours)}")
+def _is_fully_described(source: Constant, found: Constant) -> bool:
+    """Tell whether two constants follow from their stored tensors by nothing but their `perm` and `site`."""
+    if source.perm is None or source.is_quantized:
+        return False
+    if found.perm is None:
+        return found.is_quantized and found.links == 1
+    return found.links <= 2
 
 
-class ShapeMismatch(Undecodable):
-    pass
+def _decoding(site: Site | None) -> Hashable:
+    if site is None:
+        return None
+    node = site.node
+    block_index = node.input(4)
+    return node.op, site.scale, site.zero_point, block_index, repr(node.attributes)
 
 
-def _steps(match: Match) -> list[Layer]:
+def operands(match: Match) -> Iterator[Operand]:
+    """Yield each constant of a matched source layer beside its counterpart: the weight first, then the biases."""
+    weight = _source_weight(match)
+    if weight is None:
+        yield from _operands_by_position(match)
+        return
+    gains = _folded_constants(match, _GAIN_SLOTS)
+    how = Derivation.NONE
+    if gains or match.source.gain != match.target.gain:
+        how = Derivation.FOLDED
+    elif match.smoothing:
+        how = Derivation.SMOOTHED
+    yield Operand(weight, match.target.weight, Role.WEIGHT, match, how, gains)
+    if _has_like_biases(match):
+        for bias, counterpart in zip(match.source.biases, match.target.biases, strict=True):
+            yield Operand(bias.constant, counterpart.constant, Role.BIAS, match)
+    else:
+        yield from _combined_bias(match, weight)
+
+
+def _source_weight(match: Match) -> Constant | None:
+    """Return the source's constant that the quantized layer's weight comes from."""
+    source = match.source
+    if match.target.weight is None:
+        return None
+    if source.kind == SCALE_SHIFT and list(source.operands) == BATCH_NORM_SLOTS:  # it became a Conv
+        return source.operands[1]
+    return source.weight
+
+
+def _operands_by_position(match: Match) -> Iterator[Operand]:
+    counterparts = {} if match.target.weight else match.target.operands
+    for slot, constant in match.source.operands.items():
+        yield Operand(constant, counterparts.get(slot), Role.OTHER, match)
+    target_biases = (bias.constant for bias in match.target.biases)
+    for bias in match.source.biases:
+        yield Operand(bias.constant, next(target_biases, None), Role.OTHER, match)
+
+
+def _combined_bias(match: Match, weight: Constant) -> Iterator[Operand]:
+    terms = [*(bias.constant for bias in match.source.biases), *_folded_constants(match, _SHIFT_SLOTS)]
+    found = next((bias.constant for bias in match.target.biases), None)
+    if not terms and found is None:
+        return
+    # A bias that the quantizer made from nothing has no source tensor, so it goes under the weight's name.
+    first, *others = terms or [weight]
+    how = Derivation.FOLDED if _folded_steps(match) else Derivation.MERGED
+    yield Operand(first, found, Role.BIAS, match, how, tuple(others))
+
+
+def _folded_steps(match: Match) -> list[Layer]:
     """A BatchNormalization that became a Conv is the first step folded into a weight of ones."""
-    return match.folded if match.source.weight else [match.source, *match.folded]
+    if match.source.weight:
+        return match.folded
+    return [match.source, *match.folded]
 
 
-def _alike(match: Match) -> bool:
-    """Whether each bias has a counterpart of its own."""
-    ours, theirs = (
-        [(bias.factor, bias.constant.size) for bias in layer.biases] for layer in (match.source, match.target)
-    )
-    return ours == theirs and not _steps(match)
+def _folded_constants(match: Match, slots: dict[str, tuple[int, ...]]) -> tuple[Constant, ...]:
+    return tuple([step.operands[slot] for step in _folded_steps(match) for slot in slots.get(step.kind, ())])
+
+
+def _has_like_biases(match: Match) -> bool:
+    """Tell whether each bias has a counterpart of its own."""
+    return not _folded_steps(match) and _bias_forms(match.source) == _bias_forms(match.target)
+
+
+def _bias_forms(layer: Layer) -> list[tuple[float, int]]:
+    return [(bias.factor, bias.constant.size) for bias in layer.biases]
+
+
+class Affine(NamedTuple):
+    """x * gain + shift, for each channel."""
+
+    gain: Array
+    shift: Array
+    magnitude: Array
+    """The sum of the sizes of the shift's terms, which bounds the error of computing it."""
+
+    def then(self, step: Affine) -> Affine:
+        magnitude = self.magnitude * np.abs(step.gain) + step.magnitude
+        return Affine(self.gain * step.gain, self.shift * step.gain + step.shift, magnitude)
+
+
+def fold(match: Match) -> Affine:
+    """Return what the source layer and its folded steps do to the product of weight and input."""
+    channels = match.target.channels
+    result = _scaling(np.full(channels, match.source.gain))
+    for bias in match.source.biases:
+        result = result.then(_shifting(bias.factor * _vector(bias.constant, channels)))
+    for step in _folded_steps(match):
+        result = result.then(_as_affine(step, channels))
+    return result
+
+
+def _scaling(gain: Array) -> Affine:
+    return Affine(gain, np.zeros_like(gain), np.zeros_like(gain))
+
+
+def _shifting(shift: Array) -> Affine:
+    return Affine(np.ones_like(shift), shift, np.abs(shift))
+
+
+def _as_affine(step: Layer, channels: int) -> Affine:
+    operand = _vector(step.operands[1], channels)
+    match step.kind:
+        case "Mul":
+            return _scaling(operand)
+        case "Div":
+            return _scaling(1 / operand)
+        case "Add":
+            return _shifting(operand)
+        case "Sub":
+            return _shifting(-operand)
+    scale, bias, mean, variance = (_vector(step.operands[slot], channels) for slot in BATCH_NORM_SLOTS)
+    gain = scale / np.sqrt(variance + step.node.number("epsilon", _DEFAULT_EPSILON))
+    return Affine(gain, bias - mean * gain, np.abs(bias) + np.abs(mean * gain))
+
+
+def _vector(constant: Constant, channels: int) -> Array:
+    if constant.size not in (1, channels):
+        raise ShapeMismatch(f"{constant.stored.name} has {constant.size} values for {channels} channels")
+    return constant.array().astype(np.float64).reshape(-1)
+
+
+def long_axes(shape: Shape) -> list[int]:
+    """Return a shape's sizes, less those of 1."""
+    return [size for size in shape if size != 1]
+
+
+def _check_fit(source: Shape, found: Shape) -> None:
+    """Accept a reshape. The same sizes in another order are a transpose, which the values would not survive."""
+    if source == found or long_axes(source) == long_axes(found):
+        return
+    if prod(source) != prod(found) or sorted(source) == sorted(found):
+        raise ShapeMismatch(f"its counterpart has the shape {list(found)} where the source has {list(source)}")
 
 
 def _magnitude(source: Constant, values: Lazy) -> Lazy | None:
@@ -130,109 +276,70 @@ def _magnitude(source: Constant, values: Lazy) -> Lazy | None:
     return InMemory(np.array(max(np.abs(chunk).max() for chunk in values.chunks())), values.shape)
 
 
-def operands(match: Match) -> Iterator[Operand]:
-    ours, theirs = match.source, match.target
-    if theirs.weight and not ours.weight and ours.kind == SCALE_SHIFT and list(ours.operands) == [1, 2, 3, 4]:
-        weight = ours.operands[1]
-    elif ours.weight and theirs.weight:
-        weight = ours.weight
-    else:
-        for slot, constant in ours.operands.items():
-            yield Operand(constant, theirs.operands.get(slot) if not theirs.weight else None, Role.OTHER, match)
-        for index, bias in enumerate(ours.biases):
-            found = theirs.biases[index].constant if index < len(theirs.biases) else None
-            yield Operand(bias.constant, found, Role.OTHER, match)
-        return
-    steps = _steps(match)
-    gains = [step.operands[slot] for step in steps for slot in _GAINS.get(step.kind, ())]
-    shifts = [step.operands[slot] for step in steps for slot in _SHIFTS.get(step.kind, ())]
-    how = "folded" if gains or ours.gain != theirs.gain else "smoothed" if match.smoothing else ""
-    yield Operand(weight, theirs.weight, Role.WEIGHT, match, how, tuple(gains))
-    sources = [*(bias.constant for bias in ours.biases), *shifts]
-    if _alike(match):
-        for bias, twin in zip(ours.biases, theirs.biases, strict=True):
-            yield Operand(bias.constant, twin.constant, Role.BIAS, match)
-    elif sources or theirs.biases:
-        # A bias that the quantizer made from nothing has no source tensor, so it goes under the weight's name.
-        first, found = sources[0] if sources else weight, theirs.biases[0].constant if theirs.biases else None
-        yield Operand(first, found, Role.BIAS, match, "folded" if steps else "merged", tuple(sources[1:]))
-
-
-_GAINS = {"Mul": (1,), "Div": (1,), SCALE_SHIFT: (1, 4)}
-_SHIFTS = {"Add": (1,), "Sub": (1,), SCALE_SHIFT: (2, 3)}
-
-
-def _vector(constant: Constant, channels: int) -> Array:
-    if constant.size not in (1, channels):
-        raise ShapeMismatch(f"{constant.stored.name} has {constant.size} values for {channels} channels")
-    return constant.array().astype(np.float64).reshape(-1)
-
-
-def fold(match: Match) -> tuple[Array, Array, Array]:
-    """The source layer with its folded steps as gain * (W x) + shift; and the size of the shift's terms."""
-    channels = match.target.channels
-    gain, shift, size = np.full(channels, match.source.gain), np.zeros(channels), np.zeros(channels)
-    for bias in match.source.biases:
-        term = bias.factor * _vector(bias.constant, channels)
-        shift, size = shift + term, size + np.abs(term)
-    for step in _steps(match):
-        first = _vector(step.operands[1], channels)
-        if step.kind == SCALE_SHIFT:
-            beta, mean, variance = (_vector(step.operands[slot], channels) for slot in (2, 3, 4))
-            factor = first / np.sqrt(variance + step.node.number("epsilon", 1e-5))
-            term, terms = beta - mean * factor, np.abs(beta) + np.abs(mean * factor)
-        else:
-            factor = {"Mul": first, "Div": 1 / first}.get(step.kind, np.ones(1))
-            term = {"Add": first, "Sub": -first}.get(step.kind, np.zeros(1))
-            terms = np.abs(term)
-        gain, shift, size = gain * factor, shift * factor + term, size * np.abs(factor) + terms
-    return gain, shift, size
+def _plain_frame(source: Constant, found: Constant) -> Frame:
+    encoded = found.open()
+    values = source.open().values()
+    _check_fit(source.shape, encoded.shape)
+    encoded = encoded.reshaped(values.shape)
+    if source.perm:
+        as_stored = inverse(source.perm)
+        encoded = encoded.transposed(as_stored)
+        values = values.transposed(as_stored)
+    return Frame(encoded, values, values, magnitude=_magnitude(source, values))
 
 
 def _bias_frame(match: Match, found: Constant) -> Frame:
-    """Several biases, or one to recompute: the first is held against the source's sum less the others."""
+    """Hold the first of the quantized layer's biases against all that the source adds, less the other biases."""
     if match.target.weight:
         match.target.weight.open()  # its shape gives the number of channels, and must be backed by bytes
-    _, shift, size = fold(match)
-    channels, (first, *others) = len(shift), match.target.biases
+    folded = fold(match)
+    shift = folded.shift
+    channels = len(shift)
+    first, *others = match.target.biases
     for bias in others:
         shift = shift - bias.factor * _vector(bias.constant, channels)
     if found.size != channels:
         raise ShapeMismatch(f"its counterpart has {found.size} values for {channels} channels")
-    expected = InMemory(shift / first.factor if first.factor else shift)
-    return Frame(found.open().reshaped((channels,)), expected, expected, magnitude=InMemory(size))
+    expected = InMemory(shift / (first.factor or 1))
+    return Frame(found.open().reshaped((channels,)), expected, expected, magnitude=InMemory(folded.magnitude))
 
 
 def _weight_frame(match: Match, source: Constant, found: Constant) -> Frame:
-    ours, theirs = match.source, match.target
     encoded = found.open()
-    if ours.weight is None:
+    if match.source.weight is None:
         values: Lazy = InMemory(np.ones((), np.float32), encoded.shape)
-        grouped, inputs, outputs = theirs.channel_shapes()
+        grouped, inputs, outputs = match.target.channel_shapes()
     else:
         values = source.open().values()
-        if source.shape != encoded.shape:
-            _check_fit(source.shape, encoded.shape)
-        grouped, inputs, outputs = ours.channel_shapes()
-    encoded, values = encoded.reshaped(grouped), values.reshaped(grouped)
-    factors: list[Lazy] = []
-    if ours.gain != theirs.gain or any(step.kind in _GAINS for step in _steps(match)):
-        factors.append(InMemory(_spread(fold(match)[0] / theirs.gain, outputs), grouped))
-    if match.smoothing:
-        factor = _spread(_vector(match.smoothing.operands[1], prod(inputs)), inputs)
-        factors.append(InMemory(1 / factor if match.smoothing.kind == "Mul" else factor, grouped))
-    gain = Mapped(np.multiply, *factors) if len(factors) == 2 else next(iter(factors), None)
+        _check_fit(source.shape, encoded.shape)
+        grouped, inputs, outputs = match.source.channel_shapes()
+    encoded = encoded.reshaped(grouped)
+    values = values.reshaped(grouped)
+    factors: list[Lazy] = [InMemory(factor, grouped) for factor in _channel_factors(match, inputs, outputs)]
     if source.links and source.perm and len(source.perm) == len(grouped):
-        back = inverse(source.perm)
-        encoded, values, gain = encoded.transposed(back), values.transposed(back), gain and gain.transposed(back)
-        inputs, outputs = (tuple(shape[axis] for axis in back) for shape in (inputs, outputs))
-    if gain is None:
+        as_stored = inverse(source.perm)
+        encoded = encoded.transposed(as_stored)
+        values = values.transposed(as_stored)
+        factors = [factor.transposed(as_stored) for factor in factors]
+        inputs = tuple(inputs[axis] for axis in as_stored)
+        outputs = tuple(outputs[axis] for axis in as_stored)
+    if not factors:
         return Frame(encoded, values, values, None, _magnitude(source, values), inputs, outputs)
+    gain = reduce(partial(Mapped, np.multiply), factors)
     expected = Mapped(np.multiply, values, gain)
     return Frame(encoded, expected, values, gain, expected, inputs, outputs)
 
 
-def _spread(vector: Array, shape: Shape) -> Array:
+def _channel_factors(match: Match, inputs: Shape, outputs: Shape) -> Iterator[Array]:
+    """Yield what folding multiplied the output channels by, and what smoothing did the input channels."""
+    if match.source.gain != match.target.gain or _folded_constants(match, _GAIN_SLOTS):
+        yield _along_channels(fold(match).gain / match.target.gain, outputs)
+    if match.smoothing:
+        factor = _along_channels(_vector(match.smoothing.operands[1], prod(inputs)), inputs)
+        yield 1 / factor if match.smoothing.kind == "Mul" else factor
+
+
+def _along_channels(vector: Array, shape: Shape) -> Array:
     if vector.size != prod(shape):
         raise ShapeMismatch(f"its counterpart has {vector.size} channels where the source has {prod(shape)}")
     return vector.astype(np.float32).reshape(shape)

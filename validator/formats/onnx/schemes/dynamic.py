@@ -2,113 +2,175 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from math import prod
+from typing import NamedTuple
 
 from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.schemes import linear
-from validator.formats.onnx.schemes.qlinear import MS, reads
-from validator.formats.onnx.schemes.site import Family, LayoutError, Operator, Site, Undecodable
+from validator.formats.onnx.schemes.linear import input_site
+from validator.formats.onnx.schemes.site import MICROSOFT, Family, LayoutError, Operator, Part, Site, Undecodable
 from validator.tensors.encoded import Encoded
 
+INTEGER_OPS = frozenset({"MatMulInteger", "ConvInteger"})
+"""They take no scales: a later Mul applies the product of the two."""
 
-def rescaling(node: Node) -> tuple[Node, Value] | None:
-    """The Mul that turns the sums of MatMulInteger or ConvInteger into floats, and its factor."""
-    value, cast = node.output, False
-    for _ in range(4):  # a Cast, perhaps an integer bias and a second Cast, then the Mul
+# The longest way from the integer sums to their Mul: a Cast, an integer bias, a second Cast, the Mul.
+_MAX_STEPS = 4
+
+
+class Rescaling(NamedTuple):
+    mul: Node
+    factor: Value
+
+
+def rescaling(node: Node) -> Rescaling | None:
+    """Find the Mul that turns the sums of MatMulInteger or ConvInteger into floats."""
+    value = node.output
+    is_cast = False
+    for _ in range(_MAX_STEPS):
         if value is None or len(value.consumers) != 1:
             return None
         reader = value.consumers[0]
-        if reader.op == "Mul" and cast and len(reader.inputs) == 2:
-            factor = reader.inputs[reader.inputs[0] is value]
-            return (reader, factor) if factor else None
+        if reader.op == "Mul" and is_cast:
+            return _as_rescaling(reader, value)
         if reader.op not in ("Cast", "Add"):
             return None
-        value, cast = reader.output, cast or reader.op == "Cast"
+        is_cast |= reader.op == "Cast"
+        value = reader.output
     return None
 
 
-def _uncast(value: Value | None) -> Value | None:
-    for _ in range(4):
-        if value is None or value.producer is None or value.producer.op not in ("Cast", "Identity"):
-            break
-        value = value.producer.input(0)
+def _as_rescaling(mul: Node, sums: Value) -> Rescaling | None:
+    match [value for value in mul.inputs if value is not sums]:
+        case [Value() as factor]:
+            return Rescaling(mul, factor)
+    return None
+
+
+def _before_casts(value: Value | None) -> Value | None:
+    for _ in range(_MAX_STEPS):
+        match value:
+            case Value(producer=Node(op="Cast" | "Identity") as cast):
+                value = cast.input(0)
+            case _:
+                break
     return value
 
 
-def _integer(node: Node) -> list[Site]:
-    """These operators take no scales: a later Mul applies the product of the two."""
+def _scale_factors(node: Node) -> list[Value | None]:
+    """Return the factors of the product by which the sums are rescaled."""
     found = rescaling(node)
-    product = _uncast(found[1]) if found else None
-    factors = product.producer.inputs if product and product.producer and product.producer.op == "Mul" else []
-    scales: list[Value | None] = []
-    for data in (node.input(0), node.input(1)):
-        maker = data.producer if data else None
-        if maker and maker.op == "DynamicQuantizeLinear" and len(maker.outputs) > 1:
-            scales.append(maker.outputs[1])
-        else:
-            scales.append(maker.input(1) if maker and maker.op in linear.QUANTIZERS else None)
-    rest = [factor for factor in factors if _uncast(factor) not in map(_uncast, scales)]
-    # Quantizers write the two factors in the order of the operands; a computed one belongs to the activation.
-    if len(rest) == 2 and (first := _uncast(rest[0])) and first.tensor and (second := _uncast(rest[1])):
-        stored = node.input(0)
-        rest = rest if second.tensor or (stored and stored.tensor) else rest[::-1]
-    if len(rest) == scales.count(None):
-        scales = [scale or rest.pop(0) for scale in scales]
-    axes = (None, 0) if node.op == "ConvInteger" else (-2, -1)
+    if found is None:
+        return []
+    match _before_casts(found.factor):
+        case Value(producer=Node(op="Mul") as product):
+            return product.inputs
+    return []
+
+
+def _scale_of_quantizer(codes: Value | None) -> Value | None:
+    """Return the scale with which the graph itself makes these codes, if it does."""
+    match codes:
+        case Value(producer=Node(op="DynamicQuantizeLinear", outputs=[_, scale, *_])):
+            return scale
+        case Value(producer=Node() as quantizer) if quantizer.op in linear.QUANTIZERS:
+            return quantizer.input(1)
+    return None
+
+
+def _is_stored(value: Value | None) -> bool:
+    return value is not None and value.tensor is not None
+
+
+def _in_operand_order(node: Node, first: Value | None, second: Value | None) -> list[Value | None]:
+    """Quantizers write the two factors in the order of the operands, but a computed one belongs to the activation."""
+    is_stored = (_is_stored(_before_casts(first)), _is_stored(_before_casts(second)))
+    if is_stored == (True, False) and not _is_stored(node.input(0)):
+        return [second, first]
+    return [first, second]
+
+
+def _operand_scales(node: Node) -> list[Value | None]:
+    scales = [_scale_of_quantizer(node.input(0)), _scale_of_quantizer(node.input(1))]
+    known = [_before_casts(scale) for scale in scales]
+    others = [factor for factor in _scale_factors(node) if _before_casts(factor) not in known]
+    if len(others) != scales.count(None):
+        return scales
+    if len(others) == 2:
+        return _in_operand_order(node, *others)
+    return [scale or others[0] for scale in scales]
+
+
+def _integer_sites(node: Node, axes: tuple[int | None, int | None]) -> list[Site]:
+    scales = _operand_scales(node)
     return [
-        Site(node, data, scales[slot], node.input(slot + 2), linear.decode, axes[slot], slot=slot)
+        Site(node, codes, scales[slot], node.input(slot + 2), linear.decode, axes[slot], slot=slot)
         for slot in (0, 1)
-        if (data := node.input(slot))
+        if (codes := node.input(slot))
     ]
 
 
-def _decode_recurrent(site: Site, data: Encoded, scale: Encoded | None, zero: Encoded | None) -> Encoded:
+def _decode_lstm(site: Site, data: Encoded, scale: Encoded | None, zero: Encoded | None) -> Encoded:
     """The codes are [directions, K, 4H], and the parameters [directions] or [directions, 4H]."""
     if scale is None:
         raise Undecodable(f"{site.node.label} has no scale")
     if len(data.shape) != 3:
-        raise LayoutError("data", f"the weight has the shape {list(data.shape)}, but must have rank 3")
+        raise LayoutError(Part.CODES, f"the weight has the shape {list(data.shape)}, but must have rank 3")
     directions, _, gates = data.shape
 
-    def fitted(parameter: Encoded, part: str) -> Encoded:
+    def broadcastable(parameter: Encoded, part: Part) -> Encoded:
         if prod(parameter.shape) == 1:
             return parameter
         if parameter.shape not in ((directions,), (directions, gates)):
-            message = f"has the shape {list(parameter.shape)}, but must be [{directions}] or [{directions}, {gates}]"
-            raise LayoutError(part, f"the {part.replace('_', ' ')} {message}")
+            allowed = f"[{directions}] or [{directions}, {gates}]"
+            raise LayoutError(part, f"the {part} has the shape {list(parameter.shape)}, but must be {allowed}")
         return parameter.reshaped((directions, 1, prod(parameter.shape[1:])))
 
-    flat = Site(site.node, site.data, site.scale, site.zero_point, linear.decode, axis=-1)
-    return linear.decode(flat, data, fitted(scale, "scale"), zero and fitted(zero, "zero_point")).transposed((0, 2, 1))
+    scale = broadcastable(scale, Part.SCALE)
+    if zero is not None:
+        zero = broadcastable(zero, Part.ZERO_POINT)
+    return linear.decode(site, data, scale, zero).transposed((0, 2, 1))
 
 
-def _recurrent(node: Node) -> list[Site]:
-    sites = [*reads(node, 1, 8, 9, -1), *reads(node, 2, 10, 11, -1)]
-    for site in sites:
-        site.decoder = _decode_recurrent
-    return sites
+def _lstm_sites(node: Node) -> list[Site]:
+    weights = input_site(node, data=1, scale=8, zero=9, axis=-1)
+    recurrence = input_site(node, data=2, scale=10, zero=11, axis=-1)
+    return [replace(site, decoder=_decode_lstm) for site in (*weights, *recurrence)]
 
 
-def _embeddings(node: Node) -> list[Site]:
-    return [site for data in range(2, 7) for site in reads(node, data, data + 6, data + 11)]
+def _embedding_sites(node: Node) -> list[Site]:
+    return [site for slot in range(2, 7) for site in input_site(node, data=slot, scale=slot + 6, zero=slot + 11)]
 
 
-def _activation(node: Node) -> list[Site]:
-    data, scale, zero = (*node.outputs, None, None, None)[:3]
-    return [Site(node, data, scale, zero, linear.decode, writes=True)] if data else []
+def _activation_site(node: Node) -> list[Site]:
+    codes, scale, zero, *_ = [*node.outputs, None, None, None]
+    if codes is None:
+        return []
+    return [Site(node, codes, scale, zero, linear.decode, writes=True)]
 
 
+def _weight_site(node: Node) -> list[Site]:
+    return input_site(node, data=1, scale=2, zero=3, axis=-1)
+
+
+def _to_float_sites(node: Node) -> list[Site]:
+    return [*input_site(node, data=0, scale=2, zero=4, axis=-2), *input_site(node, data=1, scale=3, zero=5, axis=-1)]
+
+
+def _attention_sites(node: Node) -> list[Site]:
+    return [*input_site(node, data=0, scale=3, zero=6), *input_site(node, data=1, scale=4, zero=7, axis=-1)]
+
+
+_operator = partial(Operator, Family.DYNAMIC)
 OPERATORS = {
-    ("", "DynamicQuantizeLinear"): Operator(Family.DYNAMIC, _activation),
-    ("", "MatMulInteger"): Operator(Family.DYNAMIC, _integer, "MatMul", (0, 1)),
-    ("", "ConvInteger"): Operator(Family.DYNAMIC, _integer, "Conv", (0, 1)),
-    (MS, "DynamicQuantizeMatMul"): Operator(Family.DYNAMIC, lambda node: reads(node, 1, 2, 3, -1), "MatMul", (0, 1, 4)),
-    (MS, "MatMulIntegerToFloat"): Operator(
-        Family.DYNAMIC, lambda node: [*reads(node, 0, 2, 4, -2), *reads(node, 1, 3, 5, -1)], "MatMul", (0, 1, 6)
-    ),
-    (MS, "DynamicQuantizeLSTM"): Operator(Family.DYNAMIC, _recurrent, "LSTM", tuple(range(8))),
-    (MS, "QAttention"): Operator(
-        Family.DYNAMIC, lambda node: [*reads(node, 0, 3, 6), *reads(node, 1, 4, 7, -1)], "Attention", (0, 1, 2, 5, 8)
-    ),
-    (MS, "QEmbedLayerNormalization"): Operator(Family.DYNAMIC, _embeddings, "EmbedLayerNormalization", tuple(range(8))),
+    ("", "DynamicQuantizeLinear"): _operator(_activation_site),
+    ("", "MatMulInteger"): _operator(partial(_integer_sites, axes=(-2, -1)), "MatMul", (0, 1)),
+    ("", "ConvInteger"): _operator(partial(_integer_sites, axes=(None, 0)), "Conv", (0, 1)),
+    (MICROSOFT, "DynamicQuantizeMatMul"): _operator(_weight_site, "MatMul", (0, 1, 4)),
+    (MICROSOFT, "MatMulIntegerToFloat"): _operator(_to_float_sites, "MatMul", (0, 1, 6)),
+    (MICROSOFT, "DynamicQuantizeLSTM"): _operator(_lstm_sites, "LSTM", tuple(range(8)), repacks=True),
+    (MICROSOFT, "QAttention"): _operator(_attention_sites, "Attention", (0, 1, 2, 5, 8)),
+    (MICROSOFT, "QEmbedLayerNormalization"): _operator(_embedding_sites, "EmbedLayerNormalization", tuple(range(8))),
 }

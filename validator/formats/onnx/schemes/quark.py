@@ -9,48 +9,61 @@ import numpy as np
 from validator.formats.onnx.file.model import Node
 from validator.formats.onnx.schemes import block_float
 from validator.formats.onnx.schemes.linear import QUARK_DOMAINS
-from validator.formats.onnx.schemes.site import Family, LayoutError, Operator, Site, Undecodable
+from validator.formats.onnx.schemes.site import Family, LayoutError, Operator, Part, Site, Undecodable, has_axis
 from validator.tensors.dtypes import FLOAT
 from validator.tensors.encoded import Encoded, Grid
-from validator.tensors.lazy import Array, Box, Lazy, extent, slices
+from validator.tensors.lazy import Array, Box, Lazy
 
 
 class _Rounded(Lazy):
-    __slots__ = ("inner", "node")
+    """Floats as the operator rounds them."""
 
-    def __init__(self, inner: Lazy, node: Node) -> None:
-        self.inner, self.node, self.shape = inner, node, inner.shape
+    __slots__ = ("floats", "node")
+
+    def __init__(self, floats: Lazy, node: Node) -> None:
+        self.floats = floats
+        self.node = node
+        self.shape = floats.shape
 
     def read(self, box: Box) -> Array:
-        wide = list(box)
-        if wide:  # blocks run along one axis, so take all of it; a vector has only the one
-            axis = self.node.integer("axis", 1) % len(wide)
-            wide[axis] = (0, self.shape[axis])
-        values = np.array(self.inner.full(tuple(wide)), np.float32)
+        if not box:
+            return self._round(box)
+        # Blocks run along one axis, so all of it is read. A vector has only the one.
+        axis = self.node.integer("axis", 1) % len(box)
+        whole_blocks = (*box[:axis], (0, self.shape[axis]), *box[axis + 1 :])
+        return self._round(whole_blocks).take(range(*box[axis]), axis)
+
+    def _round(self, box: Box) -> Array:
+        values = np.array(self.floats.full(box), np.float32)
         rounded = block_float.round_trip(values, self.node.op, self.node.attributes)
         if rounded is None:
             raise Undecodable(f"{self.node.label} rounds in a mode that cannot be reproduced")
-        inside = tuple((a - c, b - c) for (a, b), (c, _) in zip(box, wide, strict=True))
-        return np.asarray(rounded.reshape(extent(tuple(wide)))[slices(inside)])
+        return rounded
 
 
 def _decode(site: Site, data: Encoded, scale: Encoded | None, zero: Encoded | None) -> Encoded:
-    if problems := block_float.problems(site.node.op, site.node.attributes):
-        raise LayoutError("block_size" if "block_size" in problems[0] else "data", "; ".join(problems))
+    node = site.node
+    if problems := block_float.problems(node.op, node.attributes):
+        part = Part.CODES
+        if node.integer("block_size", 1) < 1:
+            part = Part.BLOCK_SIZE
+        raise LayoutError(part, "; ".join(problems))
     rank = len(data.shape)
-    if rank > 1 and prod(data.shape) > 1 and not -rank <= (site.axis or 0) < rank:
-        raise LayoutError("axis", f"axis is {site.axis}, but the tensor {list(data.shape)} has rank {rank}")
-    return Encoded(_Rounded(data.values(), site.node), Grid(FLOAT))
+    uses_axis = rank > 1 and prod(data.shape) > 1
+    if uses_axis and not has_axis(rank, node.integer("axis", 1)):
+        raise LayoutError(Part.AXIS, f"axis is {site.axis}, but the tensor {list(data.shape)} has rank {rank}")
+    return Encoded(_Rounded(data.values(), node), Grid(FLOAT))
 
 
-def _sites(node: Node) -> list[Site]:
-    data = node.input(0)
-    axis, block = node.integer("axis", 1), node.integer("block_size", 0)
-    return [Site(node, data, None, None, _decode, axis, block, slot=0)] if data else []
+def _site(node: Node) -> list[Site]:
+    floats = node.input(0)
+    if floats is None:
+        return []
+    return [Site(node, floats, None, None, _decode, node.integer("axis", 1), node.integer("block_size", 0), slot=0)]
 
 
 OPERATORS = {
-    (domain, op): Operator(Family.BLOCK_FLOAT, _sites)
+    (domain, op): Operator(Family.BLOCK_FLOAT, _site)
     for domain in QUARK_DOMAINS
     for op in block_float.BFP_OPS + block_float.MX_OPS
 }

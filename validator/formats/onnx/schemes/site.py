@@ -10,6 +10,8 @@ from typing import NamedTuple
 from validator.formats.onnx.file.model import Node, Value
 from validator.tensors.encoded import Encoded
 
+MICROSOFT = "com.microsoft"
+
 
 class Family(StrEnum):
     QDQ = "QDQ"
@@ -19,10 +21,20 @@ class Family(StrEnum):
     BLOCK_FLOAT = "block float"
 
 
-class LayoutError(Exception):
-    """Codes and parameters do not fit together. `part` is `data`, `scale`, `zero_point`, `axis` or `block_size`."""
+class Part(StrEnum):
+    """A part of a quantized tensor's description, as messages name it."""
 
-    def __init__(self, part: str, message: str) -> None:
+    CODES = "weight"
+    SCALE = "scale"
+    ZERO_POINT = "zero point"
+    AXIS = "axis"
+    BLOCK_SIZE = "block_size"
+
+
+class LayoutError(Exception):
+    """Codes and parameters do not fit together."""
+
+    def __init__(self, part: Part, message: str) -> None:
         super().__init__(message)
         self.part = part
 
@@ -32,11 +44,13 @@ class Undecodable(Exception):
 
 
 Decoder = Callable[["Site", Encoded, Encoded | None, Encoded | None], Encoded]
-"""Given the stored data, scale and zero point, lay them out over the tensor's shape, or raise LayoutError."""
+"""Given the stored codes, scale and zero point, lays them out over the tensor's shape, or raises LayoutError."""
 
 
 @dataclass(slots=True, eq=False)
 class Site:
+    """A place where a node reads or writes codes, with the parameters that give them their meaning."""
+
     node: Node
     data: Value
     """The codes: an input of the node, or its output if the node `writes` them."""
@@ -60,3 +74,15 @@ class Operator(NamedTuple):
     """The float operator that it stands for."""
     operands: tuple[int | None, ...] | None = (0,)
     """For each input of that operator, the input of this one that plays its part. None: the sites, in order."""
+    repacks: bool = False
+    """Its codes are stored in another shape than the weight that they stand for."""
+
+
+def has_axis(rank: int, axis: int) -> bool:
+    """Tell whether a tensor has an axis, which may count from the end."""
+    return -rank <= axis < rank
+
+
+def block_count(size: int, block: int) -> int:
+    """Count the blocks along an axis. The last may be short."""
+    return -(-size // block)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
+from validator.formats.onnx.graph.flaws import Flaw, Kind
 from validator.formats.onnx.graph.inference import Inference
-from validator.formats.onnx.graph.node_types import Flaw, Kind
 from validator.formats.onnx.graph.signatures import newest_opsets
 from validator.formats.onnx.graph.value_types import ValueType
 from validator.report import Finding, Severity

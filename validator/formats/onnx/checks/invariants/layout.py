@@ -13,7 +13,7 @@ from validator.formats.onnx.file.model import OnnxModel, Value
 from validator.formats.onnx.file.native import text
 from validator.formats.onnx.graph.value_types import ValueType, from_proto
 from validator.formats.onnx.schemes import OPERATORS, linear
-from validator.formats.onnx.schemes.site import Family, LayoutError, Site, Undecodable
+from validator.formats.onnx.schemes.site import Family, LayoutError, Part, Site, Undecodable
 from validator.report import Finding, Severity
 from validator.rules import invariants as rules
 from validator.system.errors import ReadError
@@ -22,16 +22,19 @@ from validator.tensors.encoded import Encoded, Grid
 from validator.tensors.lazy import InMemory, Shape
 
 _RULES = {
-    "data": rules.PACKING_INVALID,
-    "scale": rules.SCALE_INVALID,
-    "zero_point": rules.ZERO_POINT_INVALID,
-    "axis": rules.AXIS_INVALID,
-    "block_size": rules.BLOCK_SIZE_INVALID,
+    Part.CODES: rules.PACKING_INVALID,
+    Part.SCALE: rules.SCALE_INVALID,
+    Part.ZERO_POINT: rules.ZERO_POINT_INVALID,
+    Part.AXIS: rules.AXIS_INVALID,
+    Part.BLOCK_SIZE: rules.BLOCK_SIZE_INVALID,
 }
 _PER_AXIS_OPSET = 13
 _MATMULS = ("QLinearMatMul", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")
 # MatMulInteger's scale goes to a Mul, which broadcasts it.
-_BY_COLUMN = {("MatMulInteger", "zero_point"), *((op, part) for op in _MATMULS for part in ("scale", "zero_point"))}
+_BY_COLUMN = {
+    ("MatMulInteger", Part.ZERO_POINT),
+    *((op, part) for op in _MATMULS for part in (Part.SCALE, Part.ZERO_POINT)),
+}
 
 
 def check(scope: Scope) -> Iterator[Finding]:
@@ -54,7 +57,7 @@ def check(scope: Scope) -> Iterator[Finding]:
                     sound.add(case)
         except LayoutError as error:
             scope.misfits.add(site)
-            part = {"scale": site.scale, "zero_point": site.zero_point}.get(error.part) or site.data
+            part = {Part.SCALE: site.scale, Part.ZERO_POINT: site.zero_point}.get(error.part) or site.data
             yield _RULES[error.part].at(part.name, f"{place(site)}: {error}")
         except (Undecodable, ReadError) as error:
             scope.skip(node.label, f"the layout of {site.data.name} is unchecked: {error}")
@@ -76,13 +79,13 @@ def _check_affine(scope: Scope, site: Site) -> bool:
     inferred = tuple(map(scope.inference.type_of, (site.data, site.scale, site.zero_point)))
     data, scale, zero = inferred
     if scale.dtype and not scale.dtype.is_float and scale.dtype != data.dtype and not site.writes:
-        raise LayoutError("scale", f"the scale is {scale.label}, but must be a float")
+        raise LayoutError(Part.SCALE, f"the scale is {scale.label}, but must be a float")
     if data.name and zero.name and data.name != zero.name:
-        raise LayoutError("zero_point", f"the zero point is {zero.label}, but the codes are {data.label}")
+        raise LayoutError(Part.ZERO_POINT, f"the zero point is {zero.label}, but the codes are {data.label}")
     scales, zeros = (_fixed_shape(scope, value) for value in (site.scale, site.zero_point))
     if site.node.op in linear.QUANTIZERS or site.node.op in linear.DEQUANTIZERS:
         _check_stated(site, scales, zeros)
-    for part, parameter in (("scale", scales), ("zero_point", zeros)):
+    for part, parameter in ((Part.SCALE, scales), (Part.ZERO_POINT, zeros)):
         if parameter is not None and (prod(parameter) != 1 or site.block):
             shape = _shape_of_codes(scope, site, parameter)
             linear.group_shape(site, shape, parameter, part)
@@ -90,7 +93,7 @@ def _check_affine(scope: Scope, site: Site) -> bool:
                 message = (
                     f"has the shape {list(parameter)}, but a batch of matrices needs {[*shape[:-2], 1, shape[-1]]}"
                 )
-                raise LayoutError(part, f"the {part.replace('_', ' ')} {message}")
+                raise LayoutError(part, f"the {part} {message}")
     given = zip(inferred, (site.data, site.scale, site.zero_point), strict=True)
     unknown = [value for found, value in given if value and found.shape is None]
     return not unknown or (unknown == [site.data] and prod(scales or ()) == 1 and not site.block)
@@ -101,11 +104,11 @@ def _check_stated(site: Site, scales: Shape | None, zeros: Shape | None) -> None
     if scales is None:
         return
     if site.block > 0 and not scales:
-        raise LayoutError("block_size", f"block_size is {site.block}, but the scale is a scalar, which needs 0")
+        raise LayoutError(Part.BLOCK_SIZE, f"block_size is {site.block}, but the scale is a scalar, which needs 0")
     if not site.block and len(scales) > 1:
-        raise LayoutError("scale", f"the scale has the shape {list(scales)}; without block_size its rank is 0 or 1")
+        raise LayoutError(Part.SCALE, f"the scale has the shape {list(scales)}; without block_size its rank is 0 or 1")
     if zeros is not None and (zeros or (1,)) != (scales or (1,)):
-        raise LayoutError("zero_point", f"the zero point has the shape {list(zeros)}, but the scale {list(scales)}")
+        raise LayoutError(Part.ZERO_POINT, f"the zero point has the shape {list(zeros)}, but the scale {list(scales)}")
 
 
 def _fixed_shape(scope: Scope, value: Value | None) -> Shape | None:
