@@ -3,13 +3,29 @@
 from __future__ import annotations
 
 from validator.formats import Checks
+from validator.formats.safetensors.checks import fuzzy, integrity, invariants, md5, weights
+from validator.formats.safetensors.file import names
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.job import Job
 from validator.report import StepName, StepResult
+from validator.steps.auxiliary.step import run_for_checkpoint
+from validator.steps.metadata import metadata_result
+from validator.steps.side_files.config import config_changes
 
 
-def _integrity(job: Job[Checkpoint, Checkpoint]) -> StepResult:
-    return StepResult.blocked(StepName.INTEGRITY, "a checkpoint is read only as a source")
+def _metadata(job: Job[Checkpoint, Checkpoint]) -> StepResult:
+    if names.CONFIG not in job.reference.file_names:
+        return StepResult.not_applicable(StepName.METADATA, f"the source has no {names.CONFIG}")
+    changes = config_changes(dict(job.reference.config), dict(job.quantized.config))
+    return metadata_result(job.pair, [change.finding for change in changes])
 
 
-CHECKS: Checks[Checkpoint, Checkpoint] = {StepName.INTEGRITY: _integrity}
+CHECKS: Checks[Checkpoint, Checkpoint] = {
+    StepName.INTEGRITY: integrity.run,
+    StepName.FUZZY: fuzzy.run,
+    StepName.AUXILIARY: run_for_checkpoint,
+    StepName.METADATA: _metadata,
+    StepName.MD5: md5.run,
+    StepName.INVARIANTS: invariants.run,
+    StepName.WEIGHTS: weights.run,
+}

@@ -1,0 +1,233 @@
+"""Is each weight a faithful quantization of the source's? This builds the pairs, and the shared judge decides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+from validator.formats.safetensors.file.checkpoint import Checkpoint
+from validator.formats.safetensors.file.header import describe, spelling
+from validator.formats.safetensors.layout import Layout, Weight, layout_of
+from validator.formats.safetensors.match import Match, Matching, match_weights, may_be_dropped
+from validator.formats.safetensors.modules import is_embedding, parent
+from validator.formats.safetensors.rescaling.undo import Mismatch, Rescaling, Scaling, find_rescaling, scaled
+from validator.job import Job
+from validator.report import Finding, Severity, StepName, StepResult
+from validator.rules import safetensors as rules
+from validator.rules.weights import TENSOR_CHANGED, TENSOR_MISSING, WEIGHT_UNEXPLAINED
+from validator.steps.side_files.config import ModelConfig
+from validator.tensors.lazy import Array, Mapped
+from validator.weights.judge import Ruling, check_weights
+from validator.weights.ledger import Class, Entry, FileSizes
+from validator.weights.pair import Channels, Label, WeightPair, is_matrix
+
+SMOOTHED = "smoothed"
+HINT = "Quantize this source again, and publish the folder as the quantizer wrote it."
+MISSING_HINT = "Save the model again. Loaders fill a missing tensor with random values, or refuse the checkpoint."
+DOUBT_HINT = "If the quantizer tuned or rewrote the weights, keep its recipe.yaml in the folder and measure accuracy."
+
+
+def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
+    source = job.reference
+    model = job.quantized
+    layout = layout_of(model)
+    if all(weight.obstacle for weight in layout_of(source).weights.values()):
+        return StepResult.blocked(StepName.WEIGHTS, "no tensor of the source can be read")
+    matching = match_weights(source, model)
+    rescaling = find_rescaling(matching, ModelConfig(dict(source.config)), declared=layout.recipe.rescales)
+    comparison = _Comparison(source, model, layout, rescaling, _undecoded_modules(layout, matching))
+
+    pairs: list[WeightPair] = []
+    settled: list[Ruling] = []
+    for match in matching.matches:
+        if ruling := comparison.settle(match):
+            settled.append(ruling)
+        else:
+            pairs.append(comparison.pair(match))
+    added = [weight for weight in matching.added if weight.name not in rescaling.divisors]
+    findings = [] if source.gap else comparison.left_over(added)
+    result = check_weights(job, pairs, sizes=FileSizes(source.size, model.size), settled=settled, findings=findings)
+
+    undone = source.gap and f"the source is not whole: {source.gap}"
+    if layout.unknown_method:
+        undone = f"there is no decoder for the quant_method {layout.unknown_method}"
+    return replace(result, reason=undone, incomplete=True) if undone else result
+
+
+def _undecoded_modules(layout: Layout, matching: Matching) -> dict[str, str]:
+    """Find the modules that hold tensors under names that are not understood, and say why not."""
+    found = {}
+    for weight in matching.added:
+        reason = weight.obstacle
+        if layout.unknown_method:
+            reason = f"there is no decoder for the quant_method {layout.unknown_method}"
+        elif layout.method and layout.method.renames_modules:
+            reason = f"{layout.method.name} saves it under another name, or leaves it out"
+        if reason:
+            found[parent(weight.name)] = reason
+    return found
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    source: Checkpoint
+    model: Checkpoint
+    layout: Layout
+    rescaling: Rescaling
+    undecoded: dict[str, str]
+
+    def settle(self, match: Match) -> Ruling | None:
+        """Rule on a weight that the judge cannot be given, or need not be."""
+        stored = match.stored
+        if stored is None:
+            return self._without_counterpart(match)
+        if match.source.obstacle:
+            return _ruling(match, Class.UNVERIFIED, f"in the source, {match.source.obstacle}")
+        if stored.obstacle:
+            return _ruling(match, Class.UNVERIFIED, stored.obstacle)
+        if not match.source.value_type.is_float:
+            return _compare_buffers(match, stored)
+        if self.layout.recipe.rewrite and stored.layer:
+            return _ruling(match, Class.UNVERIFIED, self.layout.recipe.rewrite)
+        if mismatch := self.rescaling.mismatches.get(stored.name):
+            finding = rules.RESCALING_MISMATCH.at(match.name, _mismatch_message(mismatch))
+            return _ruling(match, Class.WRONG, finding=finding)
+        if stored.name not in self.rescaling.norms:
+            return None
+        if self.rescaling.norms[stored.name]:
+            return _ruling(match, Class.EXPLAINED, SMOOTHED)
+        doubt = "it was rescaled along with some matrices, but which ones read it is not known for this architecture"
+        return _ruling(match, Class.UNVERIFIED, doubt, WEIGHT_UNEXPLAINED.at(match.name, doubt, DOUBT_HINT))
+
+    def _without_counterpart(self, match: Match) -> Ruling:
+        if may_be_dropped(match.source, self.source):
+            return _ruling(match, Class.REMOVED, "loaders do without it")
+        if reason := self.model.gap or self.undecoded.get(parent(match.name)):
+            return _ruling(match, Class.UNVERIFIED, reason)
+        method = self.layout.method
+        if method and method.renames_modules and self._is_whole_module_gone(match):
+            return _ruling(match, Class.UNVERIFIED, f"{method.name} saves it under another name, or leaves it out")
+        message = f"the source has it as {describe(match.source.tensor)}, and the model has nothing in its place"
+        return _ruling(match, Class.WRONG, finding=TENSOR_MISSING.at(match.name, message, MISSING_HINT))
+
+    def _is_whole_module_gone(self, match: Match) -> bool:
+        """Tell a tower that was left out, or a layer that was renamed, from one tensor that was lost."""
+        return bool(self.undecoded) or any(word in match.name for word in ("vis", "audio", "multi_modal"))
+
+    def pair(self, match: Match) -> WeightPair:
+        stored = match.stored
+        assert stored is not None
+        shape = match.expected.shape
+        module = parent(match.name)
+        is_linear = len(shape) == 2 and not is_embedding(module)
+        label = Label(
+            layer=module,
+            kind="Linear" if is_linear else "",
+            scheme=stored.layer.scheme if stored.layer else spelling(stored.tensor.dtype),
+            stored_name="" if stored.name == match.name else stored.name,
+        )
+        pair = WeightPair(
+            match.name,
+            match.expected,
+            match.source.value_type,
+            stored.encoded,
+            Channels((1, shape[1]), (shape[0], 1)) if is_linear else None,
+            rounding=self.layout.recipe.rounding,
+            magnitude=match.expected if match.source.layer else None,
+            doubt=self._doubt(stored),
+            hypotheses=stored.layer.hypotheses if stored.layer else tuple,
+            label=label,
+            hint=HINT,
+            doubt_hint=DOUBT_HINT,
+            stored_bits=8 * stored.nbytes,
+            source_bytes=_source_bytes(match),
+        )
+        scalings = self.rescaling.scalings.get(stored.name)
+        return _with_scalings(pair, scalings) if scalings else pair
+
+    def _doubt(self, stored: Weight) -> str:
+        method = self.layout.method
+        if (
+            method
+            and method.stores_floats
+            and is_matrix(stored.shape)
+            and parent(stored.name) not in self.layout.listed
+        ):
+            return "the config says that weights are saved as floats, which may hold rounded values"
+        return self.layout.recipe.rewrite
+
+    def left_over(self, added: Sequence[Weight]) -> Iterator[Finding]:
+        for weight in added:
+            if parent(weight.name) in self.undecoded or may_be_dropped(weight, self.source) or _is_zero_bias(weight):
+                continue
+            message = f"the model has it as {describe(weight.tensor)}, and the source has no such tensor"
+            yield rules.TENSOR_LEFT_OVER.at(weight.name, message, severity=Severity.WARNING)
+
+
+def _is_zero_bias(weight: Weight) -> bool:
+    """AutoGPTQ gives every layer a bias."""
+    return weight.name.endswith(".bias") and weight.is_plain and not any(each.any() for each in weight.tensor.chunks())
+
+
+def _source_bytes(match: Match) -> int:
+    """Give the match's share of the source's float bytes."""
+    if not match.source.value_type.is_float and not match.source.obstacle:
+        return 0
+    return match.source.nbytes * prod(match.expected.shape) // max(1, prod(match.source.shape))
+
+
+def _ruling(match: Match, verdict: Class, detail: str = "", finding: Finding | None = None) -> Ruling:
+    shape = match.expected.shape
+    stored = match.stored
+    entry = Entry(
+        match.name,
+        prod(shape),
+        _source_bytes(match),
+        verdict,
+        detail,
+        stored_bits=8 * stored.nbytes if stored else 0,
+        left_float=bool(stored and stored.is_plain),
+        is_matrix=is_matrix(shape),
+        layer=parent(match.name),
+    )
+    return Ruling(entry, finding)
+
+
+def _compare_buffers(match: Match, stored: Weight) -> Ruling:
+    """Compare a tensor of integers, such as a table of positions, which no quantizer has a reason to change."""
+    before = match.source.tensor
+    if stored.is_plain and stored.shape == before.shape:
+        chunks = zip(before.chunks(), stored.tensor.chunks(), strict=True)
+        if all(np.array_equal(ours, theirs) for ours, theirs in chunks):
+            return _ruling(match, Class.IDENTICAL)
+    message = f"it is {describe(stored.tensor)}, with other values than the source's {describe(before)}"
+    return _ruling(match, Class.WRONG, finding=TENSOR_CHANGED.at(match.name, message, HINT))
+
+
+def _with_scalings(pair: WeightPair, scalings: list[Scaling]) -> WeightPair:
+    expected = scaled(pair.expected, scalings)
+    tolerances = [scaling.spread(scaling.tolerance, expected.shape) for scaling in scalings]
+
+    def uncertainty(values: Array, *shares: Array) -> Array:
+        return np.asarray(np.abs(values) * sum(share.astype(np.float32) for share in shares))
+
+    return replace(
+        pair,
+        expected=expected,
+        magnitude=expected,
+        uncertainty=Mapped(uncertainty, expected, *tolerances),
+        explanation=SMOOTHED,
+    )
+
+
+def _mismatch_message(mismatch: Mismatch) -> str:
+    if not mismatch.feeder_changed:
+        cause = f"its columns were rescaled, but {mismatch.feeder}, which feeds it, has the source's values"
+    elif not mismatch.reader_changed:
+        cause = f"{mismatch.feeder}, which feeds it, was rescaled, but its own columns were not"
+    else:
+        cause = f"its columns and {mismatch.feeder}, which feeds it, were rescaled by different factors"
+    return f"{cause}; that leaves channels off by a factor of {mismatch.ratio:.3g}"

@@ -1,0 +1,191 @@
+"""Pairs each weight of the source with its counterpart in the quantized checkpoint."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from validator.formats.safetensors.file.checkpoint import Checkpoint
+from validator.formats.safetensors.layout import Weight, layout_of
+from validator.formats.safetensors.modules import leaf, parent, with_llama_parts
+from validator.steps.side_files.config import ModelConfig, Setting
+from validator.tensors.lazy import Box, Lazy, Taken, Window, boxes
+
+TRANSPOSE = (1, 0)
+# Parts of a name that only say which class wraps which, and change from one version of transformers to the next.
+_WRAPPERS = frozenset({"model", "language_model", "transformer", "vision_model"})
+_OLDER_PARTS = {"gamma": "weight", "beta": "bias"}
+# GPT-2's Conv1D keeps [inputs, outputs]. Quantizers turn it into a Linear.
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")
+_CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
+_TOKEN_EMBEDDING = re.compile(r"(?:^|\.)(?:embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|shared)\.weight$")
+_TIED_COPY = re.compile(r"(?:^|\.)(?:lm_head|embed_out|proj_out|embed_tokens|predictions\.decoder)\.weight$")
+# Buffers that loaders compute anew, and heads that serve only for pretraining or for speculative decoding.
+_NOT_LOADED = re.compile(
+    r"\.(?:inv_freq|position_ids|token_type_ids|masked_bias|num_batches_tracked|attn\.bias|attention\.bias)$"
+    r"|(?:^|\.)(?:mtp|seq_relationship|pooler)\."
+)
+_LAYER_NUMBER = re.compile(r"model\.layers\.([0-9]{1,6})\.")
+_ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<number>[0-9]{1,6})\.(?P<part>\w+)\.(?P<kind>weight|bias)")
+_STACKED_BY_MLX = re.compile(r"(?P<block>.*)\.switch_mlp\.(?P<part>\w+\.weight)")
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    name: str
+    """In the source; for a piece of a fused tensor, as the model has it."""
+    source: Weight
+    stored: Weight | None
+    expected: Lazy
+    """The source's values, laid out as the counterpart is."""
+    is_copy: bool = False
+    """The source ties this weight to another, and does not store it."""
+
+
+@dataclass(frozen=True)
+class Matching:
+    matches: list[Match]
+    added: list[Weight]
+    """The model's weights that no weight of the source accounts for."""
+
+
+def is_token_embedding(name: str) -> bool:
+    return _TOKEN_EMBEDDING.search(name) is not None
+
+
+def _canonical(name: str) -> str:
+    *path, part = with_llama_parts(name).split(".")
+    return ".".join([*(each for each in path if each not in _WRAPPERS), _OLDER_PARTS.get(part, part)])
+
+
+def match_weights(source: Checkpoint, model: Checkpoint) -> Matching:
+    """Match by name, then by the names that transformers and MLX give the same weights, whole or in pieces."""
+    originals = layout_of(source).weights
+    stored = layout_of(model).weights
+    model_type = ModelConfig(dict(source.config)).model_type
+    free = {name: weight for name, weight in stored.items() if name not in originals}
+    by_canonical = {_canonical(name): weight for name, weight in free.items()}
+
+    matches: dict[str, Match] = {}
+    lacking: dict[str, Weight] = {}
+    for name, original in originals.items():
+        counterpart = stored.get(name) or by_canonical.pop(_canonical(name), None)
+        matches[name] = Match(name, original, counterpart, _laid_out(original, counterpart, model_type))
+        if counterpart is None:
+            lacking.setdefault(_canonical(name), original)
+        else:
+            free.pop(counterpart.name, None)
+
+    regrouped = [*_pieces_of_fused_experts(free, lacking), *_pieces_of_stacks(free, lacking)]
+    for match in regrouped:
+        matches.pop(match.source.name, None)
+    found = [*matches.values(), *regrouped, *_tied_copies(free, originals, source)]
+    claimed = {match.stored.name for match in found if match.stored}
+    return Matching(found, [weight for name, weight in free.items() if name not in claimed])
+
+
+def _laid_out(original: Weight, stored: Weight | None, model_type: str) -> Lazy:
+    values = original.encoded.values()
+    if stored is None or len(values.shape) < 2:
+        return values
+    is_conv1d = model_type in _CONV1D_MODELS and leaf(parent(original.name)) in _CONV1D_MODULES
+    if is_conv1d and stored.layer and not original.layer and len(values.shape) == 2:
+        return values.transposed(TRANSPOSE)
+    as_rows = (prod(values.shape[:-1]), values.shape[-1])
+    return values.reshaped(as_rows) if stored.layer and as_rows == stored.shape else values
+
+
+def _tied_copies(free: Mapping[str, Weight], originals: Mapping[str, Weight], source: Checkpoint) -> Iterator[Match]:
+    """Match a head that the quantizer untied, or wrote out, with the source's embedding."""
+    if ModelConfig(dict(source.config)).values.get("tie_word_embeddings") is False:
+        return
+    embedding = next((weight for name, weight in originals.items() if is_token_embedding(name)), None)
+    for name, copy in free.items():
+        if embedding and _TIED_COPY.search(name):
+            yield Match(name, embedding, copy, embedding.encoded.values(), is_copy=True)
+
+
+def _pieces_of_fused_experts(free: Mapping[str, Weight], lacking: Mapping[str, Weight]) -> Iterator[Match]:
+    """Match the Linear layers into which quantizers split `experts.gate_up_proj` and `experts.down_proj`."""
+    layouts: dict[tuple[str, str], int] = {}
+    for name, piece in free.items():
+        expert = _ONE_EXPERT.fullmatch(_canonical(name))
+        if expert is None or piece.obstacle:
+            continue
+        part = expert["part"]
+        fused_part = "gate_up_proj" if part in ("gate_proj", "up_proj") else part
+        suffix = "_bias" if expert["kind"] == "bias" else ""
+        fused = lacking.get(f"{expert['experts']}.{fused_part}{suffix}")
+        if fused is None or not fused.is_plain:
+            continue
+        candidates = _ways_to_cut(fused, int(expert["number"]), part, piece)
+        if not candidates:
+            continue
+        # One expert decides for all, so that a transposed one cannot pass.
+        key = (fused.name, part)
+        if key not in layouts:
+            layouts[key] = max(range(len(candidates)), key=lambda index: _likeness(candidates[index], piece))
+        yield Match(name, fused, piece, candidates[min(layouts[key], len(candidates) - 1)])
+
+
+def _ways_to_cut(fused: Weight, number: int, part: str, piece: Weight) -> list[Lazy]:
+    """List the views of one expert that have the piece's shape. Architectures transpose, and interleave gate and up."""
+    if len(fused.shape) not in (2, 3) or number >= fused.shape[0] or not fused.tensor.size:
+        return []
+    rest: Box = tuple((0, size) for size in fused.shape[1:])
+    expert = Window(fused.tensor, ((number, number + 1), *rest)).reshaped(fused.shape[1:])
+    views = [expert, expert.transposed(TRANSPOSE)] if len(expert.shape) == 2 else [expert]
+    if part in ("gate_proj", "up_proj"):
+        position = int(part == "up_proj")
+        views = [half for view in views for half in _halves(view, position)]
+    return [view for view in views if view.shape == piece.shape]
+
+
+def _halves(view: Lazy, position: int) -> list[Lazy]:
+    half = view.shape[0] // 2
+    rest = tuple((0, size) for size in view.shape[1:])
+    in_one_run = Window(view, ((position * half, (position + 1) * half), *rest))
+    return [in_one_run, Taken(view, 0, np.arange(position, 2 * half, 2, dtype=np.int32))]
+
+
+def _likeness(expected: Lazy, piece: Weight) -> float:
+    box = next(boxes(piece.shape), None)
+    if box is None:
+        return 0
+    return float(np.nan_to_num(np.vdot(expected.full(box), piece.encoded.decode(box))))
+
+
+def _pieces_of_stacks(free: Mapping[str, Weight], lacking: Mapping[str, Weight]) -> Iterator[Match]:
+    """Match each expert of the source with its rows of MLX's stacked `switch_mlp`."""
+    for name, stack in free.items():
+        stacked = _STACKED_BY_MLX.fullmatch(_canonical(name))
+        if stacked is None or stack.layer is None:
+            continue
+        experts: list[Weight] = []
+        while expert := lacking.get(f"{stacked['block']}.experts.{len(experts)}.{stacked['part']}"):
+            experts.append(expert)
+        shapes = {expert.shape for expert in experts}
+        if len(shapes) != 1 or (len(experts) * experts[0].shape[0], *experts[0].shape[1:]) != stack.shape:
+            continue
+        for number, expert in enumerate(experts):
+            piece = stack.rows(number * expert.shape[0], (number + 1) * expert.shape[0])
+            yield Match(expert.name, expert, piece, expert.encoded.values())
+
+
+def may_be_dropped(weight: Weight, source: Checkpoint) -> bool:
+    """Tell a tensor that loaders do without: a buffer, an unused head, or a copy of a tied weight."""
+    if _NOT_LOADED.search(weight.name):
+        return True
+    config = ModelConfig(dict(source.config))
+    layers = config.count(Setting.LAYERS)
+    number = _LAYER_NUMBER.match(weight.name)
+    if number and layers and int(number[1]) >= layers:  # DeepSeek's layer for speculative decoding
+        return True
+    if config.values.get("tie_word_embeddings") is False or not _TIED_COPY.search(weight.name):
+        return False
+    embeddings = (tensor for name, tensor in source.tensors.items() if is_token_embedding(name) and name != weight.name)
+    return any(tensor.readable and weight.is_plain and tensor.same_bytes(weight.tensor) for tensor in embeddings)

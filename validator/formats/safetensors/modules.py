@@ -1,0 +1,92 @@
+"""Tensors grouped by the module that owns them, and what a module's name says about it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from validator.tensors.tensor import Tensor
+
+# The parts that hold a quantized weight under a name of their own.
+CODE_PARTS = ("qweight", "weight_packed")
+
+_EMBEDDING = re.compile(r"embed_(tokens|in|positions)\w*|\w*embeddings?|w[tp]e|shared|relative_attention_bias")
+_OUTPUT_HEADS = ("lm_head", "embed_out")
+# transformers 5 holds some modules under other names than it saves them with, and configs use either.
+_RESPELLINGS = (
+    (re.compile(r"^language_model\.model\."), "model.language_model."),
+    (re.compile(r"^language_model\.lm_head"), "lm_head"),
+    (re.compile(r"^model\.layers\."), "model.language_model.layers."),
+    (re.compile(r"^(?!model\.|lm_head)"), "model."),
+)
+_MIXTRAL_PARTS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    name: str
+    parts: dict[str, Tensor]
+    """By what follows the module's name: `weight`, `bias`, `weight_scale`, `weight.absmax`."""
+
+    @property
+    def codes(self) -> Tensor | None:
+        """The tensor that holds its weight in quantized form, if it has one."""
+        for part in CODE_PARTS:
+            if part in self.parts:
+                return self.parts[part]
+        weight = self.parts.get("weight")
+        if weight is None:
+            return None
+        is_disguised = "weight.absmax" in self.parts  # bitsandbytes can store its bytes as a float type
+        if weight.dtype.is_wide_float and not is_disguised:
+            return None
+        return weight
+
+
+def split_name(tensor_name: str) -> tuple[str, str]:
+    """Split a tensor's name into module and part. bitsandbytes hangs further parts under `weight`."""
+    module, weight, rest = tensor_name.partition(".weight.")
+    if weight:
+        return module, f"weight.{rest}"
+    module, _, part = tensor_name.rpartition(".")
+    return module, part
+
+
+def group_by_module(tensors: Iterable[Tensor]) -> dict[str, Module]:
+    modules: dict[str, Module] = {}
+    for tensor in tensors:
+        name, part = split_name(tensor.name)
+        if name not in modules:
+            modules[name] = Module(name, {})
+        modules[name].parts[part] = tensor
+    return modules
+
+
+def leaf(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def is_embedding(name: str) -> bool:
+    return _EMBEDDING.fullmatch(leaf(name)) is not None
+
+
+def is_output_head(name: str) -> bool:
+    return leaf(name) in _OUTPUT_HEADS
+
+
+def with_llama_parts(name: str) -> str:
+    """Spell the parts of Mixtral's experts as Llama's, as transformers 5 does."""
+    if "block_sparse_moe" not in name:
+        return name
+    return ".".join(_MIXTRAL_PARTS.get(part, part) for part in name.split("."))
+
+
+def spellings(name: str) -> list[str]:
+    """List the names under which a config may know a module, the stored one first."""
+    others = [pattern.sub(replacement, name, count=1) for pattern, replacement in _RESPELLINGS]
+    return list(dict.fromkeys([name, with_llama_parts(name), *others]))

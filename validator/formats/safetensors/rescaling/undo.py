@@ -1,0 +1,245 @@
+"""Finds the factors that a quantizer moved between layers, and proves that each one cancels.
+
+A norm's factor is the ratio of its two gains. The factor between two matrices is stored nowhere, so it is estimated
+from both. Either way one factor goes into the expected values of both sides, and the judge holds every weight to them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from validator.formats.safetensors.match import Match, Matching
+from validator.formats.safetensors.modules import leaf, parent
+from validator.formats.safetensors.rescaling.estimate import (
+    COLUMNS,
+    EXTREME_SIGMAS,
+    ROWS,
+    TYPICAL_SIGMAS,
+    Estimate,
+    estimate_factors,
+    pooled,
+)
+from validator.formats.safetensors.rescaling.wiring import Block, MatrixLink, NormLink, blocks_of, gain_offsets
+from validator.steps.side_files.config import ModelConfig
+from validator.tensors.dtypes import FLOAT16
+from validator.tensors.lazy import CHUNK, Array, InMemory, Lazy, Mapped, Shape
+from validator.weights.thresholds import MAX_FACTOR_DOUBT
+
+# Roundings in the model's float type on the way to a rescaled gain: adding 1, the factor itself, and the quotient.
+GAIN_ROUNDINGS = 3
+# Gains below float16's smallest normal number may vanish when they are divided.
+NEGLIGIBLE_GAIN = 2.0**FLOAT16.min_exponent
+# Share of the squared distance. Readers follow a norm if its factor explains most of how they differ from the source.
+LEFT_IF_FOLLOWED = 0.5
+# Readers that are asked whether they follow a norm: all of a dense block, and some of many experts.
+MAX_WITNESSES = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Scaling:
+    """A factor for each channel of a tensor. Layers that share one share the arrays."""
+
+    factor: Array
+    tolerance: Array
+    """Relative."""
+    along_rows: bool = False
+    divides: bool = False
+
+    def spread(self, values: Array, shape: Shape) -> Lazy:
+        return InMemory(values[:, None] if self.along_rows and len(shape) == 2 else values, shape)
+
+
+def scaled(values: Lazy, scalings: Iterable[Scaling]) -> Lazy:
+    for scaling in scalings:
+        values = Mapped(
+            np.divide if scaling.divides else np.multiply, values, scaling.spread(scaling.factor, values.shape)
+        )
+    return values
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A matrix whose columns do not undo what happened to the layer that feeds it."""
+
+    feeder: str
+    ratio: float
+    """By how much its channels are off."""
+    feeder_changed: bool
+    reader_changed: bool
+
+
+@dataclass
+class Rescaling:
+    """All by the names of the stored weights."""
+
+    scalings: dict[str, list[Scaling]] = field(default_factory=dict)
+    """What the source's values must be multiplied by."""
+    norms: dict[str, bool] = field(default_factory=dict)
+    """The rescaled norms, and whether all readers of each are known."""
+    mismatches: dict[str, Mismatch] = field(default_factory=dict)
+    divisors: set[str] = field(default_factory=set)
+    """Tensors that the quantizer added to divide an activation by."""
+
+
+def find_rescaling(matching: Matching, config: ModelConfig, *, declared: bool) -> Rescaling:
+    """`declared` says that the recipe has SmoothQuant or AWQ. Without that, a rescaled norm must show it."""
+    search = _Search(matching, config)
+    blocks = search.blocks()
+    for block in blocks:
+        for link in block.norm_links():
+            search.undo_norm(link, declared=declared)
+    if declared or search.found.norms:
+        search.undo_scaled_activations()
+        for block in blocks:
+            for matrix_link in block.matrix_links(config):
+                search.undo_matrices(matrix_link)
+            for link in block.norm_links():
+                search.check_readers(link)
+    return search.found
+
+
+class _Search:
+    def __init__(self, matching: Matching, config: ModelConfig) -> None:
+        self.config = config
+        self.added = matching.added
+        self.matches = {match.stored.name: match for match in matching.matches if match.stored and _is_usable(match)}
+        self.found = Rescaling()
+
+    def blocks(self) -> list[Block]:
+        weights = {name: match for name, match in self.matches.items() if name.endswith(".weight")}
+        return blocks_of({parent(name): match.expected.shape for name, match in weights.items()})
+
+    def _scale(self, name: str, scaling: Scaling) -> None:
+        match = self.matches.get(name)
+        axis = 0 if scaling.along_rows else -1
+        if match and match.expected.shape[axis] == len(scaling.factor):
+            self.found.scalings.setdefault(name, []).append(scaling)
+
+    def _estimate(self, module: str, axis: int, *, with_scalings: bool = True) -> Estimate:
+        """Estimate the factors that remain between a matrix and its source, after those found so far."""
+        name = f"{module}.weight"
+        match = self.matches[name]
+        assert match.stored is not None
+        scalings = [each for each in self.found.scalings.get(name, ()) if with_scalings or each.along_rows]
+        expected = scaled(match.expected, scalings)
+        return estimate_factors(match.stored.encoded, expected, match.source.value_type, axis=axis)
+
+    def undo_norm(self, link: NormLink, *, declared: bool) -> None:
+        norm = self.matches[f"{link.norm}.weight"]
+        if not link.readers or not _gain_changed(norm):
+            return
+        seen = {reader: self._estimate(reader, COLUMNS) for reader in link.readers[:MAX_WITNESSES]}
+        offsets = gain_offsets(self.config, has_bias=f"{link.norm}.bias" in self.matches)
+        witness = next(iter(seen.values()))
+        options = [scaling for offset in offsets if (scaling := _gain_ratio(norm, offset, witness))]
+        if not options:
+            return
+        scaling = min(options, key=lambda option: min(_distance(each, option) for each in seen.values()))
+        followers = [reader for reader, estimate in seen.items() if _follows(estimate, scaling)]
+        if not followers and not (declared and link.is_certain):
+            return
+        self.found.norms[f"{link.norm}.weight"] = link.is_certain
+        self._scale(f"{link.norm}.bias", Scaling(scaling.factor, scaling.tolerance, divides=True))
+        for reader in link.readers if link.is_certain else followers:
+            self._scale(f"{reader}.weight", scaling)
+
+    def undo_scaled_activations(self) -> None:
+        """Where GELU stands between two matrices, AutoAWQ divides its result by a tensor `scales` of its own."""
+        for added in self.added:
+            if leaf(added.name) != "scales" or not added.is_plain or len(added.shape) != 1 or added.shape[0] > CHUNK:
+                continue
+            owner = parent(parent(added.name))
+            for consumer in ("dense_4h_to_h", "fc_out", "c_proj", "down_proj", "fc2"):
+                if f"{owner}.{consumer}.weight" in self.matches:
+                    tolerance = np.full(added.shape, added.tensor.dtype.roundoff, np.float32)
+                    self._scale(
+                        f"{owner}.{consumer}.weight", Scaling(added.tensor.array().astype(np.float32), tolerance)
+                    )
+                    self.found.divisors.add(added.name)
+
+    def undo_matrices(self, link: MatrixLink) -> None:
+        rows = self._estimate(link.producer, ROWS)
+        columns = self._estimate(link.consumer, COLUMNS)
+        producer_changed = _is_rescaled(rows.take(link.rows))
+        consumer_changed = _is_rescaled(columns)
+        if not producer_changed and not consumer_changed:
+            return
+        if ratio := rows.take(link.rows).times(columns).mismatch():
+            mismatch = Mismatch(f"{link.producer}.weight", ratio, producer_changed, consumer_changed)
+            self.found.mismatches[f"{link.consumer}.weight"] = mismatch
+            witnesses = [rows.take(link.rows)]
+        else:
+            witnesses = [rows.take(link.rows), columns.inverse()]
+        # Rows that do not feed the consumer, as the queries of a fused matrix, keep the factor 1 exactly.
+        both = pooled(witnesses, [link.rows] * len(witnesses), len(rows.log))
+        factor = np.exp(both.log).astype(np.float32)
+        tolerance = np.where(both.known, np.minimum(EXTREME_SIGMAS * both.error, MAX_FACTOR_DOUBT), 0).astype(
+            np.float16
+        )
+        self._scale(f"{link.producer}.weight", Scaling(factor, tolerance, along_rows=True))
+        self._scale(f"{link.producer}.bias", Scaling(factor, tolerance))
+        if len(link.rows) != len(factor):
+            factor = factor[link.rows]
+            tolerance = tolerance[link.rows]
+        self._scale(f"{link.consumer}.weight", Scaling(factor, tolerance, divides=True))
+
+    def check_readers(self, link: NormLink) -> None:
+        """Look for a factor that is left in a norm's readers. Tuned rounding could hide one from the judge."""
+        if not link.is_certain:
+            return
+        norm = f"{link.norm}.weight"
+        for reader in link.readers:
+            if ratio := self._estimate(reader, COLUMNS).mismatch():
+                reader_changed = _is_rescaled(self._estimate(reader, COLUMNS, with_scalings=False))
+                norm_changed = _gain_changed(self.matches[norm])
+                self.found.mismatches[f"{reader}.weight"] = Mismatch(norm, ratio, norm_changed, reader_changed)
+
+
+def _is_usable(match: Match) -> bool:
+    stored = match.stored
+    if stored is None or stored.obstacle or match.source.obstacle or stored.shape != match.expected.shape:
+        return False
+    is_float = match.source.value_type.is_wide_float and (stored.layer is not None or stored.tensor.dtype.is_float)
+    return is_float and len(stored.shape) in (1, 2) and 0 < min(stored.shape) <= max(stored.shape) <= CHUNK
+
+
+def _gain_changed(norm: Match) -> bool:
+    """Tell whether a norm's weight differs from the source's by more than a cast explains."""
+    assert norm.stored is not None
+    stored = norm.stored.tensor
+    before = norm.expected.array()
+    allowed = np.abs(before) * stored.dtype.roundoff + stored.dtype.underflow
+    return bool(np.any(np.abs(stored.array() - before) > allowed))
+
+
+def _gain_ratio(norm: Match, offset: float, witness: Estimate) -> Scaling | None:
+    """Give the factor by which a norm's readers must make up for its new gain, or None if none can."""
+    assert norm.stored is not None
+    dtype = norm.stored.tensor.dtype
+    stored = norm.stored.tensor.array().astype(np.float64)
+    before = norm.expected.array().astype(np.float64) + offset
+    after = stored + offset
+    roundoff = max(dtype.roundoff, norm.source.value_type.roundoff)
+    tolerance = GAIN_ROUNDINGS * roundoff + (np.abs(stored) * dtype.roundoff + dtype.underflow) / np.abs(after)
+    # A channel without gain is silent, so any factor will do for it. Take the one that a reader shows.
+    is_silent = (after == 0) & (np.abs(before) < NEGLIGIBLE_GAIN)
+    factor = np.where(is_silent, np.exp(witness.log), before / after)
+    if not np.all(np.isfinite(factor) & (factor > 0)):
+        return None
+    return Scaling(factor.astype(np.float32), np.fmin(tolerance, MAX_FACTOR_DOUBT).astype(np.float32))
+
+
+def _distance(estimate: Estimate, scaling: Scaling) -> float:
+    """How far an estimate lies from a factor, in squared standard errors."""
+    return Estimate(estimate.log - np.log(scaling.factor), estimate.error).distance_from_one
+
+
+def _follows(estimate: Estimate, scaling: Scaling) -> bool:
+    return estimate.is_informative and _distance(estimate, scaling) < LEFT_IF_FOLLOWED * estimate.distance_from_one
+
+
+def _is_rescaled(estimate: Estimate) -> bool:
+    return estimate.is_informative and estimate.distance_from_one > TYPICAL_SIGMAS**2

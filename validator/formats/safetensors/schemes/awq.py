@@ -1,0 +1,83 @@
+"""AWQ's GEMM layout, as AutoAWQ, auto-round and Quark write it.
+
+`qweight` is [inputs, outputs / 8] and `qzeros` [groups, outputs / 8], both with their nibbles interleaved. `scales` is
+[groups, outputs].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from validator.formats.safetensors.config import Section, SkipList
+from validator.formats.safetensors.recipe import Recipe
+from validator.formats.safetensors.schemes import packing
+from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+from validator.formats.safetensors.schemes.packing import TRANSPOSE
+from validator.tensors.dtypes import UINT4
+from validator.tensors.encoded import Encoded, Grid
+from validator.tensors.lazy import Spread
+from validator.weights.pair import Hypothesis, Rounding
+
+
+class Awq(Method):
+    name = "AWQ"
+
+    def __init__(self, config: Section) -> None:
+        super().__init__(config)
+        self._skipped = SkipList(config.texts("modules_to_not_convert"), "modules_to_not_convert")
+
+    def recipe(self, recipe_yaml: str | None) -> Recipe:
+        only_borrows_the_layout = self.config.values.get("provider") == "auto-round"
+        return Recipe(Rounding.TUNED, rescales=not only_borrows_the_layout)
+
+    @property
+    def exempt_names(self) -> Sequence[str]:
+        return self._skipped.entries
+
+    def is_listed(self, name: str) -> bool:
+        return self._skipped.surely_covers(name)
+
+    def exemption(self, name: str) -> str | None:
+        return "`modules_to_not_convert` lists it" if self.is_listed(name) else None
+
+    def expects_codes(self, name: str) -> bool:
+        return not self._skipped.may_cover(name)
+
+    def decode(self, parts: Parts) -> Layer:
+        version = self.config.word("version", self.config.word("format", "gemm"))
+        if version != "gemm":
+            raise parts.unsupported(f"AWQ's {version} layout")
+        if self.config.values.get("backend") == "llm-awq":
+            raise parts.unsupported("the llm-awq layout")
+        return decode_awq(parts, self.config)
+
+
+def decode_awq(parts: Parts, settings: Section) -> Layer:
+    # AutoAWQ's own quant_config.json has the other spellings.
+    bits = settings.integer("w_bit" if settings.has("w_bit") else "bits", 4)
+    group_size = settings.group_size("q_group_size" if settings.has("q_group_size") else "group_size", 128)
+    if bits != 4:
+        raise parts.error(Fault.PACKING, "qweight", f"the config declares bits {bits}, but AWQ's layout has 4")
+    setting = f"group_size {group_size or -1}"
+    words = parts.matrix("qweight", packing.WORDS, "AWQ")
+    inputs = words.shape[0]
+    outputs = 8 * words.shape[1]
+    shape = (outputs, inputs)
+    group = packing.row_groups(shape, group_size)
+    groups = packing.ceil_div(inputs, group[1])
+    scales = parts.shaped("scales", Fault.SCALE, FLOATS, (groups, outputs), setting)
+    zero_words = parts.shaped("qzeros", Fault.ZERO_POINT, packing.WORDS, (groups, words.shape[1]), setting)
+
+    def read_in(*, interleaved: bool) -> Encoded:
+        codes = packing.nibbles(words, length=outputs, interleaved=interleaved)
+        zeros = packing.nibbles(zero_words, length=outputs, interleaved=interleaved)
+        scale = Spread(scales.transposed(TRANSPOSE), shape, group)
+        zero = Spread(zeros.transposed(TRANSPOSE), shape, group)
+        return Encoded(codes.transposed(TRANSPOSE), Grid(UINT4), scale, zero, scales.dtype, group)
+
+    def hypotheses() -> list[Hypothesis]:
+        sentence = "the pack order is wrong: the nibbles are in plain order, where AWQ interleaves them"
+        hint = "Pack each word of qweight and qzeros in the order 0, 2, 4, 6, 1, 3, 5, 7."
+        return [Hypothesis(sentence=sentence, hint=hint, stored=read_in(interleaved=False))]
+
+    return Layer(read_in(interleaved=True), packing.scheme_name("INT4", group, shape), (scales,), hypotheses=hypotheses)

@@ -1,0 +1,162 @@
+"""What every quantization method offers, and the checked access to a module's tensors that they share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from validator.formats.safetensors.config import Section
+from validator.formats.safetensors.file.header import describe, spelling
+from validator.formats.safetensors.modules import Module
+from validator.formats.safetensors.recipe import Recipe
+from validator.tensors.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, DType
+from validator.tensors.encoded import Encoded
+from validator.tensors.lazy import Lazy, Shape
+from validator.tensors.tensor import Tensor
+from validator.weights.pair import Hypothesis
+
+FLOATS = (FLOAT, FLOAT16, BFLOAT16, DOUBLE)
+
+
+class Fault(Enum):
+    MISSING = auto()
+    LEFT_OVER = auto()
+    UNDECLARED = auto()
+    EXEMPT_BUT_QUANTIZED = auto()
+    LEFT_FLOAT = auto()
+    PACKING = auto()
+    SCALE = auto()
+    ZERO_POINT = auto()
+    GROUP_INDEX = auto()
+    UNREADABLE = auto()
+    """A consequence of damage that is reported by itself."""
+    UNSUPPORTED = auto()
+    """It may be sound, but there is no decoder for it."""
+
+
+class LayoutError(Exception):
+    """A module is not stored as the config declares it."""
+
+    def __init__(self, fault: Fault, subject: str, message: str) -> None:
+        super().__init__(message)
+        self.fault = fault
+        self.subject = subject
+        self.message = message
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """A quantized weight, decoded lazily."""
+
+    encoded: Encoded
+    """[outputs, inputs]. The matrices of a stack lie one below the other."""
+    scheme: str
+    """Such as `INT4 g128`."""
+    scales: tuple[Tensor, ...]
+    """The float tensors that the decoding multiplies or divides by."""
+    symmetric_zeros: Lazy | None = None
+    """Stored zero points that the config declares to be the middle code, which fast kernels take on trust."""
+    remark: str = ""
+    """Where the config is wrong in a way that loaders overlook."""
+    hypotheses: Callable[[], Sequence[Hypothesis]] = tuple
+    """Other ways to read the same bytes, which would explain a mismatch."""
+
+
+class Parts:
+    """Hands out a module's tensors once type and shape are as declared, and remembers which were asked for."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.used: dict[str, Tensor] = {}
+
+    def __contains__(self, part: str) -> bool:
+        return part in self.module.parts
+
+    def error(self, fault: Fault, part: str, message: str) -> LayoutError:
+        return LayoutError(fault, f"{self.module.name}.{part}", message)
+
+    def unsupported(self, what: str) -> LayoutError:
+        return LayoutError(Fault.UNSUPPORTED, self.module.name, f"there is no decoder for {what}")
+
+    def take(self, part: str, fault: Fault, types: Collection[DType], because: str) -> Tensor:
+        """Get a tensor of one of these types. `because` names the setting that calls for it."""
+        tensor = self.module.parts.get(part)
+        if tensor is None:
+            raise self.error(Fault.MISSING, part, f"the checkpoint lacks this tensor, which {because} needs")
+        if tensor.problem:
+            raise self.error(Fault.UNREADABLE, part, tensor.problem.message)
+        if tensor.dtype not in types:
+            expected = " or ".join(map(spelling, types))
+            raise self.error(fault, part, f"it is {describe(tensor)}, but {because} needs {expected}")
+        self.used[part] = tensor
+        return tensor
+
+    def matrix(self, part: str, types: Collection[DType], because: str) -> Tensor:
+        """Get the codes, as two axes. Further leading axes, as of stacked experts, are merged into the rows."""
+        tensor = self.take(part, Fault.PACKING, types, because)
+        if len(tensor.shape) < 2 or not tensor.size:
+            raise self.error(Fault.PACKING, part, f"it is {describe(tensor)}, but {because} needs a matrix")
+        columns = tensor.shape[-1]
+        return tensor.reshaped((tensor.size // columns, columns))
+
+    def shaped(self, part: str, fault: Fault, types: Collection[DType], shape: Shape, because: str) -> Tensor:
+        """Get a tensor in this shape. Axes of length 1 may be left out, and the rows may be stacked."""
+        tensor = self.take(part, fault, types, because)
+        if not _same_layout(tensor.shape, shape):
+            raise self.error(fault, part, f"it is {describe(tensor)}, but {because} needs {list(shape)}")
+        return tensor.reshaped(shape)
+
+
+def _same_layout(stored: Shape, expected: Shape) -> bool:
+    if stored == expected:
+        return True
+    if len(stored) == 3 and len(expected) == 2:
+        stored = (stored[0] * stored[1], stored[2])
+    return [size for size in stored if size != 1] == [size for size in expected if size != 1]
+
+
+class Method(ABC):
+    """One value of `quant_method`: what its config declares of each module, and how to decode one."""
+
+    name: str
+    covers_every_linear = False
+    """A loader quantizes every Linear that the config does not exempt, also outside the repeated blocks."""
+    renames_modules = False
+    """The tool saves under its own names, and leaves out what its runtime does not use."""
+    stores_floats = False
+    """The config says that weights are saved unrounded, or rounded but not packed."""
+
+    def __init__(self, config: Section) -> None:
+        """Read the config, or raise ConfigError."""
+        self.config = config
+
+    @abstractmethod
+    def recipe(self, recipe_yaml: str | None) -> Recipe:
+        """Say what the quantizer did to the weights, given the text of the folder's recipe.yaml."""
+
+    @abstractmethod
+    def exemption(self, name: str) -> str | None:
+        """Say why every loader expects this module in float, if that is so."""
+
+    @abstractmethod
+    def expects_codes(self, name: str) -> bool:
+        """Tell whether every loader expects this module quantized, given that it is a Linear."""
+
+    @abstractmethod
+    def decode(self, parts: Parts) -> Layer:
+        """Decode a module that is stored quantized, or raise LayoutError."""
+
+    @property
+    def exempt_names(self) -> Sequence[str]:
+        """The config's list of modules that stay float, as it spells them."""
+        return ()
+
+    def is_listed(self, name: str) -> bool:
+        """Tell whether `exempt_names` covers a module."""
+        return False
+
+    def activation_scales(self, name: str) -> Sequence[str]:
+        """Name the tensors that a quantized module needs for static activations and for the KV cache."""
+        return ()

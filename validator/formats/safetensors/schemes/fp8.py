@@ -1,0 +1,59 @@
+"""The method `fp8` of transformers, vLLM and SGLang, in which DeepSeek and Qwen publish their models.
+
+With `weight_block_size`, each block has a `weight_scale_inv`, which in spite of its name is a multiplier. Otherwise
+there is one `weight_scale`, for the tensor or for each row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from validator.formats.safetensors.config import Section, SkipList
+from validator.formats.safetensors.recipe import Recipe
+from validator.formats.safetensors.schemes import packing
+from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+
+
+class Fp8(Method):
+    name = "FP8"
+
+    def __init__(self, config: Section) -> None:
+        super().__init__(config)
+        key = "ignored_layers" if config.has("ignored_layers") else "modules_to_not_convert"
+        self._skipped = SkipList(config.texts(key), key)
+
+    def recipe(self, recipe_yaml: str | None) -> Recipe:
+        return Recipe()
+
+    @property
+    def exempt_names(self) -> Sequence[str]:
+        return self._skipped.entries
+
+    def is_listed(self, name: str) -> bool:
+        return self._skipped.surely_covers(name)
+
+    def exemption(self, name: str) -> str | None:
+        return f"`{self._skipped.key}` lists it" if self.is_listed(name) else None
+
+    def expects_codes(self, name: str) -> bool:
+        return not self._skipped.may_cover(name)
+
+    def activation_scales(self, name: str) -> Sequence[str]:
+        return [f"{name}.input_scale"] if self.config.word("activation_scheme", "dynamic") == "static" else []
+
+    def decode(self, parts: Parts) -> Layer:
+        codes = parts.matrix("weight", packing.FP8, "quant_method `fp8`")
+        if self.config.has("weight_block_size"):
+            block = self.config.block("weight_block_size")
+            group = packing.clipped(block, codes.shape)
+            part = "weight_scale_inv"
+            setting = f"weight_block_size {list(block)}"
+        else:
+            part = "weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"
+            setting = "a config without weight_block_size"
+            has_one_scale = parts.take(part, Fault.SCALE, FLOATS, setting).size == 1
+            group = codes.shape if has_one_scale else packing.row_groups(codes.shape, None)
+        if part in parts and parts.module.parts[part].dtype in packing.EXPONENTS:
+            return packing.microscaled(parts, codes, part, group, setting)
+        scale = parts.shaped(part, Fault.SCALE, FLOATS, packing.group_counts(codes.shape, group), setting)
+        return packing.scaled_floats(codes, scale, group)
