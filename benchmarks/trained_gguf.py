@@ -83,8 +83,8 @@ def zero_one_block(sound: Path, broken: Path) -> None:
     tensor = model.tensors[VICTIM]
     model.close()
     with broken.open("r+b") as file:
-        file.seek(tensor.start + tensor.elements // tensor.type.block // 3 * tensor.type.size)
-        file.write(bytes(tensor.type.size))
+        file.seek(tensor.start + tensor.block_count // 3 * tensor.type.block_bytes)
+        file.write(bytes(tensor.type.block_bytes))
 
 
 def check(model: Path, source: Path, flags: list[str]) -> tuple[dict[str, Any], float]:

@@ -24,7 +24,7 @@ with atheris.instrument_imports(include=["validator"]):
     import validator.formats.gguf.checks.invariants
     import validator.formats.gguf.checks.md5
     import validator.formats.gguf.checks.metadata
-    import validator.formats.gguf.checks.weights  # noqa: F401
+    import validator.formats.gguf.checks.weights.step  # noqa: F401
     from validator.engine import check_pairs
     from validator.formats.gguf.file.reader import GgufModel
     from validator.registry import open_model
@@ -76,8 +76,10 @@ def main() -> None:
             except ReadError:
                 return
             assert isinstance(model, GgufModel)
-            for value in model.headers[0].values.values():
-                _ = value.type_name, value.text(), list(value.items())
+            metadata = model.headers[0].metadata
+            for key, value in metadata.items():
+                _ = value.type_name, list(value.items())
+                _ = metadata.text(key), metadata.texts(key), metadata.number(key), metadata.numbers(key)
             _ = model.gap, [(tensor.obstacle, tensor.describe()) for tensor in model.tensors.values()]
             model.close()
 

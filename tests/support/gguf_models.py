@@ -110,7 +110,7 @@ def patch_info(path, name, **fields):
 def offset(path, name):
     model = open_model(path)
     model.close()
-    return model.tensors[name].info.offset
+    return model.tensors[name].offset
 
 
 REQUANTIZING = (Override("source_already_quantized", None),)

@@ -1,4 +1,4 @@
-"""Rules that only GGUF files need. The steps report them beside the rules that both formats share."""
+"""Rules that only GGUF files need. The steps report them beside the rules that all formats share."""
 
 from validator.report import Rule, Severity
 
@@ -14,8 +14,8 @@ SHARD_MISMATCH = Rule(
     "gguf_shard_mismatch",
     Severity.ERROR,
     "The shards of a split model do not belong together.",
-    "A shard's number or count is not the one in its name, or the shards hold more or fewer tensors than they "
-    "declare. They were renamed, or come from different splits.",
+    "A shard's number or count is not the one in its name, or the shards do not declare the number of tensors that "
+    "they hold. They were renamed, or come from different splits, and llama.cpp refuses them.",
     "Split the model again with llama-gguf-split, and replace all shards together.",
 )
 NAME_REPEATED = Rule(
@@ -31,6 +31,15 @@ TENSOR_MISPLACED = Rule(
     "A tensor's offset is not aligned, or its bytes overlap another's.",
     "Runtimes refuse the file or read the wrong bytes.",
     "Write the file again with llama-quantize or the gguf package, which compute the offsets.",
+)
+TYPE_REFUSED = Rule(
+    "gguf_type_refused",
+    Severity.ERROR,
+    "A tensor has a type code that llama.cpp refuses.",
+    "The type was removed, as the repacked Q4_0_4_4 family was in 2024, or the code stands for no type at all, as "
+    "after a flipped bit. llama.cpp does not load the model.",
+    "Quantize again with a current llama-quantize. If the file is for a fork with types of its own, turn this rule "
+    "off: those tensors then count as unverified.",
 )
 NOT_LOADABLE = Rule(
     "gguf_not_loadable",
@@ -53,12 +62,13 @@ UNSUPPORTED = Rule(
     "Part of the file cannot be checked here.",
     "It has a tensor type or a GGUF version that is too new, it is big-endian, or the gguf package is absent. That "
     "is no sign of damage, but the run's status is `partial`.",
-    "Run `pip install --upgrade gguf`. A big-endian file can be converted with gguf-convert-endian.",
+    "Install the newest gguf package; a type that only llama.cpp's sources have must wait for its next release. A "
+    "big-endian file can be converted with gguf-convert-endian.",
 )
 METADATA_CHANGED = Rule(
     "gguf_metadata_changed",
     Severity.ERROR,
-    "A metadata key that steers the runtime was lost, changed or added.",
+    "A metadata key that runtimes act on was lost, changed or added.",
     "The keys hold the tokenizer, the chat template, the special tokens and the architecture's parameters. With the "
     "wrong ones a model loads and writes text, but never stops, or ignores its prompt format. Quantizing and "
     "splitting change only `general.file_type`, `general.quantization_version`, `general.alignment`, `quantize.*` "
@@ -88,7 +98,7 @@ VALUE_NOT_FINITE = Rule(
     "A float tensor holds NaN or infinity.",
     "Converting to F16 turns values past 65504 into infinity. It is a warning if the source has as many such values, "
     "or if there is no source and none of them is NaN, since a mask may be infinite on purpose.",
-    "Convert to BF16 or F32 instead of F16, or mend the source.",
+    "Convert to BF16 or F32 instead of F16, or fix the source.",
 )
 TENSOR_ADDED = Rule(
     "gguf_tensor_added",

@@ -5,16 +5,16 @@ import shutil
 import struct
 import subprocess
 
-import gguf
 import numpy as np
 import pytest
 
 from tests.support import gguf_models as g
 from validator.cli.ggml import self_test
-from validator.formats.gguf.blocks import codecs
-from validator.formats.gguf.checks import weights as step
+from validator.formats.gguf.blocks import packing
+from validator.formats.gguf.evidence import plan
 from validator.formats.gguf.file.types import by_code
 from validator.formats.gguf.reference import libggml
+from validator.system import children
 from validator.system.errors import UsageError
 
 pytestmark = g.needs_llama
@@ -158,7 +158,7 @@ def test_columns_without_importance_are_no_error(tmp_path):
 
 def test_sampled_rows_are_counted_and_damage_between_them_is_found(source, monkeypatch):
     path = quantize(source, "Q4_K_M", "--pure")
-    monkeypatch.setattr(step, "ENCODING_BUDGET", 2**14)
+    monkeypatch.setattr(plan, "ENCODING_BUDGET", 2**14)
     assert "16 of 128 (12.5%) rows" in g.message(g.check(path, source, libggml=g.LIBGGML), "gguf_reference_partial")
     g.blocks(path, g.UP)[3] = 0
     report = g.check(path, source, libggml=g.LIBGGML)
@@ -166,18 +166,19 @@ def test_sampled_rows_are_counted_and_damage_between_them_is_found(source, monke
     assert g.facts(report)["differing_tensors"][0]["worst_block"]["reference"]
 
 
-def test_libggml_decodes_what_python_cannot(source):
+def test_q1_0_which_the_package_cannot_decode(source):
     path = quantize(source, "Q4_K_M", "--tensor-type", "ffn_up=q1_0")
-    if not codecs.can_decode(by_code(g.Type.Q1_0)):
-        assert g.said(g.check(path, source)) == {("weights_unverified", g.UP)}
-    assert g.facts(g.check(path, source, libggml=g.LIBGGML))["verified_fraction"] == 1
+    assert g.facts(g.check(path, source))["verified_fraction"] == 1
+    assert reproduced(g.check(path, source, libggml=g.LIBGGML))
+    g.blocks(path, g.UP)[3, 5] ^= 0xFF
+    assert g.said(g.check(path, source)) == WRONG
 
 
 def test_self_test_passes_and_shows_a_mismatch(capsys, monkeypatch):
     assert self_test(g.LIBGGML, quick=True)
     rows = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines()}
     assert (rows["Q8_0"], rows["IQ2_XS"][-2:]) == (["ok"] * 3, ["skipped", "ok"])
-    monkeypatch.setattr(gguf.quants.IQ4_NL, "kvalues", (-126, *gguf.quants.IQ4_NL.kvalues[1:]))
+    monkeypatch.setattr(packing, "IQ4_LEVELS", (-126, *packing.IQ4_LEVELS[1:]))
     assert not self_test(g.LIBGGML, quick=True)
     assert "IQ4_NL random blocks: " in capsys.readouterr().out
 
@@ -199,7 +200,7 @@ def test_a_file_that_is_no_library_is_a_wrong_call(tmp_path):
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ('fputs(getenv("GITHUB_TOKEN") ? "token" : "no token", stderr); abort();', "crashed (signal 6): no token"),
+        ('fputs(getenv("GITHUB_TOKEN") ? "token" : "no token", stderr); abort();', "crashed (SIGABRT): no token"),
         ("pause();", "no answer"),
     ],
 )
@@ -210,7 +211,7 @@ def test_a_crash_or_hang_is_reported_and_python_carries_on(tmp_path, source, mon
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=code.encode(), check=True)
     monkeypatch.setenv("GITHUB_TOKEN", "secret")
     if "pause" in body:
-        monkeypatch.setattr(libggml, "TIMEOUT_SECONDS", 0.2)
+        monkeypatch.setattr(children, "START_SECONDS", 0.2)
     report = g.check(quantize(source, "Q4_K_M"), source, libggml=library)
     assert (report.status, g.said(report)) == ("partial", {("gguf_libggml_failed", library.name)})
     assert words in g.message(report, "gguf_libggml_failed")

@@ -5,6 +5,7 @@ import random
 import struct
 import subprocess
 import sys
+from contextlib import closing
 
 import gguf
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 
 from benchmarks.gguf_header import write_vocabulary
 from tests.support import gguf_models as g
-from validator.formats.gguf.file import header
+from validator.formats.gguf.file import cursor, header
 from validator.registry import open_model
 from validator.settings import QuantConfig
 
@@ -51,18 +52,34 @@ def test_header_agrees_with_the_package(tmp_path):
     assert [(t.name, t.start, t.nbytes, t.type.name) for t in model.tensors.values()] == [
         (t.name, t.data_offset, t.n_bytes, t.tensor_type.name) for t in theirs.tensors
     ]
-    assert list(model.metadata.values) == [name for name in theirs.fields if not name.startswith("GGUF.")]
-    tokens = model.metadata.values["tokenizer.ggml.tokens"]
-    assert [token.decode() for token in tokens.items()] == g.KEYS["tokenizer.ggml.tokens"]
+    assert list(model.metadata) == [name for name in theirs.fields if not name.startswith("GGUF.")]
+    assert [t.shape for t in model.tensors.values()] == [tuple(t.shape[::-1]) for t in theirs.tensors]
     model.close()
     assert g.check(path, tmp_path / "source.gguf").status == "success"
+
+
+@pytest.mark.parametrize("endianess", gguf.GGUFEndian)
+def test_values_are_read_by_their_type(tmp_path, endianess):
+    keys = {"tokenizer.ggml.scores": [0.5, -2.0], "flag": False, "long": "x" * 100_000}
+    with closing(open_model(g.write(tmp_path / "m.gguf", g.weights(), keys=keys, endianess=endianess))) as model:
+        metadata = model.metadata
+        assert metadata.architecture == "llama"
+        assert metadata.integer("llama.context_length") == metadata.number("llama.context_length") == 64
+        assert metadata.number("llama.attention.layer_norm_rms_epsilon") == np.float32(1e-5)
+        assert metadata.boolean("flag") is False
+        assert metadata.text("long") == keys["long"]
+        assert metadata.texts("tokenizer.ggml.tokens") == g.KEYS["tokenizer.ggml.tokens"]
+        assert metadata.numbers("tokenizer.ggml.scores").tolist() == [0.5, -2.0]
+        assert metadata.length("tokenizer.ggml.merges") == 2
+        of_another_type = [metadata.integer("flag"), metadata.text("tokenizer.ggml.tokens"), metadata.length("long")]
+        assert [*of_another_type, metadata.numbers("absent")] == [None] * 4
 
 
 def test_a_vocabulary_longer_than_the_window_is_walked(tmp_path):
     write_vocabulary(tmp_path / "v.gguf", 20_000)
     model = open_model(tmp_path / "v.gguf")
-    assert list(model.metadata.values["tokenizer.ggml.merges"].items())[-1] == b"to ken4e1f"
-    assert model.tensors["output_norm.weight"].blocks(0, 256).tobytes() == np.ones(256, np.float32).tobytes()
+    assert model.metadata.texts("tokenizer.ggml.merges")[-1] == "to ken4e1f"
+    assert model.tensors["output_norm.weight"].data.array().tobytes() == np.ones(256, np.float32).tobytes()
     model.close()
 
 
@@ -144,7 +161,8 @@ def test_what_only_llama_cpp_refuses_is_a_warning(tmp_path):
     g.patch_info(path, g.UP, offset=gate)
     g.patch_info(path, g.GATE, offset=up)
     assert g.said(g.check(path)) == {("gguf_not_loadable", g.GATE)}
-    tensors = {"x" * 64: np.ones((2, 32), np.float32), "y" * 63: np.ones((1, 1, 1, 2, 32), np.float32)}
+    matrix = g.weights(rows=2, width=32)[g.UP]
+    tensors = {"x" * 64: matrix, "y" * 63: matrix.reshape(1, 1, 1, 2, 32)}
     report = g.check(g.write(path, tensors, "Q8_0", {"nested": [[1], [2]]}))
     assert g.said(report) == {("gguf_not_loadable", name) for name in (*tensors, "nested")}
     assert report.ok
@@ -167,7 +185,7 @@ def test_repeated_names(tmp_path):
 
 def test_what_is_too_new_is_unverified_not_wrong(tmp_path):
     path, source = g.pair(tmp_path)
-    g.patch_info(path, g.UP, code=150)
+    g.patch_info(path, g.UP, code=45)
     report = g.check(path, source)
     assert report.status == "partial"
     assert g.said(report) == {("gguf_unsupported", g.UP), ("weights_unverified", g.UP)}
@@ -212,7 +230,7 @@ def test_a_missing_shard_is_named_and_its_tensors_are_not_called_missing(tmp_pat
 
 def test_limits_hold_for_all_shards_together(tmp_path, monkeypatch):
     shards = split(tmp_path)
-    monkeypatch.setitem(header.LIMITS, "the number of tensors", 4)
+    monkeypatch.setitem(cursor.LIMITS, cursor.Counted.TENSORS, 4)
     assert g.said(g.check(shards[0])) == {("limit_exceeded", shards[2].name)}
 
 

@@ -5,9 +5,6 @@ import numpy as np
 import pytest
 
 from tests.support import gguf_models as g
-from validator.formats.gguf.blocks import codecs
-from validator.formats.gguf.blocks.layouts import LAYOUTS, not_finite
-from validator.formats.gguf.file.types import F16, block_types
 from validator.settings import QuantConfig
 
 TEMPLATE = g.KEYS["tokenizer.chat_template"]
@@ -36,7 +33,7 @@ def test_a_copy_of_the_source_is_not_quantized(tmp_path):
         ("tokenizer.chat_template", None, "it is missing, but the source has '{% for"),
         ("tokenizer.chat_template", TEMPLATE.replace("</s>", ""), "near byte 53"),
         ("tokenizer.ggml.eos_token_id", 2, "it is 2 ('<pad>'), but 1 ('</s>') in the source"),
-        ("tokenizer.ggml.eos_token_id", 99, "99 (no token)"),
+        ("tokenizer.ggml.padding_token_id", -1, "-1 (no token)"),
         ("tokenizer.ggml.merges", ["a b", "c e"], "item 1 is 'c e', but 'c d' in the source"),
         ("tokenizer.ggml.merges", ["a b"], "an array of 1 items, but an array of 2"),
         ("tokenizer.ggml.add_bos_token", True, "the source has no such key"),
@@ -44,7 +41,7 @@ def test_a_copy_of_the_source_is_not_quantized(tmp_path):
         ("llama.context_length", 64.0, "FLOAT32, but UINT32"),
     ],
 )
-def test_a_key_that_steers_the_runtime_must_stay(tmp_path, key, value, words):
+def test_a_key_that_runtimes_act_on_must_stay(tmp_path, key, value, words):
     report = g.check(*g.pair(tmp_path, keys={key: value}))
     assert g.said(report) == {("gguf_metadata_changed", key)}
     assert words in g.message(report, "gguf_metadata_changed")
@@ -94,31 +91,6 @@ def test_a_scale_that_is_not_finite_needs_no_source(tmp_path):
     report = g.check(path)
     assert g.said(report) == {("gguf_scale_not_finite", g.UP)}
     assert "block 9 (row 1, columns 32 to 63)" in g.message(report, "gguf_scale_not_finite")
-
-
-DECODED = [kind for kind in block_types().values() if kind.name in LAYOUTS and codecs.can_decode(kind)]
-
-
-@pytest.mark.parametrize("kind", DECODED, ids=lambda kind: kind.name)
-def test_layouts_agree_with_the_package_on_random_blocks(kind):
-    layout, blocks = LAYOUTS[kind.name], np.random.default_rng(0).integers(0, 256, (600, kind.size), np.uint8)
-    with np.errstate(all="ignore"):
-        decoded = gguf.dequantize(blocks, g.Type(kind.code))
-    finite = np.isfinite(decoded).all(axis=1)
-    if not kind.name.endswith("FP4"):  # the package, like ggml, decodes their NaN as a number
-        assert np.array_equal(not_finite(kind.name, blocks), ~finite)
-    if layout.scales and kind.name != "TQ2_0":  # whose fourth code no encoder writes
-        scales, offsets = layout.scales(blocks[finite])
-        with np.errstate(all="ignore"):
-            values = scales[..., None] * np.array(layout.levels, np.float32)
-        values = values if offsets is None else values + offsets[..., None]
-        assert (decoded[finite].reshape(*scales.shape, -1, 1) == values[:, :, None]).any(axis=-1).all()
-
-
-def test_every_finite_half_widens_as_numpy_does():
-    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
-    halves = halves[np.isfinite(halves)]
-    assert codecs.decode(F16, halves.view(np.uint8).reshape(-1, 2)).tobytes() == halves.astype(np.float32).tobytes()
 
 
 def test_overflow_in_a_conversion_is_an_error_but_an_inherited_nan_is_not(tmp_path):

@@ -6,7 +6,6 @@ import gguf
 import numpy as np
 import pytest
 
-from benchmarks.gguf_pair import write_pair
 from tests.support import gguf_models as g
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -130,7 +129,7 @@ def test_ternary_types_ruin_all_but_ternary_weights(tmp_path, kind):
     assert (report.status, g.said(report)) == ("success", {("weight_ruined", g.UP)})
 
 
-def test_tuned_rounding_is_unexplained_unless_the_other_tensors_show_none(tmp_path):
+def test_tuned_rounding_passes_unless_the_other_tensors_show_none(tmp_path):
     source = g.write(tmp_path / "source.gguf", g.weights())
     noise = np.random.default_rng(5).uniform(-0.45, 0.45, (256, 32))
 
@@ -142,8 +141,8 @@ def test_tuned_rounding_is_unexplained_unless_the_other_tensors_show_none(tmp_pa
 
     tensors = {name: tuned(values) if values.ndim > 1 else values for name, values in g.weights().items()}
     report = g.check(g.write(tmp_path / "q.gguf", tensors, "Q4_0"), source)
-    assert report.status == "partial"
-    assert {rule for rule, _ in g.said(report)} == {"weight_unexplained", "weights_unverified"}
+    assert passes(report)
+    assert g.facts(report)["exactly_rounded"] == 0
     assert g.said(g.check(g.write(tmp_path / "q.gguf", {**g.weights(), g.UP: tensors[g.UP]}, "Q4_0"), source)) == WRONG
 
 
@@ -174,8 +173,10 @@ def test_a_source_that_is_not_finite_is_no_excuse_for_a_pass(tmp_path):
     assert g.said(against(tmp_path, g.weights(), tensors)) == {("weights_unverified", g.UP)}
 
 
-def test_one_large_tensor_streams_on_threads_to_the_same_report(tmp_path):
-    source, path = write_pair(tmp_path, 40, single=True)
+def test_one_large_tensor_is_streamed(tmp_path):
+    tensors = {g.UP: np.tile(g.weights(width=4096)[g.UP], (152, 1))}
+    source = g.write(tmp_path / "source.gguf", tensors)
+    path = g.write(tmp_path / "q.gguf", tensors, "Q4_0")
     g.blocks(path, g.UP)[-3] = 0
     tracemalloc.start()
     report = g.check(path, source)
@@ -184,4 +185,3 @@ def test_one_large_tensor_streams_on_threads_to_the_same_report(tmp_path):
     assert peak < 20 * 2**20
     assert g.said(report) == WRONG
     assert "row 4863, columns 4000 to 4031" in g.message(report, "weight_mismatch")
-    assert report == g.check(path, source)

@@ -1,53 +1,74 @@
-"""Decoding and encoding in Python, by the gguf package. Values are float32 [blocks, weights of a block]."""
+"""Decoding and encoding in Python. Blocks are uint8 [blocks, bytes of a block], values float32 [blocks, weights]."""
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
-from validator.formats.gguf.file.types import BF16, F16, F32, F64, TensorType
+from validator.formats.gguf.blocks.encoders import ENCODERS
+from validator.formats.gguf.blocks.layouts import LAYOUTS
+from validator.formats.gguf.file.tensor_info import TensorInfo
+from validator.formats.gguf.file.types import BF16, GgmlType
 from validator.tensors.dtypes import as_float32
-from validator.tensors.lazy import Array
+from validator.tensors.lazy import Array, Lazy
+from validator.tensors.tensor import DecodedBlocks
 
 
-def decode(kind: TensorType, blocks: Array) -> Array:
-    if kind == F32:
-        return blocks.view("<f4")
-    if kind == F16:
-        return as_float32(blocks.view("<f2"))
-    if kind == BF16:
-        return (blocks.view("<u2").astype(np.uint32) << 16).view(np.float32)
-    if kind == F64:
-        return blocks.view("<f8").astype(np.float32)
+def decode(ggml_type: GgmlType, blocks: Array) -> Array:
+    if ggml_type == BF16:
+        widened: Array = np.left_shift(blocks.view("<u2"), 16, dtype=np.uint32)
+        return widened.view(np.float32)
+    if not ggml_type.is_quantized:
+        return as_float32(blocks.view(ggml_type.dtype.numpy))
+    layout = LAYOUTS.get(ggml_type.name)
+    if layout and layout.unpack:
+        return layout.unpack(blocks).decode()
     from gguf import GGMLQuantizationType, dequantize
 
     # As one row, since the package would otherwise work through sixteen at a time.
-    values: Array = dequantize(blocks.reshape(1, -1), GGMLQuantizationType(kind.code))
-    return values.reshape(-1, kind.block)
+    values: Array = dequantize(blocks.reshape(1, -1), GGMLQuantizationType(ggml_type.code))
+    return values.reshape(-1, ggml_type.block_values)
 
 
-def encode(kind: TensorType, values: Array) -> Array:
-    """[blocks, bytes of a block]"""
-    from gguf import GGMLQuantizationType, quantize
+def values_of(tensor: TensorInfo) -> Lazy:
+    """View the values of a readable tensor whose type can be decoded."""
+    if tensor.type.is_quantized:
+        return DecodedBlocks(tensor.data, partial(decode, tensor.type))
+    return tensor.data
 
-    stored: Array = quantize(values.reshape(1, -1), GGMLQuantizationType(kind.code))
-    return stored.view(np.uint8).reshape(-1, kind.size)
+
+def encode(ggml_type: GgmlType, values: Array) -> Array:
+    """Encode as llama.cpp does without an importance matrix. Raises NotImplementedError for the K and IQ types."""
+    if ggml_type.name in ENCODERS:
+        return ENCODERS[ggml_type.name](values.reshape(-1, ggml_type.block_values))
+    if not ggml_type.is_quantized and ggml_type != BF16:
+        stored = np.ascontiguousarray(values, ggml_type.dtype.numpy).reshape(-1)
+    else:
+        from gguf import GGMLQuantizationType, quantize
+
+        stored = quantize(values.reshape(1, -1), GGMLQuantizationType(ggml_type.code))
+    return stored.view(np.uint8).reshape(-1, ggml_type.block_bytes)
+
+
+def round_to(float_type: GgmlType, values: Array) -> Array:
+    """Give what is left of values that were stored as a narrower float type."""
+    return decode(float_type, encode(float_type, values)).reshape(values.shape)
 
 
 @cache
-def can_decode(kind: TensorType) -> bool:
+def can_decode(ggml_type: GgmlType) -> bool:
     try:
-        decode(kind, np.zeros((1, kind.size), np.uint8))
+        decode(ggml_type, np.zeros((1, ggml_type.block_bytes), np.uint8))
     except (NotImplementedError, ImportError):
         return False
     return True
 
 
 @cache
-def can_encode(kind: TensorType) -> bool:
+def can_encode(ggml_type: GgmlType) -> bool:
     try:
-        encode(kind, np.ones((1, kind.block), np.float32))
+        encode(ggml_type, np.ones((1, ggml_type.block_values), np.float32))
     except (NotImplementedError, ImportError):
         return False
     return True

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from validator.tensors.lazy import Array
 
 
-class Differences(NamedTuple):
+@dataclass(frozen=True)
+class Differences:
     blocks: int = 0
     differing_blocks: int = 0
     bits: int = 0
     differing_bits: int = 0
 
-    def plus(self, other: Differences) -> Differences:
-        return Differences(*(a + b for a, b in zip(self, other, strict=True)))
+    def __add__(self, other: Differences) -> Differences:
+        return Differences(
+            self.blocks + other.blocks,
+            self.differing_blocks + other.differing_blocks,
+            self.bits + other.bits,
+            self.differing_bits + other.differing_bits,
+        )
 
     def __str__(self) -> str:
-        blocks, bits = share(self.differing_blocks, self.blocks), share(self.differing_bits, self.bits)
+        blocks = share(self.differing_blocks, self.blocks)
+        bits = share(self.differing_bits, self.bits)
         return f"{blocks} blocks differ from the reference, in {bits} bits"
 
 
@@ -28,9 +35,9 @@ def share(part: int, whole: int) -> str:
 
 
 def compare(found: Array, reference: Array) -> tuple[Differences, Array]:
-    """Both are uint8 [blocks, bytes of a block]. Also gives the indexes of the blocks that differ."""
+    """Count the differences of two uint8 [blocks, bytes of a block], and list the blocks that differ."""
     changed = found ^ reference
-    if not changed.any():
+    if not np.count_nonzero(changed):
         return Differences(len(found), 0, 8 * found.size, 0), np.empty(0, np.intp)
     bits = np.einsum("ij->i", np.bitwise_count(changed), dtype=np.uint16)
     indexes = np.flatnonzero(bits)

@@ -1,87 +1,130 @@
-"""Are a GGUF model's block scales and float values finite?"""
+"""Are a GGUF model's block scales and float values finite, and do its weights hold anything?"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from validator.formats.gguf.blocks import codecs
 from validator.formats.gguf.blocks.differences import share
-from validator.formats.gguf.blocks.layouts import LAYOUTS, not_finite
-from validator.formats.gguf.file.reader import GgufModel, Tensor
+from validator.formats.gguf.blocks.layouts import LAYOUTS, has_non_finite_scale
+from validator.formats.gguf.file.reader import GgufModel
+from validator.formats.gguf.file.tensor_info import TensorInfo
+from validator.formats.gguf.file.types import GgmlType
 from validator.job import Job
-from validator.report import Finding, Severity, StepResult
+from validator.report import Finding, Severity, StepName, StepResult
+from validator.report.facts.invariants import InvariantsFacts, Unchecked, UncheckedTensor
 from validator.rules import gguf as rules
+from validator.steps.contents import Matrix, constant_weights
 from validator.tensors.lazy import Array
 
 LISTED = 50
 
 
-class Scan(NamedTuple):
-    """Of the blocks, or the floats, that are not finite."""
+@dataclass(frozen=True)
+class _NotFinite:
+    """The blocks of a tensor that have such a scale, or its values that are so."""
 
-    found: int = 0
-    first: int = 0
-    nans: int = 0
+    count: int
+    first: int
+    nans: int
 
 
 def run(job: Job[GgufModel, GgufModel]) -> StepResult:
-    model, findings, unchecked = job.quantized, [], []
+    model = job.quantized
+    findings: list[Finding] = []
+    checked: list[TensorInfo] = []
+    unchecked: dict[str, str] = {}
     for done, tensor in enumerate(model.tensors.values()):
         job.progress(f"{model.path.as_posix()}: invariants", done / len(model.tensors))
-        if reason := _obstacle(tensor):
-            unchecked.append({"name": tensor.name, "reason": reason})
-        elif (tensor.type.is_float or tensor.type.is_quantized) and (scan := _scan(tensor)).found:
-            findings.append(_finding(tensor, scan, job.source))
-    checked = len(model.tensors) - len(unchecked)
-    reason = model.gap or (f"{unchecked[0]['name']} was not checked: {unchecked[0]['reason']}" if unchecked else None)
+        if obstacle := _obstacle(tensor):
+            unchecked[tensor.name] = obstacle
+        else:
+            checked.append(tensor)
+            findings += _non_finite(tensor, job.source)
+    if job.pair.source is None:
+        findings += constant_weights(_matrices(checked))
+
+    listed = list(unchecked.items())[:LISTED]
+    reason = model.gap or next((f"{name} was not checked: {obstacle}" for name, obstacle in listed), None)
     if reason and not checked:
-        return StepResult.blocked("invariants", reason)
-    facts = {
-        "tensor_count": checked,
-        "unchecked": [{"subject": row["name"], "reason": row["reason"]} for row in unchecked[:LISTED]],
-        "unchecked_count": len(unchecked),
-        "unchecked_tensors": unchecked[:LISTED],
-    }
-    return StepResult("invariants", tuple(findings), facts, reason, incomplete=reason is not None)
+        return StepResult.blocked(StepName.INVARIANTS, reason)
+    facts = InvariantsFacts(
+        tensor_count=len(checked),
+        unchecked=tuple(Unchecked(subject=name, reason=obstacle) for name, obstacle in listed),
+        unchecked_count=len(unchecked),
+        unchecked_tensors=tuple(UncheckedTensor(name=name, reason=obstacle) for name, obstacle in listed),
+    )
+    return StepResult(StepName.INVARIANTS, tuple(findings), facts, reason, incomplete=reason is not None)
 
 
-def _obstacle(tensor: Tensor) -> str | None:
-    if tensor.obstacle is None and tensor.type.is_quantized and tensor.type.name not in LAYOUTS:
+def _obstacle(tensor: TensorInfo) -> str | None:
+    if tensor.obstacle:
+        return tensor.obstacle
+    if tensor.type.is_quantized and tensor.type.name not in LAYOUTS:
         return f"the layout of {tensor.type.name} is not known"
-    return tensor.obstacle
+    return None
 
 
-def _bad(tensor: Tensor, blocks: Array) -> Array:
-    kind = tensor.type
-    if not kind.is_float:
-        return not_finite(kind.name, blocks)
-    exponent = 2 ** (8 * kind.size - 1) - 2**kind.mantissa
-    return np.asarray(blocks.view(f"<u{kind.size}")[:, 0] & exponent == exponent)
+def _matrices(tensors: list[TensorInfo]) -> Iterator[Matrix]:
+    """Offer the quantized tensors to the test for constant weights, or the float ones if there are none."""
+    quantized = [tensor for tensor in tensors if tensor.type.is_quantized]
+    for tensor in quantized or [tensor for tensor in tensors if tensor.type.is_float]:
+        if codecs.can_decode(tensor.type):
+            yield Matrix(tensor.name, tensor.shape, codecs.values_of(tensor).flat)
 
 
-def _scan(tensor: Tensor) -> Scan:
-    scan, start = Scan(), 0
-    for blocks in tensor.pieces():
-        if len(at := np.flatnonzero(_bad(tensor, blocks))):
-            with np.errstate(all="ignore"):
-                nans = np.count_nonzero(np.isnan(codecs.decode(tensor.type, blocks[at]))) if tensor.type.is_float else 0
-            scan = Scan(scan.found + len(at), scan.first if scan.found else start + int(at[0]), scan.nans + int(nans))
+def _non_finite(tensor: TensorInfo, source: GgufModel | None) -> Iterator[Finding]:
+    found = _scan(tensor)
+    if found is None:
+        return
+    counted = f"{share(found.count, tensor.block_count)} {tensor.type.name}"
+    first = f"the first is {tensor.locate(found.first)}"
+    if tensor.type.is_quantized:
+        yield rules.SCALE_NOT_FINITE.at(tensor.name, f"{counted} blocks have a scale that is NaN or infinite; {first}")
+        return
+    message = f"{counted} values are not finite, {found.nans:,} of them NaN; {first}"
+    inherited = _count_in_source(tensor.name, source)
+    if inherited is None:
+        may_be_meant = not found.nans  # a mask is infinite on purpose
+    else:
+        may_be_meant = inherited >= found.count
+        message += f"; the source has {inherited:,}"
+    yield rules.VALUE_NOT_FINITE.at(tensor.name, message, severity=Severity.WARNING if may_be_meant else None)
+
+
+def _count_in_source(name: str, source: GgufModel | None) -> int | None:
+    """Count the values that are not finite in the source's float tensor of this name; None if it has none to read."""
+    if source is None or name not in source.tensors:
+        return None
+    tensor = source.tensors[name]
+    if tensor.obstacle or not tensor.type.is_float:
+        return None
+    found = _scan(tensor)
+    return found.count if found else 0
+
+
+def _scan(tensor: TensorInfo) -> _NotFinite | None:
+    if tensor.type.dtype.is_integer:
+        return None
+    found: list[_NotFinite] = []
+    start = 0
+    for blocks in tensor.block_chunks():
+        bad = np.flatnonzero(_is_not_finite(tensor.type, blocks))
+        if len(bad):
+            nans = np.isnan(codecs.decode(tensor.type, blocks[bad])).sum() if tensor.type.is_float else 0
+            found.append(_NotFinite(len(bad), start + int(bad[0]), int(nans)))
         start += len(blocks)
-    return scan
+    if not found:
+        return None
+    return _NotFinite(sum(part.count for part in found), found[0].first, sum(part.nans for part in found))
 
 
-def _finding(tensor: Tensor, scan: Scan, source: GgufModel | None) -> Finding:
-    kind = tensor.type
-    counted, first = share(scan.found, tensor.elements // kind.block), tensor.locate(scan.first)
-    if not kind.is_float:
-        message = f"{counted} {kind.name} blocks have a scale that is NaN or infinite; the first is {first}"
-        return rules.SCALE_NOT_FINITE.at(tensor.name, message)
-    message = f"{counted} {kind.name} values are not finite, {scan.nans:,} of them NaN; the first is {first}"
-    origin = source.tensors.get(tensor.name) if source else None
-    if origin is None or origin.obstacle or not origin.type.is_float:
-        return rules.VALUE_NOT_FINITE.at(tensor.name, message, severity=None if scan.nans else Severity.WARNING)
-    inherited = _scan(origin).found
-    severity = Severity.WARNING if inherited >= scan.found else None
-    return rules.VALUE_NOT_FINITE.at(tensor.name, f"{message}; the source has {inherited:,}", severity=severity)
+def _is_not_finite(ggml_type: GgmlType, blocks: Array) -> Array:
+    if ggml_type.is_quantized:
+        return has_non_finite_scale(ggml_type.name, blocks)
+    dtype = ggml_type.dtype
+    exponent_bits = 2 ** (dtype.bits - 1) - 2**dtype.mantissa
+    return np.asarray(blocks.view(f"<u{dtype.block_bytes}")[:, 0] & exponent_bits == exponent_bits)

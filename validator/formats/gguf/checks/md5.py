@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from validator.formats.gguf.file.reader import GgufModel, Tensor
+from validator.formats.gguf.file.reader import GgufModel
+from validator.formats.gguf.file.tensor_info import TensorInfo
 from validator.job import Job
-from validator.report import StepResult
+from validator.report import Finding, StepName, StepResult
 from validator.rules import md5 as rules
 from validator.steps.md5 import NO_RULES, Mismatch, check_sample, digest, unmatched
 from validator.system.patterns import tensor_matcher
@@ -18,52 +19,72 @@ HINT = (
 
 
 def run(job: Job[GgufModel, GgufModel]) -> StepResult:
-    config, source, model = job.settings.quant_config, job.reference, job.quantized
+    config = job.settings.quant_config
+    source = job.reference
+    model = job.quantized
+    if not config.has_rules:
+        return StepResult.not_applicable(StepName.MD5, NO_RULES)
     if not config.exclude:
-        reason = "GGUF files have no nodes, and no `exclude` globs were given" if config.has_rules else NO_RULES
-        return StepResult.not_applicable("md5", reason)
-    excluded = tensor_matcher(config.exclude)
-    chosen = [tensor for tensor in source.tensors.values() if excluded(tensor.name)]
-    unused = [glob for glob in config.exclude if not any(map(tensor_matcher([glob]), (t.name for t in chosen)))]
-    known, candidates, undone = [], [], source.gap
-    for tensor in chosen:
-        other = model.tensors.get(tensor.name)
-        if other is None and model.gap:
-            undone = model.gap
-        elif mismatch := _header_mismatch(tensor, other):
-            known.append(mismatch)
-            candidates.append((tensor.name, tensor))
-        elif other is not None and (obstacle := tensor.obstacle or other.obstacle):
-            undone = obstacle
-        else:
-            candidates.append((tensor.name, tensor))
+        return StepResult.not_applicable(StepName.MD5, "GGUF files have no nodes, and no `exclude` globs were given")
+
+    is_excluded = tensor_matcher(config.exclude)
+    excluded = [tensor for tensor in source.tensors.values() if is_excluded(tensor.name)]
+    candidates: list[tuple[str, TensorInfo]] = []
+    known: list[Mismatch] = []
+    undone = source.gap
+    for tensor in excluded:
+        outcome = _compare_headers(tensor, model)
+        if isinstance(outcome, str):
+            undone = outcome
+            continue
+        candidates.append((tensor.name, tensor))
+        if outcome:
+            known.append(outcome)
     if undone and not candidates:
-        return StepResult.blocked("md5", undone)
-    findings = [] if source.gap else unmatched(unused, bool(chosen))
-    config = replace(config, nodes_to_exclude=())
-    result = check_sample(candidates, lambda t: _content_mismatch(t, model.tensors[t.name]), config, known, findings)
-    return replace(result, reason=f"some tensors were not hashed: {undone}", incomplete=True) if undone else result
+        return StepResult.blocked(StepName.MD5, undone)
+
+    result = check_sample(
+        candidates,
+        lambda tensor: _compare_bytes(tensor, model.tensors[tensor.name]),
+        replace(config, nodes_to_exclude=()),
+        known,
+        _unused_globs(config.exclude, excluded, source),
+    )
+    if undone:
+        return replace(result, reason=f"some tensors were not hashed: {undone}", incomplete=True)
+    return result
 
 
-def _header_mismatch(tensor: Tensor, other: Tensor | None) -> Mismatch | None:
-    name = tensor.name
-    if other is None:
-        finding = rules.EXCLUDED_TENSOR_MISSING.at(name, f"the source has it as {tensor.describe()}", HINT)
-        return Mismatch(name, "missing_in_output", finding)
-    if (other.type, other.shape) != (tensor.type, tensor.shape):
-        quantized = other.type.is_quantized and other.type != tensor.type
-        rule = rules.EXCLUDED_TENSOR_QUANTIZED if quantized else rules.EXCLUDED_TENSOR_CHANGED
-        message = f"it is {other.describe()}, but {tensor.describe()} in the source"
+def _unused_globs(globs: tuple[str, ...], excluded: list[TensorInfo], source: GgufModel) -> list[Finding]:
+    if source.gap:  # they may match in the part that cannot be read
+        return []
+    names = [tensor.name for tensor in excluded]
+    unused = [glob for glob in globs if not any(map(tensor_matcher([glob]), names))]
+    return unmatched(unused, anything_matched=bool(excluded))
+
+
+def _compare_headers(original: TensorInfo, model: GgufModel) -> Mismatch | str | None:
+    """Give a mismatch that needs no reading, or why the bytes cannot be compared, or None if they can."""
+    name = original.name
+    kept = model.tensors.get(name)
+    if kept is None:
+        finding = rules.EXCLUDED_TENSOR_MISSING.at(name, f"the source has it as {original.describe()}", HINT)
+        return model.gap or Mismatch(name, "missing_in_output", finding)
+    if (kept.type, kept.shape) != (original.type, original.shape):
+        was_quantized = kept.type.is_quantized and kept.type != original.type
+        rule = rules.EXCLUDED_TENSOR_QUANTIZED if was_quantized else rules.EXCLUDED_TENSOR_CHANGED
+        message = f"it is {kept.describe()}, but {original.describe()} in the source"
         return Mismatch(name, "header_mismatch", rule.at(name, message, HINT))
-    if other.cut_off or tensor.cut_off:
-        message = str((other if other.cut_off else tensor).obstacle)
-        return Mismatch(name, "read_error", rules.EXCLUDED_TENSOR_UNREADABLE.at(name, message))
-    return None
+    for side in (kept, original):
+        if side.is_truncated:
+            return Mismatch(name, "read_error", rules.EXCLUDED_TENSOR_UNREADABLE.at(name, str(side.obstacle)))
+    return original.obstacle or kept.obstacle
 
 
-def _content_mismatch(tensor: Tensor, other: Tensor) -> Mismatch | None:
-    was, now = digest(tensor.pieces()), digest(other.pieces())
-    if was == now:
+def _compare_bytes(original: TensorInfo, kept: TensorInfo) -> Mismatch | None:
+    expected = digest(original.data.byte_chunks())
+    found = digest(kept.data.byte_chunks())
+    if found == expected:
         return None
-    finding = rules.EXCLUDED_TENSOR_CHANGED.at(tensor.name, f"its MD5 is {now}, but {was} in the source", HINT)
-    return Mismatch(tensor.name, "md5_mismatch", finding, (was, now))
+    finding = rules.EXCLUDED_TENSOR_CHANGED.at(kept.name, f"its MD5 is {found}, but {expected} in the source", HINT)
+    return Mismatch(kept.name, "md5_mismatch", finding, (expected, found))

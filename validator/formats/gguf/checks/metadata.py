@@ -2,96 +2,145 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice, zip_longest
 
-from validator.formats.gguf.file.header import ARRAY, STRING, Header, Value
+from validator.formats.gguf.checks.declarations import TOKENS
+from validator.formats.gguf.file.metadata import Metadata, Value, ValueType
 from validator.formats.gguf.file.reader import GgufModel
 from validator.job import Job
-from validator.report import Finding, Severity, StepResult
+from validator.report import Finding, Severity, StepName, StepResult
+from validator.report.facts.metadata import MetadataFacts
 from validator.rules import gguf as rules
 
+# What llama-quantize and llama-gguf-split write.
 TOOL_KEYS = ("general.file_type", "general.quantization_version", "general.alignment")
 TOOL_PREFIXES = ("quantize.", "split.")
-# The other keys under `general` are names, licences and links.
-STEERING_KEYS = ("general.architecture", "general.type")
-STEERING_PREFIXES = ("general.sampling.", "tokenizer.", "adapter.")
-EXCERPT = 60
-TOKENS = "tokenizer.ggml.tokens"
+# What runtimes act on, with the keys under the architecture's name. The rest of `general` is names, licences and links.
+RUNTIME_KEYS = ("general.architecture", "general.type")
+RUNTIME_PREFIXES = ("general.sampling.", "tokenizer.", "adapter.")
 # A message spells these out, which takes a walk through the vocabulary.
 SPECIAL_TOKENS = [f"tokenizer.ggml.{name}_token_id" for name in ("bos", "eos", "eot", "eom", "padding", "unknown")]
+EXCERPT_BYTES = 60
+
+Item = bytes | float | None
+
+
+@dataclass(frozen=True)
+class _Change:
+    """The first item in which two values differ."""
+
+    index: int
+    old: Item
+    new: Item
 
 
 def run(job: Job[GgufModel, GgufModel]) -> StepResult:
-    source, model = job.reference.metadata, job.quantized.metadata
-    if source is None or model is None:
-        return StepResult.blocked("metadata", str(job.reference.gap if source is None else job.quantized.gap))
-    steering = (*STEERING_PREFIXES, f"{source.text('general.architecture')}.")
-    keys = [
-        key for key in {*source.values, *model.values} if key not in TOOL_KEYS and not key.startswith(TOOL_PREFIXES)
-    ]
-    findings: list[Finding] = []
-    for key in sorted(keys, key=lambda key: (not key.startswith("tokenizer."), key)):
-        if (message := _difference(key, source, model)) is None:
+    source = job.reference.metadata
+    model = job.quantized.metadata
+    if source is None:
+        return StepResult.blocked(StepName.METADATA, str(job.reference.gap))
+    if model is None:
+        return StepResult.blocked(StepName.METADATA, str(job.quantized.gap))
+    keys = [key for key in {*source, *model} if key not in TOOL_KEYS and not key.startswith(TOOL_PREFIXES)]
+    keys.sort(key=lambda key: (not key.startswith("tokenizer."), key))
+    findings = tuple(_changed_keys(keys, source, model))
+    errors = tuple(f"{found.subject}: {found.message}" for found in findings if found.severity is Severity.ERROR)
+    facts = MetadataFacts(
+        source_model_path=job.reference.path.as_posix(),
+        quantized_model_path=job.quantized.path.as_posix(),
+        key_count=len(keys),
+        mismatches=errors,
+        mismatch_count=len(errors),
+    )
+    return StepResult(StepName.METADATA, findings, facts)
+
+
+def _changed_keys(keys: list[str], source: Metadata, model: Metadata) -> Iterator[Finding]:
+    runtime_prefixes = (*RUNTIME_PREFIXES, f"{source.architecture}.")
+    for key in keys:
+        message = _difference(key, source, model)
+        if message is None:
             continue
-        added = key not in source.values
-        if key in STEERING_KEYS or key.startswith(steering) or not (added or key.startswith("general.")):
-            findings.append(rules.METADATA_CHANGED.at(key, message))
-        else:
-            findings.append(rules.DESCRIPTION_CHANGED.at(key, message, severity=Severity.NOTE if added else None))
-    mismatches = [f"{found.subject}: {found.message}" for found in findings if found.severity is Severity.ERROR]
-    facts = {
-        "source_model_path": job.reference.path.as_posix(),
-        "quantized_model_path": job.quantized.path.as_posix(),
-        "key_count": len(keys),
-        "mismatches": mismatches,
-        "mismatch_count": len(mismatches),
-    }
-    return StepResult("metadata", tuple(findings), facts)
+        if key in RUNTIME_KEYS or key.startswith(runtime_prefixes):
+            yield rules.METADATA_CHANGED.at(key, message)
+        elif key not in source:
+            yield rules.DESCRIPTION_CHANGED.at(key, message, severity=Severity.NOTE)
+        elif key.startswith("general."):
+            yield rules.DESCRIPTION_CHANGED.at(key, message)
+        else:  # the converter wrote it, so some runtime reads it
+            yield rules.METADATA_CHANGED.at(key, message)
 
 
-def _difference(key: str, source: Header, model: Header) -> str | None:
-    old, new = source.values.get(key), model.values.get(key)
-    if old is None:
+def _difference(key: str, source: Metadata, model: Metadata) -> str | None:
+    if key not in source:
         return f"it is {_describe(key, model)}, but the source has no such key"
-    if new is None:
+    if key not in model:
         return f"it is missing, but the source has {_describe(key, source)}"
+    old = source[key]
+    new = model[key]
     if old.type_name != new.type_name:
         return f"its type is {new.type_name}, but {old.type_name} in the source"
-    if old.order == new.order and all(a == b for a, b in zip_longest(old.pieces(), new.pieces())):
+    if _same_bytes(old, new):
         return None
-    pairs = enumerate(zip_longest(old.items(), new.items()))
-    first = next(((index, a, b) for index, (a, b) in pairs if a != b and (a == a or b == b)), None)  # NaN equals NaN
-    if first is None and old.order != new.order:
+    change = _first_change(old, new)
+    if change is None and old.byte_order != new.byte_order:
         return None
-    if first is None or (old.kind == ARRAY and old.length != new.length) or old.kind not in (ARRAY, STRING):
-        return f"it is {_describe(key, model)}, but {_describe(key, source)} in the source"
-    index, was, now = first
-    where = f"item {index:,} is" if old.kind == ARRAY else "it is"
+    has_parts = old.is_array or old.item_type is ValueType.STRING
+    if change and has_parts and old.length == new.length:
+        return _describe_change(change, in_array=old.is_array)
+    return f"it is {_describe(key, model)}, but {_describe(key, source)} in the source"
+
+
+def _same_bytes(old: Value, new: Value) -> bool:
+    if (old.byte_order, old.length) != (new.byte_order, new.length):
+        return False
+    return all(ours == theirs for ours, theirs in zip_longest(old.byte_chunks(), new.byte_chunks()))
+
+
+def _first_change(old: Value, new: Value) -> _Change | None:
+    for index, (was, now) in enumerate(zip_longest(old.items(), new.items())):
+        both_nan = was != was and now != now
+        if was != now and not both_nan:
+            return _Change(index, was, now)
+    return None
+
+
+def _describe_change(change: _Change, *, in_array: bool) -> str:
+    where = f"item {change.index:,} is" if in_array else "it is"
+    was = change.old
+    now = change.new
     if isinstance(was, bytes) and isinstance(now, bytes):
-        same = next((i for i, (a, b) in enumerate(zip_longest(was, now)) if a != b), 0)
-        if same > EXCERPT // 2:
-            start = same - EXCERPT // 4
-            where, was, now = f"near byte {same:,}, {where}", was[start:], now[start:]
+        same = next(at for at, (old, new) in enumerate(zip_longest(was, now)) if old != new)
+        if same > EXCERPT_BYTES // 2:
+            where = f"near byte {same:,}, {where}"
+            was = was[same - EXCERPT_BYTES // 4 :]
+            now = now[same - EXCERPT_BYTES // 4 :]
     return f"{where} {_show(now)}, but {_show(was)} in the source"
 
 
-def _show(item: bytes | float | None) -> str:
-    if isinstance(item, bytes):
-        return repr(item[:EXCERPT].decode(errors="replace")) + ("..." if len(item) > EXCERPT else "")
-    return "absent" if item is None else f"{item:.9g}" if isinstance(item, float) else str(item)
+def _show(item: Item) -> str:
+    if item is None:
+        return "absent"
+    if isinstance(item, float):
+        return f"{item:.9g}"
+    if not isinstance(item, bytes):
+        return str(item)
+    excerpt = repr(item[:EXCERPT_BYTES].decode(errors="replace"))
+    return f"{excerpt}..." if len(item) > EXCERPT_BYTES else excerpt
 
 
-def _describe(key: str, header: Header) -> str:
-    value = header.values[key]
-    if value.kind == ARRAY:
+def _describe(key: str, metadata: Metadata) -> str:
+    value = metadata[key]
+    if value.is_array:
         return f"an array of {value.length:,} items"
-    return _show(next(value.items())) + (_token(value, header) if key in SPECIAL_TOKENS else "")
-
-
-def _token(value: Value, header: Header) -> str:
-    tokens, index = header.values.get(TOKENS), value.integer()
-    if tokens is None or tokens.kind != ARRAY or index is None:
-        return ""
-    if not 0 <= index < tokens.length:
-        return " (no token)"
-    return f" ({_show(next(islice(tokens.items(), index, None), None))})"
+    shown = _show(next(value.items()))
+    token_id = metadata.integer(key)
+    token_count = metadata.length(TOKENS)
+    if key not in SPECIAL_TOKENS or token_id is None or token_count is None:
+        return shown
+    if not 0 <= token_id < token_count:
+        return f"{shown} (no token)"
+    token = next(islice(metadata[TOKENS].items(), token_id, None), None)
+    return f"{shown} ({_show(token)})"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from validator.formats import Checks
-from validator.formats.gguf.checks import auxiliary, fuzzy, integrity, invariants, md5, metadata, weights
+from validator.formats.gguf.checks import auxiliary, fuzzy, integrity, invariants, md5, metadata
+from validator.formats.gguf.checks.weights import step as weights
 from validator.formats.gguf.file.reader import GgufModel
 from validator.report import StepName
 

@@ -1,117 +1,27 @@
-"""A GGUF model: its shards, and tensors whose bytes stay on disk."""
+"""A GGUF model: one file, or the shards that llama-gguf-split made of it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 from pathlib import Path
 
-from validator.formats.gguf.file.header import VERSIONS, Budget, Header, TensorInfo, read_header
-from validator.formats.gguf.file.types import TensorType, by_code, why_unknown
+from validator.formats.gguf.file.cursor import Budget
+from validator.formats.gguf.file.header import Header, read_header
+from validator.formats.gguf.file.metadata import Metadata
+from validator.formats.gguf.file.tensor_info import TensorInfo
+from validator.formats.gguf.file.types import preset_name
 from validator.system import limits
 from validator.system.errors import ReadError
 from validator.system.files import MAX_OPEN_FILES, DataFile, open_model_file
-from validator.tensors.lazy import Array
-from validator.tensors.tensor import aligned_bytes
 
 MAX_SHARDS = 10_000
-PIECE = 2**20
-_SHARD_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
-
-
-@dataclass(frozen=True)
-class Tensor:
-    info: TensorInfo
-    header: Header
-    inside: str | None = None
-    """The earlier tensor whose bytes it overlaps."""
-
-    @property
-    def name(self) -> str:
-        return self.info.name
-
-    @cached_property
-    def type(self) -> TensorType:
-        return by_code(self.info.code)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The length of a row first. ggml drops trailing ones when it writes a file, and so does this."""
-        dims = self.info.dims or (1,)
-        while len(dims) > 1 and dims[-1] == 1:
-            dims = dims[:-1]
-        return dims
-
-    @property
-    def elements(self) -> int:
-        return prod(self.info.dims)
-
-    @property
-    def start(self) -> int:
-        return self.header.data_start + self.info.offset
-
-    @property
-    def ragged(self) -> bool:
-        """Its rows are no whole number of blocks."""
-        return self.type.known and self.shape[0] % self.type.block != 0
-
-    @property
-    def nbytes(self) -> int:
-        """0 if the type is unknown."""
-        return self.elements // self.type.block * self.type.size if self.type.known else 0
-
-    @property
-    def cut_off(self) -> bool:
-        return self.elements > 0 and self.start + max(self.nbytes, 1) > self.header.file.size
-
-    @property
-    def obstacle(self) -> str | None:
-        """Why its bytes cannot be read, if they cannot."""
-        if self.cut_off:
-            return f"{self.header.file.name} is truncated"
-        if self.inside is not None:  # or a small file could have its bytes read once for each of its tensors
-            return f"it overlaps {self.inside}"
-        if not self.type.known:
-            return why_unknown(self.type)
-        if self.ragged:
-            return f"its rows are no whole number of {self.type.name} blocks"
-        return "the file is big-endian" if self.header.big_endian else None
-
-    def blocks(self, first: int, count: int) -> Array:
-        """[count, bytes of a block]"""
-        size = self.type.size
-        out = aligned_bytes(count * size)
-        self.header.file.read_into(self.start + first * size, out)
-        return out.reshape(count, size)
-
-    def pieces(self) -> Iterator[Array]:
-        """All of its blocks, about a mebibyte at a time."""
-        total, step = self.elements // self.type.block, PIECE // self.type.size
-        return (self.blocks(first, min(step, total - first)) for first in range(0, total, step))
-
-    def locate(self, block: int) -> str:
-        row, column = divmod(block * self.type.block, self.shape[0])
-        if self.type.block == 1:
-            return f"value {block} (row {row}, column {column})"
-        return f"block {block} (row {row}, columns {column} to {column + self.type.block - 1})"
-
-    def describe(self) -> str:
-        return f"{self.type.name} {list(self.shape)}"
-
-
-def tensors_of(header: Header) -> list[Tensor]:
-    """In the header's order."""
-    tensors = [Tensor(info, header) for info in header.tensors]
-    end, last = 0, ""
-    for index, tensor in sorted(enumerate(tensors), key=lambda item: item[1].start):
-        if tensor.elements and tensor.start < end:
-            tensors[index] = Tensor(tensor.info, header, last)
-        elif not tensor.cut_off and tensor.nbytes:
-            end, last = tensor.start + tensor.nbytes, tensor.name
-    return tensors
+EMBEDDING = "token_embd.weight"
+OUTPUT = "output.weight"
+_SHARD_NAME = re.compile(
+    r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -125,41 +35,55 @@ class GgufModel:
     path: Path
     shards: tuple[Shard, ...]
     """In order, whichever of them `path` names. A model that is not split has one."""
-    format = "gguf"
 
     @cached_property
     def headers(self) -> list[Header]:
+        """The headers that could be read. That of `path` is always among them."""
         return [shard.content for shard in self.shards if isinstance(shard.content, Header)]
 
     @cached_property
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, TensorInfo]:
         """Of tensors that share a name, the first."""
-        found: dict[str, Tensor] = {}
+        found: dict[str, TensorInfo] = {}
         for header in self.headers:
-            for tensor in tensors_of(header):
+            for tensor in header.tensors:
                 found.setdefault(tensor.name, tensor)
         return found
 
     @property
-    def metadata(self) -> Header | None:
-        """The first shard's header, which holds the model's keys, if it could be read."""
+    def metadata(self) -> Metadata | None:
+        """The model's keys, which only the first shard holds; None if that cannot be read."""
         first = self.shards[0].content
-        return first if isinstance(first, Header) and first.version in VERSIONS else None
+        if isinstance(first, ReadError) or first.is_too_new:
+            return None
+        return first.metadata
 
     @property
+    def preset(self) -> str | None:
+        """The preset that `general.file_type` names, such as Q4_K_M."""
+        if self.metadata is None:
+            return None
+        return preset_name(self.metadata.integer("general.file_type"))
+
+    @property
+    def declared_shard_count(self) -> int:
+        return _declared_shard_count(self.headers[0])
+
+    @cached_property
     def gap(self) -> str | None:
         """Why `tensors` may lack some, if it may."""
         for shard in self.shards:
             if isinstance(shard.content, ReadError):
                 return f"the shard {shard.path.name} cannot be read"
-            if shard.content.version not in VERSIONS:
+            if shard.content.is_too_new:
                 return f"{shard.path.name} is of GGUF version {shard.content.version}, which is too new to be read"
-        if (self.headers[0].integer("split.count") or 0) > len(self.shards):
+        if self.declared_shard_count > len(self.shards):
             return f"the other shards of {self.path.name} cannot be found"
         return None
 
     @property
     def size(self) -> int:
+        """The bytes of all files."""
         return sum(header.file.size for header in self.headers)
 
     @property
@@ -175,23 +99,34 @@ class GgufModel:
             header.file.close()
 
 
+def _declared_shard_count(header: Header) -> int:
+    """A file that was never split has no `split.count`, and one that was merged again has 0."""
+    return header.metadata.integer("split.count") or 1
+
+
 def read_gguf(file: DataFile, path: Path, workspace: Path) -> GgufModel:
-    """Read the headers. A damaged or absent further shard is recorded, not raised."""
+    """Read the headers of a model. A damaged or absent further shard is recorded, not raised."""
     budget = Budget()
     header = read_header(file, budget)
     named = _SHARD_NAME.fullmatch(path.name)
-    if not named or (header.integer("split.count") or 0) < 2 or not 1 <= int(named[2]) <= int(named[3]):
+    is_shard = named and 1 <= int(named["number"]) <= int(named["count"]) and _declared_shard_count(header) > 1
+    if named is None or not is_shard:
         return GgufModel(path, (Shard(path, header),))
-    limits.enforce("the number of shards", int(named[3]), MAX_SHARDS)
+
+    count = int(named["count"])
+    limits.enforce("the number of shards", count, MAX_SHARDS)
     shards: list[Shard] = []
-    for number in range(1, int(named[3]) + 1):
-        other = path.with_name(f"{named[1]}-{number:05}-of-{named[3]}{named[4]}")
-        content = header if number == int(named[2]) else _read_shard(other, workspace, number, budget)
-        shards.append(Shard(other, content))
+    for number in range(1, count + 1):
+        shard_path = path.with_name(f"{named['stem']}-{number:05}-of-{count:05}{named['suffix']}")
+        if shard_path == path:
+            shards.append(Shard(path, header))
+        else:
+            content = _read_shard(shard_path, workspace, budget, keep_open=number <= MAX_OPEN_FILES)
+            shards.append(Shard(shard_path, content))
     return GgufModel(path, tuple(shards))
 
 
-def _read_shard(path: Path, workspace: Path, number: int, budget: Budget) -> Header | ReadError:
+def _read_shard(path: Path, workspace: Path, budget: Budget, *, keep_open: bool) -> Header | ReadError:
     file = None
     try:
         file = open_model_file(path, workspace)
@@ -200,6 +135,6 @@ def _read_shard(path: Path, workspace: Path, number: int, budget: Budget) -> Hea
         if file is not None:
             file.close()
         return error.with_traceback(None)
-    if number > MAX_OPEN_FILES:
+    if not keep_open:
         file.close()  # each read opens it anew
     return header

@@ -1,0 +1,66 @@
+"""A quantized tensor as codes, scales and zero points: the form in which every format's tensors are judged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from validator.formats.gguf.blocks.layouts import LAYOUTS, Layout
+from validator.formats.gguf.blocks.packing import Codes
+from validator.formats.gguf.file.tensor_info import TensorInfo
+from validator.tensors.dtypes import FLOAT, FLOAT16, INT8, DType
+from validator.tensors.encoded import Encoded, Grid
+from validator.tensors.lazy import Array, Lazy
+from validator.tensors.tensor import DecodedBlocks
+
+
+def as_encoded(tensor: TensorInfo, *, swap_nibbles: bool = False) -> Encoded | None:
+    """View a tensor as value = (code - zero) * scale; None if its type has no scalar codes.
+
+    With `swap_nibbles`, the two codes of each byte of a 4-bit type change places.
+    """
+    layout = LAYOUTS.get(tensor.type.name)
+    if layout is None or layout.unpack is None:
+        return None
+    unpack = layout.unpack
+
+    def view(part: Callable[[Codes], Array]) -> Lazy:
+        return DecodedBlocks(tensor.data, lambda blocks: part(unpack(blocks)))
+
+    codes = view(lambda codes: codes.levels)
+    if swap_nibbles:
+        codes = DecodedBlocks(tensor.data, lambda blocks: unpack(blocks << 4 | blocks >> 4).levels)
+    scale_type = FLOAT16 if layout.float16_fields else FLOAT
+    group = (1,) * (len(tensor.shape) - 1) + (layout.group_size,)
+    has_offsets = layout.levels[0] == 0
+    if has_offsets:
+        return Encoded(codes, _grid(layout), view(_scales_for_offsets), view(_zero_points), scale_type, group)
+    return Encoded(codes, _grid(layout), view(lambda codes: codes.per_weight(codes.scales)), None, scale_type, group)
+
+
+def _grid(layout: Layout) -> Grid:
+    bits = int(layout.bits)
+    if not layout.is_uniform or len(layout.levels) != 2**bits:
+        return Grid(INT8, layout.levels)
+    if layout.levels[0] < 0:
+        return Grid(DType(0, f"INT{bits}", bits, "int", "i1"))
+    return Grid(DType(0, f"UINT{bits}", bits, "uint", "i1"))
+
+
+def _group_scales(codes: Codes) -> Array:
+    """A group with an offset and no scale has no zero point. A scale too small to matter gives it one."""
+    assert codes.offsets is not None
+    negligible = np.abs(codes.offsets) * np.float32(FLOAT.roundoff)
+    return np.where(codes.scales == 0, negligible, codes.scales)
+
+
+def _scales_for_offsets(codes: Codes) -> Array:
+    return codes.per_weight(_group_scales(codes))
+
+
+def _zero_points(codes: Codes) -> Array:
+    assert codes.offsets is not None
+    zero_points = np.zeros_like(codes.offsets)
+    np.divide(-codes.offsets, _group_scales(codes), out=zero_points, where=codes.offsets != 0)
+    return codes.per_weight(zero_points)

@@ -1,0 +1,73 @@
+"""Does a file's name, such as `model-Q4_K_M.gguf`, say what the file holds?
+
+A name stands for one of llama-quantize's presets. A preset mixes several types, replaces them where rows are too
+short, and can be overridden for any tensor. So a name is contradicted only if no matrix has a type that it leads to.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
+from validator.formats.gguf.file.tensor_info import TensorInfo
+from validator.report import Finding
+from validator.rules.contents import NAME_CONTRADICTS_CONTENTS
+
+# The types that a preset gives most matrices, by the start of its name (`llama_ftype_get_default_type` and
+# `llama_tensor_get_type` in llama.cpp's llama-quant.cpp). Publishers add suffixes of their own, as in Q4_K_XL.
+MAIN_TYPES = {
+    **{name: (name,) for name in ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q1_0")},
+    **{name: (name,) for name in ("Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K", "TQ2_0", "TQ1_0", "NVFP4")},
+    **{name: (name,) for name in ("IQ4_NL", "IQ4_XS", "IQ3_XXS", "IQ3_S", "IQ2_XXS", "IQ2_XS", "IQ1_S", "IQ1_M")},
+    "IQ3_XS": ("IQ3_S", "IQ3_XXS"),
+    "IQ3_M": ("IQ3_S",),
+    "IQ2_S": ("IQ2_XS", "IQ2_S"),
+    "IQ2_M": ("IQ2_S",),
+    "MXFP4": ("MXFP4", "Q8_0"),  # MXFP4_MOE leaves all but the experts in Q8_0
+}
+# What replaces a type in rows that are no multiple of 256. The other IQ types give way to IQ4_NL.
+FALLBACKS = {
+    "Q6_K": ("Q8_0",),
+    "Q5_K": ("Q5_1",),
+    "Q4_K": ("Q5_0",),
+    "Q3_K": ("Q4_0", "IQ4_NL"),  # by llama.cpp's version
+    "Q2_K": ("Q4_0", "IQ4_NL"),
+    "TQ2_0": ("Q4_0",),
+    "TQ1_0": ("Q4_0",),
+}
+SUPER_BLOCK = 256
+_PRESET = re.compile(rf"(?<![A-Z0-9])({'|'.join(MAIN_TYPES)})(_[SML](?![A-Z0-9_]))?(?![A-Z0-9])")
+
+
+def misleading_name(model: GgufModel, scheme: str) -> Iterator[Finding]:
+    """Report a name whose presets all contradict the contents. `scheme` says what the file holds."""
+    claims = list(_PRESET.finditer(model.path.stem.upper()))
+    matrices = _layer_matrices(model)
+    if not claims or not matrices or model.gap:
+        return
+    # In `model-bf16-Q4_0`, or `model-F16.Q8_0`, a float type is that of the source or of what stayed unquantized.
+    quantized_claims = [claim for claim in claims if "F16" not in claim[1] and claim[1] != "F32"]
+    claims = quantized_claims or claims
+    if not any(_is_borne_out(claim[1], matrices) for claim in claims):
+        message = f"the name says {claims[-1][0]}, but the weights are {scheme}"
+        yield NAME_CONTRADICTS_CONTENTS.at(model.path.as_posix(), message)
+
+
+def _layer_matrices(model: GgufModel) -> list[TensorInfo]:
+    """List the matrices whose type tells the preset: the quantized ones if there are any, less the two large tables."""
+    matrices = [tensor for tensor in model.tensors.values() if len(tensor.shape) > 1]
+    if not all(tensor.type.is_known for tensor in matrices):
+        return []
+    in_layers = [tensor for tensor in matrices if tensor.name not in (EMBEDDING, OUTPUT)]
+    return [tensor for tensor in in_layers if tensor.type.is_quantized] or in_layers
+
+
+def _is_borne_out(preset: str, matrices: list[TensorInfo]) -> bool:
+    for main_type in MAIN_TYPES[preset]:
+        fallbacks = FALLBACKS.get(main_type, ("IQ4_NL",) if main_type.startswith("IQ") else ())
+        for tensor in matrices:
+            fell_back = tensor.row_length % SUPER_BLOCK != 0 and tensor.type.name in fallbacks
+            if tensor.type.name == main_type or fell_back:
+                return True
+    return False

@@ -1,0 +1,88 @@
+"""The `weights` step for a GGUF source: tensors are matched by name."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from validator.formats.gguf.blocks import codecs
+from validator.formats.gguf.checks.weights.tensors import check_tensors
+from validator.formats.gguf.expected import Expectation
+from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
+from validator.formats.gguf.file.tensor_info import TensorInfo
+from validator.job import Job
+from validator.report import StepName, StepResult
+from validator.rules.gguf import TENSOR_ADDED
+from validator.rules.weights import TENSOR_MISSING
+from validator.weights.judge import Ruling
+from validator.weights.ledger import Class, Entry
+from validator.weights.pair import is_matrix
+
+
+def run(job: Job[GgufModel, GgufModel]) -> StepResult:
+    source = job.reference
+    model = job.quantized
+    if source.gap and not source.tensors:
+        return StepResult.blocked(StepName.WEIGHTS, source.gap)
+    originals = {name: tensor for name, tensor in source.tensors.items() if name in model.tensors}
+    absent = [
+        _rule_on_absent(tensor, source, model) for name, tensor in source.tensors.items() if name not in originals
+    ]
+    added = []
+    for name, tensor in model.tensors.items():
+        if name in originals or source.gap:
+            continue
+        if name == OUTPUT and EMBEDDING in source.tensors:  # a tied embedding, stored twice
+            originals[name] = source.tensors[EMBEDDING]
+        else:
+            added.append(TENSOR_ADDED.at(name, f"the source has no such {tensor.describe()}"))
+
+    expectations = {name: _expect(model.tensors[name], original, job) for name, original in originals.items()}
+    result = check_tensors(job, expectations, source_size=source.size, settled=absent, findings=added)
+    if source.gap:
+        return replace(result, reason=source.gap, incomplete=True)
+    return result
+
+
+def _source_bytes(original: TensorInfo) -> int:
+    return original.nbytes or original.size  # an unknown type has no size
+
+
+def _expect(tensor: TensorInfo, original: TensorInfo, job: Job[GgufModel, GgufModel]) -> Expectation:
+    return Expectation(
+        values=codecs.values_of(original),
+        source_name=original.name,
+        source_dtype=original.type.dtype,
+        source_bytes=_source_bytes(original),
+        is_conversion=True,
+        obstacle=original.obstacle or _why_incomparable(tensor, original, job),
+    )
+
+
+def _why_incomparable(tensor: TensorInfo, original: TensorInfo, job: Job[GgufModel, GgufModel]) -> str | None:
+    if tensor.type == original.type:
+        return None
+    second_scale = f"{tensor.name.removesuffix('.weight')}.scale"
+    if second_scale in job.quantized.tensors and second_scale not in job.reference.tensors:
+        return f"it has a second scale in {second_scale}"
+    if not codecs.can_decode(original.type):
+        return f"the gguf package cannot decode {original.type.name}"
+    return None
+
+
+def _rule_on_absent(original: TensorInfo, source: GgufModel, model: GgufModel) -> Ruling:
+    name = original.name
+    entry = Entry(name, original.size, _source_bytes(original), Class.WRONG, is_matrix=is_matrix(original.shape))
+    if model.gap:
+        return Ruling(replace(entry, verdict=Class.UNVERIFIED, detail=model.gap))
+    if name == OUTPUT and _is_same(original, source.tensors.get(EMBEDDING)):
+        return Ruling(replace(entry, verdict=Class.REMOVED))  # the runtime uses the embedding
+    message = f"the source has it as {original.describe()}, but the model has no tensor of this name"
+    if name == OUTPUT:
+        message += f", so llama.cpp would use {EMBEDDING} in its place"
+    return Ruling(entry, TENSOR_MISSING.at(name, message))
+
+
+def _is_same(tensor: TensorInfo, other: TensorInfo | None) -> bool:
+    if other is None or tensor.obstacle or other.obstacle:
+        return False
+    return tensor.shape == other.shape and tensor.data.same_bytes(other.data)

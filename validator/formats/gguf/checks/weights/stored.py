@@ -1,0 +1,105 @@
+"""A GGUF tensor as the shared judge takes it. It measures itself, and leaves the decision to the judge."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from validator.formats.gguf.blocks import codecs
+from validator.formats.gguf.blocks.views import as_encoded
+from validator.formats.gguf.checks.weights import wording
+from validator.formats.gguf.checks.weights.copies import describe_change
+from validator.formats.gguf.checks.weights.faults import Fault, find_fault, is_reproduced
+from validator.formats.gguf.evidence.flaws import Flaw
+from validator.formats.gguf.evidence.measure import Measurement, measure
+from validator.formats.gguf.evidence.plan import Plan
+from validator.formats.gguf.expected import Expectation
+from validator.formats.gguf.file.tensor_info import TensorInfo
+from validator.tensors.dtypes import DType
+from validator.tensors.encoded import Encoded
+from validator.tensors.lazy import Lazy, Shape
+from validator.weights.causes import Cause
+from validator.weights.pair import BlockEvidence
+
+MOVED_CODES = Flaw.FAR | Flaw.NOT_NEAREST
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasuredEvidence(BlockEvidence):
+    measurement: Measurement
+    fault: Fault | None
+
+
+@dataclass(frozen=True)
+class _Stored:
+    tensor: TensorInfo
+    expectation: Expectation
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.type.dtype
+
+    def values(self) -> Lazy:
+        return codecs.values_of(self.tensor)
+
+    def encoded(self) -> Encoded | None:
+        if self.tensor.type.is_quantized:
+            return as_encoded(self.tensor)
+        return Encoded.plain(self.tensor.data)
+
+
+@dataclass(frozen=True)
+class Copy(_Stored):
+    """A tensor whose type holds its source exactly."""
+
+    def measure(self, expected: Lazy) -> BlockEvidence:
+        change = describe_change(self.tensor, self.expectation)
+        blocks = self.tensor.block_count
+        if change is None:
+            return BlockEvidence(signal=0, noise=0, blocks=blocks, identical=True)
+        return BlockEvidence(signal=0, noise=0, blocks=blocks, damaged=change.blocks, description=change.description)
+
+
+@dataclass(frozen=True)
+class Encoding(_Stored):
+    """A tensor that was quantized, or cast to another float type."""
+
+    plan: Plan
+    may_be_tuned: bool
+    """Something other than llama.cpp's encoders may have chosen the file's codes."""
+
+    def measure(self, expected: Lazy) -> MeasuredEvidence:
+        _, *other_sources = self.expectation.encoder_inputs(self.tensor.type)
+        measurement = measure(self.plan, other_sources)
+        tally = measurement.tally
+        fault = find_fault(measurement)
+        evidence = MeasuredEvidence(
+            measurement=measurement,
+            fault=fault,
+            signal=tally.signal,
+            noise=tally.error,
+            blocks=tally.blocks,
+            reproduced=is_reproduced(measurement),
+            exact=tally.equals_reference,
+            description=wording.describe_ruin(self.tensor.type, tally),
+            hint=wording.GIVE_MORE_BITS,
+        )
+        if fault:
+            return self._with_fault(evidence, fault)
+        if tally.unjudged_blocks:
+            return replace(evidence, unjudged=f"the source of {tally.unjudged_blocks:,} blocks is not finite")
+        return evidence
+
+    def _with_fault(self, evidence: MeasuredEvidence, fault: Fault) -> MeasuredEvidence:
+        evidence = replace(evidence, description=fault.description, doubt=fault.doubt, hint=fault.hint)
+        if not fault.bad_blocks:
+            return replace(evidence, cause=Cause.UNKNOWN)
+        # The judge weighs moved codes as it does in any format. Other flaws it takes as they are.
+        if not self.may_be_tuned and fault.flaws != Flaw.NOT_NEAREST:
+            return replace(evidence, damaged=fault.bad_blocks)
+        tally = evidence.measurement.tally
+        moved = tally.count(MOVED_CODES)
+        return replace(evidence, not_nearest=moved, far=tally.count(Flaw.FAR), damaged=fault.bad_blocks - moved)

@@ -1,0 +1,129 @@
+"""Is each code the nearest to its weight?
+
+Encoders differ in how they choose scales: importance matrices and fused multiply-add move them. But given its
+scales, each of llama.cpp's encoders picks for a weight the nearest value that the block can hold. That can be
+checked exactly and without an encoder, for any build and any importance matrix.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from validator.formats.gguf.blocks.layouts import Layout
+from validator.formats.gguf.blocks.packing import Codes
+from validator.formats.gguf.evidence.flaws import Blocks, Flaw, Uncertainty
+from validator.tensors.dtypes import FLOAT16, DType
+from validator.tensors.lazy import Array
+
+# Storing a scale or an offset as float16 moves a tie by this share of its value. The 1% is for float32 arithmetic.
+TIE_SHIFT = 1.01 * FLOAT16.roundoff
+# Steps. Rounding up or down at will can put two weights out of order by one step, but not by two.
+LARGEST_INVERSION = 1.5
+
+
+def rounding_flaws(layout: Layout, blocks: Blocks, codes: Codes, uncertainty: Uncertainty) -> Array:
+    """Find the blocks with a code that is not the nearest, beyond what ties and `uncertainty` explain."""
+    flaws = np.zeros(len(blocks), np.uint8)
+    suspects = _screen(layout, blocks, codes)
+    if not len(suspects):
+        return flaws
+
+    # From here on, arrays have an entry for each suspect weight, and values are measured from their group's offset.
+    block = suspects // blocks.source.shape[1]
+    group = suspects // layout.group_size
+    scale = codes.scales.take(group)
+    offset = np.float32(0) if codes.offsets is None else codes.offsets.take(group)
+    weight = blocks.source.take(suspects)
+    wanted = weight - offset
+    stored = blocks.decoded.take(suspects) - offset
+    position = _clamp(wanted / scale, layout)
+    nearest = _nearest_level(position, layout.levels) * scale
+    past_tie = (np.abs(blocks.residual.take(suspects)) - np.abs(wanted - nearest)) / 2
+
+    slack = (np.maximum(np.abs(wanted), np.abs(stored)) + np.abs(offset)) * np.float32(TIE_SHIFT)
+    slack += np.float32(uncertainty.absolute)
+    if not layout.rounds_to_stored_scale:
+        slack += np.float32(layout.underflow_error)
+    slack_with_source = slack + np.abs(weight) * uncertainty.relative
+    # Under eight bits, an F16 source reproduces nearly all blocks even of an encoder that read more digits.
+    hides_rounding = uncertainty.relative <= FLOAT16.roundoff and layout.bits < 8
+    reference_slack = slack_with_source if hides_rounding else slack
+    flaws[block[past_tie > reference_slack]] |= Flaw.OFF_REFERENCE.value
+
+    not_nearest = past_tie > slack_with_source
+    if layout.refits_scale:
+        doubtful = np.zeros(len(blocks), np.bool_)
+        doubtful[block[not_nearest]] = True
+        flaws[doubtful] |= _order_flaws(blocks.source[doubtful], blocks.decoded[doubtful], codes.scales[doubtful, 0])
+        return flaws
+    widest_step = np.diff(layout.levels).max() * np.abs(scale)
+    far = np.abs(position * scale - stored) > widest_step + slack_with_source
+    flaws[block[not_nearest]] |= Flaw.NOT_NEAREST.value
+    flaws[block[far & (past_tie > slack)]] |= Flaw.FAR.value
+    return flaws
+
+
+def _screen(layout: Layout, blocks: Blocks, codes: Codes) -> Array:
+    """List the flat indexes of the weights that have a nearer level. This is the one pass over all weights."""
+    steps = codes.per_weight(codes.scales)
+    np.divide(blocks.residual, steps, out=steps)
+    if layout.is_uniform:
+        could_be_higher = (steps > 0.5) & (codes.levels < layout.levels[-1])
+        could_be_lower = (steps < -0.5) & (codes.levels > layout.levels[0])
+        return np.flatnonzero(could_be_higher | could_be_lower)
+    steps += codes.levels
+    return np.flatnonzero(_nearest_level(_clamp(steps, layout), layout.levels) != codes.levels)
+
+
+def _clamp(position: Array, layout: Layout) -> Array:
+    """Move positions into the range of the levels. NaN, from a scale of zero, goes to the lowest."""
+    clamped: Array = position.clip(layout.levels[0], layout.levels[-1])
+    clamped[np.isnan(clamped)] = layout.levels[0]
+    return clamped
+
+
+def _nearest_level(position: Array, levels: tuple[int, ...]) -> Array:
+    half_units = (2 * (position - levels[0])).astype(np.intp)
+    return np.asarray(_nearest_by_half_unit(levels).take(half_units))
+
+
+@cache
+def _nearest_by_half_unit(levels: tuple[int, ...]) -> Array:
+    """Tabulate the nearest level for each half unit above the lowest. Levels are integers, so ties fall between."""
+    centres = np.arange(2 * levels[0], 2 * levels[-1] + 1) / 2 + 0.25
+    distances = np.abs(centres[:, None] - levels)
+    return np.asarray(np.array(levels, np.int8)[distances.argmin(axis=1)])
+
+
+def _order_flaws(source: Array, decoded: Array, scales: Array) -> Array:
+    """Check what is left where the scale was fitted after rounding: a larger weight has no smaller code."""
+    order = np.argsort(source, axis=1)
+    is_rising = np.diff(np.take_along_axis(source, order, axis=1)) > 0
+    changes = np.diff(np.take_along_axis(decoded, order, axis=1))
+    inversion = -(changes * is_rising).min(axis=1)
+    flaws = np.zeros(len(source), np.uint8)
+    flaws[inversion > 0] |= Flaw.NOT_NEAREST.value
+    flaws[inversion > LARGEST_INVERSION * np.abs(scales)] |= Flaw.FAR.value
+    return flaws
+
+
+def cast_flaws(dtype: DType, blocks: Blocks, uncertainty: Uncertainty) -> Array:
+    """Find the floats that are not what casting their source to `dtype` gives. Each is a block of one."""
+    source = blocks.source[:, 0]
+    decoded = blocks.decoded[:, 0]
+    error = np.abs(source - decoded)
+    size = np.abs(source)
+    power_of_two = np.ldexp(np.float32(1), np.frexp(size)[1] - 1) * (size > 0)
+    # Two conversions of one checkpoint each round once.
+    own = np.maximum(power_of_two * dtype.roundoff, dtype.underflow)
+    inherited = np.maximum(power_of_two * uncertainty.relative, uncertainty.absolute)
+
+    flaws = np.zeros(len(blocks), np.uint8)
+    flaws[~(error <= own + uncertainty.absolute)] |= Flaw.OFF_REFERENCE.value
+    flaws[~(error <= own + inherited)] |= Flaw.NOT_NEAREST.value
+    flaws[~(error <= 2 * own + inherited)] |= Flaw.FAR.value
+    flushed_to_zero = (decoded == 0) & (size < 2.0**dtype.min_exponent)  # as some converters do to subnormal numbers
+    flaws[flushed_to_zero | (np.isnan(source) & np.isnan(decoded))] = 0
+    return flaws
