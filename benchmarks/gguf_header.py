@@ -1,18 +1,15 @@
-"""Open a header with a large vocabulary, beside the gguf package's GGUFReader.
-
-python -m benchmarks.gguf_header
-"""
+"""Open a header with a large vocabulary, beside the gguf package's GGUFReader."""
 
 from __future__ import annotations
 
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
 import gguf
 import numpy as np
 
+from benchmarks.gguf_writer import save
 from validator.registry import open_model
 
 TOKENS = 150_000
@@ -25,10 +22,7 @@ def write_vocabulary(path: Path, tokens: int) -> None:
     writer.add_token_types([1] * tokens)
     writer.add_token_merges([f"to ken{index:x}" for index in range(tokens)])
     writer.add_tensor("output_norm.weight", np.ones(256, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    save(writer)
 
 
 def compare_header(folder: Path, tokens: int = TOKENS, runs: int = 3) -> tuple[float, float]:
@@ -43,9 +37,3 @@ def compare_header(folder: Path, tokens: int = TOKENS, runs: int = 3) -> tuple[f
             opener()
             times.append(time.process_time() - start)
     return statistics.median(seconds[0]), statistics.median(seconds[1])
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        ours, theirs = compare_header(Path(scratch))
-    print(f"{TOKENS:,} tokens: quantvet {ours:.3f} s, GGUFReader {theirs:.1f} s, {theirs / ours:.0f} times faster")

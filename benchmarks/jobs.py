@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import compileall
 import json
+import os
 import shlex
 import sys
 import sysconfig
@@ -14,6 +15,8 @@ from tempfile import TemporaryDirectory
 
 import yaml
 
+from benchmarks import published
+from benchmarks.gguf_writer import llama_cpp_file
 from benchmarks.pairs import CACHE, ROOT, Pair
 from benchmarks.timing import Job, RunError, execute, run
 
@@ -22,18 +25,41 @@ EXCLUDE = ["*.bias", "*embed_tokens*"]
 QUANT_CONFIG = ("--quant-config", json.dumps({"exclude": EXCLUDE}))
 QUARK_VERSION = "0.13"
 QUARK_FOLDER = "quark/_bundled_skills/_legacy_impl/l1-atomic/onnx/quark-onnx-result-validator"
-QUARK_COMMAND, QUARK_MODULE = "run_validation.py", "quant_validation_onnx.py"
+QUARK_COMMAND = "run_validation.py"
+QUARK_MODULE = "quant_validation_onnx.py"
 MATCHER = """
 import sys
 from onnxruntime.quantization import qdq_loss_debug
 print(len(qdq_loss_debug.compute_weight_error(qdq_loss_debug.create_weight_matching(*sys.argv[1:]))))
 """
+RUN_BOTH = """
+import sys, numpy, onnxruntime
+for model in sys.argv[2:]:
+    onnxruntime.InferenceSession(model).run(None, dict(numpy.load(sys.argv[1])))
+"""
 
 
 def check(pair: Pair) -> Job:
-    # The GGUF pair has neither biases nor an embedding, and exclude rules that match nothing fail.
+    # Quark is given these rules, and hashes what they match.
     config = QUANT_CONFIG if pair.source.endswith(".onnx") else ()
     return _verified(pair, [_quantvet(), "check", pair.quantized, "--source", pair.source, *config])
+
+
+def check_outputs(pair: Pair) -> Job:
+    command = [_quantvet(), "check", pair.quantized, "--source", pair.source, "--run", "--format", "json"]
+    return Job(pair.folder, [command], _verify_outputs)
+
+
+def run_both(pair: Pair) -> Job:
+    return Job(pair.folder, [[sys.executable, "-c", RUN_BOTH, published.INPUTS, pair.source, pair.quantized]])
+
+
+def llama_quantize(preset: str, pair: Pair) -> Job:
+    """Make the quantized file again, on one thread. It is not kept, so the cost of writing it is left out."""
+    imatrix = ["--imatrix", pair.imatrix] if pair.imatrix else []
+    return Job(
+        pair.folder, [[str(llama_cpp_file("bin/llama-quantize")), *imatrix, pair.source, os.devnull, preset, "1"]]
+    )
 
 
 def hook(pair: Pair) -> Job:
@@ -88,6 +114,11 @@ def _verify_report(count: int, text: str) -> None:
     steps = (step for model in report["models"] for step in model["steps"] if step["step"] == "weights")
     fractions = [step["facts"].get("verified_fraction") for step in steps]
     _require(fractions == [1] * count, f"expected a verified_fraction of 1 for {count} models, found {fractions}")
+
+
+def _verify_outputs(text: str) -> None:
+    outputs = next(step for step in json.loads(text)["models"][0]["steps"] if step["step"] == "outputs")
+    _require(outputs["status"] == "ok", f"the outputs step is {outputs['status']}: {outputs['reason']}")
 
 
 def _require(condition: bool, otherwise: str) -> None:

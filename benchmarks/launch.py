@@ -1,6 +1,6 @@
 """Run a command, and write its CPU seconds, wall seconds and peak MiB to a file.
 
-    python -I -S launch.py FIGURES COMMAND...
+    python -I -S launch.py FIGURES CORES COMMAND...
 
 Linux starts a process's peak RSS at that of the process that spawned it. This one stands in between, at under 10 MiB.
 """
@@ -10,7 +10,9 @@ import sys
 import time
 
 if __name__ == "__main__":
-    figures, *command = sys.argv[1:]
+    figures, cores, *command = sys.argv[1:]
+    if int(cores):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(cores)])
     start = time.perf_counter()
     _, status, usage = os.wait4(os.posix_spawnp(command[0], command, os.environ), 0)
     wall = time.perf_counter() - start

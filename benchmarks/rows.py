@@ -2,126 +2,175 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from benchmarks import gguf_header, jobs, pairs, table
+from benchmarks import gguf_header, jobs, llama, published
+from benchmarks.measuring import HeaderRow, PairRow, Peer, Row
 from benchmarks.onnx_pairs import deep, single, sized
-from benchmarks.pairs import Pair
-from benchmarks.table import Result
-from benchmarks.timing import Job, alternate, run
+from benchmarks.pairs import CACHE, Store
 
-SMALL = 50  # what --small divides sizes by
+GRAPH_MEMORY_MIB = 500
+ONNX_MEMORY_MIB = 100
 MEMORY_MIB = 150
-# Four times the nodes cost four times as much if the work is linear, and sixteen if it is quadratic. The quarter on
-# top is for noise, and for a graph that no longer fits the processor's caches.
+# Four times the tensors cost four times as much if the work is linear, and sixteen if it is quadratic. The quarter on
+# top is for noise, and for a model that no longer fits the processor's caches.
 LINEAR = 5
 # A run of a fifth of a second is the most exposed to noise, and the cheapest to repeat.
 HOOK_REPEATS = 5
 
-
-@dataclass(frozen=True)
-class Peer:
-    """Ours must take `less` times less CPU time, or at most `most` times as much. With neither, it is only shown."""
-
-    label: str
-    job: Callable[[Pair], Job]
-    less: float | None = None
-    most: float | None = None
+CAT = Peer("`cat`", jobs.cat)
+QUARK = Peer("Quark's four commands", jobs.quark, is_slow=True)
 
 
-@dataclass(frozen=True)
-class Row:
-    title: str
-    measure: Callable[[int], Result]
-    """Takes the number of runs."""
-
-
-def _beside(
-    write: Callable[[], Pair],
-    peers: tuple[Peer, ...],
-    runs: int,
-    limit_mib: int | None,
-    ours: Callable[[Pair], Job],
-) -> Result:
-    pair = write()
-    turns = [ours(pair), *(peer.job(pair) for peer in peers)]
-    run(jobs.cat(pair))  # fills the page cache
-    cost, *their_costs = alternate(runs, *turns)
-    goals = []
-    for peer, theirs in zip(peers, their_costs, strict=True):
-        shown = " / ".join(table.cells(theirs))
-        if peer.less:
-            goals.append(table.less(peer.label, shown, theirs.cpu / cost.cpu, peer.less))
-        else:
-            goals.append(table.within(peer.label, shown, cost.cpu / theirs.cpu, peer.most))
-    if limit_mib:
-        goals.append(table.memory(cost, limit_mib))
-    return Result(table.cells(cost), goals)
-
-
-def _row(
-    title: str,
-    write: Callable[[], Pair],
-    *peers: Peer,
-    limit_mib: int | None = MEMORY_MIB,
-    ours: Callable[[Pair], Job] = jobs.check,
-    repeats: int = 1,
-) -> Row:
-    return Row(title, lambda runs: _beside(write, peers, runs * repeats, limit_mib, ours))
-
-
-def _header(tokens: int, runs: int) -> Result:
-    """Timed inside this process, since start-up would swamp it."""
-    with TemporaryDirectory() as scratch:
-        ours, theirs = gguf_header.compare_header(Path(scratch), tokens, runs)
-    return Result((f"{ours:.3f}", "", ""), [table.less("`GGUFReader`", f"{theirs:.2f}", theirs / ours, 20)])
-
-
-def all_rows(small: bool) -> dict[str, Row]:
-    shrink, folder = (SMALL, pairs.CACHE / "pairs" / "small") if small else (1, pairs.CACHE / "pairs")
-    mb_180, gb_1, gb_2, gb_3 = (size_mb // shrink for size_mb in (180, 1000, 2000, 3000))
-    nodes, copies, tokens = (count // shrink for count in (100_000, 200, gguf_header.TOKENS))
-    mb_12 = sized(12, external=False)
-    designs = {
-        "inline": sized(gb_1, external=False),
-        "external": sized(gb_3),
-        "nbits": sized(gb_3, "nbits4"),
-        "nodes": deep(nodes),
-        "nodes-quarter": deep(nodes // 4),
-        "matcher": sized(mb_180, external=False),
-        "hook": mb_12,
-        "float16": sized(gb_3, dtype="float16"),
-        "single-int8": single(gb_2, "int8"),
-        "single-nbits": single(gb_2, "nbits4"),
-        "compensated": sized(gb_1, "compensated"),
-    }
-    onnx = {name: partial(pairs.onnx, folder / name, design) for name, design in designs.items()}
-    quark, cat = partial(Peer, "Quark's four commands", jobs.quark), partial(Peer, "`cat`", jobs.cat)
-    quarter = Peer(f"ours on {nodes // 4:,} nodes", lambda _: jobs.check(onnx["nodes-quarter"]()), most=LINEAR)
-    matcher = Peer("onnxruntime's weight matcher", jobs.matcher, less=20)
-    numpy = Peer("`import numpy`", jobs.import_numpy, most=3)
-    alone = Peer("ours on one pair", lambda _: jobs.check(onnx["hook"]()))
-    many = partial(pairs.many, folder / "many", mb_12, copies)
+def all_rows(scale: float = 1.0) -> dict[str, Row]:
+    """List the rows by name, with every generated size multiplied by `scale`."""
+    store = Store(CACHE / "pairs" / f"scale-{scale:g}")
     return {
-        "inline": _row(f"{_size(gb_1)}, inline, INT8", onnx["inline"], quark(less=10)),
-        "external": _row(f"{_size(gb_3)}, external, INT8", onnx["external"], quark(less=3), cat(most=6)),
-        "nbits": _row(f"{_size(gb_3)}, external, 4-bit MatMulNBits", onnx["nbits"], cat(most=8)),
-        "nodes": _row(f"{nodes:,} nodes", onnx["nodes"], quark(less=1), quarter, limit_mib=600),
-        "matcher": _row(f"{_size(mb_180)}, INT8", onnx["matcher"], matcher, limit_mib=None),
-        "hook": _row("12 MB, as a hook", onnx["hook"], numpy, limit_mib=None, ours=jobs.hook, repeats=HOOK_REPEATS),
-        "float16": _row(f"{_size(gb_3)} of float16, INT8", onnx["float16"], cat()),
-        "single-int8": _row(f"One {_size(gb_2)} tensor, INT8", onnx["single-int8"], cat()),
-        "single-nbits": _row(f"One {_size(gb_2)} tensor, 4-bit MatMulNBits", onnx["single-nbits"], cat()),
-        "compensated": _row(f"{_size(gb_1)}, 4-bit, error-compensated", onnx["compensated"], cat()),
-        "many": _row(f"{copies} pairs, one 12 MB source", many, alone),
-        "gguf": _row(f"{_size(gb_3)} GGUF, F16 to Q4_0", partial(pairs.gguf, folder / "gguf", gb_3), cat()),
-        "gguf-header": Row(f"GGUF header, {tokens:,} tokens", partial(_header, tokens)),
+        **_large_onnx_rows(store, scale),
+        **_small_onnx_rows(store, scale),
+        **_gguf_rows(store, scale),
+        **_checkpoint_rows(store, scale),
+        **_run_rows(Store(CACHE / "pairs" / "published")),
     }
 
 
-def _size(size_mb: int) -> str:
-    return f"{size_mb / 1000:g} GB" if size_mb >= 1000 else f"{size_mb} MB"
+def _size(size_mb: float) -> str:
+    return f"{size_mb / 1000:g} GB" if size_mb >= 1000 else f"{size_mb:g} MB"
+
+
+def _cat(times: float) -> Peer:
+    return replace(CAT, at_most=times)
+
+
+def _large_onnx_rows(store: Store, scale: float) -> dict[str, Row]:
+    one, two, three = (gigabytes * 1000 * scale for gigabytes in (1, 2, 3))
+    return {
+        "inline": PairRow(
+            f"{_size(one)} ONNX, inline, INT8",
+            partial(store.onnx, "inline", sized(one, external=False)),
+            [replace(QUARK, times_less=10)],
+            MEMORY_MIB,
+        ),
+        "external": PairRow(
+            f"{_size(three)} ONNX, INT8",
+            partial(store.onnx, "external", sized(three)),
+            [_cat(4), replace(QUARK, times_less=3)],
+            ONNX_MEMORY_MIB,
+        ),
+        "nbits": PairRow(
+            f"{_size(three)} ONNX, 4-bit",
+            partial(store.onnx, "nbits", sized(three, "nbits4")),
+            [_cat(7)],
+            ONNX_MEMORY_MIB,
+        ),
+        "compensated": PairRow(
+            f"{_size(one)} ONNX, 4-bit, error-compensated",
+            partial(store.onnx, "compensated", sized(one, "compensated")),
+            [_cat(15)],
+            MEMORY_MIB,
+            on_one_core_too=True,
+        ),
+        "float16": PairRow(
+            f"{_size(three)} float16 ONNX, INT8",
+            partial(store.onnx, "float16", sized(three, dtype="float16")),
+            [CAT],
+            MEMORY_MIB,
+        ),
+        "single-int8": PairRow(
+            f"One {_size(two)} tensor, INT8", partial(store.onnx, "single-int8", single(two, "int8")), [CAT], MEMORY_MIB
+        ),
+        "single-nbits": PairRow(
+            f"One {_size(two)} tensor, 4-bit",
+            partial(store.onnx, "single-nbits", single(two, "nbits4")),
+            [CAT],
+            MEMORY_MIB,
+        ),
+    }
+
+
+def _small_onnx_rows(store: Store, scale: float) -> dict[str, Row]:
+    nodes = round(100_000 * scale)
+    copies = max(2, round(200 * scale))
+    small = sized(12, external=False)
+    small_pair = partial(store.onnx, "hook", small)
+    quarter = partial(store.onnx, "nodes-quarter", deep(nodes // 4))
+    return {
+        "nodes": PairRow(
+            f"{nodes:,} nodes",
+            partial(store.onnx, "nodes", deep(nodes)),
+            [
+                replace(QUARK, times_less=1.5),
+                Peer(f"ours on {nodes // 4:,} nodes", lambda _: jobs.check(quarter()), at_most=LINEAR),
+            ],
+            GRAPH_MEMORY_MIB,
+        ),
+        "matcher": PairRow(
+            f"{_size(180 * scale)} ONNX, INT8",
+            partial(store.onnx, "matcher", sized(180 * scale, external=False)),
+            [Peer("onnxruntime's weight matcher", jobs.matcher, times_less=20, is_slow=True)],
+        ),
+        "hook": PairRow(
+            "12 MB ONNX, as a hook",
+            small_pair,
+            [Peer("`import numpy`", jobs.import_numpy, at_most=3)],
+            ours=jobs.hook,
+            repeats=HOOK_REPEATS,
+        ),
+        "many": PairRow(
+            f"{copies} pairs, one 12 MB source",
+            partial(store.many, small, copies),
+            [Peer("ours on one pair", lambda _: jobs.check(small_pair()))],
+            MEMORY_MIB,
+        ),
+    }
+
+
+def _gguf_rows(store: Store, scale: float) -> dict[str, Row]:
+    size_mb = 3000 * scale
+
+    def row(preset: str, times_cat: float, *, with_imatrix: bool = False) -> PairRow:
+        title = f"{_size(size_mb)} F16 GGUF to {preset}"
+        if with_imatrix:
+            title += ", made with an imatrix"
+        write = partial(store.gguf, llama.sized(size_mb), preset, with_imatrix=with_imatrix)
+        quantize = Peer("`llama-quantize`", partial(jobs.llama_quantize, preset), is_slow=True)
+        return PairRow(title, write, [_cat(times_cat), quantize], MEMORY_MIB, on_one_core_too=True)
+
+    return {
+        "gguf-q8_0": row("Q8_0", 20),
+        "gguf-q4_0": row("Q4_0", 20),
+        "gguf-q4_k_m": row("Q4_K_M", 30),
+        "gguf-imatrix": row("Q4_K_M", 30, with_imatrix=True),
+        "gguf-header": HeaderRow(round(gguf_header.TOKENS * scale)),
+    }
+
+
+def _checkpoint_rows(store: Store, scale: float) -> dict[str, Row]:
+    size_mb = 3000 * scale
+    model = llama.sized(size_mb)
+    title = f"{_size(size_mb)} BF16 checkpoint to"
+    tensors = round(100_000 * scale)
+    quarter = partial(store.checkpoint, llama.with_tensors(tensors // 4), "FP8")
+    large = partial(PairRow, limit_mib=MEMORY_MIB, on_one_core_too=True)
+    return {
+        "checkpoint-q4_k_m": large(f"{title} Q4_K_M", partial(store.checkpoint_to_gguf, model, "Q4_K_M"), [_cat(30)]),
+        "checkpoint-w4a16": large(f"{title} packed W4A16", partial(store.checkpoint, model, "W4A16"), [_cat(15)]),
+        "checkpoint-fp8": large(f"{title} FP8", partial(store.checkpoint, model, "FP8"), [_cat(15)]),
+        "checkpoint-tensors": PairRow(
+            f"A checkpoint of {tensors:,} small tensors, to FP8",
+            partial(store.checkpoint, llama.with_tensors(tensors), "FP8"),
+            [Peer(f"ours on {tensors // 4:,} tensors", lambda _: jobs.check(quarter()), at_most=LINEAR)],
+            GRAPH_MEMORY_MIB,
+        ),
+    }
+
+
+def _run_rows(store: Store) -> dict[str, Row]:
+    once = [Peer("loading and running both once", jobs.run_both, at_most=3)]
+    minilm = partial(store.published, "minilm", published.MINILM)
+    piper = partial(store.published, "piper", published.PIPER)
+    return {
+        "run-minilm": PairRow("`--run` on MiniLM, INT8", minilm, once, ours=jobs.check_outputs),
+        "run-piper": PairRow("`--run` on a Piper voice, INT8", piper, once, ours=jobs.check_outputs),
+    }

@@ -25,6 +25,8 @@ class Job:
     folder: Path
     commands: Sequence[Sequence[str]]
     verify: Callable[[str], None] | None = None
+    cores: int = 0
+    """How many cores the commands may use; 0 for all."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Cost:
 
 
 def alternate(runs: int, *jobs: Job) -> list[Cost]:
-    """Each job's median cost. Taking turns spreads a machine's slow spells over all of them."""
+    """Give each job's median cost. Taking turns spreads a machine's slow spells over all of them."""
     rounds = [[run(job) for job in jobs] for _ in range(runs)]
     return [
         Cost(median(c.cpu for c in costs), median(c.wall for c in costs), median(c.peak_mib for c in costs))
@@ -51,13 +53,14 @@ def run(job: Job) -> Cost:
 def _run_command(job: Job, command: Sequence[str]) -> Cost:
     with TemporaryDirectory() as scratch:
         figures = Path(scratch, "figures")
-        output = execute([*LAUNCH, str(figures), *command], job.folder, keep_output=job.verify is not None)
+        launch = [*LAUNCH, str(figures), str(job.cores), *command]
+        output = execute(launch, job.folder, keep_output=job.verify is not None)
         if job.verify:
             job.verify(output)
         return Cost(*map(float, figures.read_text().split()))
 
 
-def execute(command: Sequence[str], folder: Path, keep_output: bool = True) -> str:
+def execute(command: Sequence[str], folder: Path, *, keep_output: bool = True) -> str:
     stdout = subprocess.PIPE if keep_output else subprocess.DEVNULL
     done = subprocess.run(command, cwd=folder, stdout=stdout, stderr=subprocess.PIPE, text=True)
     if done.returncode:
