@@ -8,7 +8,7 @@ MODEL_DOES_NOT_LOAD = Rule(
     "onnxruntime loads the source, but not the quantized model.",
     "Quantizers return normally after writing a model that no runtime accepts. The finding quotes onnxruntime, which "
     "was tried on the CPU with graph optimizations off and on.",
-    "Mend the node that the message names, or quantize without the option that produced it. For operators of your "
+    "Fix the node that the message names, or quantize without the option that produced it. For operators of your "
     "own, pass `--custom-op-library`.",
 )
 INFERENCE_FAILED = Rule(
@@ -16,7 +16,7 @@ INFERENCE_FAILED = Rule(
     Severity.ERROR,
     "The quantized model fails on inputs that the source accepts, or a model crashes onnxruntime.",
     "The model loads, but an input was renamed or frozen, a kernel rejects its operands, or the process dies.",
-    "Mend the node or the input that the message names, then quantize again.",
+    "Fix the node or the input that the message names, then quantize again.",
 )
 INFERENCE_LIMIT_EXCEEDED = Rule(
     "inference_limit_exceeded",
@@ -29,8 +29,8 @@ OUTPUT_SHAPE_CHANGED = Rule(
     "output_shape_changed",
     Severity.ERROR,
     "An output is missing, or has another shape than the source's on the same inputs.",
-    "Quantization changes values, never shapes. The one exception is the number of boxes that NonMaxSuppression "
-    "keeps, which is a warning.",
+    "Quantization changes values, not shapes. It is only a warning where the shape follows from computed values, as "
+    "the number of boxes that NonMaxSuppression keeps does.",
     "Check that the source is the model that was quantized, and leave out any step that rewrites the graph.",
 )
 OUTPUT_NOT_FINITE = Rule(
@@ -38,7 +38,7 @@ OUTPUT_NOT_FINITE = Rule(
     Severity.ERROR,
     "An output holds NaN or infinity where the source's does not.",
     "The usual causes are an activation above 65504 in float16, and a scale of zero.",
-    "Keep the layer that is named in float32 (`node_block_list` or `nodes_to_exclude`), or mend its scale.",
+    "Keep the layer that is named in float32 (`node_block_list` or `nodes_to_exclude`), or fix its scale.",
 )
 OUTPUT_OUT_OF_BOUNDS = Rule(
     "output_out_of_bounds",
@@ -46,7 +46,7 @@ OUTPUT_OUT_OF_BOUNDS = Rule(
     "An output is further from the source's than the bounds that you set.",
     "Raised only with `--rtol`, `--atol`, `--min-sqnr` or `--min-cosine`. Those replace the default verdict, whose "
     "errors then become warnings.",
-    "Give the model more bits, or leave the layer that is named out of quantization, or widen the bound.",
+    "Give the model more bits, or leave in float the nodes that `--run --advise` lists, or widen the bound.",
 )
 OUTPUT_DIVERGES = Rule(
     "output_diverges",
@@ -62,7 +62,7 @@ OUTPUT_UNEXPLAINED = Rule(
     Severity.WARNING,
     "An output differs from the twin's by more than rounding, and a fault cannot be shown.",
     "The twin is not exact, the inputs were made up, or the difference is small beside what the weights cost. "
-    "Quantizers that approximate an operator on purpose cause it too.",
+    "Bias correction causes it too, as do quantizers that approximate an operator on purpose.",
     "Compare the layer that is named with the source's, give real samples with `--inputs`, or set `--min-sqnr`.",
 )
 OUTPUT_RUINED = Rule(
@@ -71,7 +71,8 @@ OUTPUT_RUINED = Rule(
     "Little is left of an output, though no fault of the graph was found.",
     "The error has at least half the power of the output itself (an SQNR under 3 dB). The format is too coarse for "
     "this model. If the `weights` step failed too, this is an error.",
-    "Give the weights or the activations more bits, and set `--min-sqnr` to the quality that you need.",
+    "Give the weights or the activations more bits, or leave in float the nodes that `--run --advise` lists. Set "
+    "`--min-sqnr` to the quality that you need.",
 )
 OUTPUT_SLICE_COLLAPSED = Rule(
     "output_slice_collapsed",
@@ -87,9 +88,10 @@ ACTIVATION_RANGE_CLIPS = Rule(
     Severity.ERROR,
     "An activation's range cuts off its values, and an output suffers for it.",
     "The model was run again without that range to show it. It is an error if more than a tenth of the values are cut "
-    "off, which no calibration method does on purpose, and that causes most of the output's error. It is a warning "
-    "if a few large values are.",
-    "Calibrate again on data that is prepared as the real inputs are, with MinMax or a higher percentile.",
+    "off, or a twentieth at eight bits, which no calibration method does on purpose, and that causes most of the "
+    "output's error. It is a warning if a few large values are.",
+    "Calibrate again on data that is prepared as the real inputs are, with MinMax or a higher percentile. To find "
+    "the nodes to leave in float instead, use `--run --advise`.",
 )
 ACTIVATION_RANGE_TOO_WIDE = Rule(
     "activation_range_too_wide",
@@ -98,7 +100,7 @@ ACTIVATION_RANGE_TOO_WIDE = Rule(
     "The model was run again without that rounding to show it. It is an error if most values lie within one step of "
     "zero while fifteen sixteenths of the range go unused, and a warning if outliers or a mask do use the range.",
     "Calibrate again on data that is prepared as the real inputs are. For outliers, use Percentile calibration, "
-    "SmoothQuant or 16-bit activations, or add the node to `nodes_to_exclude`.",
+    "SmoothQuant or 16-bit activations, or find the nodes to leave in float with `--run --advise`.",
 )
 OPTIMIZATION_CHANGES_OUTPUT = Rule(
     "optimization_changes_output",
@@ -116,6 +118,22 @@ INTEGER_KERNEL_SATURATES = Rule(
     "On x86 without VNNI, onnxruntime adds pairs of products in 16 bits. The file is sound, and other CPUs run it "
     "exactly.",
     "Quantize with `reduce_range=True` or uint8 weights, or set the session option `session.x64quantprecision` to 1.",
+)
+OUTPUT_LENGTH_PINNED = Rule(
+    "output_length_pinned",
+    Severity.NOTE,
+    "The length of an output follows from rounded values, so both models were run with the source's.",
+    "A speech model rounds a duration for each phoneme. Sound quantization tips some of them over, which changes the "
+    "length of the waveform and shifts all that follows. The durations are compared before they are rounded.",
+    "Nothing to fix. In use, the quantized model's output may be a little longer or shorter.",
+)
+NODES_TO_EXCLUDE_ADVISED = Rule(
+    "nodes_to_exclude_advised",
+    Severity.NOTE,
+    "With `--advise`: the nodes whose quantization costs the outputs most.",
+    "The source was run with each rounding of the quantized model switched on and off. The fact `nodes_to_exclude` "
+    "gives the quality and the size to expect for each prefix of the list.",
+    "Pass as much of the list as you need to the quantizer as `nodes_to_exclude` (NNCF: `ignored_scope`).",
 )
 INPUTS_GENERATED = Rule(
     "inputs_generated",

@@ -14,6 +14,7 @@ from tests.support.running import chain, outputs
 from validator.formats.onnx.runtime import samples
 from validator.formats.onnx.runtime.generated import SIZES, Generator
 from validator.formats.onnx.runtime.samples import Input, read_samples
+from validator.formats.onnx.runtime.side_files import Dimensions
 from validator.registry import open_model
 from validator.system.errors import UsageError
 from validator.tensors import dtypes
@@ -93,7 +94,7 @@ def test_a_link_out_of_the_workspace_is_refused(tmp_path):
 def generated(folder, source, quantized=None, **dims):
     paths = models.save(source, folder / "f.onnx"), models.save(quantized or source, folder / "q.onnx")
     with closing(open_model(paths[0], folder)) as ours, closing(open_model(paths[1], folder)) as theirs:
-        return [Generator(ours, theirs, dims).sample(index, SIZES[0]) for index in range(2)]
+        return [Generator(ours, theirs, dims, Dimensions()).sample(index, SIZES[0]) for index in range(2)]
 
 
 def decoder():

@@ -15,7 +15,8 @@ from tests.support.cli import json_of
 from tests.support.running import chain, message, outputs, verdict
 from validator import VerificationReport, verify_outputs
 from validator.engine import check_pairs
-from validator.formats.onnx.runtime import child, process
+from validator.formats.onnx.runtime import process, worker
+from validator.formats.onnx.runtime.child import onnx_backend
 from validator.settings import Pair, RunSettings, Settings
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
@@ -31,11 +32,11 @@ def stand_in_child(monkeypatch, folder, code):
     """The real child, but `code` runs first each time that it is to run a model."""
     script = folder / "stand_in.py"
     script.write_text(
-        f"import os, runpy, sys\nreal = runpy.run_path({child.__file__!r})\nrun = real['Server'].run\n"
-        f"def wrapped(self, **request):\n    {code}\n    return run(self, **request)\n"
-        "real['Server'].run = wrapped\nstart = real['start']\n"
+        f"import os, runpy, sys\nreal = runpy.run_path({onnx_backend.__file__!r})\nrun = real['Backend'].run\n"
+        f"def wrapped(self, sample):\n    {code}\n    return run(self, sample)\n"
+        "real['Backend'].run = wrapped\nBackend = real['Backend']\n"
     )
-    monkeypatch.setattr(child, "__file__", str(script))
+    monkeypatch.setattr(onnx_backend, "__file__", str(script))
 
 
 def test_the_command_reports_the_contracts_facts(tmp_path, monkeypatch):
@@ -106,7 +107,7 @@ def test_the_child_sees_no_token_and_not_the_working_directory(tmp_path, monkeyp
 
 
 def test_without_onnxruntime_the_step_is_skipped(tmp_path, monkeypatch):
-    monkeypatch.setattr(process, "find_spec", lambda name: None)
+    monkeypatch.setattr(worker, "find_spec", lambda name: None)
     result = outputs(tmp_path, chain("Neg"), chain("Neg"))
     assert (result.status, result.incomplete) == ("skipped", True) and "quantvet[run]" in result.reason
 

@@ -12,8 +12,8 @@ from onnx import TensorProto, helper
 
 from tests.support import models
 from tests.support.running import chain, insert_after, message, outputs, verdict
-from validator.formats.onnx.checks.outputs import optimizer
-from validator.formats.onnx.runtime.metrics import Gap
+from validator.formats.onnx.runtime import optimized
+from validator.formats.onnx.runtime.metrics import Difference, Tolerance
 from validator.formats.onnx.runtime.process import open_runtime
 from validator.settings import RunSettings
 
@@ -68,7 +68,7 @@ def test_a_bias_added_twice_is_named(tmp_path, quantize):
     )
     result = outputs(tmp_path, broken, source)
     assert verdict(result).items() >= {("output_diverges", "error")}
-    assert "first part at /dense2/Add" in message(result, "output_diverges")
+    assert "first diverge at /dense2/Add" in message(result, "output_diverges")
     assert not result.facts["is_valid"] and not result.facts["output_details"][0]["is_close"]
     assert result.facts["error_message"].startswith("y: it is")
 
@@ -88,7 +88,7 @@ def test_a_relu_that_no_range_replaces(tmp_path):
     models.edit(broken, "/conv2/Relu_out_scale", lambda scale: scale * 2)
     result = outputs(tmp_path, broken, models.cnn())
     assert verdict(result)["output_diverges"] == "error"
-    assert "first part at /conv2/Conv" in message(result, "output_diverges")
+    assert "first diverge at /conv2/Conv" in message(result, "output_diverges")
 
 
 def test_a_slight_fault_on_made_up_inputs_is_a_warning(tmp_path):
@@ -165,7 +165,7 @@ def test_a_gemm_whose_bias_is_on_the_wrong_scale_fails_only_when_fused(tmp_path)
     models.edit(quantized, "fc.bias_quantized_scale", lambda scale: scale * 2)
     result = outputs(tmp_path, quantized, source)
     assert verdict(result) == {"optimization_changes_output": "error"}
-    assert "1 QGemm" in result.findings[0].message and "first part at /fc/Gemm (QGemm)" in result.findings[0].message
+    assert "1 QGemm" in result.findings[0].message and "first diverge at /fc/Gemm (QGemm)" in result.findings[0].message
     assert result.facts["sqnr_db"] == pytest.approx(sound.facts["sqnr_db"], abs=1)
 
 
@@ -176,8 +176,8 @@ def saturating_pair():
 
 
 def test_saturation_is_reported_exactly_where_the_kernels_saturate(tmp_path):
-    with open_runtime(60) as runtime:
-        saturates = optimizer.kernels_saturate(runtime)
+    with open_runtime(RunSettings()) as runtime:
+        saturates = optimized.kernels_saturate(runtime)
     result = outputs(tmp_path, *saturating_pair())
     assert verdict(result) == ({"integer_kernel_saturates": "warning"} if saturates else {})
 
@@ -197,7 +197,7 @@ def test_the_users_bounds(tmp_path):
     quantized = models.dynamic(models.mlp(), reduce_range=True)
     result = outputs(tmp_path, quantized, models.mlp(), rtol=1e-3, min_sqnr=60, min_cosine=0.999999)
     assert verdict(result) == {"output_out_of_bounds": "error"}
-    for part in ("rtol 0.001 and atol 1e-05", "bound of 60 dB", "bound of 0.999999", "first part at /dense1/MatMul"):
+    for part in ("rtol 0.001 and atol 1e-05", "bound of 60 dB", "bound of 0.999999", "first diverge at /dense1/MatMul"):
         assert part in result.findings[0].message
     assert verdict(outputs(tmp_path, quantized, models.mlp(), atol=1.0, min_sqnr=20, min_cosine=0.99)) == {}
 
@@ -210,7 +210,7 @@ def test_the_users_bounds_replace_the_default_verdict(tmp_path):
 def test_new_nans_fail_under_any_bounds(tmp_path):
     result = outputs(tmp_path, chain("Identity", "Sqrt", "Neg"), chain("Abs", "Sqrt", "Neg"), atol=1e9)
     assert verdict(result) == {"output_not_finite": "error"}
-    assert "first part at /step1/Sqrt" in result.findings[0].message
+    assert "first diverge at /step1/Sqrt" in result.findings[0].message
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["facts"]["max_diff"] is None
     assert verdict(outputs(tmp_path, chain("Sqrt"), chain("Sqrt"))) == {}
 
@@ -228,14 +228,16 @@ def test_faulty_weights_do_not_pass_for_being_in_the_twin(tmp_path):
 
 
 def test_measures_agree_with_numpy():
-    rng, gap = np.random.default_rng(0), Gap(rtol=0.1, atol=0.1)
+    rng, difference = np.random.default_rng(0), Difference(Tolerance(rtol=0.1, atol=0.1))
     reference = rng.standard_normal((2, 300, 500))
     other = reference + 0.1 * rng.standard_normal(reference.shape)
     for pair in zip(reference, other, strict=True):
-        gap.add(*pair)
+        difference.add(*pair)
     diff = np.abs(other - reference)
-    assert (gap.max_diff, gap.mean_diff) == pytest.approx((diff.max(), diff.mean()))
-    assert gap.sqnr == pytest.approx(20 * np.log10(np.linalg.norm(reference) / np.linalg.norm(diff)))
-    assert gap.cosine == pytest.approx(np.vdot(reference, other) / np.linalg.norm(reference) / np.linalg.norm(other))
-    assert gap.top1 == np.mean(reference.argmax(-1) == other.argmax(-1))
-    assert gap.not_close == np.count_nonzero(~np.isclose(other, reference, 0.1, 0.1))
+    assert (difference.max_diff, difference.mean_diff) == pytest.approx((diff.max(), diff.mean()))
+    assert difference.sqnr == pytest.approx(20 * np.log10(np.linalg.norm(reference) / np.linalg.norm(diff)))
+    assert difference.cosine == pytest.approx(
+        np.vdot(reference, other) / np.linalg.norm(reference) / np.linalg.norm(other)
+    )
+    assert difference.top1 == np.mean(reference.argmax(-1) == other.argmax(-1))
+    assert difference.not_close == np.count_nonzero(~np.isclose(other, reference, 0.1, 0.1))

@@ -7,40 +7,37 @@ codes are still made for any other reader, so the graph stays well typed.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from itertools import count
-from pathlib import Path
+import math
+from collections.abc import Collection
 from typing import NamedTuple
-
-import numpy as np
 
 from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value
 from validator.formats.onnx.file.native import pb
+from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constants
 from validator.formats.onnx.graph.walk import sorted_nodes
-from validator.formats.onnx.runtime.ranges import OPEN, Origin, Origins, Range, fixed_range
+from validator.formats.onnx.runtime.ranges import Clamp, Origin, Origins, Range, fixed_range
 from validator.formats.onnx.runtime.staging import Draft
+from validator.formats.onnx.runtime.writer import Writer, sort_nodes
 from validator.formats.onnx.schemes import linear, operator_of, sites
 from validator.formats.onnx.schemes.site import Family, Operator, Site
 from validator.tensors import dtypes
-from validator.tensors.lazy import Array, InMemory, Lazy
+from validator.tensors.dtypes import DType
 
-_ALL = range(2**31)
 # Operators that only pick or move codes, and the inputs through which those come.
-_MOVERS: dict[str, Collection[int]] = {
-    **dict.fromkeys(("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Expand", "Tile"), (0,)),
-    **dict.fromkeys(("Slice", "Split", "Gather", "GatherElements", "GatherND", "DepthToSpace", "SpaceToDepth"), (0,)),
-    **dict.fromkeys(("MaxPool", "Resize", "Relu", "ReduceMax", "ReduceMin"), (0,)),
-    **dict.fromkeys(("Concat", "Clip", "Max", "Min"), _ALL),
+_CODE_INPUTS: dict[str, Collection[int]] = {
+    **dict.fromkeys(traits.KEEP_CODES, (0,)),
+    **dict.fromkeys(("Clip", *traits.CONCATS, *traits.EXTREMES), range(2**31)),
     "Pad": (0, 2),
     "Where": (1, 2),
 }
-_EXACT = ("Shape", "Size", "QEmbedLayerNormalization")
-_FLOAT = dtypes.FLOAT.code
+_NEVER_ROUND = traits.SHAPE_ONLY | {"QEmbedLayerNormalization"}
+# MatMulNBits rounds its input to float16, bfloat16 or int8 above this `accuracy_level`.
+_FLOAT32_ACCURACY = 1
 
 
-class Gauge(NamedTuple):
-    """An activation with a fixed range."""
+class Activation(NamedTuple):
+    """An activation of the main graph that is quantized with a fixed range."""
 
     site: Site
     range: Range
@@ -53,256 +50,269 @@ class Gauge(NamedTuple):
 
 class Unrounded(NamedTuple):
     draft: Draft
-    gauges: list[Gauge]
-    changed: bool
-    left: list[Node]
+    activations: list[Activation]
+    is_changed: bool
+    still_rounding: list[Node]
     """The nodes that still round an activation, or read a rounded one."""
-    guessed: bool
+    may_lack_clamp: bool
     """It may have lost a Relu or a Clip that a range stood in for."""
 
 
-def unround(model: OnnxModel, source: OnnxModel, path: Path, only: Collection[Site] | None = None) -> Unrounded:
-    """Take the rounding out everywhere, or at `only` some sites."""
-    rewriter = _Rewriter(model, Origins(source, model), Draft(model, path), only)
-    for node in model.derived(sorted_nodes):
-        rewriter.visit(node)
-    for graph, proto in rewriter.draft.graphs.items():
-        for index in sorted(rewriter.dropped.get(graph, ()), reverse=True):
-            del proto.node[index]
-        if graph in rewriter.dropped:
-            _sort(proto)
-    return Unrounded(rewriter.draft, rewriter.gauges, bool(rewriter.dropped), rewriter.left, rewriter.origins.guessed)
+def unround(draft: Draft, source: OnnxModel | None, only: Collection[Site] | None = None) -> Unrounded:
+    """Take the rounding out of a quantized model's draft: everywhere, or at `only` some sites."""
+    rewriter = _Rewriter(draft, Origins(source, draft.model), only)
+    still_rounding = [node for node in draft.model.derived(sorted_nodes) if not rewriter.rewrite(node)]
+    for graph, replaced in rewriter.replaced.items():
+        for index in sorted(replaced, reverse=True):
+            del draft.graphs[graph].node[index]
+        sort_nodes(draft.graphs[graph])
+    is_changed = bool(rewriter.replaced)
+    return Unrounded(draft, rewriter.activations, is_changed, still_rounding, rewriter.origins.may_hide_clamp)
+
+
+def _name(value: Value | None) -> str:
+    """An input or output that is left out has an empty name."""
+    if value is None:
+        return ""
+    return value.name
+
+
+def _only_dequantized(codes: Value) -> bool:
+    """Whether nothing reads these codes but plain DequantizeLinear nodes."""
+    return not codes.is_output and all(_plainly_dequantizes(reader, codes) for reader in codes.consumers)
 
 
 def _plainly_dequantizes(node: Node, codes: Value) -> bool:
-    known = node.op in linear.DEQUANTIZERS and operator_of(node) is not None
-    return known and node.input(0) is codes and not node.integer("block_size", 0)
+    if node.op not in linear.DEQUANTIZERS or operator_of(node) is None:
+        return False
+    return node.input(0) is codes and not node.integer("block_size", 0)
 
 
-def _sort(proto: pb.GraphProto | pb.FunctionProto) -> None:
-    """Put producers first, in place. onnxruntime sorts the main graph itself, but checks the order of other bodies."""
-    makers = {name: node for node in proto.node for name in node.output if name}
-    rank: dict[int, int] = {}
-    nodes, entered = list(proto.node), set()
-    stack = nodes[::-1]
-    while stack:
-        node = stack[-1]
-        if id(node) in entered:
-            rank.setdefault(id(stack.pop()), len(rank))
-        else:
-            entered.add(id(node))
-            stack += [makers[name] for name in _reads(node) if name in makers and id(makers[name]) not in entered]
-    proto.node.sort(key=lambda node: rank[id(node)])
-
-
-def _reads(node: pb.NodeProto) -> list[str]:
-    inner = [name for attribute in node.attribute for child in attribute.g.node for name in _reads(child)]
-    return [*node.input, *inner]
-
-
-class _Writer:
-    """Adds nodes to one graph of a draft."""
-
-    def __init__(self, draft: Draft, graph: Graph, numbers: count[int]) -> None:
-        self.draft, self.proto, self.numbers = draft, draft.graphs[graph], numbers
-
-    def name(self) -> str:
-        return f"quantvet:{next(self.numbers)}"
-
-    def op(self, op: str, *inputs: str, to: str = "", **attributes: int) -> str:
-        node = self.proto.node.add(op_type=op, input=inputs, output=[to or self.name()])
-        for name, value in attributes.items():
-            node.attribute.add(name=name, type=pb.AttributeProto.INT, i=value)
-        return node.output[0]
-
-    def cast(self, name: str, code: int = _FLOAT, to: str = "") -> str:
-        result = self.op("Cast", name, to=to)
-        self.proto.node[-1].attribute.add(name="to", type=pb.AttributeProto.INT, i=code)
-        return result
-
-    def constant(self, values: Lazy | Array | float, dtype: dtypes.DType = dtypes.FLOAT) -> str:
-        name = self.op("Constant")
-        tensor = self.proto.node[-1].attribute.add(name="value", type=pb.AttributeProto.TENSOR).t
-        self.draft.fill(tensor, dtype, values if isinstance(values, Lazy) else InMemory(np.asarray(values)))
-        return name
-
-    def like(self, node: Node, op: str, inputs: Sequence[str], outputs: Sequence[str]) -> pb.NodeProto:
-        """Another operator with a node's attributes, less those that only integer operators have."""
-        domain = node.domain if op == "Attention" else ""
-        copy = self.proto.node.add(op_type=op, domain=domain, input=inputs, output=outputs)
-        copy.attribute.extend(item for item in node.proto.attribute if item.name not in ("channels_last", "opset"))
-        return copy
-
-    def along(self, parameter: str, data: str, axis: int) -> str:
-        """Shape a vector so that it broadcasts along an axis of `data`, whose rank only the run knows."""
-        if axis == -1:
-            return parameter
-        start, stop, rest = (self.constant(np.array([n]), dtypes.INT64) for n in (axis + 1, 2**31, -1))
-        after = self.op("Slice", self.op("Shape", data), start, stop)
-        ones = self.cast(self.op("Equal", after, after), dtypes.INT64.code)
-        return self.op("Reshape", parameter, self.op("Concat", rest, ones, axis=0))
+def _only_cast(value: Value) -> bool:
+    return all(reader.op == "Cast" for reader in value.consumers)
 
 
 class _Rewriter:
-    def __init__(self, model: OnnxModel, origins: Origins, draft: Draft, only: Collection[Site] | None) -> None:
-        self.model, self.origins, self.draft, self.only = model, origins, draft, only
-        self.constants, self.sites = model.derived(Constants), model.derived(sites)
-        self.shadows: dict[Value, str] = {}
-        self.gauges: list[Gauge] = []
-        self.left: list[Node] = []
-        self.dropped: dict[Graph, list[int]] = {}
-        """For each graph that was edited, the nodes that others have replaced."""
-        self.numbers = count()
+    def __init__(self, draft: Draft, origins: Origins, only: Collection[Site] | None) -> None:
+        self.origins = origins
+        self.activations: list[Activation] = []
+        self.replaced: dict[Graph, list[int]] = {}
+        """For each graph that was edited, the indexes of the nodes that others have replaced."""
+        self._draft = draft
+        self._model = draft.model
+        self._only = only
+        self._constants = draft.model.derived(Constants)
+        self._sites = draft.model.derived(sites)
+        self._shadows: dict[Value | None, str] = {}
 
-    def edit(self, node: Node, drop: bool = False) -> _Writer:
-        self.dropped.setdefault(node.graph, []).extend([node.index] * drop)
-        return _Writer(self.draft, node.graph, self.numbers)
-
-    def visit(self, node: Node) -> None:
-        operator, found = operator_of(node), self.sites.get(node, [])
-        shadowed = any(value in self.shadows for value in node.inputs)
-        if (node in self.constants.absorbed and node.op != "Cast") or node.op in _EXACT or not any(node.outputs):
-            return
+    def rewrite(self, node: Node) -> bool:
+        """Take the rounding out of one node. Return False if it still rounds, or reads rounded values."""
+        if self._needs_no_change(node):
+            return True
+        operator = operator_of(node)
         if operator is not None and node.input(0) is not None:
-            done = self.quantized(node, operator, found)
-        elif shadowed and node.op in _MOVERS and not node.domain:
-            done = self.move(node)
-        elif node.op == "Cast":
-            done = self.cast(node)
-        else:
-            done = not shadowed and not node.is_quantized
-        if not done:
-            self.left.append(node)
+            return self._rewrite_quantized(node, operator)
+        if node.op == "Cast":
+            return self._rewrite_cast(node)
+        if not any(value in self._shadows for value in node.inputs):
+            return not node.is_quantized
+        return self._move_shadows(node)
 
-    def quantized(self, node: Node, operator: Operator, found: list[Site]) -> bool:
-        first, output = node.inputs[0], node.output
-        assert first is not None
-        if operator.family is Family.WEIGHT_ONLY:
-            if node.integer("accuracy_level", 0) > 1 and self.only is None:  # the kernel rounds its input
-                for attribute in self.edit(node).proto.node[node.index].attribute:
-                    attribute.i = 0 if attribute.name == "accuracy_level" else attribute.i
-        elif operator.family is Family.BLOCK_FLOAT:
-            if self.only is None and output is not None:
-                self.edit(node, drop=True).op("Identity", first.name, to=output.name)
-        elif not found or any(site.block for site in found) or node.integer("channels_last", 0):
-            return node.op in linear.DEQUANTIZERS and first not in self.shadows
-        elif node.op in linear.DEQUANTIZERS:
-            if first in self.shadows and output is not None:
-                writer = self.edit(node, drop=True)
-                writer.cast(self.floats(writer, found[0]), self.float_type(found[0]), output.name)
+    def _needs_no_change(self, node: Node) -> bool:
+        prepares_constant = node in self._constants.absorbed and node.op != "Cast"
+        return prepares_constant or node.op in _NEVER_ROUND or not any(node.outputs)
+
+    def _writer(self, node: Node) -> Writer:
+        self.replaced.setdefault(node.graph, [])
+        return Writer(self._draft, self._draft.graphs[node.graph])
+
+    def _replace(self, node: Node) -> Writer:
+        """Mark a node for removal, and return the writer for what takes its place."""
+        writer = self._writer(node)
+        self.replaced[node.graph].append(node.index)
+        return writer
+
+    def _rewrite_quantized(self, node: Node, operator: Operator) -> bool:
+        if operator.family in (Family.WEIGHT_ONLY, Family.BLOCK_FLOAT):
+            if self._only is None:
+                self._rewrite_rangeless(node, operator)
+            return True
+        node_sites = self._sites.get(node, [])
+        is_blocked = any(site.block for site in node_sites)
+        if not node_sites or is_blocked or node.integer("channels_last", 0):
+            return node.op in linear.DEQUANTIZERS and node.input(0) not in self._shadows
+        if node.op in linear.DEQUANTIZERS:
+            self._rewrite_dequantizer(node_sites[0])
         elif operator.acts_as == "Identity":
-            self.shadow(self.edit(node), found[0], first.name)
-            if node.op in linear.QUANTIZERS and output in self.shadows and not output.is_output:
-                self.edit(node, drop=all(_plainly_dequantizes(reader, output) for reader in output.consumers))
+            self._rewrite_quantizer(node_sites[0])
         else:
-            return self.defuse(node, operator, found)
+            return self._unfuse(node, operator)
         return True
 
-    def float_type(self, site: Site) -> int:
-        scale = None if site.node.domain in linear.QUARK_DOMAINS else self.constants.get(site.scale)
-        return site.node.integer("output_dtype", 0) or (scale.tensor.dtype.code if scale else _FLOAT)
+    def _rewrite_rangeless(self, node: Node, operator: Operator) -> None:
+        """Take out a rounding that has no stored range."""
+        if operator.family is Family.BLOCK_FLOAT and node.output is not None:
+            self._replace(node).op("Identity", _name(node.input(0)), output=node.output.name)
+        elif node.integer("accuracy_level", 0) > _FLOAT32_ACCURACY:
+            for attribute in self._writer(node).graph.node[node.index].attribute:
+                if attribute.name == "accuracy_level":
+                    attribute.i = 0
 
-    def parameter(self, writer: _Writer, value: Value, site: Site, data: str) -> str:
-        """A scale or a zero point as float32, ready to broadcast."""
-        constant = self.constants.get(value)
+    def _rewrite_dequantizer(self, site: Site) -> None:
+        if site.data in self._shadows and site.node.output is not None:
+            writer = self._replace(site.node)
+            writer.cast(self._dequantized(writer, site), self._output_type(site), site.node.output.name)
+
+    def _rewrite_quantizer(self, site: Site) -> None:
+        node = site.node
+        self._add_shadow(self._writer(node), site, _name(node.input(0)))
+        is_replaceable = node.op in linear.QUANTIZERS and site.data in self._shadows
+        if is_replaceable and _only_dequantized(site.data):
+            self._replace(node)
+
+    def _output_type(self, site: Site) -> DType:
+        if stated := site.node.integer("output_dtype", 0):
+            return dtypes.by_code(stated)
+        scale = self._constants.get(site.scale)
+        if scale is None or site.node.domain in linear.QUARK_DOMAINS:
+            return dtypes.FLOAT
+        return scale.tensor.dtype
+
+    def _parameter(self, writer: Writer, value: Value, site: Site, data: str) -> str:
+        """Write a scale or a zero point as float32, ready to broadcast over `data`."""
+        constant = self._constants.get(value)
         if constant is None:
             return writer.cast(value.name)
         if constant.size == 1:
             return writer.constant(constant.array().reshape(()))
         name = writer.constant(constant.open().values())
-        return writer.along(name, data, site.axis) if len(constant.shape) == 1 and site.axis is not None else name
+        if len(constant.shape) == 1 and site.axis is not None:
+            return writer.along_axis(name, data, site.axis)
+        return name
 
-    def codes(self, writer: _Writer, value: Value) -> str:
-        return self.shadows.get(value) or writer.cast(value.name)
+    def _float_codes(self, writer: Writer, value: Value) -> str:
+        return self._shadows.get(value) or writer.cast(value.name)
 
-    def centred(self, writer: _Writer, site: Site) -> str:
-        codes = self.codes(writer, site.data)
-        return (
-            writer.op("Sub", codes, self.parameter(writer, site.zero_point, site, codes)) if site.zero_point else codes
-        )
+    def _less_zero_point(self, writer: Writer, site: Site) -> str:
+        codes = self._float_codes(writer, site.data)
+        if site.zero_point is None:
+            return codes
+        return writer.op("Sub", codes, self._parameter(writer, site.zero_point, site, codes))
 
-    def floats(self, writer: _Writer, site: Site) -> str:
-        if stored := self.constants.decoded(site):
+    def _dequantized(self, writer: Writer, site: Site) -> str:
+        if stored := self._constants.decoded(site):
             return writer.constant(stored.open().values())
-        result = self.centred(writer, site)
+        result = self._less_zero_point(writer, site)
         for scale in filter(None, (site.scale, site.input_scale)):
-            result = writer.op("Mul", result, self.parameter(writer, scale, site, result))
+            result = writer.op("Mul", result, self._parameter(writer, scale, site, result))
         return result
 
-    def shadow(self, writer: _Writer, site: Site, floats: str) -> None:
+    def _add_shadow(self, writer: Writer, site: Site, floats: str) -> None:
         """Make the shadow of the codes that a site writes. A scale that is no valid number keeps its effect."""
-        found = fixed_range(site, self.model)
-        if site.scale is None or (found is None and self.constants.get(site.scale)):
+        if site.scale is None:
             return
-        origin = self.origins.of(site, found) if found else Origin("")
-        floats = writer.cast(floats)
-        for op, bound, none in zip(("Max", "Min"), origin.clamp, OPEN, strict=True):
-            if bound != none:
-                floats = writer.op(op, floats, writer.constant(bound))
-        codes = steps = writer.op("Div", floats, self.parameter(writer, site.scale, site, floats))
+        fixed = fixed_range(site, self._model)
+        if fixed is None and self._constants.get(site.scale):
+            return
+        origin = self.origins.of(site, fixed) if fixed else Origin("")
+        floats = _clamped(writer, writer.cast(floats), origin.clamp)
+        steps = writer.op("Div", floats, self._parameter(writer, site.scale, site, floats))
+        codes = steps
         if site.zero_point:
-            codes = writer.op("Add", steps, self.parameter(writer, site.zero_point, site, floats))
-        if self.only is None or site in self.only:
-            self.shadows[site.data] = codes
-        if found and site.node.graph is self.model.graph:
-            self.gauges.append(Gauge(site, found, origin, floats, steps))
+            codes = writer.op("Add", steps, self._parameter(writer, site.zero_point, site, floats))
+        if self._only is None or site in self._only:
+            self._shadows[site.data] = codes
+        if fixed and site.node.graph is self._model.graph:
+            self.activations.append(Activation(site, fixed, origin, floats, steps))
 
-    def move(self, node: Node) -> bool:
-        writer, slots = self.edit(node), _MOVERS[node.op]
-        if any(value in self.shadows and slot not in slots for slot, value in enumerate(node.inputs)):
+    def _move_shadows(self, node: Node) -> bool:
+        """Repeat an operator that moves codes on their shadows."""
+        code_slots = _CODE_INPUTS.get(node.op, ())
+        shadowed_slots = [slot for slot, value in enumerate(node.inputs) if value in self._shadows]
+        if node.domain or any(slot not in code_slots for slot in shadowed_slots):
             return False
-        inputs = [
-            "" if value is None else self.codes(writer, value) if slot in slots else value.name
-            for slot, value in enumerate(node.inputs)
-        ]
-        moved = [value for value in (node.outputs if node.op == "Split" else node.outputs[:1]) if value]
-        self.shadows.update({value: writer.name() for value in moved})
-        writer.like(node, node.op, inputs, [self.shadows[value] for value in moved])
+        writer = self._writer(node)
+        inputs = [_name(value) for value in node.inputs]
+        for slot, value in enumerate(node.inputs):
+            if value is not None and slot in code_slots:
+                inputs[slot] = self._float_codes(writer, value)
+        moved = node.outputs if node.op == "Split" else node.outputs[:1]
+        shadows: dict[Value | None, str] = {value: self._draft.new_name() for value in filter(None, moved)}
+        writer.float_form(node, node.op, inputs, list(shadows.values()))
+        self._shadows.update(shadows)
         return True
 
-    def cast(self, node: Node) -> bool:
+    def _rewrite_cast(self, node: Node) -> bool:
         """A Cast to bfloat16 or float8 and back is how some tools write a rounding."""
-        value, output, target = node.input(0), node.output, dtypes.by_code(node.integer("to", 0))
-        if value is None or output is None:
+        value = node.input(0)
+        if value is None or node.output is None:
             return True
-        if value in self.shadows and target.is_wide_float:
-            self.edit(node, drop=True).cast(self.shadows[value], target.code, output.name)
-        elif target.narrow and self.only is None and all(reader.op == "Cast" for reader in output.consumers):
-            self.shadows[output] = self.codes(self.edit(node), value)
-        return value not in self.shadows or target.is_float
+        target = dtypes.by_code(node.integer("to", 0))
+        is_round_trip = target.narrow and _only_cast(node.output)
+        if value in self._shadows and target.is_wide_float:
+            self._replace(node).cast(self._shadows[value], target, node.output.name)
+        elif is_round_trip and self._only is None:
+            self._shadows[node.output] = self._float_codes(self._writer(node), value)
+        return value not in self._shadows or target.is_float
 
-    def defuse(self, node: Node, operator: Operator, found: list[Site]) -> bool:
-        reads = {site.slot: site for site in found if not site.writes}
-        written = next((site for site in found if site.writes), None)
-        sums = node.op.endswith("Integer")  # of codes less their zero points; a later Mul has the scales
+    def _unfuse(self, node: Node, operator: Operator) -> bool:
+        """Replace a fused integer operator with the float one, on dequantized inputs."""
         try:
-            writer, inputs = self.edit(node), []
-            for slot in list(reads) if operator.operands is None else operator.operands:
-                value = node.input(slot)
-                if slot in reads:
-                    inputs.append(self.centred(writer, reads[slot]) if sums else self.floats(writer, reads[slot]))
-                else:
-                    inputs.append(value.name if value else "")
+            inputs = self._float_inputs(node, operator)
         except DECODE_ERRORS:
             return False
-        self.edit(node, drop=True)
-        while not inputs[-1]:
-            inputs.pop()
-        names = [value.name if value else "" for value in node.outputs]
-        result, bias = writer.name(), inputs[2:] if operator.acts_as == "MatMul" else []
-        copy = writer.like(node, operator.acts_as, inputs[: len(inputs) - len(bias)], [result, *names[1:]])
+        writer = self._replace(node)
+        bias: list[str] = []
+        if operator.acts_as == "MatMul":
+            bias = inputs[2:]
+            inputs = inputs[:2]
+        result = self._draft.new_name()
+        copy = writer.float_form(node, operator.acts_as, inputs, [result, *map(_name, node.outputs[1:])])
         if node.op == "QGemm":  # its alpha scales the bias too
             copy.attribute.add(name="beta", type=pb.AttributeProto.FLOAT, f=node.number("alpha", 1))
         if bias:
             result = writer.op("Add", result, *bias)
-        if written and written.scale:
-            zero = [written.zero_point.name] if written.zero_point else []
-            writer.op("QuantizeLinear", result, written.scale.name, *zero, to=names[0])
-            self.shadow(writer, written, result)
-        elif sums:
-            writer.cast(writer.op("Floor", writer.op("Add", result, writer.constant(0.5))), dtypes.INT32.code, names[0])
-            if node.output and all(reader.op == "Cast" for reader in node.output.consumers):
-                self.shadows[node.output] = result
-        else:
-            writer.op("Identity", result, to=names[0])
+        self._write_output(writer, node, result)
         return True
+
+    def _float_inputs(self, node: Node, operator: Operator) -> list[str]:
+        writer = self._writer(node)
+        read = {site.slot: site for site in self._sites[node] if not site.writes}
+        decode = self._less_zero_point if _sums_codes(node) else self._dequantized
+        inputs = []
+        for slot in list(read) if operator.operands is None else operator.operands:
+            if slot in read:
+                inputs.append(decode(writer, read[slot]))
+            else:
+                inputs.append(_name(node.input(slot)))
+        while not inputs[-1]:
+            inputs.pop()
+        return inputs
+
+    def _write_output(self, writer: Writer, node: Node, result: str) -> None:
+        """Make the first output of a fused operator, in its own type, from the float result."""
+        output = _name(node.output)
+        written = next((site for site in self._sites[node] if site.writes), None)
+        if written and written.scale:
+            parameters = [value.name for value in (written.scale, written.zero_point) if value]
+            writer.op("QuantizeLinear", result, *parameters, output=output)
+            self._add_shadow(writer, written, result)
+        elif _sums_codes(node):
+            writer.cast(writer.op("Floor", writer.op("Add", result, writer.constant(0.5))), dtypes.INT32, output)
+            if node.output and _only_cast(node.output):
+                self._shadows[node.output] = result
+        else:
+            writer.op("Identity", result, output=output)
+
+
+def _sums_codes(node: Node) -> bool:
+    """MatMulInteger and ConvInteger work on codes less their zero points. A later Mul has the scales."""
+    return node.op.endswith("Integer")
+
+
+def _clamped(writer: Writer, floats: str, clamp: Clamp) -> str:
+    if clamp.low != -math.inf:
+        floats = writer.op("Max", floats, writer.constant(clamp.low))
+    if clamp.high != math.inf:
+        floats = writer.op("Min", floats, writer.constant(clamp.high))
+    return floats

@@ -1,54 +1,66 @@
-"""How much error is nothing, and how much more than another error is more. All errors are sums of squares."""
+"""When an error is too small to matter, and when one error is clearly larger than another. All are sums of squares."""
 
 from __future__ import annotations
 
 import math
 
-from validator.formats.onnx.runtime.metrics import Gap
+from validator.formats.onnx.file.model import OnnxModel
+from validator.formats.onnx.runtime.metrics import Difference
+from validator.tensors import dtypes
 
-# One bit of precision. Two sound runs that round differently have errors of the same expected power.
+# The power ratio of one bit of precision, 6 dB. Two sound runs that round differently have the same expected error.
 ONE_BIT = 4
-# Half the output's own power, 3 dB: from here on the output is as much noise as signal.
-RUINED = 0.5
-# On made-up inputs a sound model can be off by a bit or two more than on real ones, but not by 20 dB.
+# A share of the output's own power, 3 dB: from here on the output is as much noise as signal.
+RUINED_SHARE = 0.5
+# The power ratio of 20 dB. Made-up inputs can cost a sound model a bit or two more than real ones, but not this.
 GROSS = 100
 
 
-def negligible(gap: Gap) -> float:
-    """What rounding the output itself to eight bits would cost, step² / 12 a value.
+def negligible_error(difference: Difference) -> float:
+    """Return what rounding the output itself to eight bits would cost, which is step² / 12 a value.
 
     Every 8-bit format loses this much in its last layer alone, and float16 arithmetic, with three more bits, stays
     under it. Labels have no step: one near tie may fall the other way, and one more for every 255 of them.
     """
-    if gap.discrete:
-        return 1 + gap.count / 255
-    return gap.count * ((gap.high - gap.low) / 255) ** 2 / 12
+    if difference.is_labels:
+        return 1 + difference.count / 255
+    step = (difference.high - difference.low) / 255
+    return difference.count * step**2 / 12
 
 
-def chance(gap: Gap) -> float:
-    """The factor by which one of two equal noises exceeds the other once in a thousand times, over so few values.
+def arithmetic_error(difference: Difference, model: OnnxModel) -> float:
+    """Return the error that a model's float arithmetic may cause."""
+    if computes_in_half(model):
+        return ONE_BIT * negligible_error(difference)
+    return negligible_error(difference)
+
+
+def computes_in_half(model: OnnxModel) -> bool:
+    """That rounding is in every operator, and cannot be taken out."""
+    return any(tensor.dtype is dtypes.FLOAT16 for tensor in model.tensors)
+
+
+def chance_factor(difference: Difference) -> float:
+    """Return the factor by which one of two equal noises exceeds the other once in a thousand times.
 
     It follows the tail of the F distribution: a million for one value, 4 for ten, and next to 1 for hundreds.
     """
-    return math.pow(1000, 2 / max(1, gap.count))
+    return math.pow(1000, 2 / max(1, difference.count))
 
 
-def clearly_worse(gap: Gap, better: Gap) -> bool:
+def is_clearly_worse(difference: Difference, than: Difference) -> bool:
     """By a bit or more, and beyond chance. Both are measured against the same reference."""
-    return gap.not_finite > better.not_finite or gap.error > ONE_BIT * (chance(gap) * better.error + negligible(gap))
+    if difference.not_finite > than.not_finite:
+        return True
+    return difference.error > ONE_BIT * (chance_factor(difference) * than.error + negligible_error(difference))
 
 
-def is_ruined(gap: Gap) -> bool:
-    return gap.error > RUINED * gap.signal and gap.error > negligible(gap)
+def is_ruined(difference: Difference) -> bool:
+    return difference.error > max(RUINED_SHARE * difference.signal, negligible_error(difference))
 
 
-def is_gross(gap: Gap, allowed: float) -> bool:
-    return gap.not_finite > 0 or gap.error > GROSS * allowed or (is_ruined(gap) and gap.error > ONE_BIT * allowed)
-
-
-def in_db(gap: Gap) -> str:
-    if gap.not_finite or (gap.misshapen and not gap.count):
-        return "NaN or infinitely far" if gap.not_finite else "of another shape"
-    if gap.discrete:
-        return f"{gap.top1 or 0:.0%} equal"
-    return "exact" if gap.error == 0 else f"{gap.sqnr:.1f} dB"
+def is_gross(difference: Difference, allowed: float) -> bool:
+    """Whether an error is too far above the allowed one for any doubt to account for it."""
+    if difference.not_finite or difference.error > GROSS * allowed:
+        return True
+    return is_ruined(difference) and difference.error > ONE_BIT * allowed

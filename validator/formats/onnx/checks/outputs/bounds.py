@@ -1,113 +1,87 @@
-"""The first comparison: the quantized model against its source, by what always fails and by the user's own bounds."""
+"""The quantized model against its source, by what always fails and by the user's own bounds."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-from validator.formats.onnx.checks.outputs import locate
-from validator.formats.onnx.checks.outputs.bench import Bench, Gaps
-from validator.formats.onnx.file.model import OnnxModel, Value
-from validator.formats.onnx.runtime.metrics import Gap
+from validator.formats.onnx.checks.outputs import wording
+from validator.formats.onnx.checks.outputs.outcome import Outcome
+from validator.formats.onnx.file.model import Node
+from validator.formats.onnx.runtime import locate
+from validator.formats.onnx.runtime.bench import Bench
+from validator.formats.onnx.runtime.lengths import Dependence
+from validator.formats.onnx.runtime.metrics import Difference, Differences, ShapeMismatch, Tolerance
 from validator.report import Finding, Severity
 from validator.rules import outputs as rules
 from validator.settings import RunSettings
 
-DEFAULT_TOLERANCE = 1e-5
+DEFAULT_TOLERANCE = Tolerance(rtol=1e-5, atol=1e-5)
 
 
-def tolerances(settings: RunSettings) -> tuple[float, float]:
-    rtol, atol = (DEFAULT_TOLERANCE if given is None else given for given in (settings.rtol, settings.atol))
-    return rtol, atol
+def tolerance_of(settings: RunSettings) -> Tolerance | None:
+    """Return the user's allclose test, if there is one."""
+    given = {"rtol": settings.rtol, "atol": settings.atol}
+    if stated := {name: value for name, value in given.items() if value is not None}:
+        return DEFAULT_TOLERANCE._replace(**stated)
+    return None
 
 
 def has_bounds(settings: RunSettings) -> bool:
     return any(bound is not None for bound in (settings.rtol, settings.atol, settings.min_sqnr, settings.min_cosine))
 
 
-def judge(bench: Bench, gaps: Gaps, settings: RunSettings) -> list[Finding]:
-    """One finding for each output that fails. The first error also says where the models part."""
-    findings = [found for name, gap in gaps.items() if (found := _judge(bench.source, name, gap, settings))]
+def check_bounds(bench: Bench, differences: Differences, settings: RunSettings) -> Outcome:
+    """Give a finding for each output that fails. The first error also says where the models diverge."""
+    findings = list(filter(None, (_check_output(bench, name, differences[name], settings) for name in bench.outputs)))
     for index, found in enumerate(findings):
-        if found.severity is Severity.ERROR and gaps[found.subject].shape is not None:
-            symptom = locate.Symptom(found.subject, gaps[found.subject])
-            node = locate.from_source(bench, symptom, bench.draft(bench.source), rounded=True)
-            findings[index] = replace(found, message=found.message + locate.said(node))
+        difference = differences[found.subject]
+        if bench.source and found.severity is Severity.ERROR and difference.shape is not None:
+            symptom = locate.Symptom(found.subject, difference)
+            node = locate.layer_in_source(bench, symptom, bench.draft(bench.source), keep_rounding=True)
+            findings[index] = replace(found, message=found.message + wording.first_divergence(node))
             break
-    return findings
+    return Outcome.of(findings)
 
 
-def _judge(source: OnnxModel, name: str, gap: Gap, settings: RunSettings) -> Finding | None:
-    if gap.shape is None:
+def _check_output(bench: Bench, name: str, difference: Difference, settings: RunSettings) -> Finding | None:
+    if difference.shape is None:
         return rules.OUTPUT_SHAPE_CHANGED.at(name, "the quantized model has no such output")
-    if gap.not_finite:
-        return rules.OUTPUT_NOT_FINITE.at(name, f"{gap.not_finite:,} values are NaN or infinite, but not in the source")
-    if gap.misshapen:
-        expected, found = gap.misshapen
-        boxes = len(expected) == len(found) and "NonMaxSuppression" in upstream_ops(source.graph.values[name])
-        message = f"its shape is {list(found)}, but the source's is {list(expected)}"
-        if boxes and not has_bounds(settings):
-            message += ", as NonMaxSuppression kept other boxes; such samples were not compared"
-            return rules.OUTPUT_SHAPE_CHANGED.at(name, message, severity=Severity.WARNING)
-        return rules.OUTPUT_SHAPE_CHANGED.at(name, message)
-    passed = "; ".join(_passed(gap, settings))
-    return rules.OUTPUT_OUT_OF_BOUNDS.at(name, passed) if passed else None
+    if difference.not_finite:
+        message = f"{difference.not_finite:,} values are NaN or infinite, but not in the source"
+        return rules.OUTPUT_NOT_FINITE.at(name, message)
+    if difference.shape_mismatch:
+        return _changed_shape(bench, name, difference.shape_mismatch, settings)
+    if exceeded := list(_exceeded_bounds(difference, settings)):
+        return rules.OUTPUT_OUT_OF_BOUNDS.at(name, "; ".join(exceeded))
+    return None
 
 
-def _passed(gap: Gap, settings: RunSettings) -> Iterator[str]:
-    if gap.not_close and (settings.rtol is not None or settings.atol is not None):
+def _changed_shape(bench: Bench, name: str, shapes: ShapeMismatch, settings: RunSettings) -> Finding:
+    message = f"its shape is {list(shapes.found)}, but the source's is {list(shapes.expected)}"
+    may_differ = len(shapes.expected) == len(shapes.found) and not has_bounds(settings)
+    if may_differ and (node := _data_dependent_node(bench, name)):
+        message += f", as {node.label} ({node.op}) sets it from computed values; such samples were not compared"
+        hint = "Compare the results in a way that suits the task, or cut both models before that node."
+        return rules.OUTPUT_SHAPE_CHANGED.at(name, message, hint, Severity.WARNING)
+    return rules.OUTPUT_SHAPE_CHANGED.at(name, message)
+
+
+def _data_dependent_node(bench: Bench, output: str) -> Node | None:
+    """Find the node through which sound rounding can change the shape of an output."""
+    model = bench.interface
+    dependence = Dependence(model, {pin.nodes[model] for pin in bench.pins})
+    return dependence.reshaped_by.get(model.graph.values[output])
+
+
+def _exceeded_bounds(difference: Difference, settings: RunSettings) -> Iterator[str]:
+    if difference.tolerance and difference.not_close:
+        rtol, atol = difference.tolerance
         yield (
-            f"{gap.not_close:,} values differ by more than rtol {gap.rtol:g} and atol {gap.atol:g} allow "
-            f"(the largest difference is {gap.max_diff:.3g})"
+            f"{difference.not_close:,} values differ by more than rtol {rtol:g} and atol {atol:g} allow "
+            f"(the largest difference is {difference.max_diff:.3g})"
         )
-    if settings.min_sqnr is not None and not gap.sqnr >= settings.min_sqnr:
-        yield f"its SQNR is {gap.sqnr:.2f} dB, below the bound of {settings.min_sqnr:g} dB"
-    if settings.min_cosine is not None and not gap.cosine >= settings.min_cosine:
-        yield f"its cosine is {gap.cosine:.6f}, below the bound of {settings.min_cosine:g}"
-
-
-def upstream_ops(value: Value, through: Collection[str] | None = None) -> set[str]:
-    """The operators that a value comes from: all of them, or as far back as it passes only `through` these."""
-    seen, queue = set(), [value]
-    while queue:
-        node = queue.pop().producer
-        if node is not None and node not in seen:
-            seen.add(node)
-            if through is None or node.op in through:
-                queue += filter(None, node.inputs if through is None else node.inputs[:1])
-                queue += (output for graph in node.subgraphs for output in graph.outputs)
-    return {node.op for node in seen}
-
-
-def summary(gaps: Gaps, failing: Collection[str], error: str | None) -> dict[str, Any]:
-    """The six fields that `VerificationReport` has too. An output is close unless it is among the `failing`."""
-    details: list[dict[str, Any]] = [
-        {
-            "index": index,
-            "name": name,
-            "shape": list(gap.shape or ()),
-            "is_close": name not in failing,
-            "max_diff": gap.max_diff,
-            "mean_diff": gap.mean_diff,
-            "sqnr_db": sqnr_fact(gap),
-            "cosine": round(gap.cosine, 6) if gap.count else None,
-            "top1_agreement": gap.top1 and round(gap.top1, 4),
-        }
-        for index, (name, gap) in enumerate(gaps.items())
-    ]
-    for entry, gap in zip(details, gaps.values(), strict=True):
-        if entry["name"] in failing and (gap.not_finite or gap.misshapen or gap.shape is None):
-            entry |= {"max_diff": float("inf"), "mean_diff": float("inf")}
-    return {
-        "is_valid": error is None,
-        "max_diff": max((entry["max_diff"] for entry in details), default=float("inf")),
-        "mean_diff": max((entry["mean_diff"] for entry in details), default=float("inf")),
-        "num_outputs": len(gaps),
-        "output_details": details,
-        "error_message": error,
-    }
-
-
-def sqnr_fact(gap: Gap | None) -> float | None:
-    return round(gap.sqnr, 2) if gap and gap.count else None
+    if settings.min_sqnr is not None and not difference.sqnr >= settings.min_sqnr:
+        yield f"its SQNR is {difference.sqnr:.2f} dB, below the bound of {settings.min_sqnr:g} dB"
+    if settings.min_cosine is not None and not difference.cosine >= settings.min_cosine:
+        yield f"its cosine is {difference.cosine:.6f}, below the bound of {settings.min_cosine:g}"

@@ -3,127 +3,204 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from validator.formats.onnx.checks.outputs.allowance import RUINED, clearly_worse, in_db, is_gross, negligible
-from validator.formats.onnx.checks.outputs.bench import Bench, Gaps, Run
-from validator.formats.onnx.runtime.arrays import Arrays
-from validator.formats.onnx.runtime.metrics import Fit, Gap
-from validator.formats.onnx.runtime.process import RunFailure
-from validator.formats.onnx.runtime.unrounded import Gauge, Unrounded, unround
+from validator.formats.onnx.checks.outputs import wording
+from validator.formats.onnx.checks.outputs.allowance import (
+    GROSS,
+    RUINED_SHARE,
+    is_clearly_worse,
+    is_gross,
+    negligible_error,
+)
+from validator.formats.onnx.checks.outputs.outcome import Outcome
+from validator.formats.onnx.runtime.bench import Bench, Run
+from validator.formats.onnx.runtime.metrics import Difference, Differences
+from validator.formats.onnx.runtime.unrounded import unround
+from validator.formats.onnx.runtime.variants import MeasuredRange
+from validator.formats.onnx.runtime.worker import RunFailure
 from validator.report import Finding, Severity
 from validator.rules import outputs as rules
 
 # The range of least squared error cuts off 5% of normal values and 6% of Laplace ones at two bits, and fewer at more
-# bits; percentile calibration cuts off far fewer still. So no method aims at more than a tenth.
-MAX_CLIPPED = 0.1
+# bits; percentile calibration cuts off far fewer still. So no method aims at more than a tenth of the values.
+MAX_CLIPPED_VALUES = 0.1
+# At eight bits and more, least squares cuts off under 0.1%, and the lowest percentile in use, 99, cuts off 1% at each
+# end. Percentiles count zeros too. This share of all values leaves room for samples that differ from the calibration's.
+MAX_CLIPPED_AT_8_BITS = 0.05
 # The share of their power that normal values lose when a tenth of them is cut off, at 1.645 standard deviations.
-MAX_CUT = 0.03
-MOST = 0.5
+MAX_CLIPPED_POWER = 0.03
+# A few outliers that hold this share of the power leave the layer 10 dB when they are cut off.
+OUTLIER_POWER = 0.1
 # Calibration ends a range at a value that it saw. This leaves half of eight bits to values that never come.
-MIN_USED = 1 / 16
-# One decibel. A range that is wrong by itself, but not the main loss, gets a warning if it costs this much.
+MIN_USED_RANGE = 1 / 16
+# In a range that is mostly unused, it is suspect if this share of the values round to zero or the next code.
+MAX_ERASED_VALUES = 0.1
+MAJORITY = 0.5
+# A power ratio of one decibel. A range that is wrong by itself, but not the main loss, is a warning from here on.
 NOTICEABLE = 1.26
 
 
-class Suspect(NamedTuple):
-    gauge: Gauge
-    fit: Fit
+class _Limit(NamedTuple):
+    """The share of so many values that a range may cut off."""
+
+    share: float
+    values: int
+
+    def is_exceeded_by(self, clipped: int) -> bool:
+        """By three standard deviations of the count, which matters for a layer of few values."""
+        chance = 3 * math.sqrt(self.share * (1 - self.share) * self.values)
+        return clipped > self.share * self.values + chance
+
+
+class _Effect(NamedTuple):
+    """What taking some ranges out does to the worst output that it helps."""
+
+    output: str
+    before: Difference
+    after: Difference
+    fixed_outputs: list[str]
+    """Those that get clearly better."""
 
     @property
-    def clips(self) -> bool:
-        """Many values, or a few that hold a good part of the power: a tenth of it leaves the layer 10 dB."""
-        return self.fit.clipped > MAX_CLIPPED * self.fit.count or self.fit.cut > MAX_CLIPPED * self.fit.signal
-
-    @property
-    def erases(self) -> bool:
-        """Most values, or a tenth of them in a range that is mostly unused."""
-        unused = self.gauge.range.grid.uniform and self.fit.used < MIN_USED
-        return self.fit.faint > (MAX_CLIPPED if unused else MOST) * self.fit.count
-
-    def is_wrong(self, generated: bool) -> bool:
-        """No calibration on data like these samples gives this range."""
-        fit = self.fit
-        if self.clips:
-            share, cut = (MOST, RUINED) if generated else (MAX_CLIPPED, MAX_CUT)
-            # Three standard deviations of the count, which matters for a layer of few values.
-            chance = 3 * math.sqrt(share * (1 - share) * fit.count)
-            return fit.clipped > share * fit.count + chance and fit.cut > cut * fit.signal
-        return fit.faint > MOST * fit.count and fit.used < MIN_USED and not self.gauge.origin.bounded
+    def is_gross(self) -> bool:
+        return is_gross(self.before, self.after.error + negligible_error(self.before))
 
 
-class Verdict(NamedTuple):
-    findings: list[Finding]
-    outputs: list[str]
-    """Those that the ranges spoil."""
-
-
-def run_gauged(bench: Bench, model: Unrounded) -> tuple[Run, list[Suspect]]:
-    """Run the unrounded model, in which each range meets values that no earlier range has harmed."""
-    fits = {gauge.steps: Suspect(gauge, _empty_fit(gauge)) for gauge in model.gauges}
-    runtime, run = bench.runtime, []
-    runtime.load(model.draft.write(fits))
-    for sample in bench.samples:
-        result, outputs = runtime.run(sample), {}
-        for name, array in result.items():
-            if name in fits:
-                fits[name].fit.add(array)
-            else:
-                outputs[name] = array
-        run.append(Arrays.write(result.path, outputs))
-    return run, [found for found in fits.values() if found.fit.count and (found.clips or found.erases)]
-
-
-def _empty_fit(gauge: Gauge) -> Fit:
-    return Fit(*gauge.range.codes, float(gauge.range.grid.gap(np.zeros(1))[0]))
-
-
-def judge(bench: Bench, suspects: Sequence[Suspect], reference: Run) -> Verdict:
+def check_ranges(bench: Bench, measured: Sequence[MeasuredRange], reference: Run) -> Outcome:
     """`reference` is what the model gives if its activations lose nothing."""
+    suspects = [each for each in measured if _clips(each) or _erases(each)]
+    if not suspects:
+        return Outcome()
     # The rewritten graph with every range left in, since the real one may also lose to kernels that saturate.
-    gaps = _without(bench, (), reference) if suspects else {}
-    wrong = [suspect for suspect in suspects if suspect.is_wrong(bench.generated)]
-    for group in (wrong, suspects if len(suspects) > len(wrong) else []):
-        lifted = _without(bench, group, reference) if group and gaps else {}
-        mended = [name for name, gap in lifted.items() if gap.count and clearly_worse(gaps[name], gap)]
-        helped = [name for name, gap in lifted.items() if gaps[name].error > NOTICEABLE * gap.error + negligible(gap)]
-        if mended or (helped and group is wrong):
-            name = min(mended or helped, key=lambda name: gaps[name].sqnr)
-            gap, better = gaps[name], lifted[name]
-            sure = bool(mended) and (not bench.generated or is_gross(gap, better.error + negligible(gap)))
-            return Verdict(list(_findings(group, name, gap, better, sure and group is wrong)), mended)
-    return Verdict([], [])
+    with_all = _differences_without(bench, (), reference)
+    wrong = [each for each in suspects if _is_wrong(each, on_generated_inputs=bench.is_generated)]
+    if effect := _effect_of_removing(bench, wrong, with_all, reference):
+        is_certain = effect.is_gross or not bench.is_generated
+        if effect.fixed_outputs and is_certain:
+            return _errors(wrong, effect)
+        return _warning(wrong, effect)
+    if len(suspects) > len(wrong):
+        effect = _effect_of_removing(bench, suspects, with_all, reference)
+        if effect and effect.fixed_outputs:
+            return _warning(suspects, effect)
+    return Outcome()
 
 
-def _without(bench: Bench, group: Sequence[Suspect], reference: Run) -> Gaps:
-    sites = {suspect.gauge.site for suspect in group}
+def _clips(measured: MeasuredRange) -> bool:
+    usage = measured.usage
+    many_values = any(usage.clipped > limit.share * limit.values for limit in _clipping_limits(measured))
+    return many_values or usage.clipped_power > OUTLIER_POWER * usage.signal
+
+
+def _clipping_limits(measured: MeasuredRange) -> list[_Limit]:
+    usage = measured.usage
+    limits = [_Limit(MAX_CLIPPED_VALUES, usage.count)]
+    if _is_fine(measured):
+        limits.append(_Limit(MAX_CLIPPED_AT_8_BITS, usage.count + usage.zeros))
+    return limits
+
+
+def _is_fine(measured: MeasuredRange) -> bool:
+    grid = measured.activation.range.grid
+    return grid.uniform and grid.dtype.bits >= 8
+
+
+def _erases(measured: MeasuredRange) -> bool:
+    usage = measured.usage
+    if measured.activation.range.grid.uniform and usage.used_share < MIN_USED_RANGE:
+        return usage.near_zero > MAX_ERASED_VALUES * usage.count
+    return usage.near_zero > MAJORITY * usage.count
+
+
+def _is_wrong(measured: MeasuredRange, *, on_generated_inputs: bool) -> bool:
+    """Whether no calibration on data like these samples gives this range."""
+    usage = measured.usage
+    if not _clips(measured):
+        erases_most = usage.near_zero > MAJORITY * usage.count
+        return erases_most and usage.used_share < MIN_USED_RANGE and not measured.activation.origin.is_bounded
+    if on_generated_inputs:
+        clips_most = _Limit(MAJORITY, usage.count).is_exceeded_by(usage.clipped)
+        return clips_most and usage.clipped_power > RUINED_SHARE * usage.signal
+    tolerated_power = MAX_CLIPPED_POWER * usage.signal
+    if _is_fine(measured):  # it has steps to spare, so no method trades its rounding for a far greater loss
+        rounding_power = usage.count / 12
+        tolerated_power = min(tolerated_power, GROSS * rounding_power)
+    clips_too_many = any(limit.is_exceeded_by(usage.clipped) for limit in _clipping_limits(measured))
+    return clips_too_many and usage.clipped_power > tolerated_power
+
+
+def _differences_without(bench: Bench, ranges: Sequence[MeasuredRange], reference: Run) -> Differences:
+    sites = {each.activation.site for each in ranges}
     try:
-        model = unround(bench.quantized, bench.source, bench.runtime.new_path(), sites)
-        return bench.gaps(reference, bench.run(model.draft.write()))
+        model = unround(bench.draft(bench.quantized), bench.source, only=sites)
+        return bench.differences(reference, bench.run(model.draft.write()))
     except RunFailure:
         return {}
 
 
-def _findings(group: Sequence[Suspect], output: str, gap: Gap, better: Gap, certain: bool) -> Iterator[Finding]:
-    """Each range that is wrong by itself gets a finding. Of those that are only unusual, the worst stands for all."""
-    others = f" and {len(group) - 1} more like it" if len(group) > 1 else ""
-    effect = f"; the activations leave {output} {in_db(gap)}, and {in_db(better)} without this range{others}"
-    for gauge, fit in group if certain else [max(group, key=_harm)]:
-        step, ends = gauge.range.step, f"{gauge.range.low:.3g} to {gauge.range.high:.3g}"
-        message = f"{gauge.site.node.label} has the range {ends} (scale {step:.3g}), but the values span "
-        message += f"{fit.least * step:.3g} to {fit.most * step:.3g}"
-        if Suspect(gauge, fit).clips:
-            rule, share = rules.ACTIVATION_RANGE_CLIPS, f"{100 * fit.clipped / fit.count:.3g}% are cut off"
-        else:
-            rule, share = rules.ACTIVATION_RANGE_TOO_WIDE, f"{fit.faint / fit.count:.0%} are within a step of zero"
-        layer = f"; the models first part at {gauge.origin.layer}" if gauge is group[0].gauge and certain else ""
-        severity = Severity.ERROR if certain else Severity.WARNING
-        yield rule.at(gauge.origin.name, f"{message}, and {share}{effect}{layer}", severity=severity)
+def _effect_of_removing(
+    bench: Bench, ranges: Sequence[MeasuredRange], before: Differences, reference: Run
+) -> _Effect | None:
+    if not ranges or not before:
+        return None
+    after = _differences_without(bench, ranges, reference)
+    fixed = [name for name in after if after[name].count and is_clearly_worse(before[name], than=after[name])]
+    helped = [name for name in after if _is_noticeably_worse(before[name], than=after[name])]
+    worst = min(fixed or helped, key=lambda name: before[name].sqnr, default=None)
+    if worst is None:
+        return None
+    return _Effect(worst, before[worst], after[worst], fixed)
 
 
-def _harm(suspect: Suspect) -> tuple[bool, float]:
-    fit = suspect.fit
-    return not suspect.gauge.origin.bounded, max(fit.cut / fit.signal, fit.faint / fit.count)
+def _is_noticeably_worse(difference: Difference, than: Difference) -> bool:
+    return difference.error > NOTICEABLE * than.error + negligible_error(than)
+
+
+def _errors(ranges: Sequence[MeasuredRange], effect: _Effect) -> Outcome:
+    """Each range that is wrong by itself gets a finding."""
+    first, *others = ranges
+    where = f"; the models first diverge at {first.activation.origin.layer}"
+    ending = _describe_effect(effect, len(others))
+    findings = [_finding(first, ending + where, Severity.ERROR)]
+    findings += [_finding(each, ending, Severity.ERROR) for each in others]
+    return Outcome(tuple(findings), frozenset(effect.fixed_outputs))
+
+
+def _warning(ranges: Sequence[MeasuredRange], effect: _Effect) -> Outcome:
+    """Of the ranges that are only unusual, the worst stands for all."""
+    names = [each.activation.origin.name for each in ranges]
+    ending = _describe_effect(effect, len(ranges) - 1)
+    return Outcome((_finding(max(ranges, key=_harm), ending, Severity.WARNING, related=names),))
+
+
+def _harm(measured: MeasuredRange) -> tuple[bool, float]:
+    usage = measured.usage
+    lost_share = max(usage.clipped_power / usage.signal, usage.near_zero / usage.count)
+    return not measured.activation.origin.is_bounded, lost_share
+
+
+def _describe_effect(effect: _Effect, other_ranges: int) -> str:
+    before = wording.distance(effect.before)
+    after = wording.distance(effect.after)
+    text = f"; with its activations rounded, {effect.output} is {before}, and without this range"
+    if other_ranges:
+        text += f" and {other_ranges} more like it,"
+    return f"{text} {after}"
+
+
+def _finding(measured: MeasuredRange, ending: str, severity: Severity, related: Sequence[str] = ()) -> Finding:
+    activation, usage = measured
+    fixed = activation.range
+    message = (
+        f"{activation.site.node.label} has the range {fixed.low:.3g} to {fixed.high:.3g} (scale {fixed.step:.3g}), "
+        f"but the values span {usage.lowest * fixed.step:.3g} to {usage.highest * fixed.step:.3g}, and "
+    )
+    if _clips(measured):
+        rule = rules.ACTIVATION_RANGE_CLIPS
+        message += f"{100 * usage.clipped / usage.count:.3g}% are cut off"
+    else:
+        rule = rules.ACTIVATION_RANGE_TOO_WIDE
+        message += f"{usage.near_zero / usage.count:.0%} are within a step of zero"
+    return rule.at(activation.origin.name, message + ending, severity=severity, related=related)

@@ -1,228 +1,208 @@
-"""The second comparison: the quantized model against its twin, the source with the decoded weights put in.
-
-The error of an output has three parts, each measured by a run: what the weights cost (source to twin), what rounding
-the activations costs (the quantized model with and without it), and a rest, which is zero in a sound model.
-"""
+"""The quantized model against its twin: does it compute anything that its weights and its precision do not explain?"""
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
-from validator.formats.onnx.checks.outputs import calibration, locate
+from validator.formats.onnx.checks.outputs import wording
 from validator.formats.onnx.checks.outputs.allowance import (
     ONE_BIT,
-    RUINED,
-    clearly_worse,
-    in_db,
+    RUINED_SHARE,
+    arithmetic_error,
+    computes_in_half,
     is_gross,
     is_ruined,
-    negligible,
+    negligible_error,
 )
-from validator.formats.onnx.checks.outputs.bench import Bench, Gaps, Outcome, Run
-from validator.formats.onnx.checks.outputs.bounds import sqnr_fact
+from validator.formats.onnx.checks.outputs.breakdown import Breakdown, Parts
+from validator.formats.onnx.checks.outputs.calibration import check_ranges
 from validator.formats.onnx.checks.outputs.collapse import collapsed_slices
-from validator.formats.onnx.checks.outputs.decoded import decoded_weights
-from validator.formats.onnx.file.model import OnnxModel
+from validator.formats.onnx.checks.outputs.outcome import Outcome
+from validator.formats.onnx.file.model import Node, OnnxModel
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
-from validator.formats.onnx.runtime.metrics import Gap, decibels
-from validator.formats.onnx.runtime.process import RunFailure
-from validator.formats.onnx.runtime.staging import Draft
+from validator.formats.onnx.runtime import locate
+from validator.formats.onnx.runtime.bench import Bench, Run
+from validator.formats.onnx.runtime.decoded import uncorrected_biases
+from validator.formats.onnx.runtime.metrics import Difference, Differences, decibels
 from validator.formats.onnx.runtime.unrounded import unround
+from validator.formats.onnx.runtime.worker import RunFailure
 from validator.formats.onnx.schemes import operator_of
 from validator.formats.onnx.schemes.site import Family
-from validator.report import Finding, Severity, plural
+from validator.report import Finding, Severity
 from validator.rules import outputs as rules
-from validator.tensors import dtypes
+from validator.tensors.dtypes import DType
 
-# A rest under a tenth of the weights' error moves the output's SQNR by less than half a decibel, and whether it moves
-# it towards the source or away is then chance.
-MATERIAL = 0.1
-# What Quark's options for NPUs and for equalization replace, and by what.
-_SUBSTITUTES = {"Sigmoid": "HardSigmoid", "Clip": "Relu", "Softmax": "Floor"}
-_FIGURES = ("twin", "weights", "activations", "unexplained")
+# A residual under this share of the weights' error moves the output's SQNR by less than half a decibel, and whether it
+# moves it towards the source or away is then chance.
+MATERIAL_SHARE = 0.1
 
 
-@dataclass
-class Result:
-    findings: list[Finding] = field(default_factory=list)
-    failing: set[str] = field(default_factory=set)
-    doubts: list[str] = field(default_factory=list)
-    """Why the twin or the unrounded model is not exact."""
-    undecided: bool = False
-    """The doubts kept an output from being judged."""
-    figures: dict[str, dict[str, Any]] = field(default_factory=dict)
+class TwinVerdict(NamedTuple):
+    outcome: Outcome
+    is_undecided: bool
+    """The caveats kept an output from being judged."""
 
 
-class Parts(NamedTuple):
-    """One output's error, taken apart."""
+class _Excuse(NamedTuple):
+    """Why a residual above the allowance shows no fault, and how much it then matters."""
 
-    total: Gap
-    """The quantized model from the source."""
-    twin: Gap
-    """The quantized model from the twin."""
-    weights: Gap
-    """The twin from the source."""
-    activations: Gap
-    """The quantized model from itself unrounded."""
-    unexplained: Gap
-    """The unrounded model from the twin."""
-    unrounded: Gap
-    """The unrounded model from the source."""
-
-    @property
-    def rest(self) -> Gap:
-        """Unrounding goes wrong if a range stood in for an operator unnoticed, but the model as it is then agrees."""
-        return min(self.unexplained, self.twin, key=lambda gap: gap.error)
+    reason: str
+    severity: Severity = Severity.WARNING
 
 
-def compare(bench: Bench, outcome: Outcome, total: Gaps, weights_failed: bool) -> Result:
-    return _Comparison(bench, outcome, total, weights_failed).result
+def check_against_twin(bench: Bench, breakdown: Breakdown, quantized: Run, *, weights_failed: bool) -> TwinVerdict:
+    twin = breakdown.twin.outputs
+    unrounded = breakdown.unrounded
+    outcome = check_ranges(bench, unrounded.ranges, twin if unrounded.may_lack_clamp else unrounded.outputs)
+    from_twin = {name: parts.from_twin for name, parts in breakdown.parts.items()}
+    outcome += Outcome.of(collapsed_slices(bench, twin, quantized, from_twin))
+
+    residuals = _Residuals(bench, breakdown, weights_failed=weights_failed)
+    findings = [
+        residuals.check_output(name, parts, has_failed=name in outcome.failing)
+        for name, parts in breakdown.parts.items()
+        if parts.total.count and not parts.total.not_finite
+    ]
+    return TwinVerdict(outcome + Outcome.of(filter(None, findings)), residuals.is_undecided)
 
 
-class _Comparison:
-    def __init__(self, bench: Bench, outcome: Outcome, total: Gaps, weights_failed: bool) -> None:
-        self.bench, self.result = bench, Result()
-        self.located = self.guessed = False
-        self.replacements = decoded_weights(bench.source, bench.quantized)
-        twin, weights = self.run_twin(outcome.source, total)
-        self.weight_doubts = len(self.result.doubts)
-        ideal, suspects = self.run_unrounded(outcome.quantized)
-        from_twin, unexplained = bench.gaps(twin, outcome.quantized), bench.gaps(twin, ideal)
-        activations, unrounded = bench.gaps(ideal, outcome.quantized), bench.gaps(outcome.source, ideal)
-
-        self.add(*calibration.judge(bench, suspects, twin if self.guessed else ideal))
-        for finding in collapsed_slices(bench, twin, outcome.quantized, from_twin):
-            self.add([finding], [finding.subject])
-        for name in bench.outputs:
-            parts = Parts(*(gaps[name] for gaps in (total, from_twin, weights, activations, unexplained, unrounded)))
-            self.result.figures[name] = {f"{key}_sqnr_db": sqnr_fact(getattr(parts, key)) for key in _FIGURES}
-            if parts.total.count and not parts.total.not_finite:
-                found = _ruined(name, parts, True) if weights_failed else None
-                found = found or self.judge(name, parts)
-                if name not in self.result.failing and (found is None or found.severity is Severity.NOTE):
-                    found = _ruined(name, parts, False) or found
-                self.add([found] if found else [], [name])
-
-    def add(self, findings: list[Finding], outputs: list[str]) -> None:
-        self.result.findings += findings
-        if any(finding.severity is Severity.ERROR for finding in findings):
-            self.result.failing.update(outputs)
-
-    def twin_draft(self) -> Draft:
-        return Draft(self.bench.source, self.bench.runtime.new_path(), self.replacements.arrays)
-
-    def run_twin(self, source: Run, total: Gaps) -> tuple[Run, Gaps]:
-        """The twin and its distance from the source, which stands in for a twin that cannot be right."""
-        bench, doubts, (arrays, undecoded, _) = self.bench, self.result.doubts, self.replacements
-        if undecoded:
-            doubts.append(f"the twin lacks {plural(len(undecoded), 'quantized weight')}, such as {undecoded[0]}")
-        try:
-            twin = bench.run(self.twin_draft().write()) if arrays else source
-            gaps = bench.gaps(source, twin)
-            if not any(clearly_worse(gap, total[name]) for name, gap in gaps.items()):
-                return twin, gaps
-            doubts.append("the decoded weights do worse in the source's graph than the quantized model does")
-        except (RunFailure, *DECODE_ERRORS) as error:
-            doubts.append(f"the twin cannot be run: {error}")
-        self.replacements = self.replacements._replace(arrays={})
-        return source, bench.gaps(source, source)
-
-    def run_unrounded(self, quantized: Run) -> tuple[Run, list[calibration.Suspect]]:
-        bench, doubts = self.bench, self.result.doubts
-        if added := _substitute(bench.source, bench.quantized):
-            doubts.append(f"Quark put {added} in the place of another function, as some of its options do")
-        try:
-            model = unround(bench.quantized, bench.source, bench.runtime.new_path())
-            self.guessed = model.guessed
-            if model.left:
-                doubts.append(f"the rounding at {model.left[0].label} cannot be taken out")
-            run, suspects = calibration.run_gauged(bench, model) if model.changed else (quantized, [])
-            if not any(gap.not_finite for gap in bench.gaps(quantized, run).values()):
-                return run, suspects
-            doubts.append("without its rounding the model gives NaN or infinity")
-        except (RunFailure, *DECODE_ERRORS) as error:
-            doubts.append(f"the model cannot be run without its rounding: {error}")
-        return quantized, []
-
-    def allowed(self, parts: Parts) -> float:
-        """The rest may be as large as the activations' rounding, since an approximation that small does no harm.
-
-        Tuned biases and fitted rescales make up for the weights' error, or share their format, so they are of its size.
-        """
-        # Ranges that cut off the wrong values of a faulty graph pass for costly rounding. So unless the unrounded model
-        # may itself be at fault, rounding is credited with half of the distance from the twin at most.
-        rounding = min(parts.activations.error, math.inf if self.guessed else parts.twin.error / 2)
-        rounding += parts.weights.error * self.replacements.estimated
-        floor = negligible(parts.rest) * (ONE_BIT if _computes_in_half(self.bench.quantized) else 1)
-        return min(rounding, RUINED * parts.rest.signal) + floor
-
-    def judge(self, name: str, parts: Parts) -> Finding | None:
-        bench, rest, allowed = self.bench, parts.rest, self.allowed(parts)
-        if not rest.error > allowed:
-            return None
-        node = None
-        if not self.located:
-            self.located = True
-            # With doubts, sound layers differ too, by their rounding: only one near the output's error counts.
-            noise = min(rest.error / (rest.signal or math.inf), 1) / ONE_BIT**2 if self.result.doubts else 0.0
-            node = locate.from_source(bench, locate.Symptom(name, rest, noise), self.twin_draft(), rounded=False)
-        explained = "exact" if allowed == 0 else f"{decibels(rest.signal, allowed):.1f} dB"
-        message = f"it is {in_db(rest)} from the twin (the source with the same weights)"
-        message += f"{'' if rest.discrete else f', where precision accounts for {explained}'}{locate.said(node)}"
-        doubt = self.doubt(parts)
-        if doubt is None:
-            return rules.OUTPUT_DIVERGES.at(name, message)
-        return rules.OUTPUT_UNEXPLAINED.at(name, f"{message}; no fault is shown, since {doubt[0]}", severity=doubt[1])
-
-    def doubt(self, parts: Parts) -> tuple[str, Severity] | None:
-        """Why a rest above the allowance shows no fault, and how much it then matters."""
-        bench, doubts, rest = self.bench, self.result.doubts, parts.rest
-        # Weights that the twin lacks can account for much, but at eight bits not for half of the output.
-        if doubts and not (len(doubts) == self.weight_doubts and is_ruined(rest) and not _is_coarse(bench.quantized)):
-            self.result.undecided = True
-            return doubts[0], Severity.WARNING
-        if parts.unrounded.error <= parts.weights.error:
-            return "it is nearer to the source than the twin is", Severity.NOTE
-        if rest.error < MATERIAL * parts.weights.error:
-            return f"the weights cost far more ({in_db(parts.weights)})", Severity.WARNING
-        for applies, why in (
-            (bench.generated, "the inputs were made up"),
-            (rest.discrete, "near ties may fall either way"),
-            (_computes_in_half(bench.quantized), "some graphs amplify the rounding of float16"),
-        ):
-            if applies and not is_gross(rest, parts.activations.error + negligible(rest)):
-                return why, Severity.WARNING
-        return None
-
-
-def _ruined(name: str, parts: Parts, weights_failed: bool) -> Finding | None:
-    if not is_ruined(parts.total):
-        return None
-    message = f"it is {in_db(parts.total)} from the source, with a cosine of {parts.total.cosine:.3f}"
+def ruined_output(name: str, total: Difference, cause: str, *, weights_failed: bool) -> Finding:
+    """Report an output of which little is left. `cause` is appended to the message unless the weights failed."""
+    message = f"it is {wording.distance(total)} from the source, with a cosine of {total.cosine:.3f}"
     if weights_failed:
-        return rules.OUTPUT_RUINED.at(name, message, "Mend what the `weights` step found.", Severity.ERROR)
-    cause = "weights" if parts.weights.error > parts.activations.error else "activations"
-    return rules.OUTPUT_RUINED.at(name, f"{message}; the precision of the {cause} costs the most")
+        return rules.OUTPUT_RUINED.at(name, message, "Fix what the `weights` step found.", Severity.ERROR)
+    return rules.OUTPUT_RUINED.at(name, message + cause)
 
 
-def _computes_in_half(model: OnnxModel) -> bool:
-    """That rounding is in every operator, and cannot be taken out."""
-    return any(tensor.dtype is dtypes.FLOAT16 for tensor in model.tensors)
+class _Residuals:
+    def __init__(self, bench: Bench, breakdown: Breakdown, *, weights_failed: bool) -> None:
+        self.is_undecided = False
+        self._bench = bench
+        self._breakdown = breakdown
+        self._weights_failed = weights_failed
+        self._has_searched = False
+
+    def check_output(self, name: str, parts: Parts, *, has_failed: bool) -> Finding | None:
+        if not is_ruined(parts.total):
+            return self._check_residual(name, parts)
+        if not self._weights_failed:
+            finding = self._check_residual(name, parts)
+            if has_failed or (finding and finding.severity is not Severity.NOTE):
+                return finding
+        costliest = "weights" if parts.weights.error > parts.activations.error else "activations"
+        cause = f"; the precision of the {costliest} costs the most"
+        return ruined_output(name, parts.total, cause, weights_failed=self._weights_failed)
+
+    def _check_residual(self, name: str, parts: Parts) -> Finding | None:
+        residual = parts.residual
+        allowed = self._allowed_error(parts)
+        if not residual.error > allowed:
+            return None
+        message = f"it is {wording.distance(residual)} from the twin (the source with the same weights)"
+        if not residual.is_labels:
+            explained = f"{decibels(residual.signal, allowed):.1f} dB" if allowed else "exact"
+            message += f", where precision accounts for {explained}"
+        if excuse := self._bias_correction(name, parts, allowed):
+            return _unexplained(name, message, excuse)
+        message += wording.first_divergence(self._locate_once(name, residual))
+        if excuse := self._excuse(parts):
+            return _unexplained(name, message, excuse)
+        return rules.OUTPUT_DIVERGES.at(name, message)
+
+    def _allowed_error(self, parts: Parts) -> float:
+        """The residual may be as large as the activations' rounding: an approximation that small does no harm."""
+        allowed = parts.activations.error
+        if not self._breakdown.unrounded.may_lack_clamp:
+            # Ranges that cut off the wrong values of a faulty graph pass for costly rounding. So unless the unrounded
+            # model may itself be at fault, rounding is credited with half of the distance from the twin at most.
+            allowed = min(allowed, parts.from_twin.error / 2)
+        if self._breakdown.twin.weights.is_approximate:
+            # Tuned biases and fitted rescales make up for the weights' error, or share their format.
+            allowed += parts.weights.error
+        allowed = min(allowed, RUINED_SHARE * parts.residual.signal)
+        return allowed + arithmetic_error(parts.residual, self._bench.quantized)
+
+    def _locate_once(self, name: str, residual: Difference) -> Node | None:
+        if self._has_searched:
+            return None
+        self._has_searched = True
+        noise = 0.0
+        if self._breakdown.caveats:  # sound layers then differ too, so only an error near the output's counts
+            noise = min(residual.share_of_signal(residual.error), 1) / ONE_BIT**2
+        twin = self._bench.draft(self._breakdown.source, self._breakdown.twin.weights.values)
+        return locate.layer_in_source(self._bench, locate.Symptom(name, residual, noise), twin, keep_rounding=False)
+
+    def _bias_correction(self, name: str, parts: Parts, allowed: float) -> _Excuse | None:
+        """Excuse a residual that vanishes once the correction of the biases is undone.
+
+        Bias correction estimates the mean error of each layer, and its estimate can cost more than the error did. A
+        cost that is grossly above all that quantization loses is no correction.
+        """
+        quantization_error = parts.weights.error + parts.activations.error + negligible_error(parts.residual)
+        if self._weights_failed or is_gross(parts.residual, quantization_error):
+            return None
+        uncorrected = self._without_bias_correction.get(name)
+        if uncorrected is None or not uncorrected.count or uncorrected.error > allowed:
+            return None
+        reason = f"the quantizer corrected the biases, and with the source's it is {wording.distance(uncorrected)}"
+        if parts.residual.error > ONE_BIT**2 * quantization_error:
+            return _Excuse(f"{reason}: quantize again without bias correction")
+        return _Excuse(reason, Severity.NOTE)
+
+    @cached_property
+    def _without_bias_correction(self) -> Differences:
+        """The unrounded model with the source's biases, from the twin. Empty if the biases were not corrected."""
+        bench = self._bench
+        biases = uncorrected_biases(self._breakdown.source, bench.quantized)
+        if not biases:
+            return {}
+        try:
+            model = unround(bench.draft(bench.quantized, biases), bench.source)
+            return bench.differences(self._breakdown.twin.outputs, bench.run(model.draft.write()))
+        except (RunFailure, *DECODE_ERRORS):
+            return {}
+
+    def _excuse(self, parts: Parts) -> _Excuse | None:
+        residual = parts.residual
+        if self._caveats_may_explain(residual):
+            self.is_undecided = True
+            return _Excuse(self._breakdown.caveats[0])
+        if parts.unrounded.error <= parts.weights.error:
+            return _Excuse("it is nearer to the source than the twin is", Severity.NOTE)
+        if residual.error < MATERIAL_SHARE * parts.weights.error:
+            return _Excuse(f"the weights cost far more ({wording.distance(parts.weights)})")
+        if is_gross(residual, parts.activations.error + negligible_error(residual)):
+            return None
+        if self._bench.is_generated:
+            return _Excuse("the inputs were made up")
+        if residual.is_labels:
+            return _Excuse("near ties may fall either way")
+        if computes_in_half(self._bench.quantized):
+            return _Excuse("some graphs amplify the rounding of float16")
+        return None
+
+    def _caveats_may_explain(self, residual: Difference) -> bool:
+        if self._breakdown.unrounded.caveats:
+            return True
+        # Weights that the twin lacks can account for much, but at eight bits not for half of the output.
+        is_beyond_weights = is_ruined(residual) and not _has_coarse_weights(self._bench.quantized)
+        return bool(self._breakdown.twin.caveats) and not is_beyond_weights
 
 
-def _is_coarse(model: OnnxModel) -> bool:
-    """Some weight may have fewer than eight bits of precision."""
+def _unexplained(name: str, message: str, excuse: _Excuse) -> Finding:
+    message = f"{message}; no fault is shown, since {excuse.reason}"
+    return rules.OUTPUT_UNEXPLAINED.at(name, message, severity=excuse.severity)
+
+
+def _has_coarse_weights(model: OnnxModel) -> bool:
+    """Whether some weight may have fewer than eight bits of precision."""
     families = {operator.family for node in model.nodes if (operator := operator_of(node))}
-    narrow = any(
-        0 < tensor.dtype.bits < 8 or (tensor.dtype.narrow and tensor.dtype.bits == 8) for tensor in model.tensors
-    )
-    return narrow or bool(families & {Family.WEIGHT_ONLY, Family.BLOCK_FLOAT})
+    if families & {Family.WEIGHT_ONLY, Family.BLOCK_FLOAT}:
+        return True
+    return any(_is_coarse(tensor.dtype) for tensor in model.tensors)
 
 
-def _substitute(source: OnnxModel, quantized: OnnxModel) -> str | None:
-    had, has = (Counter(node.op for node in model.nodes) for model in (source, quantized))
-    found = (new for old, new in _SUBSTITUTES.items() if has[old] < had[old] and has[new] > had[new])
-    return next(found, None) if quantized.proto.producer_name.startswith("quark") else None
+def _is_coarse(dtype: DType) -> bool:
+    is_float8 = dtype.narrow and dtype.bits == 8
+    return is_float8 or 0 < dtype.bits < 8

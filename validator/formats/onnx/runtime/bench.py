@@ -1,0 +1,272 @@
+"""Runs a pair's models, and variants of them, on the same samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from validator.formats.onnx.file.model import OnnxModel, Value
+from validator.formats.onnx.runtime.arrays import Arrays
+from validator.formats.onnx.runtime.generated import SIZES, CannotGenerate, Generator
+from validator.formats.onnx.runtime.input_shapes import Sizes
+from validator.formats.onnx.runtime.lengths import Pin, find_pins
+from validator.formats.onnx.runtime.metrics import Difference, Differences, Tolerance
+from validator.formats.onnx.runtime.process import Runtime
+from validator.formats.onnx.runtime.samples import Input, Sample, read_samples, required_inputs
+from validator.formats.onnx.runtime.side_files import SideFiles
+from validator.formats.onnx.runtime.staging import Draft, Staged
+from validator.formats.onnx.runtime.texts import is_text, text_samples
+from validator.formats.onnx.runtime.worker import Cause, RunFailure
+from validator.formats.onnx.schemes.linear import QUARK_DOMAINS
+from validator.tensors.lazy import Array, Lazy
+
+# Each value of a flag twice, with and without padding.
+GENERATED_SAMPLES = 4
+
+Run = list[Arrays]
+"""A model's outputs for each sample."""
+RunSample = Callable[[Arrays], Arrays]
+"""Runs a loaded model on one sample, or raises RunFailure."""
+
+
+class Blocked(Exception):
+    """The models cannot be compared, and neither is shown to be at fault. The message says why."""
+
+
+class ModelFailed(Exception):
+    """One of the two models did not run to its end."""
+
+    def __init__(self, message: str, cause: Cause, *, is_source: bool) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.is_source = is_source
+
+
+class SampleSource(NamedTuple):
+    """Where the samples come from."""
+
+    given: Path | Iterable[Sample] | None
+    """None to make them up."""
+    dims: Mapping[str, int]
+    side_files: SideFiles
+
+
+class Runs(NamedTuple):
+    """The outputs of both models, with graph optimizations off."""
+
+    source: Run
+    quantized: Run
+    staged: Staged
+    """The quantized model."""
+
+
+class OutputPair(NamedTuple):
+    name: str
+    reference: Array
+    other: Array
+
+
+class Bench:
+    def __init__(self, runtime: Runtime, source: OnnxModel | None, quantized: OnnxModel) -> None:
+        """A source that is no ONNX model is None here. The quantized model then names the inputs and outputs."""
+        self.runtime = runtime
+        self.source = source
+        self.quantized = quantized
+        self.interface = source or quantized
+        """The model whose inputs the samples fit, and whose names the outputs go by."""
+        self.outputs = _output_names(self.interface)
+        self.pins: list[Pin] = []
+        self.samples: list[Arrays] = []
+        self.is_generated = False
+        self.rejection: RunFailure | None = None
+        """Why the source failed on some of the made-up samples, which were then left out."""
+        self._source_names = _renamed_outputs(self.outputs, _output_names(quantized))
+
+    @property
+    def compared(self) -> list[str]:
+        """The outputs, and then the values that are compared in place of a pinned rounding."""
+        return list(dict.fromkeys([*self.outputs, *(pin.before(self.interface) for pin in self.pins)]))
+
+    def run_both(self, samples: SampleSource, *, may_pin: bool) -> Runs:
+        """Run the ONNX source, then the quantized model. Raises Blocked, ModelFailed or UsageError."""
+        source = self.interface
+        self.check_runnable()
+        pins = find_pins(source, self.quantized) if may_pin else []
+        watched = [name for pin in pins for name in (pin.before(source), pin.after(source))]
+        staged_source = self.draft(source).write(watched)
+        self.draft(self.quantized)  # refuses unchecked data before anything is loaded
+        generator = self.prepare_samples(samples)
+        with self.blaming(is_source=True):
+            self._load_plain(staged_source)
+            expected = self.run_source(self.runtime.run, generator)
+        self._pin(pins, expected)
+        return self.run_quantized(expected)
+
+    def check_runnable(self) -> None:
+        for model in (self.quantized, self.interface):
+            custom = next((node for node in model.nodes if node.domain in QUARK_DOMAINS), None)
+            if custom and not self.runtime.library:
+                raise Blocked(f"{custom.op} is an operator of Quark: name its library with --custom-op-library")
+            for wanted in required_inputs(model):
+                if not wanted.can_be_fed:
+                    raise Blocked(f"the input {wanted.name} is not a tensor of a type that numpy has")
+        quantized_inputs = {wanted.name: wanted for wanted in required_inputs(self.quantized)}
+        for wanted in required_inputs(self.interface):
+            if _became_channels_last(wanted, quantized_inputs.get(wanted.name, wanted)):
+                message = f"the input {wanted.name} has its channels last in the quantized model"
+                raise Blocked(f"{message}, and first in the source")
+
+    def prepare_samples(self, samples: SampleSource) -> Generator:
+        """Write the given samples to disk, and return what makes them up if there are none."""
+        generator = Generator(self.interface, self.quantized, samples.dims, samples.side_files.dimensions())
+        given = samples.given
+        self.is_generated = given is None
+        if isinstance(given, Path) and is_text(given):
+            given = text_samples(given, generator, samples.side_files, self.runtime)
+        elif isinstance(given, Path):
+            given = read_samples(given, generator.inputs, samples.side_files.workspace)
+        try:
+            self.samples = [Arrays.write(self.runtime.new_path(), sample) for sample in given or ()]
+        except (RunFailure, CannotGenerate) as error:
+            raise Blocked(str(error)) from None
+        return generator
+
+    def run_source(self, run: RunSample, generator: Generator) -> Run:
+        """Run the source on the given samples, or on made-up ones, which are kept if it accepts them."""
+        if not self.is_generated:
+            return [run(sample) for sample in self.samples]
+        count = GENERATED_SAMPLES if generator.inputs else 1
+        attempts = [self._run_generated(run, generator, index) for index in range(count)]
+        results = [result for result in attempts if result is not None]
+        if self.rejection and not results:
+            raise self.rejection
+        return results
+
+    def run_quantized(self, expected: Run) -> Runs:
+        staged = self.draft(self.quantized).write()
+        with self.blaming(is_source=False):
+            self._load_plain(staged)
+            return Runs(expected, self._run_loaded(), staged)
+
+    @contextmanager
+    def blaming(self, *, is_source: bool) -> Iterator[None]:
+        """Turn a RunFailure into ModelFailed or, where it shows no fault of a model, into Blocked."""
+        try:
+            yield
+        except RunFailure as failure:
+            if failure.cause is Cause.UNAVAILABLE:
+                raise Blocked(str(failure)) from None
+            role = "source" if is_source else "quantized model"
+            verb = {Cause.LOAD: "does not load", Cause.RUN: "fails to run"}.get(failure.cause, "cannot be run")
+            message = f"the {role} {verb}: {failure}"
+            if not is_source or failure.cause not in (Cause.LOAD, Cause.RUN):
+                raise ModelFailed(message, failure.cause, is_source=is_source) from None
+            if self.is_generated and failure.cause is Cause.RUN:
+                message += "; the inputs were made up: give samples with --inputs, or sizes under [run.dims]"
+            raise Blocked(message) from None
+
+    def draft(self, model: OnnxModel, replaced: Mapping[Value, Lazy] | None = None) -> Draft:
+        """Make an editable copy of a model, with the pins in it if it is one of the pair."""
+        draft = Draft(model, self.runtime.new_path(), replaced)
+        for pin in self.pins:
+            if model in pin.nodes:
+                pin.apply(draft)
+                draft.add_outputs([pin.before(model)])
+        return draft
+
+    def run(
+        self, model: Staged, *, optimize: bool = False, avoid_saturation: bool = False, save: Path | None = None
+    ) -> Run:
+        self.runtime.load(model, optimize=optimize, avoid_saturation=avoid_saturation, save=save)
+        return self._run_loaded()
+
+    def pairs(self, reference: Run, other: Run) -> Iterator[OutputPair]:
+        """Yield each output of each sample that both runs have."""
+        compared = self.compared
+        for reference_file, other_file in zip(reference, other, strict=True):
+            expected = self._read(reference_file)
+            found = self._read(other_file)
+            for name in compared:
+                if name in expected and name in found:
+                    yield OutputPair(name, expected[name], found[name])
+
+    def differences(self, reference: Run, other: Run, tolerance: Tolerance | None = None) -> Differences:
+        differences = {name: Difference(tolerance) for name in self.compared}
+        for pair in self.pairs(reference, other):
+            differences[pair.name].add(pair.reference, pair.other)
+        return differences
+
+    def _read(self, outputs: Arrays) -> dict[str, Array]:
+        return {self._source_names.get(name, name): array for name, array in outputs.items()}
+
+    def _run_loaded(self) -> Run:
+        return [self.runtime.run(sample) for sample in self.samples]
+
+    def _load_plain(self, model: Staged) -> None:
+        try:
+            self.runtime.load(model)
+        except RunFailure as failure:
+            if failure.cause is not Cause.LOAD:
+                raise
+            self.runtime.load(model, optimize=True)  # some operators have a kernel only once they are fused or folded
+
+    def _run_generated(self, run: RunSample, generator: Generator, index: int) -> Arrays | None:
+        """Try one sample at each set of sizes, until the source accepts it."""
+        failures: list[RunFailure] = []
+        for sizes in self._sizes_to_try():
+            try:
+                arrays = generator.sample(index, sizes, may_pad=self.source is not None)
+                sample = Arrays.write(self.runtime.new_path(), arrays)
+                result = run(sample)
+            except CannotGenerate as error:
+                if not failures:
+                    raise Blocked(f"{error}: give samples with --inputs") from None
+            except RunFailure as failure:
+                if failure.cause is not Cause.RUN:
+                    raise
+                failures.append(failure)
+            else:
+                self.samples.append(sample)
+                return result
+        self.rejection = failures[0]
+        return None
+
+    def _sizes_to_try(self) -> Sequence[Sizes]:
+        """Two frameworks need not agree on the layout of a cache, nor on the outputs at padded positions."""
+        if self.source is None:
+            return [sizes._replace(past=0) for sizes in SIZES]
+        return SIZES
+
+    def _pin(self, pins: list[Pin], expected: Run) -> None:
+        """Add the source's rounded values to each sample, for every later draft to take."""
+        if not pins:
+            return
+        self.pins = pins
+        self._source_names |= {pin.before(self.quantized): pin.before(self.interface) for pin in pins}
+        for index, outputs in enumerate(expected):
+            computed = dict(outputs.items())
+            sample = dict(self.samples[index].items())
+            sample |= {pin.feed_name(self.interface): computed[pin.after(self.interface)] for pin in pins}
+            self.samples[index] = Arrays.write(self.samples[index].path, sample)
+
+
+def _output_names(model: OnnxModel) -> list[str]:
+    return list(dict.fromkeys(value.name for value in model.graph.outputs))
+
+
+def _renamed_outputs(source: list[str], quantized: list[str]) -> dict[str, str]:
+    """Map new names to lost ones, in order, if there are as many of each."""
+    lost = [name for name in source if name not in quantized]
+    new = [name for name in quantized if name not in source]
+    if len(new) != len(lost):
+        return {}
+    return dict(zip(new, lost, strict=True))
+
+
+def _became_channels_last(before: Input, after: Input) -> bool:
+    if before.shape is None or before.rank != 4 or before.shape == after.shape:
+        return False
+    batch, channels, height, width = before.shape
+    return after.shape == (batch, height, width, channels)

@@ -1,0 +1,79 @@
+"""What the files beside a model say about its inputs: tokenizer.json, genai_config.json and config.json."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from validator.system.errors import ReadError
+from validator.system.files import open_model_file
+from validator.system.limits import MAX_CONFIG_BYTES, enforce
+
+
+class Dimensions(NamedTuple):
+    """Lengths that a language model's graph may leave open. Each is None where no file states it."""
+
+    kv_heads: int | None = None
+    head_size: int | None = None
+    hidden_size: int | None = None
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class SideFiles:
+    folders: Sequence[Path] = ()
+    """Where to look, in this order."""
+    workspace: Path = Path()
+
+    @classmethod
+    def beside(cls, folders: Sequence[Path], workspace: Path) -> SideFiles:
+        """Look in these folders, and then above each one named `onnx`, where model repositories keep such files."""
+        above = [folder.absolute().parent for folder in folders if folder.absolute().name.lower() == "onnx"]
+        return cls(tuple(dict.fromkeys([*folders, *above])), workspace)
+
+    def find(self, name: str) -> Path | None:
+        return next((folder / name for folder in self.folders if (folder / name).is_file()), None)
+
+    def dimensions(self) -> Dimensions:
+        genai = self._settings("genai_config.json")
+        config = self._settings("config.json")
+        return Dimensions(
+            kv_heads=_length(genai, "model", "decoder", "num_key_value_heads"),
+            head_size=_length(genai, "model", "decoder", "head_size"),
+            hidden_size=_length(genai, "model", "decoder", "hidden_size"),
+            max_tokens=_length(genai, "model", "context_length") or _length(config, "max_position_embeddings"),
+        )
+
+    def _settings(self, name: str) -> Any:
+        """Read a JSON file, or give None. The `auxiliary` step reports one that does not parse."""
+        path = self.find(name)
+        if path is None:
+            return None
+        try:
+            return read_json(path, self.workspace)
+        except (ReadError, ValueError):
+            return None
+
+
+def read_json(path: Path, workspace: Path, limit: int = MAX_CONFIG_BYTES) -> Any:
+    """Raises ReadError or ValueError."""
+    with closing(open_model_file(path, workspace)) as file:
+        enforce(f"the size of {path.name}", file.size, limit)
+        try:
+            return json.loads(file.read(0, file.size))
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+
+
+def _length(settings: Any, *keys: str) -> int | None:
+    for key in keys:
+        if not isinstance(settings, dict):
+            return None
+        settings = settings.get(key)
+    if type(settings) is int and settings > 0:
+        return settings
+    return None

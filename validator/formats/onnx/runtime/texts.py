@@ -1,0 +1,164 @@
+"""Sample inputs as text: one sample a line, tokenized with the model's tokenizer.json."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from validator.formats.onnx.runtime.child import tokenizer_backend
+from validator.formats.onnx.runtime.generated import Generator, as_mask, table_rows
+from validator.formats.onnx.runtime.input_shapes import Sizes
+from validator.formats.onnx.runtime.process import Runtime
+from validator.formats.onnx.runtime.samples import Input, Sample, unreadable_inputs
+from validator.formats.onnx.runtime.side_files import SideFiles
+from validator.formats.onnx.runtime.worker import Backend, Cause, RunFailure
+from validator.system.errors import ReadError, UsageError
+from validator.system.files import open_model_file
+from validator.system.limits import enforce
+from validator.tensors.lazy import Array
+
+TOKENIZERS = Backend(tokenizer_backend, ("tokenizers",), extra="run")
+TEXT_SUFFIXES = (".txt", ".jsonl")
+# Each sample is run by up to five models, and its outputs are kept on disk.
+MAX_TEXTS = 1000
+MAX_TEXT_BYTES = 16 * 2**20
+# What BERT and its kin can take. A language model's logits for this many tokens are already some 100 MB.
+MAX_TOKENS = 512
+TEXT_KEYS = ("text", "sentence", "prompt", "content")
+
+Text = list[str]
+"""One text, or the two of a pair."""
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    type_ids: list[int]
+
+
+def is_text(path: Path) -> bool:
+    return path.suffix.lower() in TEXT_SUFFIXES and not path.is_dir()
+
+
+def read_texts(path: Path, workspace: Path) -> list[Text]:
+    """Read a .txt or a .jsonl file, passing over empty lines. Raises UsageError."""
+    try:
+        with closing(open_model_file(path, workspace)) as file:
+            enforce("its size in bytes", file.size, MAX_TEXT_BYTES)
+            data = file.read(0, file.size)
+        stripped = [line.strip() for line in io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data))]
+        lines = {number: line for number, line in enumerate(stripped, 1) if line}
+        enforce("the number of its samples", len(lines), MAX_TEXTS)
+    except ReadError as error:
+        raise unreadable_inputs(path, error.message) from None
+    except UnicodeDecodeError:
+        raise unreadable_inputs(path, "the text is neither UTF-8 nor UTF-16; save it as UTF-8") from None
+    if not lines:
+        raise unreadable_inputs(path, "it holds no text")
+    if path.suffix.lower() == ".txt":
+        return [[line] for line in lines.values()]
+    return [_parse_line(line, f"{path.as_posix()}, line {number}") for number, line in lines.items()]
+
+
+def _parse_line(line: str, place: str) -> Text:
+    try:
+        parts = _parts(json.loads(line))
+    except (ValueError, RecursionError):
+        raise UsageError(f"{place}: this is not valid JSON; a .jsonl file has one whole value on each line.") from None
+    if len(parts) in (1, 2) and all(isinstance(part, str) for part in parts):
+        return parts
+    raise UsageError(f'{place}: expected a string, a list of two strings, or an object with a string under "text".')
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, dict):
+        return [value]
+    fields = {key.strip().lower(): item for key, item in value.items() if item is not None}
+    first = next((fields[key] for key in TEXT_KEYS if key in fields), None)
+    if "text_pair" in fields:
+        return [first, fields["text_pair"]]
+    return [first]
+
+
+def text_samples(path: Path, generator: Generator, side_files: SideFiles, runtime: Runtime) -> Iterator[Sample]:
+    """Yield a sample for each line. Raises UsageError, or RunFailure if the tokenizer cannot be run."""
+    texts = read_texts(path, side_files.workspace)
+    token_inputs = _token_inputs(generator, path)
+    fixed_lengths = [wanted.shape[-1] for wanted in token_inputs if wanted.shape]
+    limits = [MAX_TOKENS, generator.stated.max_tokens, *fixed_lengths]
+    max_tokens = min(limit for limit in limits if isinstance(limit, int))
+    encoded = [tokens for tokens in _tokenize(texts, max_tokens, path, side_files, runtime) if tokens.ids]
+    if not encoded:
+        raise unreadable_inputs(path, "the tokenizer makes no token of it")
+    for tokens in encoded:
+        yield _sample(tokens, token_inputs, generator)
+
+
+def _token_inputs(generator: Generator, path: Path) -> list[Input]:
+    """Return the inputs that take token ids. Raises UsageError if the model needs what text cannot give."""
+    for wanted in generator.inputs:
+        follows_from_text = wanted.is_mask or wanted.is_cache or wanted.rank <= 1
+        if wanted.dtype.is_float and not follows_from_text:
+            raise UsageError(f"{path.as_posix()} is text, but the model also takes {wanted.name!r}: give .npz samples.")
+    candidates = [wanted for wanted in generator.inputs if _may_be_token_ids(wanted)]
+    if named := [wanted for wanted in candidates if wanted.name.lower().endswith("input_ids")]:
+        return named
+    if not candidates:
+        raise UsageError(f"{path.as_posix()} is text, but the model has no input for token ids: give .npz samples.")
+    return [max(candidates, key=lambda wanted: table_rows(generator.source, wanted))]
+
+
+def _may_be_token_ids(wanted: Input) -> bool:
+    has_other_role = wanted.is_mask or _is_type_ids(wanted)
+    return wanted.dtype.is_integer and wanted.rank in (1, 2) and not has_other_role
+
+
+def _is_type_ids(wanted: Input) -> bool:
+    return any(word in wanted.name.lower() for word in ("type", "segment"))
+
+
+def _tokenize(texts: list[Text], max_tokens: int, path: Path, side_files: SideFiles, runtime: Runtime) -> list[Tokens]:
+    tokenizer = side_files.find("tokenizer.json")
+    if tokenizer is None:
+        raise UsageError(f"{path.as_posix()} is text, but there is no tokenizer.json beside the model or its source.")
+    try:
+        with closing(open_model_file(tokenizer, side_files.workspace)) as file:
+            real_path = str(file.path)
+        with runtime.other_worker(TOKENIZERS) as worker:
+            encoded = worker.ask(Cause.LOAD, "encode", tokenizer=real_path, texts=texts, max_tokens=max_tokens)
+    except (ReadError, RunFailure) as error:
+        if isinstance(error, RunFailure) and error.cause is Cause.UNAVAILABLE:
+            raise
+        raise RunFailure(Cause.UNAVAILABLE, f"{tokenizer.name} cannot tokenize the text: {error}") from None
+    return [Tokens(**tokens) for tokens in encoded]
+
+
+def _sample(tokens: Tokens, token_inputs: list[Input], generator: Generator) -> Sample:
+    """Start from a made-up sample with an empty cache and all flags off, and put the tokens in."""
+    sample = generator.sample(1, Sizes(batch=1, sequence=len(tokens.ids), past=0), may_pad=False)
+    row_length = sample[token_inputs[0].name].shape[-1]
+    for wanted in generator.inputs:
+        made_up = sample[wanted.name]
+        is_per_token = made_up.shape[-1:] == (row_length,)
+        if wanted in token_inputs:
+            sample[wanted.name] = _padded(tokens.ids, made_up)
+        elif is_per_token and wanted.is_mask:
+            sample[wanted.name] = as_mask(wanted, _padded([1] * len(tokens.ids), made_up))
+        elif is_per_token and _is_type_ids(wanted):
+            sample[wanted.name] = _padded(tokens.type_ids, made_up)
+    return sample
+
+
+def _padded(row: list[int], like: Array) -> Array:
+    """Put the row into every row of an array of zeros, for models with a fixed length or batch size."""
+    array = np.zeros_like(like)
+    length = min(len(row), like.shape[-1])
+    array[..., :length] = np.array(row[:length])
+    return array

@@ -1,0 +1,179 @@
+"""One backend in a child process, held to limits of time and memory, with its failures put into words."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from validator.formats.onnx.runtime.arrays import Arrays
+from validator.formats.onnx.runtime.child import server
+from validator.system.children import (
+    Child,
+    ChildFailed,
+    Ending,
+    Program,
+    machine_memory_bytes,
+    tells_of_failed_allocation,
+)
+
+MIB = 2**20
+# The child's default share of the machine's memory, so that the check outlives it and can report.
+CHILD_MEMORY_SHARE = 3 / 4
+# This process has no limit of its own, and holds two models' outputs at once while the child is alive.
+OUTPUT_MEMORY_SHARE = 3 / 16
+MAX_MESSAGE_CHARACTERS = 500
+# onnxruntime's status codes, and the places in its own source with their C++ signatures.
+_NOISE = re.compile(
+    r"^\w+: \[ONNXRuntimeError\] : \d+ : \w+ : |\S{1,200}\.(?:cc|cpp|h):\d+ (?:[^()\n]{0,300}\(.{0,600}?\)"
+    r"(?: const)?(?: \[with .{0,300}?\])? |\w+ )"
+)
+
+
+class Cause(Enum):
+    UNAVAILABLE = auto()
+    """A package, the custom operator library or room on disk cannot be had. No model is at fault."""
+    LOAD = auto()
+    RUN = auto()
+    CRASH = auto()
+    LIMIT = auto()
+
+
+class RunFailure(Exception):
+    """The message may quote the model, and is one printable line."""
+
+    def __init__(self, cause: Cause, message: str) -> None:
+        line = "".join(char if char.isprintable() else "?" for char in " ".join(message.split()))
+        if len(line) > MAX_MESSAGE_CHARACTERS:
+            line = f"{line[:MAX_MESSAGE_CHARACTERS]}..."
+        super().__init__(line)
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Backend:
+    script: ModuleType
+    packages: tuple[str, ...]
+    """What it imports, the main one first."""
+    extra: str
+    """The extra of quantvet that installs them."""
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def require(self) -> None:
+        """Raise RunFailure unless the packages are installed."""
+        for package in self.packages:
+            if find_spec(package) is None:
+                message = f"{package}, of the extra quantvet[{self.extra}], is absent: pip install {package}"
+                raise RunFailure(Cause.UNAVAILABLE, message)
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    """For each model, to load and to run all samples."""
+    memory_mib: int | None = None
+
+    @property
+    def memory_bytes(self) -> int | None:
+        if self.memory_mib:
+            return self.memory_mib * MIB
+        return _share_of_memory(CHILD_MEMORY_SHARE)
+
+
+def _share_of_memory(share: float) -> int | None:
+    total = machine_memory_bytes()
+    if total is None:
+        return None
+    return int(total * share)
+
+
+class Worker:
+    """After a crash or a limit the process is gone, and `start` makes another."""
+
+    def __init__(self, backend: Backend, folder: Path, limits: Limits) -> None:
+        self._backend = backend
+        self._folder = folder
+        self._limits = limits
+        self._child: Child | None = None
+        self._seconds_left = limits.seconds
+
+    @property
+    def is_running(self) -> bool:
+        return self._child is not None
+
+    def start(self) -> None:
+        self._backend.require()
+        program = Program(
+            server,
+            [str(self._backend.script.__file__)],
+            uses_packages=True,
+            environment=self._backend.environment,
+            folder=self._folder,
+            memory_bytes=self._limits.memory_bytes,
+        )
+        try:
+            self._child = Child(program)
+        except ChildFailed as failure:
+            raise RunFailure(Cause.UNAVAILABLE, f"{self._backend.packages[0]} does not start: {failure}") from None
+        self.restart_clock()
+
+    def stop(self) -> None:
+        if self._child is not None:
+            self._child.close()
+            self._child = None
+
+    def restart_clock(self) -> None:
+        """Allow the requests from now on the whole time limit, together."""
+        self._seconds_left = self._limits.seconds
+
+    def run(self, sample: Arrays, outputs: Path) -> Arrays:
+        """Run the loaded model on a sample."""
+        names = self.ask(Cause.RUN, "run", names=sample.names, inputs=str(sample.path), outputs=str(outputs))
+        size = outputs.stat().st_size
+        limit = _share_of_memory(OUTPUT_MEMORY_SHARE)
+        if limit is not None and size > limit:
+            raise RunFailure(Cause.LIMIT, f"its outputs take {size // MIB:,} MiB, too much to compare")
+        return Arrays(outputs, names)
+
+    def ask(self, cause: Cause, action: str, **arguments: Any) -> Any:
+        """Call a method of the backend. `cause` is that of the RunFailure if the method raises."""
+        assert self._child is not None
+        request = json.dumps({"action": action, **arguments}).encode()
+        started = time.monotonic()
+        try:
+            reply = json.loads(self._child.ask(request, seconds=self._seconds_left))
+        except ChildFailed as failure:
+            self.stop()
+            raise self._explain(failure) from None
+        self._seconds_left -= time.monotonic() - started
+        if "error" not in reply:
+            return reply["result"]
+        if tells_of_failed_allocation(reply["error"]):
+            self.stop()
+            raise self._out_of_memory()
+        if reply["system"]:
+            cause = Cause.UNAVAILABLE
+        message = reply["error"].replace(f"{self._folder}{os.sep}", "")
+        raise RunFailure(cause, _NOISE.sub("", message[: 8 * MAX_MESSAGE_CHARACTERS]))
+
+    def _out_of_memory(self) -> RunFailure:
+        limit = self._limits.memory_bytes
+        if limit is None:
+            return RunFailure(Cause.LIMIT, "it needs more memory than there is")
+        return RunFailure(Cause.LIMIT, f"it needs more memory than the limit of {limit // MIB:,} MiB")
+
+    def _explain(self, failure: ChildFailed) -> RunFailure:
+        if failure.ending is Ending.TIMED_OUT:
+            return RunFailure(Cause.LIMIT, f"it takes longer than the limit of {self._limits.seconds:g} s")
+        if failure.ending is Ending.OUT_OF_MEMORY:
+            return self._out_of_memory()
+        if failure.ending is Ending.KILLED:
+            return RunFailure(Cause.LIMIT, "the system killed the process, as it does when memory runs out")
+        return RunFailure(Cause.CRASH, f"{self._backend.packages[0]} crashed with {failure}")
