@@ -77,7 +77,12 @@ def quantize(method: str, source: str, folder: Path) -> None:
         calibration = {"dataset": samples, "num_calibration_samples": SAMPLES, "max_seq_length": SAMPLE_TOKENS}
     oneshot(model=model, processor=tokenizer, recipe=llmcompressor_recipe(method), **calibration)
     model.save_pretrained(folder, save_compressed=True)
-    AutoTokenizer.from_pretrained(source).save_pretrained(folder)  # calibration leaves truncation set in the other
+
+
+def copy_tokenizer(source: str, folder: Path) -> None:
+    """Saved again by transformers 5, this model's tokenizer loses its Digits pre-tokenizer, and rightly fails."""
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt"):
+        shutil.copyfile(Path(source, name), folder / name)
 
 
 def zero_one_group(sound: Path, broken: Path) -> None:
@@ -139,6 +144,7 @@ def main() -> int:
     if options.quantize_only:
         for method, model in models.items():
             quantize(method, source, model)
+            copy_tokenizer(source, model)
         return 0
 
     missing = [method for method, model in models.items() if not model.exists()]

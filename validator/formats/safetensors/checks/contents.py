@@ -15,7 +15,7 @@ from validator.rules.contents import DECLARED_SIZE_MISMATCH, TOKEN_ID_OUT_OF_RAN
 from validator.rules.safetensors import TENSOR_ABSENT
 from validator.steps.side_files.config import ModelConfig, Setting, token_ids
 
-_IN_BLOCK = re.compile(r"(?P<stack>(?:.*?\.)??(?:layers?|h|blocks?))\.(?P<number>[0-9]{1,6})\.(?P<rest>.+)")
+_IN_BLOCK = re.compile(r"(?P<stack>(?:.*?\.)??(?:layers?|h|blocks?))\.(?P<number>[0-9]{1,6})\.(?P<rest>.+)", re.DOTALL)
 _OTHER_MODALITY = re.compile(r"vision|visual|audio|speech")
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 # With any of these, the stored blocks are not one for each declared layer.

@@ -10,6 +10,7 @@ from validator.formats.safetensors.file.header import describe
 from validator.formats.safetensors.layout import Layout, layout_of
 from validator.formats.safetensors.match import Match, match_weights, may_be_dropped
 from validator.formats.safetensors.modules import is_output_head, split_name
+from validator.formats.safetensors.rescaling.gains import is_rounded_as_gain
 from validator.formats.safetensors.rescaling.wiring import is_in_block
 from validator.job import Job
 from validator.report import Finding, StepName, StepResult
@@ -69,6 +70,8 @@ def _permitted_change(match: Match, layout: Layout) -> str | None:
         return f"it was saved as {match.stored.name}, {describe(after)}"
     if before.dtype != after.dtype and after.dtype.is_wide_float:
         return f"it was cast from {describe(before)} to {describe(after)}"
+    if is_rounded_as_gain(match):
+        return "the quantizer added 1 to it and took it off again, which rounds it"
     recipe = layout.recipe
     may_be_rescaled = (recipe.rescales or recipe.rounding is Rounding.UNKNOWN) and is_in_block(before.name)
     if (may_be_rescaled or recipe.rewrite) and not before.same_bytes(after):

@@ -13,13 +13,14 @@ from validator.formats.safetensors.file.header import describe, spelling
 from validator.formats.safetensors.layout import Layout, Weight, layout_of
 from validator.formats.safetensors.match import Match, Matching, match_weights, may_be_dropped
 from validator.formats.safetensors.modules import is_embedding, parent
-from validator.formats.safetensors.rescaling.undo import Mismatch, Rescaling, Scaling, find_rescaling, scaled
+from validator.formats.safetensors.rescaling.gains import is_rounded_as_gain
+from validator.formats.safetensors.rescaling.scaling import Scaling, scaled, uncertainty
+from validator.formats.safetensors.rescaling.undo import Mismatch, Rescaling, find_rescaling
 from validator.job import Job
 from validator.report import Finding, Severity, StepName, StepResult
 from validator.rules import safetensors as rules
 from validator.rules.weights import TENSOR_CHANGED, TENSOR_MISSING, WEIGHT_UNEXPLAINED
 from validator.steps.side_files.config import ModelConfig
-from validator.tensors.lazy import Array, Mapped
 from validator.weights.judge import Ruling, check_weights
 from validator.weights.ledger import Class, Entry, FileSizes
 from validator.weights.pair import Channels, Label, WeightPair, is_matrix
@@ -92,6 +93,11 @@ class _Comparison:
             return _compare_buffers(match, stored)
         if self.layout.recipe.rewrite and stored.layer:
             return _ruling(match, Class.UNVERIFIED, self.layout.recipe.rewrite)
+        return self._settle_rescaled(match, stored)
+
+    def _settle_rescaled(self, match: Match, stored: Weight) -> Ruling | None:
+        if is_rounded_as_gain(match):
+            return _ruling(match, Class.EXPLAINED, "rounded as 1 + w")
         if mismatch := self.rescaling.mismatches.get(stored.name):
             finding = rules.RESCALING_MISMATCH.at(match.name, _mismatch_message(mismatch))
             return _ruling(match, Class.WRONG, finding=finding)
@@ -209,18 +215,8 @@ def _compare_buffers(match: Match, stored: Weight) -> Ruling:
 
 def _with_scalings(pair: WeightPair, scalings: list[Scaling]) -> WeightPair:
     expected = scaled(pair.expected, scalings)
-    tolerances = [scaling.spread(scaling.tolerance, expected.shape) for scaling in scalings]
-
-    def uncertainty(values: Array, *shares: Array) -> Array:
-        return np.asarray(np.abs(values) * sum(share.astype(np.float32) for share in shares))
-
-    return replace(
-        pair,
-        expected=expected,
-        magnitude=expected,
-        uncertainty=Mapped(uncertainty, expected, *tolerances),
-        explanation=SMOOTHED,
-    )
+    margin = uncertainty(expected, scalings)
+    return replace(pair, expected=expected, magnitude=expected, uncertainty=margin, explanation=SMOOTHED)
 
 
 def _mismatch_message(mismatch: Mismatch) -> str:

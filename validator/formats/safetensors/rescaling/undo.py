@@ -6,7 +6,6 @@ from both. Either way one factor goes into the expected values of both sides, an
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,42 +21,17 @@ from validator.formats.safetensors.rescaling.estimate import (
     estimate_factors,
     pooled,
 )
-from validator.formats.safetensors.rescaling.wiring import Block, MatrixLink, NormLink, blocks_of, gain_offsets
+from validator.formats.safetensors.rescaling.gains import gain_offsets, gain_ratio, has_changed
+from validator.formats.safetensors.rescaling.scaling import Scaling, scaled
+from validator.formats.safetensors.rescaling.wiring import Block, MatrixLink, NormLink, blocks_of
 from validator.steps.side_files.config import ModelConfig
-from validator.tensors.dtypes import FLOAT16
-from validator.tensors.lazy import CHUNK, Array, InMemory, Lazy, Mapped, Shape
+from validator.tensors.lazy import CHUNK
 from validator.weights.thresholds import MAX_FACTOR_DOUBT
 
-# Roundings in the model's float type on the way to a rescaled gain: adding 1, the factor itself, and the quotient.
-GAIN_ROUNDINGS = 3
-# Gains below float16's smallest normal number may vanish when they are divided.
-NEGLIGIBLE_GAIN = 2.0**FLOAT16.min_exponent
 # Share of the squared distance. Readers follow a norm if its factor explains most of how they differ from the source.
 LEFT_IF_FOLLOWED = 0.5
 # Readers that are asked whether they follow a norm: all of a dense block, and some of many experts.
 MAX_WITNESSES = 16
-
-
-@dataclass(frozen=True, slots=True)
-class Scaling:
-    """A factor for each channel of a tensor. Layers that share one share the arrays."""
-
-    factor: Array
-    tolerance: Array
-    """Relative."""
-    along_rows: bool = False
-    divides: bool = False
-
-    def spread(self, values: Array, shape: Shape) -> Lazy:
-        return InMemory(values[:, None] if self.along_rows and len(shape) == 2 else values, shape)
-
-
-def scaled(values: Lazy, scalings: Iterable[Scaling]) -> Lazy:
-    for scaling in scalings:
-        values = Mapped(
-            np.divide if scaling.divides else np.multiply, values, scaling.spread(scaling.factor, values.shape)
-        )
-    return values
 
 
 @dataclass(frozen=True)
@@ -129,12 +103,12 @@ class _Search:
 
     def undo_norm(self, link: NormLink, *, declared: bool) -> None:
         norm = self.matches[f"{link.norm}.weight"]
-        if not link.readers or not _gain_changed(norm):
+        if not link.readers or not has_changed(norm):
             return
         seen = {reader: self._estimate(reader, COLUMNS) for reader in link.readers[:MAX_WITNESSES]}
         offsets = gain_offsets(self.config, has_bias=f"{link.norm}.bias" in self.matches)
         witness = next(iter(seen.values()))
-        options = [scaling for offset in offsets if (scaling := _gain_ratio(norm, offset, witness))]
+        options = [scaling for offset in offsets if (scaling := gain_ratio(norm, offset, witness))]
         if not options:
             return
         scaling = min(options, key=lambda option: min(_distance(each, option) for each in seen.values()))
@@ -194,7 +168,7 @@ class _Search:
         for reader in link.readers:
             if ratio := self._estimate(reader, COLUMNS).mismatch():
                 reader_changed = _is_rescaled(self._estimate(reader, COLUMNS, with_scalings=False))
-                norm_changed = _gain_changed(self.matches[norm])
+                norm_changed = has_changed(self.matches[norm])
                 self.found.mismatches[f"{reader}.weight"] = Mismatch(norm, ratio, norm_changed, reader_changed)
 
 
@@ -204,32 +178,6 @@ def _is_usable(match: Match) -> bool:
         return False
     is_float = match.source.value_type.is_wide_float and (stored.layer is not None or stored.tensor.dtype.is_float)
     return is_float and len(stored.shape) in (1, 2) and 0 < min(stored.shape) <= max(stored.shape) <= CHUNK
-
-
-def _gain_changed(norm: Match) -> bool:
-    """Tell whether a norm's weight differs from the source's by more than a cast explains."""
-    assert norm.stored is not None
-    stored = norm.stored.tensor
-    before = norm.expected.array()
-    allowed = np.abs(before) * stored.dtype.roundoff + stored.dtype.underflow
-    return bool(np.any(np.abs(stored.array() - before) > allowed))
-
-
-def _gain_ratio(norm: Match, offset: float, witness: Estimate) -> Scaling | None:
-    """Give the factor by which a norm's readers must make up for its new gain, or None if none can."""
-    assert norm.stored is not None
-    dtype = norm.stored.tensor.dtype
-    stored = norm.stored.tensor.array().astype(np.float64)
-    before = norm.expected.array().astype(np.float64) + offset
-    after = stored + offset
-    roundoff = max(dtype.roundoff, norm.source.value_type.roundoff)
-    tolerance = GAIN_ROUNDINGS * roundoff + (np.abs(stored) * dtype.roundoff + dtype.underflow) / np.abs(after)
-    # A channel without gain is silent, so any factor will do for it. Take the one that a reader shows.
-    is_silent = (after == 0) & (np.abs(before) < NEGLIGIBLE_GAIN)
-    factor = np.where(is_silent, np.exp(witness.log), before / after)
-    if not np.all(np.isfinite(factor) & (factor > 0)):
-        return None
-    return Scaling(factor.astype(np.float32), np.fmin(tolerance, MAX_FACTOR_DOUBT).astype(np.float32))
 
 
 def _distance(estimate: Estimate, scaling: Scaling) -> float:

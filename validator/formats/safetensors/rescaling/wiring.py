@@ -18,7 +18,7 @@ from validator.formats.safetensors.modules import is_embedding, leaf, parent
 from validator.steps.side_files.config import ModelConfig, Setting
 from validator.tensors.lazy import Array, Shape
 
-_IN_BLOCK = re.compile(r"(?P<block>(?:.*\.)?(?:layers?|h|blocks?|resblocks)\.[0-9]+)\.(?P<module>.+)")
+_IN_BLOCK = re.compile(r"(?P<block>(?:.*\.)?(?:layers?|h|blocks?|resblocks)\.[0-9]+)\.(?P<module>.+)", re.DOTALL)
 
 
 class _Section(Enum):
@@ -58,7 +58,6 @@ _VALUES_LAST = ("qkv_proj", "W_pack", "Wqkv", "c_attn", "qkv")
 _UPS = ("up_proj", "w3", "wi_1")
 _UPS_LAST = ("gate_up_proj", "input_linear")
 _BEFORE_ACTIVATION = ("fc1", "c_fc", "wi", "dense_h_to_4h", "fc_in")
-_GAIN_IS_ONE_PLUS_WEIGHT = ("gemma", "gemma2", "gemma3", "gemma3_text", "paligemma", "recurrent_gemma", "qwen3_next")
 _NORM_AFTER_A_SECTION = re.compile(r"post_\w*norm|\w*[qk]_(layer)?norm")
 
 
@@ -197,12 +196,6 @@ def blocks_of(shapes: Mapping[str, Shape]) -> list[Block]:
         if place := _IN_BLOCK.fullmatch(module):
             grouped[place["block"]][module] = shape
     return [Block(name, members) for name, members in grouped.items()]
-
-
-def gain_offsets(config: ModelConfig, *, has_bias: bool) -> tuple[float, ...]:
-    """List what may be added to a norm's stored weight to give its gain: 1 in Gemma and its like, else usually 0."""
-    is_one_plus = config.model_type in _GAIN_IS_ONE_PLUS_WEIGHT and not has_bias  # a vision tower's norms have biases
-    return (1.0,) if is_one_plus else (0.0, 1.0)
 
 
 def is_in_block(name: str) -> bool:

@@ -12,10 +12,10 @@ from validator.formats.safetensors.config import Section, SkipList
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
 from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+from validator.formats.safetensors.schemes.groups import Groups
 from validator.formats.safetensors.schemes.packing import TRANSPOSE
 from validator.tensors.dtypes import UINT4
 from validator.tensors.encoded import Encoded, Grid
-from validator.tensors.lazy import Spread
 from validator.weights.pair import Hypothesis, Rounding
 
 
@@ -58,26 +58,22 @@ def decode_awq(parts: Parts, settings: Section) -> Layer:
     group_size = settings.group_size("q_group_size" if settings.has("q_group_size") else "group_size", 128)
     if bits != 4:
         raise parts.error(Fault.PACKING, "qweight", f"the config declares bits {bits}, but AWQ's layout has 4")
-    setting = f"group_size {group_size or -1}"
     words = parts.matrix("qweight", packing.WORDS, "AWQ")
-    inputs = words.shape[0]
-    outputs = 8 * words.shape[1]
-    shape = (outputs, inputs)
-    group = packing.row_groups(shape, group_size)
-    groups = packing.ceil_div(inputs, group[1])
-    scales = parts.shaped("scales", Fault.SCALE, FLOATS, (groups, outputs), setting)
-    zero_words = parts.shaped("qzeros", Fault.ZERO_POINT, packing.WORDS, (groups, words.shape[1]), setting)
+    inputs, word_count = words.shape
+    outputs = 8 * word_count
+    groups = Groups.in_rows((outputs, inputs), group_size)
+    count = groups.counts[1]
+    scales = parts.shaped("scales", Fault.SCALE, FLOATS, (count, outputs), groups.setting)
+    zero_words = parts.shaped("qzeros", Fault.ZERO_POINT, packing.WORDS, (count, word_count), groups.setting)
 
     def read_in(*, interleaved: bool) -> Encoded:
-        codes = packing.nibbles(words, length=outputs, interleaved=interleaved)
-        zeros = packing.nibbles(zero_words, length=outputs, interleaved=interleaved)
-        scale = Spread(scales.transposed(TRANSPOSE), shape, group)
-        zero = Spread(zeros.transposed(TRANSPOSE), shape, group)
-        return Encoded(codes.transposed(TRANSPOSE), Grid(UINT4), scale, zero, scales.dtype, group)
+        codes = packing.nibbles(words, length=outputs, interleaved=interleaved).transposed(TRANSPOSE)
+        zeros = packing.nibbles(zero_words, length=outputs, interleaved=interleaved).transposed(TRANSPOSE)
+        return groups.encode(codes, Grid(UINT4), scales.transposed(TRANSPOSE), scales.dtype, zeros)
 
     def hypotheses() -> list[Hypothesis]:
         sentence = "the pack order is wrong: the nibbles are in plain order, where AWQ interleaves them"
         hint = "Pack each word of qweight and qzeros in the order 0, 2, 4, 6, 1, 3, 5, 7."
         return [Hypothesis(sentence=sentence, hint=hint, stored=read_in(interleaved=False))]
 
-    return Layer(read_in(interleaved=True), packing.scheme_name("INT4", group, shape), (scales,), hypotheses=hypotheses)
+    return Layer(read_in(interleaved=True), f"UINT4 {groups.label}", (scales,), hypotheses=hypotheses)

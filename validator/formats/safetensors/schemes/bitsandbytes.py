@@ -15,6 +15,7 @@ from validator.formats.safetensors.config import ConfigError, Section, SkipList
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
 from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+from validator.formats.safetensors.schemes.groups import Groups
 from validator.system.documents import parse_object
 from validator.system.errors import ReadError
 from validator.tensors import dtypes
@@ -74,14 +75,13 @@ class BitsAndBytes(Method):
 
         block = state.integer("blocksize")
         absmax, scales = _absmax(parts, state, packing.ceil_div(prod(shape), block))
-        group: Shape = ()
-        if shape[1] % block:  # blocks run on from one row into the next
-            scale = Spread(absmax, (prod(shape),), (block,)).reshaped(shape)
-        else:
-            group = (1, block)
-            scale = Spread(absmax.reshaped(packing.group_counts(shape, group)), shape, group)
+        codes = _Levels(packed, levels, shape)
         grid = Grid(dtypes.UINT4, tuple(sorted(set(levels.tolist()))))
-        encoded = Encoded(_Levels(packed, levels, shape), grid, scale, group=group)
+        if shape[1] % block:  # blocks run on from one row into the next
+            encoded = Encoded(codes, grid, Spread(absmax, (prod(shape),), (block,)).reshaped(shape))
+        else:
+            groups = Groups.in_rows(shape, block)
+            encoded = groups.encode(codes, grid, absmax.reshaped(groups.counts), dtypes.FLOAT)
 
         remark = ""
         if kind != declared:
@@ -152,10 +152,10 @@ def _absmax(parts: Parts, state: Section, blocks: int) -> tuple[Lazy, tuple[Tens
 def _int8(parts: Parts) -> Layer:
     """`SCB` holds the largest magnitude of each row, which the code 127 stands for."""
     codes = parts.matrix("weight", (dtypes.INT8,), "`load_in_8bit`")
-    group = packing.row_groups(codes.shape, None)
-    largest = parts.shaped("SCB", Fault.SCALE, FLOATS, (codes.shape[0], 1), "`load_in_8bit`")
+    groups = Groups.per_row(codes.shape, "`load_in_8bit`")
+    largest = groups.scales(parts, "SCB")
     if "weight_format" in parts and parts.shaped("weight_format", Fault.PACKING, BYTES, (), "int8").array().any():
         raise parts.unsupported("int8 weights in a GPU's tiled order")
-    scale = Spread(Mapped(lambda values: values / np.float32(127), largest), codes.shape, group)
+    scales = Mapped(lambda values: values / np.float32(127), largest)
     # The weights pass through float16 before they are rounded.
-    return Layer(Encoded(codes, Grid(dtypes.INT8), scale, None, dtypes.FLOAT16, group), "INT8 per channel", (largest,))
+    return Layer(groups.encode(codes, Grid(dtypes.INT8), scales, dtypes.FLOAT16), f"INT8 {groups.label}", (largest,))

@@ -16,9 +16,10 @@ from validator.formats.safetensors.modules import is_embedding, leaf, parent, sp
 from validator.formats.safetensors.recipe import Recipe, llmcompressor_recipe
 from validator.formats.safetensors.schemes import packing
 from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+from validator.formats.safetensors.schemes.groups import Groups, microscaled
 from validator.tensors import dtypes
 from validator.tensors.encoded import Encoded, Grid
-from validator.tensors.lazy import InMemory, Lazy, Mapped, Shape, Spread
+from validator.tensors.lazy import InMemory, Lazy, Mapped, Shape
 from validator.tensors.tensor import Tensor
 from validator.weights.pair import Hypothesis, Rounding
 
@@ -28,7 +29,7 @@ _UNPACKED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized")
 
 
 @dataclass(frozen=True)
-class Group:
+class Scheme:
     """One entry of `config_groups`."""
 
     format: str
@@ -53,19 +54,17 @@ class Group:
         implied = "group" if self.weights.has("group_size") else "tensor"
         return self.weights.word("strategy", implied)
 
-    def shared_by(self, parts: Parts, shape: Shape) -> tuple[Shape, str]:
-        """Give the rows and columns that share a scale, and the setting that says so."""
+    def groups(self, parts: Parts, shape: Shape) -> Groups:
         match self.strategy:
             case "tensor":
-                return shape, "strategy `tensor`"
+                return Groups.per_tensor(shape, "strategy `tensor`")
             case "channel":
-                return packing.row_groups(shape, None), "strategy `channel`"
-            case "group" | "tensor_group":
-                size = self.weights.group_size()
-                return packing.row_groups(shape, size), f"group_size {size or -1}"
+                return Groups.per_row(shape, "strategy `channel`")
             case "block":
-                block = self.weights.block("block_structure")
-                return packing.clipped(block, shape), f"block_structure {list(block)}"
+                return Groups.in_blocks(shape, self.weights.block("block_structure"), "block_structure")
+            case "group" | "tensor_group":
+                groups = Groups.in_rows(shape, self.weights.group_size())
+                return groups.with_index(parts, "weight_g_idx", act_order=self.has_act_order, key="actorder")
         raise parts.unsupported(f"the strategy {self.strategy}")
 
 
@@ -80,11 +79,11 @@ class CompressedTensors(Method):
         self._ignored_by_expression = expression_matcher(_expressions(self._ignore), f"{config.path}.ignore")
 
         default_format = config.word("format", "dense")
-        self._targets: dict[str, Group] = {}
+        self._targets: dict[str, Scheme] = {}
         for section in config.sections("config_groups").values():
             layout = section.word("format", default_format)
-            group = Group(layout, section.section("weights"), section.section("input_activations"))
-            self._targets.update(dict.fromkeys(section.texts("targets"), group))
+            scheme = Scheme(layout, section.section("weights"), section.section("input_activations"))
+            self._targets.update(dict.fromkeys(section.texts("targets"), scheme))
         # The library tries expressions in alphabetical order.
         expressions = {each: self._targets[EXPRESSION + each] for each in _expressions(sorted(self._targets))}
         self._by_name = NameTable(self._targets, expressions, f"{config.path}.config_groups")
@@ -96,7 +95,7 @@ class CompressedTensors(Method):
         recipe = llmcompressor_recipe(recipe_yaml)
         if self.config.has("transform_config"):
             return replace(recipe, rewrite="`transform_config` rotates the weights")
-        if any(group.weights.has("actorder") for group in self._targets.values()):
+        if any(scheme.weights.has("actorder") for scheme in self._targets.values()):
             return replace(recipe, rounding=Rounding.TUNED)
         return recipe
 
@@ -107,7 +106,7 @@ class CompressedTensors(Method):
     def is_listed(self, name: str) -> bool:
         return name in self._ignored_names or self._ignored_by_expression(name)
 
-    def _group(self, name: str) -> Group | None:
+    def _scheme(self, name: str) -> Scheme | None:
         named = (self._by_name.get(spelled) for spelled in spellings(name))
         by_class = self._targets.get("Embedding" if is_embedding(name) else "Linear")
         return next(filter(None, named), by_class)
@@ -115,20 +114,20 @@ class CompressedTensors(Method):
     def exemption(self, name: str) -> str | None:
         if self.is_listed(name):
             return "`ignore` lists it"
-        group = self._group(name)
-        if group is None:
+        scheme = self._scheme(name)
+        if scheme is None:
             return None if self._targets_other_classes else "no `targets` of `config_groups` match it"
-        return None if group.weights else "its group declares no `weights`"
+        return None if scheme.weights else "its group declares no `weights`"
 
     def expects_codes(self, name: str) -> bool:
-        group = self._group(name)
-        return bool(group and group.weights and group.format != "dense") and not self.is_listed(name)
+        scheme = self._scheme(name)
+        return bool(scheme and scheme.weights and scheme.format != "dense") and not self.is_listed(name)
 
     def activation_scales(self, name: str) -> Sequence[str]:
         needed = []
-        group = self._group(name)
-        if group and group.inputs:
-            dynamic = group.inputs.values.get("dynamic")
+        scheme = self._scheme(name)
+        if scheme and scheme.inputs:
+            dynamic = scheme.inputs.values.get("dynamic")
             if dynamic == "local":
                 needed.append(f"{name}.input_global_scale")
             elif not dynamic:
@@ -139,50 +138,41 @@ class CompressedTensors(Method):
         return needed
 
     def decode(self, parts: Parts) -> Layer:
-        group = self._group(parts.module.name)
-        if group is None:
+        scheme = self._scheme(parts.module.name)
+        if scheme is None:
             raise parts.unsupported("a module that is targeted by its class")
-        if group.format == "pack-quantized":
-            return _packed_integers(parts, group)
-        if group.format in _UNPACKED_FORMATS:
-            return _one_byte_each(parts, group)
-        if group.format == "nvfp4-pack-quantized":
-            return _nvfp4(parts, group)
-        if group.format in ("mxfp4-pack-quantized", "mxfp8-quantized"):
-            return _microscaled(parts, group)
-        if group.format == "dense":
+        if scheme.format == "pack-quantized":
+            return _packed_integers(parts, scheme)
+        if scheme.format in _UNPACKED_FORMATS:
+            return _one_byte_each(parts, scheme)
+        if scheme.format == "nvfp4-pack-quantized":
+            return _nvfp4(parts, scheme)
+        if scheme.format in ("mxfp4-pack-quantized", "mxfp8-quantized"):
+            return _microscaled(parts, scheme)
+        if scheme.format == "dense":
             raise parts.error(Fault.PACKING, "weight", "it is stored quantized, but format `dense` declares floats")
-        raise parts.unsupported(f"the format {group.format}")
+        raise parts.unsupported(f"the format {scheme.format}")
 
 
 def _expressions(entries: Sequence[str]) -> list[str]:
     return [entry.removeprefix(EXPRESSION) for entry in entries if entry.startswith(EXPRESSION)]
 
 
-def _packed_integers(parts: Parts, group: Group) -> Layer:
+def _packed_integers(parts: Parts, scheme: Scheme) -> Layer:
     """Each field of `weight_packed` holds a signed code plus 2^(bits-1), along the inputs."""
-    bits = group.weights.integer("num_bits", 8, high=8)
-    words = parts.matrix("weight_packed", packing.WORDS, f"format `{group.format}`")
+    bits = scheme.weights.integer("num_bits", 8, high=8)
+    words = parts.matrix("weight_packed", packing.WORDS, f"format `{scheme.format}`")
     shape = _recorded_shape(parts, words, bits)
-    shared, setting = group.shared_by(parts, shape)
-    scale = parts.shaped("weight_scale", Fault.SCALE, FLOATS, packing.group_counts(shape, shared), setting)
-    index = packing.group_index(
-        parts, "weight_g_idx", columns=shape[1], group_size=shared[1], act_order=group.has_act_order, key="actorder"
-    )
-    zeros = _packed_zero_points(parts, group, scale.shape, setting)
-    zero = packing.constant(2 ** (bits - 1), shape)
-    if zeros and not group.is_symmetric:
-        zero = packing.spread(zeros, shape, shared, index)
-    encoded = Encoded(
-        packing.unpacked(words, bits, axis=1, length=shape[1]),
-        Grid(packing.unsigned(bits)),
-        packing.spread(scale, shape, shared, index),
-        zero,
-        scale.dtype,
-        () if index else shared,
-    )
-    scheme = packing.scheme_name(f"INT{bits}", shared, shape)
-    return Layer(encoded, scheme, (scale,), symmetric_zeros=zeros if group.is_symmetric else None)
+    groups = scheme.groups(parts, shape)
+    scales = groups.scales(parts, "weight_scale")
+    zeros = _packed_zero_points(parts, scheme, groups.counts, groups.setting)
+    codes = packing.unpacked(words, bits, axis=1, length=shape[1])
+    encoded = groups.encode(codes, Grid(packing.unsigned(bits)), scales, scales.dtype, zeros)
+    label = f"INT{bits} {groups.label}"
+    if not scheme.is_symmetric:
+        return Layer(encoded, f"U{label}", (scales,))
+    middle = InMemory(np.array(2 ** (bits - 1), np.uint8), shape)
+    return Layer(encoded._replace(zero=middle), label, (scales,), symmetric_zeros=zeros)
 
 
 def _recorded_shape(parts: Parts, words: Tensor, bits: int) -> Shape:
@@ -200,64 +190,55 @@ def _recorded_shape(parts: Parts, words: Tensor, bits: int) -> Shape:
     return rows, columns
 
 
-def _packed_zero_points(parts: Parts, group: Group, counts: Shape, setting: str) -> Lazy | None:
+def _packed_zero_points(parts: Parts, scheme: Scheme, counts: Shape, setting: str) -> Lazy | None:
     """Read zero points with the offset of the codes. They are packed along the outputs, or one to a byte."""
     stored = parts.module.parts.get("weight_zero_point")
-    if stored is None and group.is_symmetric:
+    if stored is None and scheme.is_symmetric:
         return None
     if stored is None:
         setting = "`symmetric: false`"
     elif stored.dtype is dtypes.INT8:
         signed = parts.shaped("weight_zero_point", Fault.ZERO_POINT, (dtypes.INT8,), counts, setting)
-        offset = np.float32(2 ** (group.bits - 1))
+        offset = np.float32(2 ** (scheme.bits - 1))
         return Mapped(lambda values: values + offset, signed)
-    packed_shape = (packing.words_for(counts[0], group.bits), counts[1])
+    packed_shape = (packing.words_for(counts[0], scheme.bits), counts[1])
     words = parts.shaped("weight_zero_point", Fault.ZERO_POINT, packing.WORDS, packed_shape, setting)
-    return packing.unpacked(words, group.bits, axis=0, length=counts[0])
+    return packing.unpacked(words, scheme.bits, axis=0, length=counts[0])
 
 
-def _one_byte_each(parts: Parts, group: Group) -> Layer:
+def _one_byte_each(parts: Parts, scheme: Scheme) -> Layer:
     """`weight` keeps its name and shape, as int8 or float8."""
-    kind = group.weights.word("type", "int")
+    kind = scheme.weights.word("type", "int")
     is_float = kind == "float"
     codes = parts.matrix("weight", packing.FP8 if is_float else (dtypes.INT8,), f"type `{kind}`")
-    shape = codes.shape
-    shared, setting = group.shared_by(parts, shape)
-    scale = parts.shaped("weight_scale", Fault.SCALE, FLOATS, packing.group_counts(shape, shared), setting)
-    index = packing.group_index(
-        parts, "weight_g_idx", columns=shape[1], group_size=shared[1], act_order=group.has_act_order, key="actorder"
-    )
+    groups = scheme.groups(parts, codes.shape)
+    scales = groups.scales(parts, "weight_scale")
     zeros = None
-    if "weight_zero_point" in parts or not group.is_symmetric:
+    if "weight_zero_point" in parts or not scheme.is_symmetric:
         types = (codes.dtype, dtypes.INT32, *FLOATS)
-        zeros = parts.shaped("weight_zero_point", Fault.ZERO_POINT, types, scale.shape, "`symmetric: false`")
-    encoded = Encoded(
-        codes,
-        Grid(codes.dtype if is_float else packing.signed(min(group.bits, 8))),
-        packing.spread(scale, shape, shared, index),
-        packing.spread(zeros, shape, shared, index) if zeros and not group.is_symmetric else None,
-        scale.dtype,
-        () if index else shared,
-    )
-    remark = ""
-    if group.bits > 8 or (is_float and group.bits != 8):
-        remark = f"num_bits is {group.bits}, but the codes have 8 bits"
-    scheme = packing.scheme_name("FP8" if is_float else f"INT{group.bits}", shared, shape)
-    return Layer(encoded, scheme, (scale,), zeros if group.is_symmetric else None, remark)
+        zeros = parts.shaped("weight_zero_point", Fault.ZERO_POINT, types, groups.counts, "`symmetric: false`")
+    bits = 8 if is_float else min(scheme.bits, 8)
+    if bits != scheme.bits:
+        raise parts.error(Fault.PACKING, "weight", f"its codes have 8 bits, but num_bits is {scheme.bits}")
+    grid = Grid(codes.dtype if is_float else packing.signed(bits))
+    label = f"{'FP' if is_float else 'INT'}{bits} {groups.label}"
+    if not scheme.is_symmetric:
+        return Layer(groups.encode(codes, grid, scales, scales.dtype, zeros), label, (scales,))
+    return Layer(groups.encode(codes, grid, scales, scales.dtype), label, (scales,), symmetric_zeros=zeros)
 
 
-def _nvfp4(parts: Parts, group: Group) -> Layer:
+def _nvfp4(parts: Parts, scheme: Scheme) -> Layer:
     """E2M1 values, times a float8 scale for each group, divided by one scale for the tensor."""
-    because = f"format `{group.format}`"
+    because = f"format `{scheme.format}`"
     codes = packing.fp4_values(parts.matrix("weight_packed", (dtypes.UINT8,), because))
-    shared, setting = group.shared_by(parts, codes.shape)
-    local = parts.shaped("weight_scale", Fault.SCALE, packing.FP8, packing.group_counts(codes.shape, shared), setting)
+    groups = scheme.groups(parts, codes.shape)
+    local = groups.scales(parts, "weight_scale", packing.FP8)
     overall = parts.shaped("weight_global_scale", Fault.SCALE, FLOATS, (1, 1), because)
 
     def read_with(operation: np.ufunc) -> Encoded:
         scale = Mapped(operation, local, InMemory(overall.array().astype(np.float32), local.shape))
         # The codes were rounded against the stored scales, in the model's own float type.
-        return Encoded(codes, Grid(codes.dtype), Spread(scale, codes.shape, shared), None, dtypes.BFLOAT16, shared)
+        return groups.encode(codes, Grid(codes.dtype), scale, dtypes.BFLOAT16)
 
     def hypotheses() -> list[Hypothesis]:
         sentence = "the scale is inverted: weight_global_scale holds a multiplier, where this format stores a divisor"
@@ -267,11 +248,10 @@ def _nvfp4(parts: Parts, group: Group) -> Layer:
     return Layer(read_with(np.divide), "NVFP4", (local, overall), hypotheses=hypotheses)
 
 
-def _microscaled(parts: Parts, group: Group) -> Layer:
-    because = f"format `{group.format}`"
-    if group.format.startswith("mxfp4"):
+def _microscaled(parts: Parts, scheme: Scheme) -> Layer:
+    because = f"format `{scheme.format}`"
+    if scheme.format.startswith("mxfp4"):
         codes = packing.fp4_values(parts.matrix("weight_packed", (dtypes.UINT8,), because))
     else:
         codes = parts.matrix("weight", packing.FP8, because)
-    shared, setting = group.shared_by(parts, codes.shape)
-    return packing.microscaled(parts, codes, "weight_scale", shared, setting)
+    return microscaled(parts, codes, "weight_scale", scheme.groups(parts, codes.shape))

@@ -12,6 +12,7 @@ from validator.formats.safetensors.config import Section, SkipList
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
 from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+from validator.formats.safetensors.schemes.groups import EXPONENTS, Groups, microscaled, scaled_floats
 
 
 class Fp8(Method):
@@ -43,17 +44,14 @@ class Fp8(Method):
 
     def decode(self, parts: Parts) -> Layer:
         codes = parts.matrix("weight", packing.FP8, "quant_method `fp8`")
+        part = "weight_scale_inv"
         if self.config.has("weight_block_size"):
-            block = self.config.block("weight_block_size")
-            group = packing.clipped(block, codes.shape)
-            part = "weight_scale_inv"
-            setting = f"weight_block_size {list(block)}"
+            groups = Groups.in_blocks(codes.shape, self.config.block("weight_block_size"), "weight_block_size")
         else:
-            part = "weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"
+            part = part if part in parts else "weight_scale"
             setting = "a config without weight_block_size"
             has_one_scale = parts.take(part, Fault.SCALE, FLOATS, setting).size == 1
-            group = codes.shape if has_one_scale else packing.row_groups(codes.shape, None)
-        if part in parts and parts.module.parts[part].dtype in packing.EXPONENTS:
-            return packing.microscaled(parts, codes, part, group, setting)
-        scale = parts.shaped(part, Fault.SCALE, FLOATS, packing.group_counts(codes.shape, group), setting)
-        return packing.scaled_floats(codes, scale, group)
+            groups = (Groups.per_tensor if has_one_scale else Groups.per_row)(codes.shape, setting)
+        if part in parts and parts.module.parts[part].dtype in EXPONENTS:
+            return microscaled(parts, codes, part, groups)
+        return scaled_floats(parts, codes, part, groups)

@@ -15,8 +15,9 @@ from validator.formats.safetensors.modules import is_output_head
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
 from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+from validator.formats.safetensors.schemes.groups import Groups
 from validator.formats.safetensors.schemes.packing import TRANSPOSE
-from validator.tensors.encoded import Encoded, Grid
+from validator.tensors.encoded import Grid
 from validator.tensors.lazy import Lazy, Mapped
 from validator.weights.pair import Hypothesis, Rounding
 
@@ -90,41 +91,32 @@ def decode_gptq(parts: Parts, settings: Section, *, version: int) -> Layer:
     words = parts.matrix("qweight", packing.WORDS, "GPTQ")
     inputs = words.shape[0] * packing.WORD_BITS // bits
     outputs = words.shape[1]
-    shape = (outputs, inputs)
-    group = packing.row_groups(shape, group_size)
-    groups = packing.ceil_div(inputs, group[1])
-
-    scales = parts.shaped("scales", Fault.SCALE, FLOATS, (groups, outputs), setting)
-    zero_shape = (groups, packing.words_for(outputs, bits))
+    groups = Groups.in_rows((outputs, inputs), group_size, setting)
+    count = groups.counts[1]
+    scales = parts.shaped("scales", Fault.SCALE, FLOATS, (count, outputs), setting)
+    zero_shape = (count, packing.words_for(outputs, bits))
     zero_words = parts.shaped("qzeros", Fault.ZERO_POINT, packing.WORDS, zero_shape, setting)
     stored_zeros = packing.unpacked(zero_words, bits, axis=1, length=outputs).transposed(TRANSPOSE)
-    # Without groups there is nothing to scatter, and loaders need no g_idx.
-    act_order = settings.flag("desc_act", default=False) and groups > 1
-    index = packing.group_index(
-        parts, "g_idx", columns=inputs, group_size=group[1], act_order=act_order, key="desc_act"
-    )
+    # With one group there is nothing to scatter, and loaders need no g_idx.
+    act_order = settings.flag("desc_act", default=False) and count > 1
+    groups = groups.with_index(parts, "g_idx", act_order=act_order, key="desc_act")
 
     def zeros_in(version: int) -> Lazy:
         if version == 2:
             return stored_zeros
         return Mapped(lambda fields: (fields + np.uint8(1)) & np.uint8(2**bits - 1), stored_zeros)
 
-    encoded = Encoded(
-        packing.unpacked(words, bits, axis=0, length=inputs).transposed(TRANSPOSE),
-        Grid(packing.unsigned(bits)),
-        packing.spread(scales.transposed(TRANSPOSE), shape, group, index),
-        packing.spread(zeros_in(version), shape, group, index),
-        scales.dtype,
-        () if index else group,
-    )
+    codes = packing.unpacked(words, bits, axis=0, length=inputs).transposed(TRANSPOSE)
+    grid = Grid(packing.unsigned(bits))
+    encoded = groups.encode(codes, grid, scales.transposed(TRANSPOSE), scales.dtype, zeros_in(version))
 
     def hypotheses() -> list[Hypothesis]:
         other = 3 - version
         sentence = f"the zero points are off by one: qzeros holds GPTQ v{other}'s, but the config declares v{version}"
         hint = "Version 1 stores each zero point less one. Correct `checkpoint_format`, or convert qzeros."
-        stored = encoded._replace(zero=packing.spread(zeros_in(other), shape, group, index))
+        stored = encoded._replace(zero=groups.spread(zeros_in(other)))
         return [Hypothesis(sentence=sentence, hint=hint, stored=stored)]
 
-    symmetric_zeros = zeros_in(version) if settings.has("sym") else None
-    scheme = packing.scheme_name(f"INT{bits}", group, shape)
-    return Layer(encoded, scheme, (scales,), symmetric_zeros, hypotheses=hypotheses)
+    if settings.has("sym"):
+        return Layer(encoded, f"INT{bits} {groups.label}", (scales,), zeros_in(version), hypotheses=hypotheses)
+    return Layer(encoded, f"UINT{bits} {groups.label}", (scales,), hypotheses=hypotheses)

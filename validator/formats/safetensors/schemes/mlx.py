@@ -11,9 +11,10 @@ from validator.formats.safetensors.config import Section
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
 from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+from validator.formats.safetensors.schemes.groups import Groups, microscaled
 from validator.tensors.dtypes import FLOAT8E4M3FN
-from validator.tensors.encoded import Encoded, Grid
-from validator.tensors.lazy import Array, Mapped, Spread
+from validator.tensors.encoded import Grid
+from validator.tensors.lazy import Array, Mapped
 from validator.tensors.tensor import Tensor
 
 
@@ -46,28 +47,20 @@ class Mlx(Method):
             codes = words.viewed(FLOAT8E4M3FN, (words.shape[0], 4 * words.shape[1]))
         else:
             raise parts.unsupported(f"MLX's mode {mode}")
-        size = settings.integer("group_size", 32)
-        return packing.microscaled(parts, codes, "scales", packing.row_groups(codes.shape, size), f"group_size {size}")
+        return microscaled(parts, codes, "scales", Groups.in_rows(codes.shape, settings.integer("group_size", 32)))
 
 
 def _affine(parts: Parts, settings: Section, words: Tensor) -> Layer:
     bits = settings.integer("bits", 4, high=8)
     size = settings.integer("group_size", 64)
-    setting = f"bits {bits} with group_size {size}"
     shape = (words.shape[0], words.shape[1] * packing.WORD_BITS // bits)
-    group = packing.row_groups(shape, size)
-    counts = packing.group_counts(shape, group)
-    scales = parts.shaped("scales", Fault.SCALE, FLOATS, counts, setting)
-    biases = parts.shaped("biases", Fault.ZERO_POINT, FLOATS, counts, setting)
-    encoded = Encoded(
-        packing.unpacked(words, bits, axis=1, length=shape[1]),
-        Grid(packing.unsigned(bits)),
-        Spread(scales, shape, group),
-        Spread(Mapped(_zero_point, scales, biases), shape, group),
-        scales.dtype,
-        group,
-    )
-    return Layer(encoded, packing.scheme_name(f"INT{bits}", group, shape), (scales, biases))
+    groups = Groups.in_rows(shape, size, f"bits {bits} with group_size {size}")
+    scales = groups.scales(parts, "scales")
+    biases = parts.shaped("biases", Fault.ZERO_POINT, FLOATS, groups.counts, groups.setting)
+    codes = packing.unpacked(words, bits, axis=1, length=shape[1])
+    zeros = Mapped(_zero_point, scales, biases)
+    encoded = groups.encode(codes, Grid(packing.unsigned(bits)), scales, scales.dtype, zeros)
+    return Layer(encoded, f"UINT{bits} {groups.label}", (scales, biases))
 
 
 def _zero_point(scale: Array, bias: Array) -> Array:

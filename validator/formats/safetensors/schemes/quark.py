@@ -17,11 +17,12 @@ from validator.formats.safetensors.modules import spellings
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
 from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+from validator.formats.safetensors.schemes.groups import Groups, microscaled, scaled_floats
 from validator.formats.safetensors.schemes.packing import TRANSPOSE
 from validator.tensors import dtypes
 from validator.tensors.dtypes import DType
 from validator.tensors.encoded import Encoded, Grid
-from validator.tensors.lazy import Array, Lazy, Mapped, Shape, Spread
+from validator.tensors.lazy import Array, Lazy, Mapped, Shape
 from validator.tensors.tensor import Tensor
 from validator.weights.pair import Hypothesis, Rounding
 
@@ -107,31 +108,28 @@ def _is_static(spec: object) -> bool:
     return isinstance(spec, dict) and spec.get("is_dynamic") is False and spec.get("qscheme") is not None
 
 
-def _shared_by(parts: Parts, weight: Section, shape: Shape) -> tuple[Shape, str]:
-    """Give the rows and columns that share a scale, and the setting that says so."""
+def _groups(parts: Parts, weight: Section, shape: Shape) -> Groups:
     scheme = weight.word("qscheme")
     along_rows = weight.values.get("ch_axis") in (1, -1)
     if scheme == "per_tensor":
-        return shape, "qscheme `per_tensor`"
+        return Groups.per_tensor(shape, "qscheme `per_tensor`")
     if scheme == "per_channel" and not along_rows:
-        return packing.row_groups(shape, None), "qscheme `per_channel`"
+        return Groups.per_row(shape, "qscheme `per_channel`")
     if scheme == "per_group" and along_rows:
-        size = weight.group_size()
-        return packing.row_groups(shape, size), f"group_size {size or -1}"
+        return Groups.in_rows(shape, weight.group_size())
     if scheme == "per_block":
-        block = weight.block("block_size")
-        return packing.clipped(block, shape), f"block_size {list(block)}"
+        return Groups.in_blocks(shape, weight.block("block_size"), "block_size")
     raise parts.unsupported(f"Quark's qscheme {scheme} along this ch_axis")
 
 
 def _floats(parts: Parts, weight: Section, codes: Tensor) -> Layer:
-    group, setting = _shared_by(parts, weight, codes.shape)
-    if weight.values.get("scale_format") == "e8m0":
-        return packing.microscaled(parts, codes, "weight_scale", group, setting)
-    if weight.values.get("scale_format") not in (None, "float32"):
-        raise parts.unsupported(f"Quark's scale_format {weight.word('scale_format')}")
-    scale = parts.shaped("weight_scale", Fault.SCALE, FLOATS, packing.group_counts(codes.shape, group), setting)
-    return packing.scaled_floats(codes, scale, group)
+    groups = _groups(parts, weight, codes.shape)
+    scale_format = weight.word("scale_format", "float32")
+    if scale_format == "e8m0":
+        return microscaled(parts, codes, "weight_scale", groups)
+    if scale_format == "float32":
+        return scaled_floats(parts, codes, "weight_scale", groups)
+    raise parts.unsupported(f"Quark's scale_format {scale_format}")
 
 
 def _twos_complement(fields: Array) -> Array:
@@ -161,22 +159,19 @@ class _Integers:
             hint = f"Set `export.pack_method` to `{found}` in config.json, or export the model again."
             return [Hypothesis(sentence=sentence, hint=hint, stored=self.encoded(interleaved=not interleaved))]
 
-        scheme = packing.scheme_name(self.dtype.name, encoded.group, encoded.shape)
+        scheme = f"{self.dtype.name} {_groups(self.parts, self.weight, encoded.shape).label}"
         return Layer(encoded, scheme, (self.parts.used["weight_scale"],), hypotheses=hypotheses)
 
     def encoded(self, *, interleaved: bool) -> Encoded:
         stored = self.parts.matrix("weight", self.storage, f"dtype `{self.dtype.name.lower()}`")
         codes = self._oriented(self._values(stored, self._row_length(stored), interleaved=interleaved))
-        group, setting = _shared_by(self.parts, self.weight, codes.shape)
-        counts = packing.group_counts(codes.shape, group)
-        stored_counts = counts[::-1] if self.is_transposed else counts
-        scale = self.parts.shaped("weight_scale", Fault.SCALE, FLOATS, stored_counts, setting)
-        zero = None
+        groups = _groups(self.parts, self.weight, codes.shape)
+        counts = groups.counts[::-1] if self.is_transposed else groups.counts
+        scales = self.parts.shaped("weight_scale", Fault.SCALE, FLOATS, counts, groups.setting)
+        zeros = None
         if "weight_zero_point" in self.parts or not self.weight.flag("symmetric", default=True):
-            zeros = self._zero_points(stored_counts, setting, interleaved=interleaved)
-            zero = Spread(self._oriented(zeros), codes.shape, group)
-        spread_scale = Spread(self._oriented(scale), codes.shape, group)
-        return Encoded(codes, Grid(self.dtype), spread_scale, zero, scale.dtype, group)
+            zeros = self._oriented(self._zero_points(counts, groups.setting, interleaved=interleaved))
+        return groups.encode(codes, Grid(self.dtype), self._oriented(scales), scales.dtype, zeros)
 
     def _row_length(self, stored: Tensor) -> int:
         return stored.shape[1] * stored.dtype.bits // self.dtype.bits
