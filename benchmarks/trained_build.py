@@ -7,7 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import onnx
+import trained_optimizers as optimizers
 import trained_quantizers as tools
 import trained_sources as sources
 from onnxruntime.quantization import QuantFormat, QuantType
@@ -28,6 +31,23 @@ def _as_published(source: Path, target: Path, samples: sources.Samples) -> None:
     sources.published(sources.MINILM, "onnx/model_quantized.onnx", target)
 
 
+def _optimized(quantize: Recipe, **optimum: Any) -> dict[str, Recipe]:
+    """The variants in which each graph optimizer runs before `quantize`."""
+
+    def recipe(optimize: Callable[[Path, Path], None], source: Path, target: Path, samples: sources.Samples) -> None:
+        optimized = target.with_name("optimized.onnx")
+        optimize(source, optimized)
+        quantize(optimized, target, samples)
+
+    by_name = {"onnxslim": optimizers.slim, "onnxscript": optimizers.script}
+    for level in (1, 2, 3):
+        by_name[f"optimum_o{level}"] = partial(optimizers.optimum, level=level, **optimum)
+    return {name: partial(recipe, optimize) for name, optimize in by_name.items()}
+
+
+# onnx cannot infer the types behind onnxruntime's fused operators, so the quantizer has to be told.
+_FLOAT_BY_DEFAULT = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+_dynamic = partial(tools.dynamic, per_channel=True, extra_options=_FLOAT_BY_DEFAULT)
 # A transformer has no Conv or Gemm pairs joined by Relu for cross-layer equalization; SmoothQuant is its rescaling.
 _smoothquant = partial(
     tools.quark,
@@ -52,6 +72,8 @@ FAMILIES = {
             "quark_bfp16_cle": partial(_equalized, preset="BFP16"),
             "quark_adaround_cle": partial(_equalized, preset="A8W8_ADAROUND", extra={"FastFinetune": _ADAROUND}),
             "fp16": tools.float16,
+            # The static quantizer fails behind the FusedConv nodes of O2 and O3.
+            **_optimized(partial(_dynamic, weight_type=QuantType.QUInt8), model_type="bert"),
         },
     ),
     "minilm": Family(
@@ -66,6 +88,7 @@ FAMILIES = {
             "ort_gptq4_actorder": tools.rounded_twice,
             **_GPTQ,
             "fp16": tools.float16,
+            **_optimized(_dynamic, model_type="bert", heads=12, width=384),
         },
     ),
     "distilgpt2": Family(
@@ -77,6 +100,7 @@ FAMILIES = {
             **_GPTQ,
             "quark_int16": partial(tools.quark, preset="INT16_TRANSFORMER_DEFAULT"),
             "fp16": tools.float16,
+            **_optimized(_dynamic, model_type="gpt2", heads=12, width=768),
         },
     ),
 }

@@ -1,0 +1,113 @@
+"""The `graph` step: are the operators, attributes, constants and wiring those of the source?"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from validator.formats.onnx.checks.graph import wording
+from validator.formats.onnx.equivalence.comparison import Comparison, compare
+from validator.formats.onnx.equivalence.half import Loss, LostConstant, lost_constants
+from validator.formats.onnx.equivalence.outcome import Approximation, Difference, Gap, Place
+from validator.formats.onnx.equivalence.view.builder import TooLarge
+from validator.formats.onnx.file.model import OnnxModel
+from validator.job import Job
+from validator.report import Finding, StepName, StepResult, first_few
+from validator.report.facts.graph import GraphFacts
+from validator.rules import graph as rules
+
+# The share of the source's nodes that may go uncompared before the step counts as incomplete.
+UNCOMPARED_SHARE = 0.01
+_LISTED_NODES = 3
+
+
+def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
+    try:
+        comparison = compare(job.reference, job.quantized, _rejected_tensors(job))
+    except TooLarge:
+        return StepResult.blocked(StepName.GRAPH, "the functions are recursive, or too large once they are inlined")
+    outcome = comparison.outcome
+    findings = (
+        *map(_lost_constant, lost_constants(job.reference, job.quantized)),
+        *dict.fromkeys(map(_difference, outcome.differences)),
+        *_gaps(outcome.gaps),
+        *_approximations(outcome.approximations),
+    )
+    return _conclude(comparison, findings)
+
+
+def _rejected_tensors(job: Job[OnnxModel, OnnxModel]) -> set[str]:
+    return {finding.subject for result in job.earlier if result.step == StepName.WEIGHTS for finding in result.findings}
+
+
+def _conclude(comparison: Comparison, findings: tuple[Finding, ...]) -> StepResult:
+    uncompared = len(comparison.uncompared)
+    compared = 1 - uncompared / max(1, comparison.node_count)
+    facts = GraphFacts(
+        compared_fraction=math.floor(compared * 1e6) / 1e6,
+        node_count=comparison.node_count,
+        uncompared_count=uncompared,
+    )
+    if compared >= 1 - UNCOMPARED_SHARE:
+        return StepResult(StepName.GRAPH, findings, facts)
+    reason = f"{1 - compared:.1%} of the source's nodes were not compared"
+    # With all but a sliver left out, "ok" would read as a pass.
+    return StepResult(StepName.GRAPH, findings, facts, reason, skipped=compared < UNCOMPARED_SHARE, incomplete=True)
+
+
+def _difference(difference: Difference) -> Finding:
+    place = difference.place
+    message = f"{wording.describe(place)}. {wording.demonstration(difference.counterexample)}"
+    return rules.GRAPH_DIFFERS.at(wording.subject_of(place), message, related=_names(place))
+
+
+def _names(place: Place) -> list[str]:
+    """Return the names of the nodes in both regions, if there are more than the two that a message names."""
+    nodes = wording.nodes_of((*place.found_region, *place.expected_region))
+    if len(nodes) <= 2:
+        return []
+    return list(dict.fromkeys(node.label for node in nodes))
+
+
+def _lost_constant(lost: LostConstant) -> Finding:
+    stored = "is stored as float16" if lost.cast is None else f"is turned into float16 by {wording.titled(lost.cast)}"
+    reader = wording.titled(lost.reader)
+    if lost.loss is Loss.FLUSHED:
+        message = f"{lost.name} {stored}, where the source's {lost.original:.3g} is 0, so nothing guards {reader}"
+        return rules.EPSILON_FLUSHED.at(lost.name, message)
+    infinity = math.copysign(math.inf, lost.original)
+    message = f"{lost.name} {stored}, where the source's {lost.original:.3g} is {infinity}, and {reader} reads that"
+    return rules.MASK_OVERFLOW.at(lost.name, message)
+
+
+def _gaps(gaps: Sequence[Gap]) -> Iterator[Finding]:
+    """Report changed custom nodes one by one, and all else once for each reason."""
+    by_reason: dict[str, list[str]] = {}
+    for gap in gaps:
+        if gap.place is not None and _is_changed_custom_node(gap.place):
+            yield rules.GRAPH_CHANGE_UNPROVEN.at(wording.subject_of(gap.place), wording.describe(gap.place))
+        else:
+            nodes = wording.nodes_of(sorted(gap.terms, key=lambda term: term.index))
+            by_reason.setdefault(gap.reason, []).extend(node.label for node in nodes)
+    for reason, labels in by_reason.items():
+        if names := list(dict.fromkeys(labels)):
+            message = f"the source's {first_few(names, _LISTED_NODES)} could not be compared: {reason}"
+            yield rules.GRAPH_NOT_COMPARED.at(names[0], message, related=names)
+
+
+def _is_changed_custom_node(place: Place) -> bool:
+    found = place.found.form
+    expected = place.expected.form
+    is_same_custom_operator = bool(found.domain) and (found.domain, found.op) == (expected.domain, expected.op)
+    return is_same_custom_operator and not place.changed_inputs and bool(wording.changed_attributes(place))
+
+
+def _approximations(approximations: Sequence[Approximation]) -> Iterator[Finding]:
+    by_description: dict[str, list[str]] = {}
+    for term, description in approximations:
+        by_description.setdefault(description, []).append(term.label)
+    for description, names in by_description.items():
+        lead = "each of " if len(names) > 1 else ""
+        yield rules.GRAPH_APPROXIMATED.at(
+            names[0], f"{lead}{first_few(names, _LISTED_NODES)} {description}", related=names
+        )

@@ -1,0 +1,72 @@
+"""Compares two models in as many trials as it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+
+from validator.formats.onnx.equivalence.alignment import Alignment
+from validator.formats.onnx.equivalence.evaluation import samples
+from validator.formats.onnx.equivalence.evaluation.samples import Trial
+from validator.formats.onnx.equivalence.evaluation.simulation import Budget, Simulation
+from validator.formats.onnx.equivalence.outcome import Outcome
+from validator.formats.onnx.equivalence.terms import BOOL
+from validator.formats.onnx.equivalence.view.builder import Views
+from validator.formats.onnx.file.model import Node, OnnxModel
+
+
+@dataclass(frozen=True)
+class Comparison:
+    outcome: Outcome
+    node_count: int
+    """The nodes of the source that compute something from which an output follows."""
+    uncompared: frozenset[Node]
+
+
+def compare(source: OnnxModel, quantized: OnnxModel, rejected: Container[str] = ()) -> Comparison:
+    """Compare what two models compute, given the source tensors that the `weights` step rejected. Raises TooLarge."""
+    views = Views(source, quantized, rejected)
+    outcome = _Trials(views).run_all()
+    nodes = {term.node for term in views.source.terms}
+    uncompared = {term.node for gap in outcome.gaps for term in gap.terms if term.node in nodes and term.node}
+    return Comparison(outcome, len(nodes), frozenset(uncompared))
+
+
+class _Trials:
+    def __init__(self, views: Views) -> None:
+        self._views = views
+        self._declared = samples.declared_inputs(views)
+        self._budget = Budget()
+        self._tried: list[object] = []
+
+    def run_all(self) -> Outcome:
+        outcome = self._run(samples.SHORT)
+        assert outcome is not None
+        if outcome.evaluated:
+            outcome = self._after(outcome, samples.LONG)
+        for trial in samples.fallbacks(size for gap in outcome.gaps for size in gap.wanted_sizes or ()):
+            if any(gap.wanted_sizes is not None for gap in outcome.gaps):
+                outcome = self._after(outcome, trial)
+        return outcome
+
+    def _after(self, earlier: Outcome, trial: Trial) -> Outcome:
+        if earlier.differences or (later := self._run(trial)) is None:
+            return earlier
+        return _combined(earlier, later)
+
+    def _run(self, trial: Trial) -> Outcome | None:
+        """Align the views, unless an earlier trial had the same sizes and took the same branches."""
+        types = samples.input_types(self._declared, trial)
+        setting = (types, trial.flag and any(found.dtype == BOOL for found in types.values()))
+        if setting in self._tried:
+            return None
+        self._tried.append(setting)
+        return Alignment(self._views, Simulation(trial, types, self._views.shared_weights, self._budget)).run()
+
+
+def _combined(earlier: Outcome, later: Outcome) -> Outcome:
+    """Keep the gaps that no trial has closed."""
+    still_open = frozenset().union(*(gap.terms for gap in later.gaps))
+    gaps = [gap._replace(terms=gap.terms & still_open) for gap in earlier.gaps]
+    approximations = {found.term: found for found in (*earlier.approximations, *later.approximations)}
+    return replace(later, gaps=tuple(gap for gap in gaps if gap.terms), approximations=tuple(approximations.values()))

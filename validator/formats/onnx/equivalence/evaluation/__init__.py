@@ -1,0 +1,1 @@
+"""Evaluates terms on small seeded inputs, under limits of work and size."""

@@ -1,0 +1,101 @@
+"""Decides what a mismatch is: a difference with a counterexample, a gap in the comparison, or nothing."""
+
+from __future__ import annotations
+
+from validator.formats.onnx.equivalence.culprits import Couple, Tracer
+from validator.formats.onnx.equivalence.doubts import Doubts
+from validator.formats.onnx.equivalence.evaluation.call import DoesNotFit, NotEvaluated
+from validator.formats.onnx.equivalence.outcome import Difference, Gap, Place
+from validator.formats.onnx.equivalence.probes import Probes
+from validator.formats.onnx.equivalence.terms import Term
+from validator.formats.onnx.equivalence.view.builder import Views
+from validator.formats.onnx.graph import traits
+
+
+class Verdicts:
+    def __init__(self, views: Views, probes: Probes) -> None:
+        self.assumed: dict[Term, Term] = {}
+        """Terms of the quantized model that were judged, with the source's. From there on the two count as equal,
+        so only the first difference on a path is reported."""
+        self._views = views
+        self._probes = probes
+        self._tracer = Tracer(probes)
+        self._doubts = Doubts(views, probes)
+        self._differences: dict[tuple[Term, ...], Difference] = {}
+        self._gaps: dict[Term | None, Gap] = {}
+
+    def results(self) -> tuple[tuple[Difference, ...], tuple[Gap, ...]]:
+        return tuple(self._differences.values()), tuple(self._gaps.values())
+
+    def settle(self, goal: Couple, output: str | None = None) -> list[Term]:
+        """Judge two terms that should be equal. Return the terms of the quantized model that are now `assumed`."""
+        originals = self._probes.originals
+        assumed = {originals[found]: expected for found, expected in self._judged(goal, output) if found in originals}
+        self.assumed.update(assumed)
+        return list(assumed)
+
+    def _judged(self, goal: Couple, output: str | None) -> list[Couple]:
+        """Record what there is to say about a couple, and return the couples that this was said about."""
+        if goal.found.op in traits.CONTROL_FLOW and (results := self._tracer.unequal_inputs(goal)):
+            return self._judge_bodies(goal, results)
+        equal = self._probes.are_equal(*goal)
+        if equal:
+            return [goal]
+        if equal is not None:
+            return self._judge_unequal(goal, output)
+        if (earlier := self._tracer.demonstrable(goal)) is not None:
+            return self._judge_unequal(earlier, output)
+        ends = self._tracer.ends(goal)
+        for end in ends:
+            if not self._tracer.is_same_but_for_rounding(end) and not self._probes.are_equal(*end):
+                self._add_gap(end, self._tracer.place(end, output))
+        return ends
+
+    def _judge_bodies(self, owner: Couple, results: list[Couple]) -> list[Couple]:
+        """Judge an If, Loop or Scan by its inputs and by what its bodies give, whether or not a trial runs them."""
+        for result in results:
+            if result.found in self._probes.originals:
+                return self._judged(result, None)
+        for result in results:
+            self._record(result, self._tracer.place(owner), result)
+        return [owner]
+
+    def _judge_unequal(self, goal: Couple, output: str | None) -> list[Couple]:
+        causes = self._tracer.first_differences(goal)
+        for cause in causes:
+            self._record(cause, self._tracer.place(cause, output), goal)
+        return causes
+
+    def _record(self, cause: Couple, place: Place, goal: Couple) -> None:
+        try:
+            if self._doubts.is_negligible(cause):
+                return
+            doubt = self._doubts.about(place, cause, goal)
+        except NotEvaluated:
+            self._add_gap(cause, place)
+            return
+        if doubt is not None:
+            self._gaps[place.expected] = Gap(frozenset(place.expected_region), doubt, place)
+            return
+        # A node that was removed is missed by each of its readers, and is reported for the first.
+        removed = next((change.bypassed for change in place.changed_inputs if change.bypassed), None)
+        self._differences.setdefault(removed or cause, Difference(place, self._probes.counterexample(*cause)))
+
+    def _add_gap(self, couple: Couple, place: Place) -> None:
+        gap = Gap(frozenset(place.expected_region), "what is computed from it cannot be evaluated", place)
+        try:
+            self._probes.distance(*couple)
+        except DoesNotFit as failure:
+            reason = f"the source does not take the sizes that were tried: {failure}"
+            gap = gap._replace(reason=reason, wanted_sizes=failure.sizes)
+        except NotEvaluated as failure:
+            gap = gap._replace(reason=str(failure))
+        self._gaps[place.expected] = gap
+
+    def leave_out(self, expected: Term, reason: str) -> None:
+        if expected not in self._probes.simulation.matched:
+            self._gaps[expected] = Gap(frozenset(self._probes.source_region(expected)), reason)
+
+    def give_up(self, reason: str) -> None:
+        unmatched = frozenset(self._views.source.terms) - self._probes.simulation.matched
+        self._gaps[None] = Gap(unmatched, reason)

@@ -1,0 +1,115 @@
+"""Reads quantized operators as the float ones that they stand for."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from validator.formats.onnx.equivalence.terms import FLOAT, Literal, TensorType
+from validator.formats.onnx.equivalence.view.literals import read_small
+from validator.formats.onnx.file.model import Node, OnnxModel, Value
+from validator.formats.onnx.graph import traits
+from validator.formats.onnx.graph.constants import Constant, Constants
+from validator.formats.onnx.graph.walk import downstream, origin
+from validator.formats.onnx.schemes import dynamic, sites
+from validator.formats.onnx.schemes.site import Site
+from validator.tensors import dtypes
+from validator.tensors.lazy import Array, InMemory, Lazy, Mapped
+
+INTEGER_PRODUCTS = frozenset({"MatMulInteger", "ConvInteger"})
+PASS_CODES = traits.KEEP_CODES | traits.CONCATS | traits.CHOICES
+# Real graphs dequantize within a few nodes of where they pick codes from a table.
+_MAX_HOPS = 8
+# The relative error of weights that were rounded to 8 bits with one scale, and have some outliers.
+_INT8_ROUNDING = 0.015
+
+
+class Span(NamedTuple):
+    """The values that a quantized activation can take."""
+
+    low: float
+    high: float
+    step: float = 0.0
+
+
+class Codes:
+    """The quantized tensors of one model."""
+
+    def __init__(self, model: OnnxModel, constants: Constants) -> None:
+        self.sites = model.derived(sites)
+        self._constants = constants
+
+    def rescaling_mul(self, product: Node) -> Node | None:
+        """Return the Mul that turns an integer product into floats, if it plainly applies both operands' scales."""
+        found = dynamic.rescaling(product)
+        if found is None or not all(site.scale for site in self.sites[product]):
+            return None
+        mul, factor = found
+        scales = origin(factor, traits.PASS_THROUGH).producer
+        is_product_of_scales = scales is not None and scales.op == "Mul"
+        if is_product_of_scales and [*downstream(product.output, traits.CASTS)][-1:] == [mul]:
+            return mul
+        return None
+
+    def decoded(self, node: Node, value: Value, codes: Constant) -> Constant:
+        """Return a constant that a node reads, as floats if it holds codes."""
+        for site in self.sites.get(node, ()):
+            if site.data is value and not site.writes:
+                return self._constants.decoded(site, codes) or codes
+        is_narrow = codes.tensor.dtype.is_integer and codes.tensor.dtype.bits <= 16
+        if is_narrow and node.op in PASS_CODES and (later := self._site_after(node)) is not None:
+            return self._constants.decoded(replace(later, axis=-1, block=0), codes) or codes
+        return codes
+
+    def _site_after(self, node: Node) -> Site | None:
+        """Find how the codes that a Gather or Pad puts out are dequantized."""
+        value = node.output
+        for _ in range(_MAX_HOPS):
+            if value is None:
+                break
+            for reader in value.consumers:
+                for site in self.sites.get(reader, ()):
+                    if site.data is value and not site.writes:
+                        return site
+            value = next((reader.output for reader in value.consumers if reader.op in PASS_CODES), None)
+        return None
+
+    def unscaled(self, site: Site) -> Literal | None:
+        """Return an integer product's constant operand less its zero point, for when its scale is not known."""
+        codes = self._constants.get(site.data)
+        zero = self._small(site.zero_point) if site.zero_point else np.zeros(())
+        if codes is None or zero is None:
+            return None
+        if site.node.op == "ConvInteger" and zero.size > 1:
+            zero = zero.reshape((-1,) + (1,) * (len(codes.shape) - 1))
+        if zero.ndim > len(codes.shape) or any(n not in (1, m) for n, m in zip(zero.shape[::-1], codes.shape[::-1])):  # noqa: B905
+            return None
+        offset = InMemory(zero.astype(FLOAT), codes.shape)
+
+        def opened() -> Lazy:
+            return Mapped(np.subtract, codes.open().values(), offset)
+
+        return Literal(codes.stored.name, TensorType(codes.shape, FLOAT), opened, lambda: _INT8_ROUNDING)
+
+    def span(self, site: Site) -> Span | None:
+        """Return the range of an activation's codes, over all channels, if its scale and zero point are constants."""
+        scale = self._small(site.scale)
+        zero = self._small(site.zero_point) if site.zero_point else np.zeros(())
+        if scale is None or zero is None or not scale.size or zero.size not in (1, scale.size):
+            return None
+        stored_zero = self._constants.get(site.zero_point)
+        dtype = dtypes.by_code(site.node.integer("output_dtype", 0) or dtypes.UINT8.code)
+        if stored_zero is not None:
+            dtype = stored_zero.tensor.dtype
+        elif not site.writes:
+            return None
+        ends = np.array([(end - zero.astype(np.float64)) * scale for end in dtype.range])
+        return Span(float(ends.min()), float(ends.max()), float(np.abs(scale).max()))
+
+    def _small(self, value: Value | None) -> Array | None:
+        constant = self._constants.get(value)
+        if constant is None or len(constant.shape) > 1:
+            return None
+        return read_small(constant)
