@@ -176,7 +176,7 @@ class _Run:
         return self.pair.quantized.as_posix()
 
     def results(self, steps: list[Step]) -> list[StepResult]:
-        has_nothing_to_prove = not (self.pair.claimed or self.pair.source or self.quantized.model.is_quantized)
+        has_nothing_to_prove = not (self.pair.claimed or self.quantized.model.is_quantized)
         results: list[StepResult] = []
         for step in steps:
             self.progress(f"{self.name}: {step.name}", 0.0)

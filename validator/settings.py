@@ -98,12 +98,11 @@ class Pair:
     source: Path | None = None
     settings: Settings = field(default_factory=Settings)
     claimed: bool = True
-    """Somebody called this model quantized. If not, and it holds no quantization, it is not at fault for that.
-
-    Without a source, such a model gets `integrity` only. With one, it is a float conversion of a checkpoint.
-    """
+    """Somebody called this model quantized, or it has a source. If not, a float model gets `integrity` only."""
     reason: str = ""
     """Why this source was chosen, or why there is none."""
+    named_quantized: bool = False
+    """Its own name says so, or its folder's. Only then is a float conversion of a checkpoint at fault."""
     source_was_named: bool = False
     """The user named a source for this model, so ending up without one is an error."""
     source_hint: str | None = None

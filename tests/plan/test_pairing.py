@@ -210,7 +210,7 @@ def test_shards_split_by_size_and_cover_everything_once():
     shares = [[name[0] for name in listed("--shard", f"{index}/2")] for index in (1, 2)]
     assert shares == [["b"], ["a", "c", "d", "e"]]
     empty = json_of("check", "--shard", "9/9")
-    assert (empty["ok"], empty["models"], empty["shard"]) == (True, [], {"index": 9, "count": 9})
+    assert (empty["ok"], empty["models"], empty["shard"]["index"], empty["shard"]["count"]) == (True, [], 9, 9)
     assert all("I/N" in refusal("list", "--shard", wrong) for wrong in ("0/2", "3/2", "2"))
 
 
@@ -228,7 +228,7 @@ def test_a_file_that_the_config_names_is_called_quantized(quantized, claimed):
 
 
 def test_what_a_shell_glob_brings_along_is_no_model():
-    names = ("model.onnx", "model_int8.onnx", "weights.bin", "model.safetensors", "export.py")
+    names = ("model.onnx", "model_int8.onnx", "weights.bin", "config.json", "export.py")
     touch(*names)
     assert [pair.quantized.name for pair in find_pairs(Options(paths=names))] == ["model_int8.onnx"]
 

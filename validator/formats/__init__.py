@@ -5,16 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from validator.job import Job, Model
 from validator.report import StepName, StepResult
+
+if TYPE_CHECKING:
+    from validator.formats.sketch import Sketch
 
 Quantized = TypeVar("Quantized", bound=Model)
 Source = TypeVar("Source", bound=Model)
 
 Checks = Mapping[StepName, Callable[[Job[Quantized, Source]], StepResult]]
 """The function that does each step's work. A step without an entry does not apply."""
+
+
+def _unknown(model: Model) -> None:
+    return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,3 +35,7 @@ class Format(Generic[Quantized]):
     open: Callable[[Path, Path], Quantized]
     """Opens the model at a path inside a workspace without reading its weights, or raises ReadError."""
     checks: Callable[[], Checks[Quantized, Quantized]]
+    sketch: Callable[[Quantized], Sketch]
+    """Reads a few values of each tensor, by which a source is found when names fail. It may raise ReadError."""
+    base_model: Callable[[Quantized], str | None] = _unknown
+    """The id or the URL of the repository that the model says it was made from."""

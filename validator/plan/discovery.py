@@ -1,85 +1,141 @@
-"""Finding the models that a path, a folder or a glob stands for.
-
-The standard library's glob takes exponential time on repeated `**` and follows links anywhere. Here a pattern is
-a set of positions that advances by one name at a time, so each folder is visited once.
-"""
+"""Finding the models that paths, folders and globs stand for, on disk and on the Hub."""
 
 from __future__ import annotations
 
 import os
-import unicodedata
-from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
-from itertools import takewhile
+from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
-from validator.formats.safetensors.file.names import is_checkpoint
-from validator.plan.names import MODEL_SUFFIXES, first_shard, is_model
-from validator.system.paths import absolute, walk
+from validator.formats.safetensors.file import names as checkpoint_names
+from validator.plan.globs import Pattern, PatternSet
+from validator.plan.hub.address import address_of_page, is_address, is_remote, parse_address
+from validator.plan.hub.fetching import Hub
+from validator.plan.names import first_shard, has_model_suffix, holds_checkpoint, is_checkpoint_weights
+from validator.system.errors import ReadError, UsageError
+from validator.system.files import resolve
+from validator.system.paths import typed_path, walk
+
+DVC_SUFFIX = ".dvc"
 
 
-def is_glob(path: Path) -> bool:
-    return any(char in str(path) for char in "*?[") and not os.path.lexists(path)
+def typed_location(text: str) -> Path:
+    """Read a path or an `hf://` address."""
+    if is_address(text):
+        return parse_address(text)
+    if address := address_of_page(text):
+        raise UsageError(f"{text} is a web page; name the repository as {address}[@REVISION][/PATH].")
+    return typed_path(text)
 
 
-def _spelling(name: str) -> str:
-    stem, suffix = os.path.splitext(unicodedata.normalize("NFC", os.path.normcase(name)))
-    return stem + (suffix.lower() if suffix.lower() in MODEL_SUFFIXES else suffix)
+class Discovery:
+    """Looks only at names. It remembers what it has listed, since the models of one run share their folders."""
+
+    def __init__(self, workspace: Path, hub: Hub) -> None:
+        self.workspace = workspace
+        self._hub = hub
+        self.names_in = cache(self._names_in)
+        self.is_checkpoint = cache(self._is_checkpoint)
+        self.models_at = cache(self._models_at)
+
+    def _names_in(self, folder: Path) -> list[str]:
+        if is_remote(folder):
+            return self._hub.names_in(folder)
+        try:
+            resolve(folder, folder, self.workspace)
+            return sorted(os.listdir(folder))
+        except (OSError, ReadError):
+            return []
+
+    def _is_checkpoint(self, folder: Path) -> bool:
+        return holds_checkpoint(self.names_in(folder))
+
+    def exists(self, path: Path) -> bool:
+        if is_remote(path):
+            return path in self._hub.files(path) or self.is_folder(path)
+        return os.path.lexists(path)
+
+    def is_folder(self, path: Path) -> bool:
+        if is_remote(path):
+            return bool(self.names_in(path))
+        return os.path.isdir(path)
+
+    def model_of(self, file: Path) -> Path:
+        """Give the model that a named file stands for: a split GGUF's first shard, a checkpoint's folder, or itself."""
+        is_config = file.name == checkpoint_names.CONFIG
+        if not (is_config or is_checkpoint_weights(file.name)) or not self.is_checkpoint(file.parent):
+            return first_shard(file)
+        entry = checkpoint_names.entry_file(self.names_in(file.parent)) or ""
+        if is_config or _index_of(file.name) == _index_of(entry):
+            return file.parent
+        return file  # other weights that share the folder, such as an adapter
+
+    def _models_at(self, pattern: Path) -> list[Path]:
+        return self.find([pattern])[pattern]
+
+    def find(self, patterns: Iterable[Path]) -> dict[Path, list[Path]]:
+        """List the models of each pattern. A file that is named stands for itself, whatever its suffix.
+
+        A folder that cannot be listed counts as a model, and so does one that DVC has not fetched, so that the
+        report can say that they were left out.
+        """
+        found: dict[Path, list[Path]] = {}
+        searches: dict[Path, list[Path]] = {}
+        for typed in patterns:
+            found[typed] = []
+            root = Pattern.of(typed).root
+            if self.is_folder(root):
+                searches.setdefault(root, []).append(typed)
+            elif self.exists(typed):
+                found[typed] = [self.model_of(typed)]
+        for root, sharing_root in searches.items():
+            found.update(self._search(root, sharing_root))
+        return found
+
+    def _search(self, root: Path, patterns: list[Path]) -> dict[Path, list[Path]]:
+        wanted = PatternSet(patterns)
+        found: dict[Path, set[Path]] = {pattern: set() for pattern in patterns}
+        unlisted: list[Path] = []
+        for file in self._files_below(root, wanted, unlisted):
+            if file.suffix == DVC_SUFFIX:
+                file = file.with_suffix("")
+            if model := self._model_found_at(file):
+                for pattern in wanted.covering(file):
+                    found[pattern].add(model)
+        for folder in unlisted:
+            for pattern in wanted.covering(folder) or patterns:
+                found[pattern].add(folder)
+        return {pattern: sorted(models, key=lambda model: model.parts) for pattern, models in found.items()}
+
+    def _files_below(self, root: Path, wanted: PatternSet, unlisted: list[Path]) -> Iterator[Path]:
+        if is_remote(root):
+            return iter(self._hub.files(root))
+        return walk(root, self.workspace, wanted.may_cover_below, unlisted.append)
+
+    def _model_found_at(self, file: Path) -> Path | None:
+        if is_checkpoint_weights(file.name):
+            # Safetensors that are no checkpoint hold all sorts of things: adapters, voices, test data.
+            return file.parent if self.is_checkpoint(file.parent) else None
+        if has_model_suffix(file):
+            return first_shard(file)
+        return None
 
 
-def _split(pattern: Path) -> tuple[Path, tuple[str, ...]]:
-    """The folder at which the search starts, and the rest. A folder stands for all that it holds."""
-    fixed = len(pattern.parts)
-    if is_glob(pattern):
-        prefixes = (Path(*pattern.parts[: count + 1]) for count in range(fixed))
-        fixed = len(list(takewhile(lambda prefix: not is_glob(prefix), prefixes)))
-    return Path(*pattern.parts[:fixed]), (*map(_spelling, pattern.parts[fixed:]), "**")
+def _index_of(name: str) -> str:
+    if checkpoint_names.is_index(name):
+        return name
+    return checkpoint_names.index_name(name)
 
 
-def _positions(parts: tuple[str, ...], names: tuple[str, ...]) -> set[int]:
-    """How much of the pattern `names` can have used up. Hidden folders are entered only by name."""
-
-    def skipping_stars(positions: set[int]) -> set[int]:
-        for position, part in enumerate(parts):
-            if part == "**" and position in positions:
-                positions.add(position + 1)
-        return positions
-
-    positions = skipping_stars({0})
-    for name in map(_spelling, names):
-        reached = set()
-        for position in positions - {len(parts)}:
-            part = parts[position]
-            if name.startswith(".") and not part.startswith("."):
-                continue
-            if part == "**":
-                reached.add(position)
-            elif name == part or fnmatchcase(name, part):
-                reached.add(position + 1)
-        positions = skipping_stars(reached)
-    return positions
-
-
-def covering(patterns: Iterable[Path]) -> Callable[[Path], bool]:
-    """Tell whether any of the patterns stands for an absolute path."""
-    splits = [(absolute(first_shard(root)).parts, parts) for root, parts in map(_split, patterns)]
-    return lambda path: any(
-        path.parts[: len(start)] == start and len(parts) in _positions(parts, path.parts[len(start) :])
-        for start, parts in splits
-    )
-
-
-def find_models(pattern: Path, workspace: Path) -> list[Path]:
-    """A file that is named stands for itself, whatever its suffix."""
-    root, parts = _split(pattern)
-    if root == pattern and root != Path() and is_checkpoint(root):
-        return [root]
-    if not os.path.isdir(root):
-        return [first_shard(root)] if root == pattern and os.path.lexists(root) else []
-
-    def positions(path: Path) -> set[int]:
-        return _positions(parts, path.parts[len(root.parts) :])
-
-    files = walk(root, workspace, lambda folder: bool(positions(folder)))
-    found = {first_shard(file) for file in files if is_model(file) and len(parts) in positions(file)}
-    return sorted(found, key=lambda path: path.parts)
+def why_unavailable(model: Path) -> str | None:
+    """Say why something that a search found cannot even be opened, if that is so."""
+    if is_remote(model):
+        return None
+    if os.path.isdir(model):
+        try:
+            os.listdir(model)
+        except OSError as error:
+            return f"the folder cannot be listed ({error.strerror}), so any model in it was not checked"
+    elif not os.path.lexists(model) and os.path.lexists(f"{model}{DVC_SUFFIX}"):
+        return "DVC tracks this model and it is not here; run `dvc pull` first"
+    return None

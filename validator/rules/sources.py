@@ -15,8 +15,9 @@ SOURCE_NOT_FOUND = Rule(
 SOURCE_NOT_USED = Rule(
     "source_not_used",
     Severity.WARNING,
-    "The source that was named cannot serve this model, and another one was taken.",
-    "One source was named for several models, and this one is of a format that it cannot be compared with.",
+    "A source was found for the model, but it may not be the one that was meant.",
+    "Either one source was named for several models, and this model is of a format that it cannot be compared with, "
+    "or a context file names no source under a key that quantvet knows.",
     "Give each model its own `source` in quantvet.toml, or check them in separate calls.",
 )
 SOURCE_IS_THE_MODEL = Rule(

@@ -42,11 +42,13 @@ def within(path: Path, folder: Path) -> bool:
     return absolute(path).is_relative_to(absolute(folder))
 
 
-def walk(root: Path, workspace: Path, enter: Callable[[Path], bool]) -> Iterator[Path]:
+def walk(
+    root: Path, workspace: Path, enter: Callable[[Path], bool], on_unlisted: Callable[[Path], None] | None = None
+) -> Iterator[Path]:
     """Yield all that is not a readable folder, from the folders that `enter` accepts and no tool owns.
 
     Links to folders are followed last, so that a folder is met once and under its own name. One that `resolve`
-    refuses is yielded like a file.
+    refuses is yielded like a file. So is a folder that cannot be listed, unless `on_unlisted` takes it.
     """
     pending, seen = deque([root]), set()
     while pending:
@@ -58,8 +60,11 @@ def walk(root: Path, workspace: Path, enter: Callable[[Path], bool]) -> Iterator
             seen.add(real)
             with os.scandir(folder) as listing:
                 entries = sorted(listing, key=lambda entry: entry.name)
-        except (OSError, ReadError):
-            yield folder
+        except (OSError, ReadError) as error:
+            if on_unlisted and isinstance(error, OSError):
+                on_unlisted(folder)
+            else:
+                yield folder
             continue
         if folder is not root and any(entry.name in ("pyvenv.cfg", "CACHEDIR.TAG") for entry in entries):
             continue

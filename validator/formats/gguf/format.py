@@ -10,6 +10,7 @@ from validator.system.files import read_model_file
 
 if TYPE_CHECKING:
     from validator.formats.gguf.file.reader import GgufModel
+    from validator.formats.sketch import Sketch
 
 
 def _recognizes(path: Path, head: bytes) -> bool:
@@ -28,4 +29,18 @@ def _checks() -> Checks[GgufModel, GgufModel]:
     return CHECKS
 
 
-GGUF = Format("GGUF", _recognizes, _open, _checks)
+def _sketch(model: GgufModel) -> Sketch:
+    from validator.formats.gguf.sketch import sketch
+
+    return sketch(model)
+
+
+def _base_model(model: GgufModel) -> str | None:
+    if model.metadata is None:
+        return None
+    # The last key names the model that the source was tuned from, and is right only if it was not.
+    keys = ("general.source.huggingface.repository", "general.source.repo_url", "general.base_model.0.repo_url")
+    return next(filter(None, map(model.metadata.text, keys)), None)
+
+
+GGUF = Format("GGUF", _recognizes, _open, _checks, _sketch, _base_model)

@@ -10,6 +10,7 @@ from validator.system.files import read_model_file
 
 if TYPE_CHECKING:
     from validator.formats.onnx.file.model import OnnxModel
+    from validator.formats.sketch import Sketch
 
 
 def _recognizes(path: Path, head: bytes) -> bool:
@@ -29,4 +30,10 @@ def _checks() -> Checks[OnnxModel, OnnxModel]:
     return CHECKS
 
 
-ONNX = Format("ONNX", _recognizes, _open, _checks)
+def _sketch(model: OnnxModel) -> Sketch:
+    from validator.formats.onnx.sketch import sketch
+
+    return sketch(model)
+
+
+ONNX = Format("ONNX", _recognizes, _open, _checks, _sketch)

@@ -10,6 +10,7 @@ from validator.formats.safetensors.file import names
 
 if TYPE_CHECKING:
     from validator.formats.safetensors.file.checkpoint import Checkpoint
+    from validator.formats.sketch import Sketch
 
 # An ONNX file starts with its ir_version, and may be called model.bin.
 _ONNX_START = b"\x08"
@@ -35,4 +36,10 @@ def _checks() -> Checks[Checkpoint, Checkpoint]:
     return CHECKS
 
 
-SAFETENSORS = Format("safetensors", _recognizes, _open, _checks)
+def _sketch(model: Checkpoint) -> Sketch:
+    from validator.formats.safetensors.sketch import sketch
+
+    return sketch(model)
+
+
+SAFETENSORS = Format("safetensors", _recognizes, _open, _checks, _sketch)

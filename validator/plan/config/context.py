@@ -3,49 +3,96 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from validator.plan.config.project import confine
 from validator.plan.config.table import Table
 from validator.plan.config.text import parse_json, parse_yaml, read_text
 from validator.plan.git import may_be_tracked
+from validator.plan.hub.address import is_address
+from validator.plan.options import Options
+from validator.system.errors import UsageError
 from validator.system.paths import absolute, typed_path, within
 
 KEYS = ("source_model_path", "quantized_model_path", "source_model_dir", "quantized_model_dir")
 _SECTIONS = ("inputs", "outputs")
 
 
-def load_contexts(files: Sequence[str], wanted: Collection[str], workspace: Path) -> dict[str, str]:
-    """The `wanted` paths that the files give. A later file wins."""
-    found: dict[str, tuple[Table, Path]] = {}
-    for file in map(typed_path, files):
-        text, name = read_text(file, workspace), file.as_posix()
-        is_json = file.suffix.lower() == ".json"
-        top = parse_json(text, name) if is_json else parse_yaml(text, name, frozenset(KEYS + _SECTIONS))
-        tables = [top, *(top.table(key) for key in _SECTIONS if isinstance(top.values.get(key), dict))]
-        for key in wanted:
-            givers = [table for table in tables if table.path(key)]
-            for table in givers:
-                if Path(str(table.path(key))) != Path(str(givers[0].path(key))):
-                    table.fail(key, f"is {table.path(key)} here and {givers[0].path(key)} elsewhere; keep one")
-                found[key] = (table, file)
-    return {key: str(_locate(table, key, file, workspace)) for key, (table, file) in found.items()}
+@dataclass(frozen=True)
+class _Given:
+    """A path as one file gives it."""
+
+    text: str
+    key: str
+    table: Table
+    file: Path
 
 
-def _locate(table: Table, key: str, file: Path, workspace: Path) -> Path:
-    """Nothing says whether a relative path starts at the file or at the working directory, so try both."""
-    given = typed_path(str(table.path(key)))
-    places = list(
-        {absolute(path): path for path in (typed_path(os.path.normpath(file.parent / given)), given)}.values()
+def with_contexts(options: Options, workspace: Path) -> Options:
+    """Fill in the paths that no flag gives. Of two files that give one, the later wins."""
+    files = [typed_path(name) for name in options.contexts]
+    tables = {file: _tables_of(file, workspace) for file in files}
+
+    def path_of(key: str) -> str | None:
+        given = [found for file in files if (found := _find(key, tables[file], file))]
+        if not given:
+            return None
+        return _locate(given[-1], workspace)
+
+    paths = options.paths
+    if not paths and (model := path_of("quantized_model_path")):
+        paths = (model,)
+    filled = replace(
+        options,
+        paths=paths,
+        source=options.source or path_of("source_model_path"),
+        source_model_dir=options.source_model_dir or path_of("source_model_dir"),
+        quantized_model_dir=options.quantized_model_dir or path_of("quantized_model_dir"),
     )
+    if not filled.paths and not filled.quantized_model_dir:
+        raise UsageError(f"No model is named, and {' and '.join(options.contexts)} gives no quantized_model_path.")
+    return replace(filled, source_caveat=_without_source(options.contexts) if filled.source is None else None)
+
+
+def _without_source(names: Sequence[str]) -> str:
+    return f"{' and '.join(names)} names no source under the key source_model_path, at its top or in inputs or outputs"
+
+
+def _tables_of(file: Path, workspace: Path) -> list[Table]:
+    text = read_text(file, workspace)
+    if file.suffix.lower() == ".json":
+        top = parse_json(text, file.as_posix())
+    else:
+        top = parse_yaml(text, file.as_posix(), frozenset(KEYS + _SECTIONS))
+    return [top, *(top.table(key) for key in _SECTIONS if isinstance(top.values.get(key), dict))]
+
+
+def _find(key: str, tables: list[Table], file: Path) -> _Given | None:
+    found = [_Given(text, key, table, file) for table in tables if (text := table.path(key))]
+    for other in found[1:]:
+        if Path(other.text) != Path(found[0].text):
+            other.table.fail(key, f"is {other.text} here and {found[0].text} elsewhere; keep one")
+    return next(iter(found), None)
+
+
+def _locate(given: _Given, workspace: Path) -> str:
+    """Nothing says whether a relative path starts at the file or at the working directory, so try both."""
+    if is_address(given.text):
+        return given.text
+    from_here = typed_path(given.text)
+    from_file = typed_path(os.path.normpath(given.file.parent / from_here))
+    places = list({absolute(path): path for path in (from_file, from_here)}.values())
     present = [path for path in places if os.path.lexists(path)]
     if len(present) > 1:
-        table.fail(key, f"could be {present[0].as_posix()} or {present[1].as_posix()}; pass the path as a flag")
+        given.table.fail(
+            given.key, f"could be {from_file.as_posix()} or {from_here.as_posix()}; pass the path as a flag"
+        )
     path = (present or places)[0]
     # A file that a quantizer has just written may point anywhere; one that came with a pull request may not.
-    if within(file, workspace) and may_be_tracked(file):
-        confine(table, key, path, workspace)
+    if within(given.file, workspace) and may_be_tracked(given.file):
+        confine(given.table, given.key, path, workspace)
     if not present:
-        table.fail(key, f"is {given.as_posix()}, which does not exist")
-    return path
+        given.table.fail(given.key, f"is {from_here.as_posix()}, which does not exist")
+    return str(path)

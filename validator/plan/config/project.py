@@ -13,6 +13,7 @@ from validator.plan.config.quant import KEYS as QUANT_KEYS
 from validator.plan.config.quant import load_quant_config, parse_quant_config
 from validator.plan.config.table import Table, suggestion
 from validator.plan.config.text import decode, parse_toml, read_bytes
+from validator.plan.hub.address import address_of_page, is_address, parse_address
 from validator.plan.layers import Layer, unknown_rule, unknown_target, words_of
 from validator.plan.options import Checking, Kind, Option, declared_in
 from validator.report import Severity
@@ -123,10 +124,21 @@ class _Reader:
 
     def entry(self, table: Table) -> Entry:
         layer = self.layer(table, MODEL_KEYS)
-        patterns = self.paths(table, "quantized")
+        patterns = tuple(self.model(table, "quantized", text) for text in table.paths("quantized"))
         if not patterns:
             table.fail("models", "needs `quantized`: a model, a folder or a glob")
-        return Entry(patterns, self.path(table, "source"), layer, table)
+        source = table.path("source")
+        return Entry(patterns, self.model(table, "source", source) if source else None, layer, table)
+
+    def model(self, table: Table, key: str, text: str) -> Path:
+        if address := address_of_page(text):
+            table.fail(key, f"is a web page; name the repository as {address}")
+        if not is_address(text):
+            return self.locate(table, key, text)
+        try:
+            return parse_address(text)
+        except UsageError as error:
+            raise UsageError(f"{table.where(key)}: {error}") from None
 
     def layer(self, table: Table, keys: tuple[str, ...]) -> Layer:
         _explain_common_slips(table)
@@ -190,6 +202,8 @@ class _Reader:
 
     def locate(self, table: Table, key: str, text: str) -> Path:
         """Turn a path that is relative to the config into one that is relative to the working directory."""
+        if is_address(text):
+            table.fail(key, "must be a local path; only `quantized` and `source` may be on the Hub")
         if os.name != "nt" and PureWindowsPath(text).drive:
             table.fail(key, f"is the Windows path {text}; write it relative to this file")
         if self.file is None:

@@ -1,0 +1,224 @@
+"""Finding a model's source by its values, when names fail. A wrong pair is worse than none, so a doubt means none.
+
+Each sampled run of the model is fitted to each run of a candidate by a scale and an offset, which allows for folded
+BatchNorm, smoothing and the + 1 of some norms. What is left must be no more than rounding explains.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+
+import numpy as np
+
+from validator.formats.sketch import RUN_LENGTH, Run, Sample, Sketch
+from validator.plan.conventions import Match, ambiguous
+from validator.plan.hub.address import spelled
+from validator.plan.inspection import Inspector
+from validator.plan.names import Container, container_of
+from validator.report import plural
+
+# Rounding to the nearest value leaves an RMS error of 0.29 steps. Tuned rounding, as GPTQ's, leaves up to twice that.
+MAX_ERROR_STEPS = 0.6
+# An error of this share of a run's standard deviation is a correlation of 0.92, which chance hardly ever gives.
+MAX_RELATED_ERROR = 0.4
+# Rounding to 4 bits moves a fitted scale by about 3%. Five times that is a rescaled channel.
+RESCALED = 0.15
+# In a rescaled model, the share of matching tensors that are rescaled: AWQ and SmoothQuant leave some as they are.
+MIN_RESCALED_SHARE = 0.25
+# Most tensors must be found. The others may be damaged, computed by the exporter, or cut from a fused one.
+MIN_SAME_SHARE = 0.5
+# A fine-tune moves values a little. The smallest usual one, LoRA on q and v, moves two matrices in seven.
+MAX_MOVED_SHARE = 0.1
+# Of two precisions, the coarser is taken only if it leaves clearly less error. Rounding to bfloat16 adds a tenth to
+# the squared error of 8-bit codes, and chance moves the comparison by a fifth of that.
+CLEARLY_LESS_ERROR = 0.95
+# Of the model's quantized tensors, and of its others.
+MAX_COMPARED = 96
+
+
+class Outcome(Enum):
+    """What a candidate holds of one tensor."""
+
+    SAME = auto()
+    RESCALED = auto()
+    MOVED = auto()
+    ABSENT = auto()
+
+
+@dataclass(frozen=True)
+class Tally:
+    outcomes: tuple[Outcome, ...]
+    errors: tuple[float, ...]
+    """The squared error of each run, in steps, at its best fit."""
+
+    @property
+    def found(self) -> int:
+        return self.outcomes.count(Outcome.SAME) + self.outcomes.count(Outcome.RESCALED)
+
+    @property
+    def is_mostly_found(self) -> bool:
+        return self.found >= MIN_SAME_SHARE * len(self.outcomes)
+
+    @property
+    def has_moved(self) -> bool:
+        return self.outcomes.count(Outcome.MOVED) > MAX_MOVED_SHARE * len(self.outcomes)
+
+    @property
+    def is_rescaled(self) -> bool:
+        return self.outcomes.count(Outcome.RESCALED) > MIN_RESCALED_SHARE * self.found
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How a model's quantized tensors, and those that it keeps in float, compare with one candidate."""
+
+    quantized: Tally
+    kept: Tally
+
+    @property
+    def found(self) -> int:
+        return self.quantized.found + self.kept.found
+
+    @property
+    def holds(self) -> bool:
+        if not self.found or not self.quantized.is_mostly_found:
+            return False
+        if self.quantized.is_rescaled or self.kept.is_rescaled:
+            # The norms and biases that go with rescaled weights change too, but the last ones stay.
+            return self.kept.found > 0 or not self.kept.outcomes
+        return self.kept.is_mostly_found and not (self.quantized.has_moved or self.kept.has_moved)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.found > 0 and set(self.quantized.outcomes + self.kept.outcomes) == {Outcome.SAME}
+
+    @property
+    def error(self) -> float:
+        return sum(self.quantized.errors)
+
+
+class Runs:
+    """All runs of a candidate, ready to be fitted to."""
+
+    def __init__(self, sketch: Sketch) -> None:
+        runs = [run for sample in sketch.samples for run in sample.runs if _is_telling(run)]
+        values = np.array([run.values for run in runs]).reshape(-1, RUN_LENGTH)
+        self.centered = values - values.mean(axis=1, keepdims=True)
+        self.steps = np.array([run.step for run in runs])
+
+    def tally(self, samples: Sequence[Sample]) -> Tally:
+        telling = [runs for sample in samples if (runs := list(filter(_is_telling, sample.runs)))]
+        outcomes = []
+        errors: list[float] = []
+        for runs in telling[:: len(telling) // MAX_COMPARED + 1]:
+            fits = [self.best_fit(run) for run in runs]
+            outcomes.append(_outcome_of_tensor({outcome for outcome, _ in fits}))
+            errors.extend(error for _, error in fits)
+        return Tally(tuple(outcomes), tuple(errors))
+
+    def best_fit(self, run: Run) -> tuple[Outcome, float]:
+        """Fit a run to the most similar one here. Give the outcome, and the squared error in steps, at most 1."""
+        if not len(self.steps):
+            return Outcome.ABSENT, 1.0
+        centered = run.values - run.values.mean()
+        products = self.centered @ centered
+        scales = products / np.square(self.centered).sum(axis=1)
+        best = int(np.argmax(scales * products))
+        error = float(np.std(centered - scales[best] * self.centered[best]))
+        allowed = MAX_ERROR_STEPS * (run.step + abs(scales[best]) * self.steps[best])
+        if error > MAX_RELATED_ERROR * np.std(centered):
+            return Outcome.ABSENT, 1.0
+        if error > allowed:
+            return Outcome.MOVED, 1.0
+        outcome = Outcome.RESCALED if abs(scales[best] - 1) > RESCALED else Outcome.SAME
+        return outcome, min(1.0, (error / run.step) ** 2)
+
+
+def _is_telling(run: Run) -> bool:
+    """Tell whether a run varies by enough steps to be recognized. Padding rows and fresh norms do not."""
+    spread = float(np.std(run.values))
+    return 0 < MAX_ERROR_STEPS * run.step <= MAX_RELATED_ERROR * spread < np.inf
+
+
+def _outcome_of_tensor(of_runs: set[Outcome]) -> Outcome:
+    """One run that is found will do, since a permutation or a scale for each channel spoils the other."""
+    preferred = (Outcome.RESCALED, Outcome.SAME, Outcome.MOVED, Outcome.ABSENT)
+    return next(outcome for outcome in preferred if outcome in of_runs)
+
+
+def fit(model: Sketch, candidate: Sketch) -> Fit:
+    runs = Runs(candidate)
+    quantized = runs.tally([sample for sample in model.samples if sample.is_quantized])
+    kept = runs.tally([sample for sample in model.samples if not sample.is_quantized])
+    return Fit(quantized, kept)
+
+
+def source_by_content(model: Path, candidates: Sequence[Path], inspector: Inspector) -> Match | None:
+    """Find the float model whose values the model holds: one of its own format if there is any, else a checkpoint."""
+    own = inspector.sketch(model)
+    if not isinstance(own, Sketch):
+        return None
+    for container in dict.fromkeys((container_of(model), Container.CHECKPOINT)):
+        sketches = _float_sketches([path for path in candidates if container_of(path) is container], inspector)
+        if container is container_of(model):
+            sketches = {path: sketch for path, sketch in sketches.items() if sketch.interface == own.interface}
+        fits = {path: fit(own, sketch) for path, sketch in sketches.items()}
+        fitting = {path: sketches[path] for path in fits if fits[path].holds}
+        if fitting:
+            return _only_one(own, fitting)
+    return None
+
+
+def source_among_namesakes(model: Path, rivals: Sequence[Path], inspector: Inspector) -> Match | None:
+    """Choose among candidates that the name fits equally well. If they are one model, even a damaged copy gets it."""
+    own = inspector.sketch(model)
+    sketches = _float_sketches(rivals, inspector)
+    if isinstance(own, Sketch) and len(sketches) == len(rivals) and (source := _same_model(own, sketches)):
+        return Match(source, f"the float model of that name{_same_values(source, rivals)}")
+    return source_by_content(model, rivals, inspector)
+
+
+def _float_sketches(paths: Sequence[Path], inspector: Inspector) -> dict[Path, Sketch]:
+    sketches = {path: inspector.sketch(path) for path in paths}
+    return {path: sketch for path, sketch in sketches.items() if isinstance(sketch, Sketch) and not sketch.is_quantized}
+
+
+def _only_one(own: Sketch, fitting: dict[Path, Sketch]) -> Match:
+    source = _same_model(own, fitting)
+    if source is None:
+        return ambiguous(list(fitting))
+    found = plural(fit(own, fitting[source]).found, "sampled tensor")
+    return Match(
+        source, f"by its content: it holds the values of {found}{_same_values(source, list(fitting))}", by_content=True
+    )
+
+
+def _same_values(source: Path, rivals: Sequence[Path]) -> str:
+    others = [spelled(path) for path in rivals if path != source]
+    if not others:
+        return ""
+    return f"; {others[0]} holds the same values"
+
+
+def _same_model(own: Sketch, sketches: dict[Path, Sketch]) -> Path | None:
+    """If all candidates are one model at some precisions, choose the one that `own` was most likely made from."""
+    finest, *others = sorted(sketches, key=lambda path: _coarseness(sketches[path]))
+    for other in others:
+        is_same = sketches[other].structure == sketches[finest].structure
+        if not is_same or not fit(sketches[other], sketches[finest]).is_exact:
+            return None
+    chosen = finest
+    for other in others:
+        if fit(own, sketches[other]).error < CLEARLY_LESS_ERROR * fit(own, sketches[chosen]).error:
+            chosen = other
+    return chosen
+
+
+def _coarseness(sketch: Sketch) -> float:
+    """Give the mean of the steps as powers of two, relative to the values. It is rounded, so that copies tie."""
+    runs = [run for sample in sketch.samples for run in sample.runs if _is_telling(run)]
+    exponents = [np.log2(run.step / np.abs(run.values).max()) for run in runs]
+    return round(float(np.mean(exponents or [0.0])), 1)

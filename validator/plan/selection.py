@@ -1,0 +1,145 @@
+"""Which models a call is about: those that were named, those that the config lists, or all in the workspace."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from validator.formats.safetensors.file.names import is_pickle
+from validator.plan.changes import Changes
+from validator.plan.config.project import Project
+from validator.plan.discovery import Discovery
+from validator.plan.globs import PatternSet, is_glob
+from validator.plan.hub.address import is_remote, spelled
+from validator.plan.names import holds_pickled_checkpoint, is_model
+from validator.report import Finding, Severity
+from validator.rules.sources import PATH_NOT_CHECKED
+from validator.system.errors import ReadError, UsageError
+from validator.system.files import open_model_file
+from validator.system.paths import absolute
+
+ANY_MODEL = ".onnx or .gguf model or safetensors checkpoint"
+PICKLE_ADVICE = (
+    "pickled weights, which can run code and are never opened; convert them to safetensors by loading the model in "
+    "transformers and calling `save_pretrained(FOLDER)`"
+)
+# What a shell's `models/*` brings along.
+_COMPANION_SUFFIXES = (
+    *(".json", ".txt", ".md", ".yaml", ".yml", ".toml", ".model", ".jinja", ".py", ".csv", ".png", ".jpg"),
+    *(".data", ".onnx_data", ".bin", ".pt", ".pth", ".npy", ".npz", ".imatrix", ".dvc"),
+)
+
+
+@dataclass(frozen=True)
+class Selected:
+    models: list[Path]
+    outright: frozenset[Path] = frozenset()
+    """Those that a path stands for alone, as opposed to those that a search found."""
+    findings: tuple[Finding, ...] = ()
+
+
+def named_models(paths: Sequence[Path], project: Project, discovery: Discovery) -> Selected:
+    """Take the models of the PATHs. The config's `skip` applies to a search, unless it covers the searched path."""
+    skip = PatternSet(project.skip)
+    found = discovery.find(paths)
+    models = []
+    for path in paths:
+        if not found[path]:
+            raise UsageError(why_no_model(path, discovery))
+        if is_remote(path):
+            refuse_pickle(path, discovery)
+        waived = set(skip.covering(path))
+        models += [model for model in found[path] if waived.issuperset(skip.covering(model))]
+    companions = {model for model in models if _is_companion(model, discovery)}
+    if companions.issuperset(models):
+        companions = set()
+    findings = tuple(_left_out(path) for path in sorted(companions) if is_pickle(path.name))
+    return Selected([model for model in models if model not in companions], _outright(found, discovery), findings)
+
+
+def why_no_model(path: Path, discovery: Discovery) -> str:
+    if discovery.is_folder(path):
+        refuse_pickle(path, discovery)
+        return f"{spelled(path)} holds no {ANY_MODEL}."
+    if is_glob(path):
+        return f"{spelled(path)} matches no {ANY_MODEL}."
+    return f"{spelled(path)} does not exist."
+
+
+def refuse_pickle(path: Path, discovery: Discovery) -> None:
+    """Stop the call if a folder has only pickled weights, or before a pickle would be downloaded."""
+    if discovery.is_folder(path):
+        is_pickled = holds_pickled_checkpoint(discovery.names_in(path)) and not discovery.models_at(path)
+    else:
+        is_pickled = is_remote(path) and is_pickle(path.name)
+    if is_pickled:
+        raise UsageError(f"{spelled(path)} holds only {PICKLE_ADVICE}.")
+
+
+def _is_companion(path: Path, discovery: Discovery) -> bool:
+    if path.suffix.lower() not in _COMPANION_SUFFIXES or discovery.is_folder(path):
+        return False
+    return not _starts_as_gguf(path, discovery.workspace)  # as llama.cpp's ggml-model-q4_0.bin does
+
+
+def _starts_as_gguf(path: Path, workspace: Path) -> bool:
+    try:
+        file = open_model_file(path, workspace)
+    except ReadError:
+        return False
+    try:
+        return file.size >= 4 and file.read(0, 4) == b"GGUF"
+    finally:
+        file.close()
+
+
+def _left_out(path: Path) -> Finding:
+    message = "it was named along with models, and taken for their data or for pickled weights, which are never opened"
+    return PATH_NOT_CHECKED.at(spelled(path), message, "If it is a model, check it alone.", Severity.NOTE)
+
+
+def _outright(found: dict[Path, list[Path]], discovery: Discovery) -> frozenset[Path]:
+    alone = {path: models[0] for path, models in found.items() if len(models) == 1}
+    return frozenset(model for path, model in alone.items() if model == discovery.model_of(path))
+
+
+def project_models(project: Project, discovery: Discovery, changes: Changes | None) -> Selected:
+    """Take the models that the config lists; if it lists none, all in the workspace."""
+    skip = PatternSet(project.skip)
+    if not project.entries:
+        return Selected([model for model in discovery.models_at(discovery.workspace) if not skip.covering(model)])
+    patterns = [pattern for entry in project.entries for pattern in entry.patterns]
+    if changes and not changes.touch_settings(project):
+        # No other change can concern a model on the Hub, and a commit should not wait for the network.
+        patterns = [pattern for pattern in patterns if not is_remote(pattern)]
+    found = discovery.find(patterns)
+    _refuse_stale_entries(project, found, changes)
+    outright = _outright(found, discovery)
+    listed = (model for pattern in patterns for model in found[pattern])
+    return Selected([model for model in listed if model in outright or not skip.covering(model)], outright)
+
+
+def _refuse_stale_entries(project: Project, found: dict[Path, list[Path]], changes: Changes | None) -> None:
+    """Stop at a `quantized` that matches nothing, but not in a commit that has nothing to do with it."""
+    stale = [pattern for pattern, models in found.items() if not models]
+    if stale and changes and not changes.touch_settings(project):
+        stale = _concerned(stale, found, project, changes.files)
+    if stale:
+        entry = next(entry for entry in project.entries if stale[0] in entry.patterns)
+        entry.table.fail("quantized", f"is {spelled(stale[0])}, which matches no model")
+
+
+def _concerned(stale: list[Path], patterns: Iterable[Path], project: Project, changed: Iterable[Path]) -> list[Path]:
+    """List the stale patterns that a changed model fits, or all if it fits no pattern and one may be its typo."""
+    sources = (entry.source for entry in project.entries if entry.source)
+    known = PatternSet([*patterns, *sources, *project.skip])
+    is_stale = set(stale).__contains__
+    for model in filter(is_model, changed):
+        covering = known.covering(absolute(model))
+        if concerned := list(filter(is_stale, covering)):
+            return concerned
+        if not covering and os.path.lexists(model):
+            return stale
+    return []
