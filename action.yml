@@ -92,6 +92,8 @@ outputs:
     description: The Markdown report.
   json-path:
     description: The JSON report.
+  html-path:
+    description: The HTML report, one file that loads nothing.
   sarif-path:
     description: The SARIF report, if the input sarif is true.
 

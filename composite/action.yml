@@ -96,6 +96,9 @@ outputs:
   json-path:
     description: The JSON report.
     value: ${{ steps.check.outputs.json-path }}
+  html-path:
+    description: The HTML report, one file that loads nothing.
+    value: ${{ steps.check.outputs.html-path }}
   sarif-path:
     description: The SARIF report, if the input sarif is true.
     value: ${{ steps.check.outputs.sarif-path }}

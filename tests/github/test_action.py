@@ -112,6 +112,8 @@ def test_a_failing_run_posts_a_comment_and_a_passing_one_updates_it(job, github)
     assert int(result.outputs.pop("error-count")) >= len(result.commands("error file=int8/model.onnx")) > 0
     assert result.outputs.pop("warning-count").isdigit()
     files = {"report-path": "validation_report.md", "json-path": "validation_report.json"}
+    files["html-path"] = "validation_report.html"
+    assert "Failed:" in (job.workspace / files["html-path"]).read_text("utf-8")
     assert result.outputs == {"ok": "false", "status": "failed", **files}
     assert result.summary == (job.workspace / "validation_report.md").read_text("utf-8")
     assert "Did quantization run, and in which scheme? (Step 4: fuzzy)" in result.summary

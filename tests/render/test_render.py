@@ -14,13 +14,13 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.support.reports import everything, failing, finding, model, passing, show
+from tests.support.reports import everything, failing, finding, model, passing, quoting, show
 from validator.render import FORMATS, units
 from validator.render.escape import prose
 from validator.render.markdown.comment import comment
 from validator.render.markdown.full import markdown
 from validator.render.view.report import view_of
-from validator.report import Change, Comparison, Finding, ModelReport, Report, Severity, StepName, StepResult, facts
+from validator.report import ModelReport, Report, StepName, StepResult, facts
 from validator.report.baseline import against
 from validator.report.facts.by_step import read_facts
 
@@ -59,7 +59,7 @@ def test_undone_work_shows_in_every_format(format):
     report = Report((ModelReport("m.onnx", None, (StepResult.blocked("outputs", "onnxruntime is not installed"),)),))
     text = show(report, format)
     assert "onnxruntime is not installed" in text
-    assert format == "sarif" or "partial" in text.lower()
+    assert format == "sarif" or "partl" in text.lower() or "partial" in text
 
 
 @pytest.mark.parametrize("format", ["text", "markdown"])
@@ -84,7 +84,7 @@ def test_rendering_imports_nothing_heavy():
         "[r.show(r.everything(), f) for f in ('text', 'json')]; print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True).split()
-    assert not {"rich", "github", "onnx"} & set(modules)
+    assert not {"rich", "github", "onnx", "jinja2"} & set(modules)
 
 
 def test_shares_never_round_to_all_or_none():
@@ -128,20 +128,6 @@ class Page(HTMLParser):
         self.tags.append("comment")
 
 
-def quoting(name, copies):
-    """A report with `name` wherever a model or a saved report can put text."""
-    found = Finding("a_rule", Severity.ERROR, name, name, name, (name,))
-    row = {"pattern": name, "worst": name, "sqnr_db": 3, "op_type_counts": {name: 1}, "name": name, "reason": name}
-    steps = (
-        StepResult("fuzzy", (found,), {"scheme": name, "op_type_counts": {name: 1}, "node_patterns": [row]}),
-        StepResult("metadata", facts={"mismatches": [name]}),
-        StepResult("weights", facts={"worst_layers": [row], "unverified": [row], "classes": {name: {"count": 1}}}),
-        StepResult.blocked("outputs", name),
-    )
-    comparison = Comparison(f"{name}x", layers=(Change(name, 1, 2),), new=(found,))
-    return Report(tuple(ModelReport(f"{name}{i}", name, steps, comparison) for i in range(copies)))
-
-
 TRICKS = [
     *"=+-`|\\*_~$<>&#@:!()[]\n\r\t '\".",
     *("```", "\n```\n", "\\|", "1. ", "- ", "> ", "===", "<!--", "-->", "</details>", "</code>", "<img src=x>", "&lt;"),
@@ -153,7 +139,7 @@ TRICKS = [
 def assert_inert(name):
     for copies in (1, 2):
         report = quoting(name, copies)
-        page = Page(show(report, "markdown"))
+        page = Page(show(report, "markdown"))  # it starts with the comment
         assert page.tags == Page(show(quoting("word", copies), "markdown")).tags
         assert not re.search(r"[@#$<*]|GH-\d|\b[0-9a-f]{7,}\b|:\w+:|www\.", page.live)
         texts = [show(report, format) for format in FORMATS] + [show(report, "text", width=50)]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from tests.support.reports import everything, failing, finding, model, passing, save, show
+from tests.support.reports import everything, failing, finding, model, passing, save, saved_step, show
 from validator.cli import main
 from validator.render import FORMATS
 from validator.report import Change, Report, Severity, StepResult
@@ -142,7 +142,7 @@ def test_only_the_same_model_inherits_old_faults(path, source, same):
     "step",
     [
         StepResult.blocked("invariants", "the model cannot be read"),
-        StepResult("invariants", facts={"ignored_findings": {"bias_scale_mismatch": 1}}),
+        saved_step("invariants", {"ignored_findings": {"bias_scale_mismatch": 1}}),
     ],
 )
 def test_what_was_not_looked_for_is_not_fixed(step):

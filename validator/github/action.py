@@ -42,6 +42,7 @@ class _ReportFile(NamedTuple):
 _ALWAYS_WRITTEN = (
     _ReportFile("report-path", "markdown", "validation_report.md"),
     _ReportFile("json-path", "json", "validation_report.json"),
+    _ReportFile("html-path", "html", "validation_report.html"),
 )
 _SARIF = _ReportFile("sarif-path", "sarif", "validation_report.sarif")
 

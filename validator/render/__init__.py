@@ -45,6 +45,12 @@ def _comment(request: _Request) -> str:
     return comment(request.view)
 
 
+def _html(request: _Request) -> str:
+    from validator.render.html.page import html
+
+    return html(request.view)
+
+
 def _json(request: _Request) -> str:
     return json_text(request.report.to_dict())
 
@@ -55,7 +61,7 @@ def _sarif(request: _Request) -> str:
     return json_text(sarif(request.report, request.rules()))
 
 
-_RENDERERS = {"text": _text, "markdown": _markdown, "comment": _comment, "json": _json, "sarif": _sarif}
+_RENDERERS = {"text": _text, "markdown": _markdown, "comment": _comment, "html": _html, "json": _json, "sarif": _sarif}
 FORMATS = tuple(_RENDERERS)
 
 
