@@ -156,6 +156,7 @@ def fit(model: Sketch, candidate: Sketch) -> Fit:
     return Fit(quantized, kept)
 
 
+@np.errstate(all="ignore")
 def source_by_content(model: Path, candidates: Sequence[Path], inspector: Inspector) -> Match | None:
     """Find the float model whose values the model holds: one of its own format if there is any, else a checkpoint."""
     own = inspector.sketch(model)
@@ -172,6 +173,7 @@ def source_by_content(model: Path, candidates: Sequence[Path], inspector: Inspec
     return None
 
 
+@np.errstate(all="ignore")
 def source_among_namesakes(model: Path, rivals: Sequence[Path], inspector: Inspector) -> Match | None:
     """Choose among candidates that the name fits equally well. If they are one model, even a damaged copy gets it."""
     own = inspector.sketch(model)

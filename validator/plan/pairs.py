@@ -306,4 +306,8 @@ def _with_unused_source_noted(draft: Draft) -> Pair:
 def without_sources(pairs: Sequence[Pair]) -> list[Path]:
     """List the models that need an entry. A float model that is some pair's source is read with that pair."""
     sources = {absolute(pair.source) for pair in pairs if pair.source}
-    return [pair.quantized for pair in pairs if pair.claimed or pair.source or absolute(pair.quantized) not in sources]
+    return [
+        pair.quantized
+        for pair in pairs
+        if pair.source or pair.named_quantized or absolute(pair.quantized) not in sources
+    ]
