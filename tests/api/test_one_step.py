@@ -8,7 +8,6 @@ import pytest
 import quant_validation_onnx as functions
 from tests.support import models
 from tests.support.cli import json_of, quantvet, sound_pair, touch, write
-from validator.api.compat import BLANK_FACTS
 
 SOURCE, MODEL, CONFIG = "fp32/model.onnx", "int8/model.onnx", {"exclude": ["*.bias"]}
 CALLS = {
@@ -39,7 +38,7 @@ def both(step, **changes):
     result = quantvet(step, *(f"--{key.replace('_', '-')}={text}" for key, text in texts.items()))
     printed = json.loads(result.stdout)
     assert printed == function(**arguments)
-    assert printed.keys() >= BLANK_FACTS[step].keys()
+    assert printed.keys() >= function(**CALLS[step][1] | {next(iter(arguments)): "gone"}).keys()
     assert result.stderr and all(line.startswith("[quant-validation-onnx][") for line in result.stderr.splitlines())
     return result.exit_code, printed
 
@@ -54,7 +53,7 @@ def test_a_step_is_a_view_of_check(step):
     code, printed = both(step)
     assert (code, printed["ok"], printed["errors"]) == (0, True, [])
     facts = in_check(step)["facts"]
-    assert facts.keys() >= BLANK_FACTS[step].keys() and facts.items() <= printed.items()
+    assert facts.items() <= printed.items()
 
     broken = models.edit(models.mlp(), "dense1.bias", lambda bias: bias + 1)
     broken.graph.output[0].name = broken.graph.node[-1].output[0] = "renamed"

@@ -14,7 +14,14 @@ import yaml
 from tests.support import models
 from tests.support.cli import LFS_POINTER, ROOT, commit_all, git, sound_pair, write
 
-SHIPPED = (".pre-commit-hooks.yaml", "pyproject.toml", "README.md", "LICENSE", "quant_validation_onnx.py")
+SHIPPED = (
+    ".pre-commit-hooks.yaml",
+    "pyproject.toml",
+    "README.md",
+    "LICENSE",
+    "quant_validation.py",
+    "quant_validation_onnx.py",
+)
 
 
 @pytest.fixture(scope="module")

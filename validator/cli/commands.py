@@ -61,6 +61,12 @@ def _md5() -> Command:
     return md5
 
 
+def _torch() -> Command:
+    from validator.cli.torch_steps import torch_steps
+
+    return torch_steps
+
+
 def _self_test() -> Command:
     from validator.cli.selftest import self_test
 
@@ -78,5 +84,6 @@ COMMANDS: dict[str, Callable[[], Command]] = {
     "auxiliary": _auxiliary,
     "metadata": _metadata,
     "md5": _md5,
+    "torch": _torch,
     "self-test": _self_test,
 }

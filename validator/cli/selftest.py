@@ -12,7 +12,7 @@ import click
 
 import validator
 from validator.api.run import run_check
-from validator.cli.single import tagged
+from validator.cli.one_step import ONNX_LOG
 from validator.cli.streams import emit
 from validator.plan.options import Options
 from validator.system.errors import UsageError
@@ -102,10 +102,10 @@ def self_test(libggml: str | None, quick: bool) -> int:
     ok, can_run = True, find_spec("onnxruntime") is not None
     with tempfile.TemporaryDirectory(prefix="quantvet-") as folder:
         for what, held in _trials(Path(folder), can_run):
-            tagged("self-test", f"{what}: {'ok' if held else 'FAIL'}")
+            ONNX_LOG.line("self-test", f"{what}: {'ok' if held else 'FAIL'}")
             ok &= held
     if not can_run:
-        tagged("self-test", "outputs was not tested: onnxruntime is not installed")
+        ONNX_LOG.line("self-test", "outputs was not tested: onnxruntime is not installed")
     if libggml is not None:
         from validator.cli.ggml import self_test as codecs_agree
 

@@ -17,6 +17,7 @@ from validator.formats.safetensors.modules import (
     is_embedding,
     is_output_head,
     leaf,
+    numbers_starred,
     spellings,
 )
 from validator.formats.safetensors.recipe import RECIPE_FILE, Recipe
@@ -25,7 +26,6 @@ from validator.formats.safetensors.schemes.methods import UnknownMethod, method_
 from validator.system import limits
 from validator.system.documents import read_bytes, read_object
 from validator.system.errors import ReadError
-from validator.system.patterns import name_pattern
 from validator.tensors.dtypes import BFLOAT16, DType
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Shape, Window
@@ -164,7 +164,7 @@ class _Survey:
         self.config_error = config_error
         self.modules = group_by_module(checkpoint.tensors.values())
         quantized = [name for name, module in self.modules.items() if module.codes]
-        self.quantized_patterns = frozenset(map(name_pattern, quantized))
+        self.quantized_patterns = frozenset(map(numbers_starred, quantized))
         self.quantized_blocks = frozenset(pattern.partition("*")[0] for pattern in self.quantized_patterns)
         self.has_decoding_parts = any(not _DECODING_PARTS.isdisjoint(each.parts) for each in self.modules.values())
         self.weights: dict[str, Weight] = {}
@@ -279,7 +279,7 @@ class _Survey:
         """A checkpoint does not record the classes of its modules, so only a module that is surely a Linear counts."""
         if len(weight.shape) != 2 or method.stores_floats:
             return False
-        pattern = name_pattern(name)
+        pattern = numbers_starred(name)
         is_linear = has_scales or pattern in self.quantized_patterns
         if method.covers_every_linear and not is_embedding(name):
             is_projection = pattern.partition("*")[0] in self.quantized_blocks and _LINEAR.fullmatch(leaf(name))

@@ -12,6 +12,7 @@ from validator.tensors.tensor import Tensor
 CODE_PARTS = ("qweight", "weight_packed")
 
 _EMBEDDING = re.compile(r"embed_(tokens|in|positions)\w*|\w*embeddings?|w[tp]e|shared|relative_attention_bias")
+_NUMBER_PART = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 _OUTPUT_HEADS = ("lm_head", "embed_out")
 # transformers 5 holds some modules under other names than it saves them with, and configs use either.
 _RESPELLINGS = (
@@ -61,6 +62,11 @@ def group_by_module(tensors: Iterable[Tensor]) -> dict[str, Module]:
             modules[name] = Module(name, {})
         modules[name].parts[part] = tensor
     return modules
+
+
+def numbers_starred(name: str) -> str:
+    """Give the pattern that like tensors share: `layers.3.ln_1` gives `layers.*.ln_1`."""
+    return _NUMBER_PART.sub("*", name)
 
 
 def leaf(name: str) -> str:

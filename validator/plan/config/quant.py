@@ -18,6 +18,7 @@ KEYS = (
     "exclude",
     "exclude_initializers",
     "exclude_layers",
+    "exclude_layers_name",
     "nodes_to_exclude",
     "op_types_to_quantize",
     "max_samples",
@@ -78,7 +79,7 @@ def parse_quant_config(top: Table) -> QuantConfig:
     modules = [layer for layer in layers if not layer.startswith(("/", "^"))]
     nodes = [layer for layer in layers if layer.startswith(("/", "^"))]
     return QuantConfig(
-        exclude=tuple(dict.fromkeys(names("exclude", "exclude_initializers") + modules)),
+        exclude=tuple(dict.fromkeys(names("exclude", "exclude_initializers", "exclude_layers_name") + modules)),
         nodes_to_exclude=tuple(dict.fromkeys(names("nodes_to_exclude") + nodes)),
         op_types_to_quantize=tuple(dict.fromkeys(name.strip() for name in names("op_types_to_quantize"))),
         max_samples=integer("max_samples", low=1) or QuantConfig.max_samples,

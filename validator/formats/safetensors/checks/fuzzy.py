@@ -11,6 +11,7 @@ from validator.formats.safetensors.file import names
 from validator.formats.safetensors.file.checkpoint import Checkpoint, holds_quantized_data
 from validator.formats.safetensors.file.header import spelling
 from validator.formats.safetensors.layout import Layout, layout_of
+from validator.formats.safetensors.modules import numbers_starred
 from validator.formats.safetensors.schemes.base import Fault
 from validator.job import Job
 from validator.report import Finding, Severity, StepName, StepResult
@@ -19,7 +20,6 @@ from validator.rules import safetensors as rules
 from validator.rules.fuzzy import QUANTIZATION_DID_NOT_RUN
 from validator.steps.contents import Storage, name_contradicted
 from validator.system.paths import absolute
-from validator.system.patterns import name_pattern
 
 NAMED_SCHEMES = 2
 HINT = "Save the model that the quantizer returned, compressed (`save_compressed=True` in llmcompressor)."
@@ -31,7 +31,7 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     has_run = _has_run(model, layout) or _is_halved(model, job.source)
     if model.gap and not has_run:
         return StepResult.blocked(StepName.FUZZY, model.gap)
-    patterns = tensor_patterns(model)
+    patterns = _tensor_patterns(model)
     facts = FuzzyFacts(
         model_path=model.path.as_posix(),
         scheme=_scheme(model, layout),
@@ -52,11 +52,11 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     return StepResult(StepName.FUZZY, tuple(findings), facts, model.gap, incomplete=model.gap is not None)
 
 
-def tensor_patterns(model: Checkpoint) -> tuple[InitializerPattern, ...]:
+def _tensor_patterns(model: Checkpoint) -> tuple[InitializerPattern, ...]:
     """Count the types of the tensors whose names differ only in their numbers."""
     types: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for tensor in model.tensors.values():
-        types[name_pattern(tensor.name)][spelling(tensor.dtype)] += 1
+        types[numbers_starred(tensor.name)][spelling(tensor.dtype)] += 1
     return tuple(
         InitializerPattern(pattern=pattern, dtype_counts=dict(sorted(types[pattern].items())))
         for pattern in sorted(types)
