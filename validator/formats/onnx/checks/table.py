@@ -15,6 +15,12 @@ from validator.report import StepName, StepResult
 from validator.steps.auxiliary import step as auxiliary
 
 
+def _graph(job: Job[OnnxModel, OnnxModel]) -> StepResult:
+    from validator.formats.onnx.checks.graph.step import run
+
+    return run(job)
+
+
 def _outputs(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     from validator.formats.onnx.checks.outputs.step import run
 
@@ -29,5 +35,6 @@ CHECKS: Checks[OnnxModel, OnnxModel] = {
     StepName.MD5: md5.run,
     StepName.INVARIANTS: invariants.run,
     StepName.WEIGHTS: weights.run,
+    StepName.GRAPH: _graph,
     StepName.OUTPUTS: _outputs,
 }

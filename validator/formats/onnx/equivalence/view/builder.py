@@ -12,7 +12,7 @@ import numpy as np
 from validator.formats.onnx.equivalence import terms
 from validator.formats.onnx.equivalence.pairing import Pairing, Side, Use
 from validator.formats.onnx.equivalence.terms import Form, Term, key_of
-from validator.formats.onnx.equivalence.view.codes import INTEGER_PRODUCTS, Codes
+from validator.formats.onnx.equivalence.view.codes import INTEGER_PRODUCTS, Codes, Rescaling
 from validator.formats.onnx.equivalence.view.forms import Forms, known_attributes, plain_value
 from validator.formats.onnx.equivalence.view.fusions import EXPANSIONS, MICROSOFT, Operand
 from validator.formats.onnx.equivalence.view.literals import Literals
@@ -113,8 +113,8 @@ class _Builder:
         self._types = model.derived(Inference)
         self._scope = _Scope(model.opsets, {}, {})
         self._operands: Sequence[Operand] = ()
-        self._rescalings: dict[Node, Node] = {}
-        """For each Mul that applies the scales of an integer product, that product."""
+        self._rescalings: dict[Node, Rescaling] = {}
+        """By their Mul."""
         self._stored: dict[Value, Term] = {}
         self._inlined = 0
         self._nodes: dict[Graph, list[Node]] = {graph: [] for graph in model.graphs}
@@ -153,8 +153,10 @@ class _Builder:
         if (node.domain, node.op) in OPERATORS:
             return self._quantized(node)
         self._operands = [self._read(node, value) for value in node.inputs]
-        if node in self._rescalings or node in self._side.skipped:
-            return [self._data_operand(node)]
+        if node in self._rescalings:
+            return [self._rescaled(self._rescalings[node])]
+        if node in self._side.skipped:
+            return [next((operand for operand in self._operands if isinstance(operand, Term)), self.input(0))]
         if node.subgraphs:
             return self._control_flow(node)
         if self._model.proto.functions and (function := self._model.function_of(node)) is not None:
@@ -200,12 +202,14 @@ class _Builder:
     def _result(self, value: Value) -> Term:
         return self._term_of(self._lookup(value)) or self._leaf(terms.UNDEFINED, value.name)
 
-    def _data_operand(self, node: Node) -> Operand:
-        """Return the input that a node passes on: the product for a rescaling Mul, else the one that is no constant."""
-        product = self._rescalings.get(node)
-        if product is not None and product.output is not None:
-            return self._lookup(product.output)
-        return next((operand for operand in self._operands if isinstance(operand, Term)), self.input(0))
+    def _rescaled(self, rescaling: Rescaling) -> Operand:
+        """The product was read as a float one, so the scales that belong to it are applied already."""
+        assert rescaling.product.output is not None
+        product = self._lookup(rescaling.product.output)
+        if rescaling.foreign is None:
+            return product
+        self.node, used, own = rescaling.foreign
+        return self.term("Mul", product, self.term("Div", self._lookup(used), self._lookup(own)))
 
     def _passed_through(self, node: Node) -> Operand:
         data = self.input(0)
@@ -253,10 +257,10 @@ class _Builder:
         return results
 
     def _note_rescaling(self, product: Node) -> bool:
-        mul = self._view.codes.rescaling_mul(product)
-        if mul is not None:
-            self._rescalings[mul] = product
-        return mul is not None
+        rescaling = self._view.codes.rescaling(product)
+        if rescaling is not None:
+            self._rescalings[rescaling.mul] = rescaling
+        return rescaling is not None
 
     def _integer_product(self, node: Node, op: str) -> Sequence[Operand]:
         """Read MatMulInteger or ConvInteger. Unless the usual Mul follows, it gives the sums in units of the scales."""

@@ -34,6 +34,20 @@ class Span(NamedTuple):
     step: float = 0.0
 
 
+class ForeignScale(NamedTuple):
+    """A Mul of two scales that does not read the one with which the activation was quantized."""
+
+    node: Node
+    used: Value
+    own: Value
+
+
+class Rescaling(NamedTuple):
+    product: Node
+    mul: Node
+    foreign: ForeignScale | None = None
+
+
 class Codes:
     """The quantized tensors of one model."""
 
@@ -41,16 +55,20 @@ class Codes:
         self.sites = model.derived(sites)
         self._constants = constants
 
-    def rescaling_mul(self, product: Node) -> Node | None:
-        """Return the Mul that turns an integer product into floats, if it plainly applies both operands' scales."""
+    def rescaling(self, product: Node) -> Rescaling | None:
+        """Find the Mul that turns an integer product into floats, if it applies a product of two scales."""
         found = dynamic.rescaling(product)
-        if found is None or not all(site.scale for site in self.sites[product]):
+        if found is None or [*downstream(product.output, traits.CASTS)][-1:] != [found.mul]:
             return None
-        mul, factor = found
-        scales = origin(factor, traits.PASS_THROUGH).producer
-        is_product_of_scales = scales is not None and scales.op == "Mul"
-        if is_product_of_scales and [*downstream(product.output, traits.CASTS)][-1:] == [mul]:
-            return mul
+        scales = origin(found.factor, traits.PASS_THROUGH).producer
+        if scales is None or scales.op != "Mul":
+            return None
+        operands = self.sites[product]
+        if all(site.scale for site in operands):
+            return Rescaling(product, found.mul)
+        computed = [value for value in scales.inputs if value and self._constants.get(value) is None]
+        if len(computed) == 1 and operands[0].scale is not None:
+            return Rescaling(product, found.mul, ForeignScale(scales, computed[0], operands[0].scale))
         return None
 
     def decoded(self, node: Node, value: Value, codes: Constant) -> Constant:
