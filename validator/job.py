@@ -62,3 +62,7 @@ class Job(Generic[Quantized_co, Source_co]):
         """The source, for a step that the registry says needs one."""
         assert self.source is not None
         return self.source
+
+    def without_source(self) -> Job[Quantized_co, Quantized_co]:
+        """The same job, for a check that would know only a source of the model's own format."""
+        return Job(self.pair, self.quantized, None, self.data_paths_of, self.earlier, self.progress)

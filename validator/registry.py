@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from validator.bridges import Bridge
+from validator.bridges.gguf.bridge import CHECKPOINT_TO_GGUF
+from validator.bridges.onnx.bridge import CHECKPOINT_TO_ONNX
 from validator.formats import Format
 from validator.formats.gguf.format import GGUF
 from validator.formats.onnx.format import ONNX
@@ -25,7 +27,10 @@ FORMATS: tuple[Format[Any], ...] = (
     ONNX,
 )
 
-BRIDGES: tuple[Bridge[Any, Any], ...] = ()
+BRIDGES: tuple[Bridge[Any, Any], ...] = (
+    CHECKPOINT_TO_GGUF,
+    CHECKPOINT_TO_ONNX,
+)
 
 # In the order in which they run.
 STEPS = (

@@ -113,11 +113,11 @@ def _first_different_line(old: list[bytes], new: list[bytes]) -> int:
 def _explain_json(name: str, old: bytes, new: bytes) -> Finding | None:
     """Name the keys that differ. Give None if the files cannot be compared as JSON."""
     try:
-        before = json.loads(old, parse_constant=str)
+        before = json.loads(old)
     except (ValueError, RecursionError):
         return None
     try:
-        after = json.loads(new, parse_constant=str)
+        after = json.loads(new)
         changes = (str(found) for found in differences(before, after) if not found.is_stamp)
         named = list(islice(changes, MAX_KEYS_NAMED + 1))
     except RecursionError:

@@ -90,8 +90,14 @@ def differences(source: Any, copy: Any, path: tuple[str | int, ...] = ()) -> Ite
     elif can_descend and both_lists and len(source) == len(copy):
         for index, items in enumerate(zip(source, copy, strict=True)):
             yield from differences(*items, (*path, index))
-    elif source != copy or isinstance(source, bool) != isinstance(copy, bool):  # in Python, True equals 1
+    elif not _same_value(source, copy):
         yield Difference(path, source, copy)
+
+
+def _same_value(one: Any, other: Any) -> bool:
+    """In Python, True equals 1 and NaN differs from itself."""
+    both_nan = one != one and other != other
+    return both_nan or (one == other and isinstance(one, bool) == isinstance(other, bool))
 
 
 def setting_differences(source: Any, copy: Any) -> Iterator[Difference]:

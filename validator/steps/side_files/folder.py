@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from validator.system.documents import parse_object
 from validator.system.errors import Damage, ReadError
 from validator.system.files import SNIFF_BYTES, DataFile, resolve, stand_in
 
@@ -92,17 +92,10 @@ class SideFiles:
         if data is None:
             return {}
         try:
-            value = json.loads(data, parse_constant=str)
-        except (ValueError, RecursionError) as error:
-            self.reject(name, f"it is not valid JSON: {error}")
+            return parse_object(data, "it")
+        except ReadError as error:
+            self.problems[name] = error.with_traceback(None)
             return {}
-        if not isinstance(value, dict):
-            self.reject(name, "it does not hold a JSON object")
-            return {}
-        return value
-
-    def reject(self, name: str, cause: str) -> None:
-        self.problems[name] = ReadError(Damage.MALFORMED, cause, name)
 
 
 def _contents(file: DataFile) -> bytes:

@@ -1,0 +1,120 @@
+"""Convolutions with a BatchNorm folded in, as every exporter leaves them in inference mode."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from validator.bridges.onnx.candidates import Candidate
+from validator.steps.side_files.config import ModelConfig, first_number
+from validator.tensors.lazy import Array, InMemory, Lazy, Mapped
+from validator.tensors.tensor import Tensor
+
+PYTORCH_EPSILON = 1e-5
+TENSORFLOW_EPSILON = 1e-3
+# Real blocks have a handful of norms, a dozen modules deep at most. These bounds keep the search linear.
+MAX_NEIGHBOURS = 32
+MAX_NESTING = 32
+_VARIANCE = ".running_var"
+_NUMBER = re.compile(r"[0-9]+")
+
+
+@dataclass(frozen=True, eq=False)
+class BatchNorm:
+    module: str
+    weight: Tensor
+    bias: Tensor
+    mean: Tensor
+    variance: Tensor
+    epsilon: float
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.weight, self.bias, self.mean, self.variance
+
+    @cached_property
+    def gain(self) -> Array:
+        gain: Array = self.weight.array() / np.sqrt(self.variance.array().astype(np.float64) + self.epsilon)
+        return gain
+
+    def shift(self, bias: Tensor | None) -> tuple[Array, Array]:
+        """Give the folded bias, and the size of its terms, which bounds the error of computing it."""
+        before = np.zeros(1) if bias is None else bias.array().astype(np.float64)
+        terms = (before * self.gain, -self.mean.array() * self.gain, self.bias.array().astype(np.float64))
+        return terms[0] + terms[1] + terms[2], np.abs(terms[0]) + np.abs(terms[1]) + np.abs(terms[2])
+
+
+class BatchNorms:
+    """A checkpoint's BatchNorms, each once for every epsilon that it may have."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], config: ModelConfig) -> None:
+        self._below: dict[tuple[str, int], list[BatchNorm]] = {}
+        for norm in _find(parameters, _epsilons(config)):
+            for module in _enclosing_modules(norm.module):
+                self._below.setdefault((module, norm.weight.size), []).append(norm)
+
+    def __bool__(self) -> bool:
+        return bool(self._below)
+
+    def near(self, layer: str, channels: int) -> list[BatchNorm]:
+        """List the norms in the smallest module around a layer that has any. Those with its number come first."""
+        for module in _enclosing_modules(layer):
+            if norms := self._below.get((module, channels)):
+                return sorted(norms[:MAX_NEIGHBOURS], key=lambda norm: _own_number(norm.module) != _own_number(layer))
+        return []
+
+
+def _epsilons(config: ModelConfig) -> list[float]:
+    """No tensor holds the epsilon. transformers' configs name one that is not PyTorch's default; timm's do not."""
+    declared = first_number(config.values, "batch_norm_eps", "bn_eps", "layer_norm_eps")
+    if declared and declared.value != PYTORCH_EPSILON:
+        return [PYTORCH_EPSILON, declared.value]
+    return [PYTORCH_EPSILON] if config.model_type else [PYTORCH_EPSILON, TENSORFLOW_EPSILON]
+
+
+def _find(parameters: Mapping[str, Tensor], epsilons: list[float]) -> Iterator[BatchNorm]:
+    for name, variance in parameters.items():
+        if not name.endswith(_VARIANCE) or len(variance.shape) != 1:
+            continue
+        module = name.removesuffix(_VARIANCE)
+        weight, bias, mean = (parameters.get(f"{module}.{part}") for part in ("weight", "bias", "running_mean"))
+        if weight and bias and mean and weight.shape == bias.shape == mean.shape == variance.shape:
+            yield from (BatchNorm(module, weight, bias, mean, variance, epsilon) for epsilon in epsilons)
+
+
+def _enclosing_modules(module: str) -> list[str]:
+    """List from the innermost outwards."""
+    parts = module.split(".", MAX_NESTING)
+    return [".".join(parts[:length]) for length in reversed(range(len(parts)))]
+
+
+def _own_number(module: str) -> list[str]:
+    return _NUMBER.findall(module.rpartition(".")[2])
+
+
+def folded_weight(kernel: Candidate, norm: BatchNorm) -> Candidate:
+    def times(gain: Array) -> Lazy:
+        shape = kernel.values.shape
+        by_row = gain.astype(np.float32).reshape(-1, *[1] * (len(shape) - 1))
+        return Mapped(np.multiply, kernel.values, InMemory(by_row, shape))
+
+    def mistakes() -> Iterator[tuple[str, Lazy]]:
+        yield f"{norm.module} was not folded in", kernel.values
+        yield f"it was folded with a variance of 1, not with {norm.variance.name}", times(norm.weight.array())
+        yield (
+            f"it was folded with an epsilon of {TENSORFLOW_EPSILON}",
+            times(replace(norm, epsilon=TENSORFLOW_EPSILON).gain),
+        )
+
+    values = times(norm.gain)
+    return Candidate(kernel.name, values, (*kernel.sources, norm.weight, norm.variance), "folded", values, mistakes)
+
+
+def folded_bias(bias: Tensor | None, norm: BatchNorm) -> Candidate:
+    shift, size = norm.shift(bias)
+    sources = (norm.bias, norm.mean) if bias is None else (bias, norm.bias, norm.mean)
+    return Candidate(norm.bias.name, InMemory(shift), sources, "folded", magnitude=InMemory(size))

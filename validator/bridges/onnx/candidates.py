@@ -1,0 +1,168 @@
+"""Everything that an exporter may have made of a checkpoint's tensors: copies, joins, splits and products."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from validator.bridges.gguf.architectures import ARCHITECTURES
+from validator.bridges.gguf.transforms import NORM_PLUS_ONE
+from validator.bridges.parameters import OTHER_MODALITY
+from validator.bridges.samples import squeezed
+from validator.steps.side_files.config import ModelConfig, Setting
+from validator.tensors.lazy import InMemory, Joined, Lazy, Mapped, Window, boxes, broadcast_index, whole, with_span
+from validator.tensors.tensor import Tensor
+
+# Sibling projections that optimizers and builders join into one matrix, under the name that genai gives it.
+_JOINS = (
+    ("qkv_proj", ("q_proj", "k_proj", "v_proj")),
+    ("qkv", ("query", "key", "value")),
+    ("qkv", ("q_lin", "k_lin", "v_lin")),
+    ("qkv", ("q", "k", "v")),
+    ("kv_proj", ("k_proj", "v_proj")),
+    ("kv", ("key", "value")),
+    ("gate_up_proj", ("gate_proj", "up_proj")),
+)
+_FUSED_QKV = re.compile(r"(qkv_proj|qkv|Wqkv|c_attn|in_proj)(?=[._](weight|bias)$)")
+_FUSED_GATE_UP = re.compile(r"gate_up_proj(?=\.(weight|bias)$)")
+# GPT-2's projections, which are transformers' Conv1D: [inputs, outputs]. GPT-BigCode has the same names for Linear.
+_CONV1D = re.compile(r"\.(c_attn|c_proj|c_fc|q_attn)\.weight$")
+# The endings of weight normalization's magnitude and direction, in PyTorch's two spellings.
+_WEIGHT_NORMS = (
+    (".weight_g", ".weight_v"),
+    (".parametrizations.weight.original0", ".parametrizations.weight.original1"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    name: str
+    """A tensor's name, or for a derived one the name that it would have."""
+    values: Lazy
+    """Without axes of length one. A Linear layer's weight is [outputs, inputs]."""
+    sources: tuple[Tensor, ...]
+    how: str = ""
+    """`merged`, `split`, `folded` and so on; empty for a copy."""
+    magnitude: Lazy | None = None
+    """If the values were computed: the size of the terms, which bounds the error of computing them."""
+    mistakes: Callable[[], Iterable[tuple[str, Lazy]]] = tuple
+    """Wrong ways to compute the values, each with a sentence that names it."""
+
+    @property
+    def source_name(self) -> str:
+        return " + ".join(tensor.name for tensor in self.sources)
+
+
+def find_candidates(parameters: Mapping[str, Tensor], config: ModelConfig) -> list[Candidate]:
+    uses_conv1d = any(name.endswith(".c_fc.weight") and _widens(tensor) for name, tensor in parameters.items())
+    copies = {name: _copy(tensor, uses_conv1d=uses_conv1d) for name, tensor in parameters.items()}
+    derived = [
+        *_joins(copies),
+        *_splits(copies, config),
+        *_normalized_weights(parameters),
+        *_offset_gains(copies, config),
+    ]
+    return [*copies.values(), *derived]
+
+
+def _widens(tensor: Tensor) -> bool:
+    """The first matrix of an MLP has more outputs than inputs, which shows how it is laid out."""
+    return len(tensor.shape) == 2 and tensor.shape[1] > tensor.shape[0]
+
+
+def _copy(tensor: Tensor, *, uses_conv1d: bool) -> Candidate:
+    values: Lazy = tensor.reshaped(squeezed(tensor.shape))
+    if uses_conv1d and len(values.shape) == 2 and _CONV1D.search(tensor.name):
+        values = values.transposed((1, 0))
+    return Candidate(tensor.name, values, (tensor,))
+
+
+def _joins(copies: Mapping[str, Candidate]) -> Iterator[Candidate]:
+    for name, copy in copies.items():
+        *path, module, kind = ("", "", *name.split("."))
+        for joined, siblings in _JOINS:
+            if module != siblings[0]:
+                continue
+            parent = "".join(f"{part}." for part in path if part)
+            parts = [copies.get(f"{parent}{sibling}.{kind}") for sibling in siblings]
+            if candidate := _join(f"{parent}{joined}.{kind}", copy, parts):
+                yield candidate
+
+
+def _join(name: str, first: Candidate, parts: Sequence[Candidate | None]) -> Candidate | None:
+    present = [part for part in parts if part]
+    if any(part.values.shape[1:] != first.values.shape[1:] for part in present):
+        return None
+    if len(present) < len(parts) and len(first.values.shape) > 1:
+        return None
+    # Whisper's keys have no bias, and a joined bias has zeros in its place.
+    zeros = InMemory(np.zeros((), np.float32), first.values.shape)
+    values = Joined([part.values if part else zeros for part in parts], 0)
+    return Candidate(name, values, tuple(part.sources[0] for part in present), "merged")
+
+
+def _splits(copies: Mapping[str, Candidate], config: ModelConfig) -> Iterator[Candidate]:
+    heads = config.count(Setting.HEADS) or 1
+    kv_heads = config.kv_heads or 1
+    for name, copy in copies.items():
+        if _FUSED_QKV.search(name):
+            shares = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
+            yield from _split(copy, {_FUSED_QKV.sub(part, name): share for part, share in shares.items()})
+        elif _FUSED_GATE_UP.search(name):
+            yield from _split(copy, {_FUSED_GATE_UP.sub(part, name): 1 for part in ("gate_proj", "up_proj")})
+
+
+def _split(fused: Candidate, shares: Mapping[str, int]) -> Iterator[Candidate]:
+    shape = fused.values.shape
+    rows_a_share, left_over = divmod(shape[0], sum(shares.values()))
+    if left_over:
+        return
+    for (name, share), stop in zip(shares.items(), accumulate(shares.values()), strict=True):
+        box = with_span(whole(shape), 0, (stop - share) * rows_a_share, stop * rows_a_share)
+        yield Candidate(name, Window(fused.values, box), fused.sources, "split")
+
+
+def norm_offset(name: str, config: ModelConfig) -> bool | None:
+    """Tell whether the model multiplies by 1 + this tensor, as Gemma's norms do; None if that is not known."""
+    if not re.search(NORM_PLUS_ONE.applies_to, name):
+        return False
+    known = [each for each in ARCHITECTURES.values() if config.model_type in each.model_types]
+    if not known or OTHER_MODALITY.search(name):
+        return None
+    return NORM_PLUS_ONE in known[0].transforms
+
+
+def _offset_gains(copies: Mapping[str, Candidate], config: ModelConfig) -> Iterator[Candidate]:
+    for name, copy in copies.items():
+        if norm_offset(name, config) is not False and (values := NORM_PLUS_ONE.apply(copy.values, config)):
+            yield Candidate(name, values, copy.sources, NORM_PLUS_ONE.how, magnitude=values)
+
+
+def _normalized_weights(parameters: Mapping[str, Tensor]) -> Iterator[Candidate]:
+    """Weight normalization keeps a weight as magnitude * direction / norm(direction). Exporters fold that."""
+    for name, magnitude in parameters.items():
+        for ending, other_ending in _WEIGHT_NORMS:
+            module = name.removesuffix(ending)
+            direction = parameters.get(module + other_ending) if module != name else None
+            if direction is not None and _broadcasts(magnitude, direction):
+                values = _normalized(magnitude, direction).reshaped(squeezed(direction.shape))
+                yield Candidate(f"{module}.weight", values, (direction, magnitude), "folded", magnitude=values)
+
+
+def _broadcasts(small: Tensor, large: Tensor) -> bool:
+    sizes = zip(small.shape, large.shape, strict=False)
+    return len(small.shape) == len(large.shape) and all(ours in (1, theirs) for ours, theirs in sizes)
+
+
+def _normalized(magnitude: Tensor, direction: Tensor) -> Lazy:
+    axes = tuple(axis for axis, size in enumerate(magnitude.shape) if size == 1)
+    squares = np.zeros(magnitude.shape)
+    for box in boxes(direction.shape):
+        part = direction.full(box).astype(np.float64)
+        squares[broadcast_index(magnitude.shape, box)] += np.square(part).sum(axes, keepdims=True)
+    factors = (magnitude.array() / np.sqrt(squares)).astype(np.float32)
+    return Mapped(np.multiply, direction, InMemory(factors, direction.shape))

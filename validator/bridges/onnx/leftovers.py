@@ -1,0 +1,125 @@
+"""Accounts for the checkpoint's tensors that no slot holds, and for the model's weights that match no tensor."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+
+from validator.bridges.onnx.matching import Matching
+from validator.bridges.onnx.slots import Slot
+from validator.bridges.parameters import TASK_HEAD, is_filled_with, missing, settled
+from validator.bridges.samples import squeezed
+from validator.formats.onnx.match.layers import Layers
+from validator.report import Finding
+from validator.rules.conversion import PART_OF_CHECKPOINT
+from validator.rules.weights import TENSOR_CHANGED, TENSOR_MISSING
+from validator.system.patterns import name_pattern
+from validator.tensors.lazy import Shape
+from validator.tensors.tensor import Tensor
+from validator.weights.judge import Ruling
+from validator.weights.ledger import Class, Entry
+
+# The towers of a model that exporters write to separate files.
+_TOWER = re.compile(r"^(?:model\.)?(encoder|decoder|\w+_(?:model|tower|encoder|decoder|projector)|visual)\.")
+# A decoder that takes its cache as input is given these projections' results, and does not compute them.
+_CACHED_CROSS_ATTENTION = re.compile(
+    r"(encoder_attn|EncDecAttention|crossattention(\.self)?)\.(k|v|key|value)(_proj)?\."
+)
+_BYTES_IN_FINGERPRINT = 64
+
+
+class Leftovers:
+    def __init__(self, matching: Matching, parameters: Mapping[str, Tensor]) -> None:
+        self._matching = matching
+        claimed = matching.claimed()
+        self._claimed = claimed
+        self._unclaimed = [tensor for name, tensor in parameters.items() if name not in claimed]
+        self._patterns = set(map(name_pattern, claimed))
+        self._towers = {_tower(name) for name in claimed}
+        self._spare = [slot for slot in matching.unmatched if slot.constant.size > 1]
+        self._spare_shapes = {slot.shape for slot in self._spare}
+        self._has_hidden_weights = _has_hidden_weights(self._spare, matching.layers)
+        shapes = {tensor.shape for tensor in self._unclaimed}
+        self._twins = {
+            _fingerprint(parameters[name]): parameters[name] for name in claimed if parameters[name].shape in shapes
+        }
+
+    def rulings(self) -> Iterator[Ruling]:
+        misshapen = {tensor.name: ruling for tensor, ruling in self._misshapen()}
+        for tensor in self._unclaimed:
+            yield misshapen.get(tensor.name) or self._rule(tensor)
+        for slot in {slot.constant.stored: slot for slot in self._spare if slot.is_layer_weight}.values():
+            # It has no source to be weighed by, so it counts as the float32 tensor that it stands for.
+            size = slot.constant.size
+            yield Ruling(Entry(slot.name, size, 4 * size, Class.UNVERIFIED, "it matches no tensor of the checkpoint"))
+
+    def notes(self) -> Iterator[Finding]:
+        absent = sorted({_tower(tensor.name) for tensor in self._unclaimed} - self._towers - {""})
+        if absent and self._claimed:
+            yield PART_OF_CHECKPOINT.at(absent[0], f"the model holds nothing of {', '.join(absent[:8])}")
+
+    def _misshapen(self) -> Iterator[tuple[Tensor, Ruling]]:
+        """Find the constants that bear a tensor's very name, but have another size."""
+        for slot in self._spare:
+            for candidate in self._matching.names.find(slot.name)[:1]:
+                tensor = candidate.sources[0]
+                if not candidate.how and tensor.size != slot.constant.tensor.size:
+                    message = (
+                        f"its shape is {list(slot.constant.tensor.shape)}, but {list(tensor.shape)} in the checkpoint"
+                    )
+                    yield tensor, Ruling(settled(tensor, Class.WRONG).entry, TENSOR_CHANGED.at(tensor.name, message))
+
+    def _rule(self, tensor: Tensor) -> Ruling:
+        if not self._claimed:
+            return settled(tensor, Class.UNVERIFIED, "no tensor of the checkpoint was found in the model")
+        if self._is_not_needed(tensor):
+            return settled(tensor, Class.REMOVED)
+        if self._may_be_hidden(tensor):
+            return settled(tensor, Class.UNVERIFIED, "it was not found, but may have gone into another constant")
+        module, _, kind = tensor.name.rpartition(".")
+        if kind == "bias" and f"{module}.weight" in self._claimed:
+            return missing(tensor, TENSOR_MISSING.at(tensor.name, "its layer is in the model, but adds no such bias"))
+        if name_pattern(tensor.name) in self._patterns:
+            return missing(tensor, TENSOR_MISSING.at(tensor.name, "no node holds it, though other layers have theirs"))
+        return settled(tensor, Class.UNVERIFIED, "no node holds it, and whether the model needs it is not known")
+
+    def _is_not_needed(self, tensor: Tensor) -> bool:
+        name = tensor.name
+        is_used_elsewhere = name_pattern(name) in self._patterns
+        is_lone_bias = name.endswith(".bias") and f"{name.removesuffix('.bias')}.weight" in self._claimed
+        is_optional = TASK_HEAD.search(name) or _CACHED_CROSS_ATTENTION.search(name)
+        if is_optional and not is_used_elsewhere and not is_lone_bias:
+            return True
+        if _tower(name) and _tower(name) not in self._towers:
+            return True
+        twin = self._twins.get(_fingerprint(tensor))
+        return (twin is not None and twin.same_bytes(tensor)) or _is_neutral(tensor)
+
+    def _may_be_hidden(self, tensor: Tensor) -> bool:
+        """A constant that matched nothing may be this tensor after an optimizer's folding."""
+        return self._has_hidden_weights or squeezed(tensor.shape) in self._spare_shapes
+
+
+def _has_hidden_weights(spare: list[Slot], layers: Layers) -> bool:
+    """Tell whether the model has weights that were not recognized, such as those of a fused operator or a function."""
+    is_fused = any(slot.is_layer_weight or slot.constant.is_quantized or len(slot.shape) > 2 for slot in spare)
+    return is_fused or bool(layers.model.proto.functions)
+
+
+def _is_neutral(tensor: Tensor) -> bool:
+    """Optimizers drop an Add of zeros and a Mul by ones."""
+    if len(tensor.shape) > 1:
+        return False
+    adds = tensor.name.endswith(("bias", "beta", "running_mean"))
+    return is_filled_with(tensor, 0 if adds else 1)
+
+
+def _tower(name: str) -> str:
+    found = _TOWER.match(name)
+    return found[1] if found else ""
+
+
+def _fingerprint(tensor: Tensor) -> tuple[Shape, bytes]:
+    """Take bytes from the middle, since an embedding may start with a row of zeros."""
+    start = tensor.nbytes // 2
+    return tensor.shape, tensor.octets(start, min(tensor.nbytes, start + _BYTES_IN_FINGERPRINT)).tobytes()

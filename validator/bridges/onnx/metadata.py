@@ -1,0 +1,140 @@
+"""Step 3 for an ONNX model and its checkpoint: node attributes and the configs beside it, against config.json."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from validator.bridges.onnx.rotary import check_rotary
+from validator.formats.onnx.file.model import Node, OnnxModel
+from validator.formats.onnx.graph import traits
+from validator.formats.onnx.match.layers import Layers
+from validator.formats.safetensors.file.checkpoint import Checkpoint
+from validator.job import Job
+from validator.report import Finding, Severity, StepResult
+from validator.rules.conversion import HYPERPARAMETER_CHANGED
+from validator.steps.auxiliary.listing import folders_of
+from validator.steps.metadata import metadata_result
+from validator.steps.side_files import folder
+from validator.steps.side_files.config import ModelConfig, Setting, config_changes, first_number
+from validator.steps.side_files.folder import SideFiles, as_list, as_object
+from validator.tensors.dtypes import FLOAT
+
+_FUSED_ATTENTIONS = traits.ATTENTIONS | {"QAttention"}
+_HEAD_COUNTS = ("num_heads", "q_num_heads", "kv_num_heads")
+_LAYER_NORMS = {op for op in traits.NORMALIZATIONS if "Layer" in op or "RMS" in op} | {"EmbedLayerNormalization"}
+# The keys of genai_config.json's `model` and `model.decoder` that repeat a setting.
+_GENAI_SETTINGS = {
+    "vocab_size": Setting.VOCABULARY_SIZE,
+    "hidden_size": Setting.HIDDEN_SIZE,
+    "num_hidden_layers": Setting.LAYERS,
+    "num_attention_heads": Setting.HEADS,
+    "num_key_value_heads": Setting.KV_HEADS,
+    "head_size": Setting.HEAD_SIZE,
+}
+
+
+def run(job: Job[OnnxModel, Checkpoint]) -> StepResult:
+    values = job.reference.config
+    if not values:
+        return metadata_result(job.pair, (), "the checkpoint has no config.json, so no setting was compared")
+    config = ModelConfig(values)
+    layers = job.quantized.derived(Layers)
+    findings = [*_head_counts(layers, config), *_epsilons(layers, config), *check_rotary(layers, config)]
+    folders = folders_of(job.pair)
+    if not isinstance(folders, str):
+        files = SideFiles(folders[1], job.settings.workspace)
+        if exported := files.json(folder.CONFIG):
+            findings += [change.finding for change in config_changes(values, exported)]
+        findings += _genai_settings(files, config)
+    return metadata_result(job.pair, findings)
+
+
+def _numbers_under(word: str, values: Mapping[str, Any]) -> dict[float, str]:
+    """Collect the numbers of all keys that contain a word, with those of each tower's own config."""
+    sections = [values, *(value for value in values.values() if isinstance(value, Mapping))]
+    return {
+        number: key
+        for section in sections
+        for key, value in section.items()
+        if word in key
+        for number in as_list(value) or [value]
+        if type(number) in (int, float) and 0 < number < 2**63
+    }
+
+
+def _head_counts(layers: Layers, config: ModelConfig) -> Iterator[Finding]:
+    expected = {"num_heads": config.count(Setting.HEADS), "kv_num_heads": config.kv_heads}
+    expected["q_num_heads"] = expected["num_heads"]
+    # An encoder, a decoder and a vision tower may each have their own count.
+    has_towers = config.values.get("is_encoder_decoder") or any(key.endswith("_config") for key in config.values)
+    of_towers = _numbers_under("heads", config.values) if has_towers else {}
+    for node in layers.nodes:
+        if node.op not in _FUSED_ATTENTIONS:
+            continue
+        for attribute in _HEAD_COUNTS:
+            found = node.integer(attribute, 0)
+            # An export may repeat its keys and values for every head before the attention.
+            is_repeated = attribute == "kv_num_heads" and found == expected["num_heads"] and not node.domain
+            if (
+                found
+                and expected[attribute]
+                and found != expected[attribute]
+                and found not in of_towers
+                and not is_repeated
+            ):
+                message = f"its {attribute} is {found}, but config.json gives {expected[attribute]}"
+                yield HYPERPARAMETER_CHANGED.at(node.label, message)
+
+
+def _epsilons(layers: Layers, config: ModelConfig) -> Iterator[Finding]:
+    """Many models leave a few norms at PyTorch's default, so it is an error only if no norm has a declared epsilon."""
+    declared = config.declared(Setting.NORM_EPSILON)
+    if declared is None:
+        return
+    allowed = {float(np.float32(number)) for number in _numbers_under("eps", config.values)}
+    found = dict(_norm_epsilons(layers))
+    odd = [node for node, epsilon in found.items() if epsilon not in allowed]
+    if odd:
+        message = (
+            f"{len(odd):,} of {len(found):,} norms have another epsilon than config.json: "
+            f"this one has {found[odd[0]]:.6g}, and {declared}"
+        )
+        is_certain = len(odd) == len(found) and "vision_config" not in config.values
+        yield HYPERPARAMETER_CHANGED.at(odd[0].label, message, severity=Severity.ERROR if is_certain else Severity.NOTE)
+
+
+def _norm_epsilons(layers: Layers) -> Iterator[tuple[Node, float]]:
+    for node in layers.nodes:
+        if node.op in _LAYER_NORMS and "epsilon" in node.attributes:
+            yield node, node.number("epsilon", 0)
+        elif node.op == "Sqrt" and (epsilon := _added_before(node, layers)) is not None:
+            yield node, epsilon
+
+
+def _added_before(root: Node, layers: Layers) -> float | None:
+    """Read the epsilon of a norm that is spelt out: Sqrt(ReduceMean(...) + epsilon). Half precision cannot hold one."""
+    total = layers.origin(root.input(0))
+    layer = layers.at(total.producer) if total else None
+    if layer is None or layer.kind != "Add" or len(layer.constants) != 1:
+        return None
+    constant = layer.constants[0]
+    mean = layers.origin(layer.data)
+    is_exact = constant.size == 1 and constant.tensor.dtype is FLOAT and constant.tensor.readable
+    if not is_exact or constant.is_quantized or not (mean and mean.producer and mean.producer.op == "ReduceMean"):
+        return None
+    return float(constant.array().item())
+
+
+def _genai_settings(files: SideFiles, config: ModelConfig) -> Iterator[Finding]:
+    model = as_object(files.json(folder.GENAI_CONFIG).get("model"))
+    values = {**model, **as_object(model.get("decoder"))}
+    for key, setting in _GENAI_SETTINGS.items():
+        found = first_number(values, key)
+        expected = config.declared(setting)
+        if found and expected and found.value != expected.value:
+            yield HYPERPARAMETER_CHANGED.at(
+                folder.GENAI_CONFIG, f"{found}, but in the checkpoint's config.json {expected}"
+            )
