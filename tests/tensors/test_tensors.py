@@ -140,3 +140,14 @@ def test_released_views_hold_no_buffers():
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < tensor.nbytes
+
+
+@pytest.mark.parametrize("dtype", [d for d in NUMERIC if d.is_float and d.bits <= 8], ids=lambda dtype: dtype.name)
+def test_every_small_float_has_the_value_that_ml_dtypes_gives_it(dtype):
+    patterns = np.arange(2**dtype.bits, dtype=np.uint8)
+    expected = patterns.view(helper.tensor_dtype_to_np_dtype(dtype.code)).astype(np.float32)
+    np.testing.assert_array_equal(dtypes.value_table(dtype), expected)
+    if dtype.bits == 8:
+        for chosen in (patterns, patterns[np.isfinite(expected)]):
+            many = np.tile(chosen, 8)
+            np.testing.assert_array_equal(dtypes.widen_float8(many, dtype), expected[many])

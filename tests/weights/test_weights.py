@@ -478,10 +478,48 @@ def test_a_weight_behind_an_operator_that_only_passes_it_on(tmp_path):
 
 def test_a_source_that_is_quantized_itself(tmp_path):
     quantized = models.nbits(models.mlp())
-    assert models.rules(weights(tmp_path, quantized, quantized)) == {"source_already_quantized"}
-    assert_sound(weights(tmp_path, models.float16(quantized), quantized))
+    assert models.rules(weights(tmp_path, quantized, quantized)) == {"source_already_quantized", "source_is_the_model"}
+    assert models.rules(weights(tmp_path, models.float16(quantized), quantized)) == {"source_already_quantized"}
 
 
 def test_with_nothing_verified_the_step_is_not_ok(tmp_path):
     result = weights(tmp_path, models.dynamic(models.cnn()), models.mlp())
     assert (result.status, result.incomplete, result.facts["verified_fraction"]) == ("skipped", True, 0)
+
+
+@pytest.mark.parametrize(("width", "layers", "factor"), [(8, 80, 2), (8, 200, 1.02), (4, 120, 0.5)])
+def test_a_factor_that_no_layer_undoes_is_not_lost_in_a_long_chain(tmp_path, width, layers, factor):
+    b = models.Builder()
+    x = "x"
+    for index in range(layers):
+        x = b.node("Relu", [b.node("MatMul", [x, b.random(f"w{index}", (width, width))], f"l{index}")], f"l{index}")
+    source = b.model({"x": (TensorProto.FLOAT, [1, width])}, "y", [1, width])
+    quantized = models.dynamic(source)
+    for index in range(layers):
+        models.edit(quantized, f"w{index}_scale", lambda scale: scale * factor)
+    result = weights(tmp_path, quantized, source)
+    assert "weight_mismatch" in models.rules(result)
+    assert "equalized" not in result.facts["explained"]
+
+
+def drifted(share):
+    """The MLP after a little more training."""
+    other, rng = models.mlp(), np.random.default_rng(7)
+    for index in (1, 2, 3):
+        models.edit(other, f"dense{index}.weight", lambda w: w + share * w.std() * rng.standard_normal(w.shape))
+    return other
+
+
+@pytest.mark.parametrize(
+    ("quantize", "share"), [(models.dynamic, 0.003), (models.dynamic, 0.01), (models.nbits, 0.02), (models.bnb4, 0.005)]
+)
+def test_a_slightly_different_checkpoint_gets_a_warning(tmp_path, quantize, share):
+    result = weights(tmp_path, quantize(drifted(share)), models.mlp())
+    assert models.rules(result) == {"weight_unexplained", "weights_unverified"}
+    assert "slightly different checkpoint" in result.findings[0].message
+
+
+def test_an_unknown_quantizer_may_have_tuned_such_codes(tmp_path):
+    quantized = models.dynamic(drifted(0.003))
+    quantized.producer_name = "another tool"
+    assert_sound(weights(tmp_path, quantized, models.mlp()))

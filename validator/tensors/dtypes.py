@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+# Values. For fewer, the calls that move their bits cost more than a plain conversion.
+_WORTH_MOVING = 1024
+
 
 class DType(NamedTuple):
     code: int
@@ -123,23 +126,60 @@ def by_code(code: int) -> DType:
 
 @cache
 def value_table(dtype: DType) -> NDArray[Any]:
-    """List the value of each bit pattern of a float type of at most eight bits."""
-    import ml_dtypes  # slow to import, and only these types need it
+    """List the value of each bit pattern of a float type of at most eight bits.
 
-    codes: NDArray[Any] = np.arange(2**dtype.bits, dtype=np.uint8).view(getattr(ml_dtypes, dtype.narrow))
-    return codes.astype(np.float32)
+    ml_dtypes knows these types too, but importing it can take a second.
+    """
+    patterns = np.arange(2**dtype.bits)
+    if dtype is FLOAT8E8M0:  # an exponent alone
+        return np.append(np.ldexp(1.0, patterns[:-1] + dtype.min_exponent), np.nan).astype(np.float32)
+    sign_bit = 2 ** (dtype.bits - 1)
+    exponents, fractions = np.divmod(patterns[:sign_bit], 2**dtype.mantissa)
+    significands = fractions / 2**dtype.mantissa + (exponents > 0)
+    sizes = np.ldexp(significands, np.maximum(exponents - 1, 0) + dtype.min_exponent)
+    beyond = np.flatnonzero(sizes > dtype.largest)
+    sizes[beyond] = np.nan
+    if dtype is FLOAT8E5M2:
+        sizes[beyond[0]] = np.inf
+    values = np.concatenate([sizes, -sizes]).astype(np.float32)
+    if dtype in (FLOAT8E4M3FNUZ, FLOAT8E5M2FNUZ):  # these have NaN in place of a negative zero
+        values[sign_bit] = np.nan
+    return values
+
+
+@cache
+def pair_table(dtype: DType) -> NDArray[Any]:
+    """For each byte of a 4-bit float type, list its two float32 values as one 64-bit word, the low nibble first."""
+    high, low = np.divmod(np.arange(256), 16)
+    pairs: NDArray[Any] = np.stack([value_table(dtype)[low], value_table(dtype)[high]], axis=1)
+    return pairs.view(np.uint64).reshape(-1)
+
+
+def widen_float8(octets: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """Give the float32 values of 8-bit floats. The two usual types are twice as quick to move as to look up."""
+    table = value_table(dtype)
+    is_usual = dtype in (FLOAT8E4M3FN, FLOAT8E5M2) and octets.size >= _WORTH_MOVING
+    if is_usual and np.isfinite(table[(octets & 0x7F).max()]):
+        return _moved_into_float32(octets.view(np.int8), dtype)
+    return table.take(octets)
 
 
 def as_float32(values: NDArray[Any]) -> NDArray[Any]:
     """Convert as `astype` does, but several times faster for halves, which numpy widens one at a time."""
-    if values.dtype != np.float16 or values.size < 1024:
+    if values.dtype != np.float16 or values.size < _WORTH_MOVING:
         return values.astype(np.float32, copy=False)
     bits = values.view(np.int16)
     if (bits & 0x7FFF).max() >= 0x7C00:  # infinite or NaN
         return values.astype(np.float32)
-    # Move the fields into place, clear the copies of the sign, and correct the exponent's bias.
-    wide = np.left_shift(bits, 13, dtype=np.int32)
-    wide &= ~0x70000000
+    return _moved_into_float32(bits, FLOAT16)
+
+
+def _moved_into_float32(bits: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """Widen finite floats, given as signed integers, by moving their fields and correcting the exponent's bias."""
+    shift = FLOAT.mantissa - dtype.mantissa
+    wide = bits.astype(np.int32)
+    wide <<= shift
+    wide &= -(2**31) | (2 ** (dtype.bits - 1) - 1) << shift  # clear the copies of the sign
     widened: NDArray[Any] = wide.view(np.float32)
-    widened *= np.float32(2.0**112)
+    widened *= np.float32(2.0 ** (dtype.min_exponent - FLOAT.min_exponent))
     return widened

@@ -48,6 +48,8 @@ class Grid(NamedTuple):
             found: Array = levels[np.searchsorted(ties, position)]
             return found
         position = np.clip(position, *self.range)
+        if self.uniform:
+            return np.asarray(np.rint(position))
         gap = self.gap(position)
         rounded: Array = np.rint(position / gap) * gap
         return rounded

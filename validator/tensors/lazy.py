@@ -331,27 +331,29 @@ class Spread(Lazy):
         self.block = block
         self._ahead = ReadAhead(inner, CHUNK)
 
-    def per_block(self, box: Box) -> Array:
-        """Read one element for each block that the box touches."""
+    def read(self, box: Box) -> Array:
         spans = zip(box, self.block, strict=True)
-        return self._ahead.read(tuple([(start // size, (stop - 1) // size + 1) for (start, stop), size in spans]))
-
-    def spread(self, values: Array, box: Box) -> Array:
-        """Repeat one element for each block, so that the result broadcasts to the box."""
+        values = self._ahead.read(tuple([(start // size, (stop - 1) // size + 1) for (start, stop), size in spans]))
+        if values.dtype == np.float16:  # numpy computes slowly with halves, so widen them while they are few
+            values = values.astype(np.float32)
         for axis, size in enumerate(self.block):
             if size > 1 and values.shape[axis] > 1:
-                start, stop = box[axis]
-                counts = np.full(values.shape[axis], size)
-                counts[0] -= start % size
-                counts[-1] -= -stop % size
-                values = np.repeat(values, counts, axis)
+                values = np.repeat(values, _repeats(box[axis], size, values.shape[axis]), axis)
         return values
-
-    def read(self, box: Box) -> Array:
-        return self.spread(self.per_block(box), box)
 
     def _permuted(self, perm: Shape) -> Lazy:
         return Spread(self.inner.transposed(perm), permuted(self.shape, perm), permuted(self.block, perm))
+
+
+def _repeats(span: tuple[int, int], size: int, blocks: int) -> Array | int:
+    """Count the elements that a span has in each block of this size. One number for all is quicker to repeat by."""
+    start, stop = span
+    if stop - start == size * blocks:
+        return size
+    counts = np.full(blocks, size)
+    counts[0] -= start % size
+    counts[-1] -= -stop % size
+    return counts
 
 
 class Unpacked(Lazy):

@@ -10,7 +10,7 @@ import numpy as np
 
 from validator.system.errors import ReadError
 from validator.system.files import DataFile
-from validator.tensors.dtypes import BFLOAT16, DType, value_table
+from validator.tensors.dtypes import BFLOAT16, FLOAT4E2M1, DType, pair_table, value_table, widen_float8
 from validator.tensors.lazy import CACHE_LINE, CHUNK, Array, Box, RowMajor, Shape, slices, unpack_bytes
 
 # Bytes. Aligning a smaller buffer costs more than it saves.
@@ -107,13 +107,17 @@ class Tensor(RowMajor):
         if not dtype.narrow:
             return octets.view(dtype.numpy)
         if dtype is BFLOAT16:
-            widened: Array = np.left_shift(octets.view("<u2"), 16, dtype=np.uint32)
+            widened = octets.view("<u2").astype(np.uint32)
+            widened <<= 16
             return widened.view(np.float32)
-        return value_table(dtype).take(octets)
+        return widen_float8(octets, dtype)
 
     def _small_values(self, start: int, stop: int) -> Array:
         """Read values of fewer than eight bits, which form a stream of bits with the first value lowest."""
         dtype = self.dtype
+        if dtype is FLOAT4E2M1:  # one look-up for both values of a byte
+            values: Array = pair_table(dtype).take(self.octets(start // 2, -(-stop // 2))).view(np.float32)
+            return values[start % 2 : start % 2 + stop - start]
         fields = self._six_bit_fields(start, stop) if dtype.bits == 6 else self._fields(start, stop)
         if dtype.kind == "int":
             sign = 2 ** (dtype.bits - 1)

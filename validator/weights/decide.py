@@ -152,16 +152,20 @@ def _decide_on_spread_error(comparison: GridComparison, error: Deviation, wrong:
     may_have_dropped_inputs = _starts_exact(error) and error.inputs is not None and error.inputs.dead > 0
     if _has_ruined_blocks(error) and not may_have_dropped_inputs:
         return wrong
-    if _is_held_to_nearest(comparison, error):
+    if _promises_nearest(comparison.pair):
         return _decide_on_broken_promise(comparison, error, wrong)
     return _decide_on_tuning(comparison, error, wrong)
+
+
+def _promises_nearest(pair: WeightPair) -> bool:
+    return pair.rounding is Rounding.NEAREST and not pair.fitted
 
 
 def _is_held_to_nearest(comparison: GridComparison, error: Deviation) -> bool:
     pair = comparison.pair
     if pair.rounding is Rounding.USUALLY_NEAREST:
         return not _is_anchored(comparison, error)
-    return pair.rounding is Rounding.NEAREST and not pair.fitted
+    return _promises_nearest(pair)
 
 
 def _has_ruined_blocks(error: Deviation) -> bool:
@@ -208,6 +212,8 @@ def _decide_on_tuning(comparison: GridComparison, error: Deviation, wrong: Verdi
         return wrong
     if has_code_book or not is_close:
         return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_CHECKPOINT))
+    if pair.rounding is Rounding.USUALLY_NEAREST:
+        return replace(wrong, state=State.DOUBTFUL, doubt=NOT_AS_PROMISED, unanchored=True)
     if rms_steps <= thresholds.TWICE_ROUNDED_RMS_STEPS:
         return replace(wrong, state=State.TUNED, unanchored=True)
     return replace(wrong, state=State.DOUBTFUL, doubt=MAY_BE_TUNED, unanchored=True)

@@ -158,6 +158,31 @@ def by_block(values: Array, block: Shape, reduce: np.ufunc = np.add) -> Array:
     return values
 
 
+def dot_by_block(first: Array, second: Array, block: Shape) -> Array:
+    """Sum the products of two arrays over each block."""
+    axis = _only_long_axis(first.shape, block)
+    if axis is None:
+        return by_block(first * second, block)
+    shape = first.shape
+    split = (-1, block[axis], math.prod(shape[axis + 1 :]))
+    sums: Array = np.einsum("ibj,ibj->ij", first.reshape(split), second.reshape(split))
+    return sums.reshape(block_counts(shape, block))
+
+
+def _only_long_axis(shape: Shape, block: Shape) -> int | None:
+    """Find the axis along which whole blocks lie, if they are runs along a single one."""
+    axes = [axis for axis, share in enumerate(block) if share > 1]
+    if len(axes) == 1 and shape[axes[0]] % block[axes[0]] == 0:
+        return axes[0]
+    return None
+
+
+def _largest_by_block(steps: Array, block: Shape) -> Array:
+    """Floats that are not negative order as their bits do, and integers reduce twice as fast."""
+    bits = steps.view(f"i{steps.itemsize}")
+    return by_block(bits, block, np.maximum).view(steps.dtype)
+
+
 def measure_deviation(comparison: GridComparison) -> Deviation:
     tally = _Tally(comparison)
     for box in tiles(comparison.shape, tally.block):
@@ -218,16 +243,17 @@ class _Tally:
     def add(self, cells: Cells, box: Box) -> None:
         steps = cells.steps
         off = steps > HALF_STEP
-        error = cells.decoded - cells.expected
+        error = cells.error
         noise = power(error)
         if not math.isfinite(noise):
             error = finite(error)
             noise = power(error)
-        largest = by_block(steps, self.block, np.maximum)
-        mean_square = by_block(steps * steps, self.block) / self.block_size
+        largest = _largest_by_block(steps, self.block)
+        squares = dot_by_block(steps, steps, self.block)
+        mean_square = squares / self.block_size
 
         self.signal += power(cells.expected)
-        self.codes = _added(self.codes, Codes(steps.size, noise, power(steps)))
+        self.codes = _added(self.codes, Codes(steps.size, noise, float(squares.sum())))
         self.off += _count(off)
         self.max_steps = max(self.max_steps, float(largest.max()))
         self.blocks = _added(self.blocks, Blocks(total=largest.size, off=_count(largest > HALF_STEP)))
@@ -235,14 +261,15 @@ class _Tally:
             self._add_far(cells, error, far_blocks, mean_square)
         if self.input_shape:
             self._add_inputs(cells, box, off)
-        self._keep_worst(cells, box, np.where(largest > HALF_STEP, mean_square, 0))
+        self._keep_worst(cells, box, mean_square * (largest > HALF_STEP))
         self.grid = _added(self.grid, self._grid_powers(cells))
 
     def _add_far(self, cells: Cells, error: Array, far_blocks: Array, mean_square: Array) -> None:
         far = cells.steps > 1
-        self.far = _added(self.far, Codes(_count(far), power(error[far]), power(cells.steps[far])))
-        noise = by_block(error * error, self.block)
-        signal = by_block(cells.expected**2, self.block)
+        mask = far.astype(error.dtype)  # multiplying is several times faster than selecting
+        self.far = _added(self.far, Codes(_count(far), power(error * mask), power(cells.steps * mask)))
+        noise = dot_by_block(error, error, self.block)
+        signal = dot_by_block(cells.expected, cells.expected, self.block)
         lost = far_blocks & (noise >= thresholds.LOST_BLOCK_POWER * signal)
         self.worst_lost_block = max(self.worst_lost_block, float(mean_square.max(where=lost, initial=0)))
         blank = lost & (mean_square > 1) & (self.block_size >= MIN_BLANK_BLOCK)
@@ -281,21 +308,23 @@ class _Tally:
         codes = cells.codes if grid.uniform else finite(cells.codes)
         position = cells.position
         if cells.clipped.any():
-            position = np.where(cells.clipped, codes, position)
+            position = position.copy()
+            np.copyto(position, codes, where=cells.clipped)
         powers = GridPowers(power(codes), power(position), float(np.vdot(codes, position)))
         if self.stored.is_float or self.block_size < MIN_REFIT_BLOCK:
             return powers
         error = codes - position
         total = power(error)
-        along = by_block(error * position, self.block)
-        lengths = np.maximum(by_block(position * position, self.block), thresholds.FLOAT32_FLOOR)
+        along = dot_by_block(error, position, self.block)
+        lengths = np.maximum(dot_by_block(position, position, self.block), thresholds.FLOAT32_FLOOR)
         won_by_scales = float((along * along / lengths).sum())
         won_by_zero_points = power(by_block(error, self.block)) / self.block_size
         # Fitting one number to a block of n values takes 1/n of any error away; give that back.
         unbiased = self.block_size / (self.block_size - 1)
+        unshifted = position + cells.zero
         return powers._replace(
             error=total,
-            rounding=power(grid.nearest(position + cells.zero) - cells.zero - position),
+            rounding=power(grid.nearest(unshifted) - unshifted),
             with_best_scales=unbiased * (total - won_by_scales),
             with_best_zero_points=unbiased * (total - won_by_zero_points),
         )

@@ -113,7 +113,7 @@ class _Sample:
         else:
             is_near = not pair.kept_its_type and _are_alike(cells.decoded, cells.expected)
         return _Trial(
-            noise=power(cells.decoded - cells.expected),
+            noise=power(cells.error),
             is_reproduced=bool(is_in_range and far <= thresholds.REPRODUCED_FAR_SHARE * cells.steps.size),
             is_near=bool(is_in_range and is_near),
         )

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from validator.tensors.dtypes import FLOAT16, DType
+from validator.tensors.dtypes import FLOAT16, DType, as_float32
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Array, Box, Lazy
 from validator.weights import thresholds
-from validator.weights.pair import WeightPair
+from validator.weights.pair import Rounding, WeightPair
 
 # Steps. A code that is off by more is not the nearest; one that is off by more than a whole step is no neighbour.
 HALF_STEP = 0.5
@@ -78,6 +78,8 @@ class Cells(NamedTuple):
 
     decoded: Array
     expected: Array
+    error: Array
+    """The first less the second."""
     steps: Array
     """The error less the slack; 0 where the value is clipped."""
     clipped: Array
@@ -141,22 +143,31 @@ class GridComparison:
             low = least
         if _ends_a_range(most):
             high = most
+        if self._may_clip_short_of_the_ends:
+            type_low, type_high = self.stored.grid.range
+            return max(low, type_low + 1), min(high, type_high - 1)
         return low, high
+
+    @property
+    def _may_clip_short_of_the_ends(self) -> bool:
+        """AWQ clamps a group to ±m and then finds its zero point, at a tie. One limit then lands a code short."""
+        stored = self.stored
+        return self.pair.rounding is Rounding.TUNED and stored.zero is not None and stored.dtype.bits > 2
 
     def cells(self, box: Box) -> Cells:
         stored = self.stored
         work: Any = stored.working_type
-        expected = np.atleast_1d(self.expected.full(box)).astype(work, copy=False)
-        raw = np.atleast_1d(stored.codes.full(box)).astype(work, copy=False)
-        zero = stored.zero.read(box).astype(work) if stored.zero else 0.0
-        codes = raw - zero
+        expected = _widened(self.expected.full(box), work)
+        raw = _widened(stored.codes.full(box), work)
+        zero = _widened(stored.zero.read(box), work) if stored.zero else 0.0
+        codes = raw - zero if stored.zero else raw
         if stored.scale is None:
             decoded = codes
             position = expected
             step = self._step_without_scale(expected)
             clipped = np.zeros(codes.shape, bool)
         else:
-            scale = stored.scale.read(box).astype(work)
+            scale = _widened(stored.scale.read(box), work)
             decoded = codes * scale
             position = expected / scale
             step = np.abs(scale)
@@ -165,15 +176,16 @@ class GridComparison:
             clipped = self._clipped(raw, position - codes)
 
         slack = self._slack_at(box, expected)
-        steps = np.abs(decoded - expected)
+        error = decoded - expected
+        steps = np.abs(error)
         steps -= slack
-        np.maximum(steps, 0, out=steps)
+        np.clip(steps, 0, np.inf, out=steps)  # twice as fast as np.maximum with a scalar
         steps /= step
         if not steps.max() <= HUGE:
             steps = np.where(_agree(decoded, expected, slack), 0, np.fmin(steps, HUGE))
             position = np.where(np.isfinite(position), position, codes)
-        steps[clipped] = 0
-        return Cells(decoded, expected, steps, clipped, codes, position, zero)
+        np.copyto(steps, 0, where=clipped)
+        return Cells(decoded, expected, error, steps, clipped, codes, position, zero)
 
     def _step_without_scale(self, expected: Array) -> Array | float:
         dtype = self.stored.dtype
@@ -197,12 +209,19 @@ class GridComparison:
         pair = self.pair
         if pair.must_be_identical:
             return 0.0
-        slack: Array = np.abs(expected) * self.slack.relative + self.slack.absolute
+        slack: Array = np.abs(expected)
+        slack *= self.slack.relative
+        slack += self.slack.absolute
         if pair.magnitude is not None:
             slack += np.abs(pair.magnitude.read(box)) * self.slack.computing
         if pair.uncertainty is not None:
             slack += pair.uncertainty.read(box)
         return slack
+
+
+def _widened(values: Array, work: Any) -> Array:
+    values = np.atleast_1d(values)
+    return as_float32(values) if work is np.float32 else values.astype(work, copy=False)
 
 
 def _ends_a_range(code: float) -> bool:

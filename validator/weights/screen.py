@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,10 @@ from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import CHUNK, Array, Box, boxes
 from validator.tensors.tensor import aligned_bytes
 from validator.weights.measure import HALF_STEP, HUGE, GridComparison, power
+
+_EXPONENT_BITS = 0x7F800000
+# Cells of the table that stands for a code book. The width of one is slack: a thousandth of NF4's smallest step.
+_TABLE_CELLS = 2**14
 
 
 class Rounded(NamedTuple):
@@ -71,7 +76,7 @@ def _measure_cells(comparison: GridComparison, box: Box) -> Rounded | None:
     cut_steps = float(np.abs(cells.position - cells.codes).max(where=cut, initial=0))
     counted = np.isfinite(cells.expected)
     signal = power(np.where(counted, cells.expected, 0))
-    noise = power(np.where(counted, cells.decoded - cells.expected, 0))
+    noise = power(np.where(counted, cells.error, 0))
     return Rounded(signal, noise, max_steps, int(cells.clipped.sum()), cut_steps)
 
 
@@ -87,33 +92,54 @@ class _QuickPass:
         stored = self.stored
         if not box or self.comparison.pair.must_be_identical or stored.dtype.bits > 16:
             return None
-        if stored.is_float:
-            return self._cast(box)
-        if stored.scale is not None and stored.grid.uniform:
-            return self._uniform(box)
-        return None
-
-    def _uniform(self, box: Box) -> Rounded | None:
-        stored = self.stored
-        assert stored.scale is not None
+        if stored.scale is None:
+            return self._cast(box) if stored.is_float else None
         expected = as_float32(self.comparison.expected.full(box))
         scale = as_float32(stored.scale.read(box))
         codes = stored.codes.full(box)
-        error = self._from_zero_point(codes, box)
-        error *= scale
+        zero = stored.zero.read(box) if stored.zero else None
+        if zero is not None and not zero.any():
+            zero = None
+        if zero is not None and not stored.grid.uniform:
+            return None
+        error = self._decoded(codes, zero, scale)
         error -= expected
-        signal = power(expected)
-        noise = power(error)
-        error *= 1 / scale
+        powers = Rounded(power(expected), power(error))
+        error /= scale
+        if stored.grid.uniform:
+            return self._on_uniform_grid(powers, error, codes)
+        if stored.grid.levels:
+            return self._on_code_book(powers, error, codes)
+        return self._on_float_grid(powers, error, codes)
+
+    def _decoded(self, codes: Array, zero: Array | None, scale: Array) -> Array:
+        """Decode into the scratch buffer, as float32."""
+        if self._scratch is None or len(self._scratch) < codes.size:
+            self._scratch = aligned_bytes(4 * codes.size).view(np.float32)
+        out = self._scratch[: codes.size].reshape(codes.shape)
+        if zero is None and codes.dtype == np.float32:
+            return np.multiply(codes, scale, out=out)
+        if zero is None:
+            out[...] = codes
+        elif self.stored.dtype.bits < 8 and zero.dtype == codes.dtype and codes.itemsize == 1:
+            out[...] = (codes - zero).view(np.int8)
+        else:
+            out[...] = codes
+            out -= as_float32(zero)
+        out *= scale
+        return out
+
+    def _on_uniform_grid(self, powers: Rounded, error: Array, codes: Array) -> Rounded | None:
+        """`error` is each code less its source's position, here and below."""
         above = float(error.max())
         below = -float(error.min())
         limit = nearest_limit(self.comparison)
         if above <= limit and below <= limit:
-            return Rounded(signal, noise, max(above, below))
+            return powers._replace(max_steps=max(above, below))
         if math.isnan(above) or max(above, below) > HUGE:
             return None
         # Symmetric block quantizers put a block's largest value at -8, so its negative saturates at 7.
-        low, high = stored.grid.range
+        low, high = self.stored.grid.range
         clipped = 0
         for overshoot, compare, bound, end in ((above, np.greater, limit, low), (below, np.less, -limit, high)):
             if overshoot > limit:
@@ -122,22 +148,48 @@ class _QuickPass:
                 beyond &= codes != end
                 if beyond.any():
                     return None
-        return Rounded(signal, noise, HALF_STEP, clipped)
+        return powers._replace(max_steps=HALF_STEP, clipped=clipped)
 
-    def _from_zero_point(self, codes: Array, box: Box) -> Array:
-        """Write the codes less their zero points into the scratch buffer, as float32."""
-        if self._scratch is None or len(self._scratch) < codes.size:
-            self._scratch = aligned_bytes(4 * codes.size).view(np.float32)
-        out = self._scratch[: codes.size].reshape(codes.shape)
-        zero = self.stored.zero.read(box) if self.stored.zero else None
-        if zero is None or not np.count_nonzero(zero):
-            out[...] = codes
-        elif self.stored.dtype.bits < 8 and zero.dtype == codes.dtype and codes.itemsize == 1:
-            out[...] = (codes - zero).view(np.int8)
-        else:
-            out[...] = codes
-            out -= zero.astype(np.float32)
-        return out
+    def _on_float_grid(self, powers: Rounded, error: Array, codes: Array) -> Rounded | None:
+        dtype = self.stored.dtype
+        # A step is a fixed share of the power of two below the position, which is its exponent's bits alone.
+        power_of_two = np.subtract(codes, error, dtype=np.float32)
+        bits = power_of_two.view(np.int32)
+        bits &= _EXPONENT_BITS
+        np.clip(power_of_two, 2.0**dtype.min_exponent, dtype.largest, out=power_of_two)
+        shares = np.divide(error, power_of_two, out=power_of_two)
+        # A position is under twice that power, and its slack is a share of it.
+        limit = dtype.roundoff + 2 * self.comparison.relative_slack
+        return self._unless_clipped(powers, np.abs(shares, out=shares), limit, error, codes)
+
+    def _on_code_book(self, powers: Rounded, error: Array, codes: Array) -> Rounded | None:
+        levels = self.stored.grid.levels
+        cell = np.subtract(codes, error, dtype=np.float32)
+        cell -= levels[0]
+        cell *= _TABLE_CELLS / (levels[-1] - levels[0])
+        excess = np.abs(error)
+        excess -= _distances_to_nearest(levels).take(cell.astype(np.intp), mode="clip")
+        limit = max(-levels[0], levels[-1]) * self.comparison.relative_slack
+        return self._unless_clipped(powers, excess, limit, error, codes)
+
+    def _unless_clipped(
+        self, powers: Rounded, measure: Array, limit: float, error: Array, codes: Array
+    ) -> Rounded | None:
+        """Accept a box in which a measure of the error keeps to its limit, but for values that are clipped.
+
+        A scale that was rounded down, as NVFP4's are to float8, clips the largest value of its group.
+        """
+        largest = float(measure.max())
+        if largest <= limit:
+            return powers._replace(max_steps=HALF_STEP)
+        if not largest <= HUGE:
+            return None
+        beyond = np.flatnonzero(measure > limit)
+        low, high = self.stored.grid.range
+        end = np.where(error.take(beyond) > 0, low, high)
+        if (codes.take(beyond) != end).any():
+            return None
+        return powers._replace(max_steps=HALF_STEP, clipped=len(beyond))
 
     def _cast(self, box: Box) -> Rounded | None:
         expected = as_float32(self.comparison.expected.full(box))
@@ -150,3 +202,12 @@ class _QuickPass:
         if noise < math.inf and (np.abs(error, out=error) <= bound).all():
             return Rounded(signal, noise, HALF_STEP)
         return None
+
+
+@cache
+def _distances_to_nearest(levels: tuple[float, ...]) -> Array:
+    """Cut a code book's range into cells, and give for each the furthest that a position in it is from a level."""
+    edges = np.linspace(levels[0], levels[-1], _TABLE_CELLS + 1)
+    centres = (edges[1:] + edges[:-1]) / 2
+    distances: Array = np.abs(centres[:, None] - levels).min(axis=1) + (edges[1] - edges[0])
+    return distances.astype(np.float32)

@@ -8,7 +8,6 @@ from itertools import permutations
 
 import numpy as np
 
-from validator.formats.onnx.checks.weights.promise import rounding_of
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constant
 from validator.formats.onnx.match.layers import SCALE_SHIFT
 from validator.formats.onnx.match.operands import Operand, Role, ShapeMismatch
@@ -17,7 +16,7 @@ from validator.tensors.encoded import Encoded, Grid
 from validator.tensors.lazy import InMemory, Mapped, boxes, permuted, release_buffers
 from validator.weights.decide import decide
 from validator.weights.measure import power
-from validator.weights.pair import Certainty, Channels, Label, WeightPair
+from validator.weights.pair import Certainty, Channels, Label, Rounding, WeightPair
 from validator.weights.verdict import IDENTICAL, State, Verdict
 
 # Every order of a constant's axes is tried up to this rank.
@@ -40,12 +39,13 @@ class Measured:
     verdict: Verdict
     explanation: str = ""
     """Why it differs from the source by more than rounding, such as `folded`."""
+    rounding: Rounding = Rounding.UNKNOWN
     adjusted: WeightPair | None = None
     """What the verdict was reached on, if that was not the operand's own pair."""
 
     @property
     def pair(self) -> WeightPair:
-        return self.adjusted or pair_of(self.operand)
+        return self.adjusted or pair_of(self.operand, self.rounding)
 
     @property
     def name(self) -> str:
@@ -67,7 +67,7 @@ class Measured:
 Assessment = Measured | Unmeasured
 
 
-def pair_of(operand: Operand) -> WeightPair:
+def pair_of(operand: Operand, rounding: Rounding = Rounding.UNKNOWN) -> WeightPair:
     """Lay an operand out for the judge. Floats that the graph quantizes as it runs are taken as they are stored.
 
     Raises one of DECODE_ERRORS.
@@ -81,7 +81,7 @@ def pair_of(operand: Operand) -> WeightPair:
         frame.found,
         channels=Channels(frame.inputs, frame.outputs) if operand.role is Role.WEIGHT else None,
         match=Certainty.CERTAIN if match and match.certain else Certainty.GUESSED,
-        rounding=rounding_of(operand),
+        rounding=rounding,
         explanation=operand.how,
         magnitude=frame.magnitude,
         label=label_of(operand),
@@ -94,10 +94,10 @@ def label_of(operand: Operand) -> Label:
     return Label(stored_name=stored_name, place=place)
 
 
-def assess(operand: Operand) -> Assessment:
-    result = _assess(operand)
+def assess(operand: Operand, rounding: Rounding) -> Assessment:
+    result = _assess(operand, rounding)
     if isinstance(result, Measured) and result.has_failed and _may_have_folded_elsewhere(operand):
-        unfolded = _assess(operand.unfolded())
+        unfolded = _assess(operand.unfolded(), rounding)
         if isinstance(unfolded, Measured) and unfolded.verdict.sound:
             return unfolded
     return result
@@ -122,13 +122,13 @@ def assess_transposed(operand: Operand) -> Measured | None:
     for perm in permutations(range(len(shape))):
         if permuted(found.shape, perm) != shape:
             continue
-        result = _assess(replace(operand, found=found.transposed(perm)))
+        result = _assess(replace(operand, found=found.transposed(perm)), Rounding.UNKNOWN)
         if isinstance(result, Measured) and (result.verdict.sound or result.verdict.local):
             return replace(result, explanation=result.explanation or "reshaped")
     return None
 
 
-def _assess(operand: Operand) -> Assessment:
+def _assess(operand: Operand, rounding: Rounding) -> Assessment:
     source = operand.source
     found = operand.found
     if found is None:
@@ -136,7 +136,7 @@ def _assess(operand: Operand) -> Assessment:
     try:
         if not operand.how and _stored_alike(source, found) and source.tensor.same_bytes(found.tensor):
             return Measured(operand, IDENTICAL)
-        verdict = decide(pair_of(operand))
+        verdict = decide(pair_of(operand, rounding))
     except ShapeMismatch as error:
         return Unmeasured(operand, str(error), is_misshapen=found.size == source.size)
     except DECODE_ERRORS as error:
@@ -145,7 +145,7 @@ def _assess(operand: Operand) -> Assessment:
         release_buffers()
     if verdict.state is State.IDENTICAL:
         return Measured(operand, verdict, operand.how or _how_it_moved(source, found))
-    return Measured(operand, verdict, operand.how)
+    return Measured(operand, verdict, operand.how, rounding)
 
 
 def _stored_alike(source: Constant, found: Constant) -> bool:

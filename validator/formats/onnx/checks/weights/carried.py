@@ -30,6 +30,8 @@ class Rescale:
     """How they are known not to be undone."""
     unknown: str = ""
     """Why it cannot be told whether they are."""
+    inherited: tuple[Rescale, ...] = ()
+    """The earlier ones whose factor this layer only passes on. They share its fate."""
     biases: list[tuple[Operand, Verdict]] = field(default_factory=list)
     """Each with its verdict under the same factors."""
 

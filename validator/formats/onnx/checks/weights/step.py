@@ -10,6 +10,7 @@ from validator.formats.onnx.checks.weights import coverage
 from validator.formats.onnx.checks.weights.allowances import may_be_transposed
 from validator.formats.onnx.checks.weights.assessment import Assessment, Measured, assess, assess_transposed
 from validator.formats.onnx.checks.weights.entries import Ledger, Use
+from validator.formats.onnx.checks.weights.promise import rounding_of
 from validator.formats.onnx.checks.weights.rulings import Rulings
 from validator.formats.onnx.checks.weights.stacks import exactly_rounded
 from validator.formats.onnx.file.model import OnnxModel, Value
@@ -72,12 +73,16 @@ def _assess_all(
     pairs: Counterparts, operands: Sequence[Operand], progress: Callable[[float], None]
 ) -> list[Assessment]:
     """Assess each operand. A weight that several layers share is read once."""
+
+    def assess_one(operand: Operand) -> Assessment:
+        return assess(operand, rounding_of(pairs.matching.target.model, operand))
+
     known: dict[Operand, Assessment] = dict(exactly_rounded(operands))
     by_identity: dict[Hashable, Operand] = {}
     originals = {each: by_identity.setdefault(each.identity, each) for each in operands if each not in known}
     fresh = list(by_identity.values())
     sizes = [operand.source.size for operand in fresh]
-    known.update(zip(fresh, in_parallel(assess, fresh, sizes, progress), strict=True))
+    known.update(zip(fresh, in_parallel(assess_one, fresh, sizes, progress), strict=True))
 
     results = []
     for operand in operands:

@@ -62,6 +62,10 @@ class Tracer:
                 self._visit(node)
             except DECODE_ERRORS:
                 continue  # the operands that cannot be read say so themselves
+        for rescale in reversed(self.rescales):
+            for earlier in rescale.inherited:
+                earlier.refuted = earlier.refuted or rescale.refuted
+                earlier.unknown = earlier.unknown or rescale.unknown
 
     def _visit(self, node: Node) -> None:
         op, inputs = self.layers.acts_as(node)
@@ -230,7 +234,9 @@ class Tracer:
             return Carried(own.flat(), (self._record(operand, found.verdict),))
 
         rescale = self._record(operand, found.verdict)
-        common = self._meet_rescaled_layer(match, arriving, found, rescale)
+        common = _limit_doubt(self._meet_rescaled_layer(match, arriving, found, rescale), own)
+        if arriving and has_even_inputs and arriving.factor.significant:
+            rescale.inherited = arriving.origins
         return self._leaving(match, Carried(found.outputs.times(common).flat(), (rescale,)))
 
     def _fit(self, operand: Operand) -> ChannelFit | None:
@@ -392,6 +398,24 @@ def _meet_unchanged_layer(arriving: Carried, found: ChannelFit, own: Factor, lab
         arriving.lose(label)
     else:
         arriving.confirm()
+
+
+def _limit_doubt(inherited: Factor, own: Factor) -> Factor:
+    """Keep the bound of a factor that passes from layer to layer from growing until anything fits.
+
+    Bounds are worst cases, and adding them up supposes that every layer errs fully and in the same direction. The
+    errors are independent and far smaller, so one layer's own bound covers those of hundreds.
+    """
+    least = _least_doubt(inherited)
+    limit = max(thresholds.MAX_FACTOR_DOUBT, _least_doubt(own))
+    if not limit < least < np.inf:
+        return inherited
+    return Factor(inherited.value, inherited.bound * (limit / least))
+
+
+def _least_doubt(factor: Factor) -> float:
+    """Give the relative bound of the channel that is known best."""
+    return float(np.fmin.reduce(factor.bound / np.abs(factor.value), axis=None, initial=np.inf))
 
 
 def _shared_axes(found: ChannelFit) -> tuple[int, ...]:
