@@ -42,6 +42,11 @@ STEPS = (
     Step(StepName.INVARIANTS),
     Step(StepName.WEIGHTS, needs_source=True, is_essential=True, bounds=Settings.weight_bounds),
     Step(
+        StepName.TARGET,
+        is_requested=lambda settings: bool(settings.targets),
+        unless_requested="no runtime was named (--target)",
+    ),
+    Step(
         StepName.OUTPUTS,
         needs_source=True,
         bounds=lambda settings: settings.run.output_bounds(),

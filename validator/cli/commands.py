@@ -37,6 +37,12 @@ def _explain() -> Command:
     return explain
 
 
+def _targets() -> Command:
+    from validator.cli.targets import targets
+
+    return targets
+
+
 def _fuzzy() -> Command:
     from validator.cli.single import fuzzy
 
@@ -80,6 +86,7 @@ COMMANDS: dict[str, Callable[[], Command]] = {
     "init": _init,
     "report": _report,
     "explain": _explain,
+    "targets": _targets,
     "fuzzy": _fuzzy,
     "auxiliary": _auxiliary,
     "metadata": _metadata,

@@ -12,6 +12,7 @@ from typing import Any
 from validator.plan.config.quant import load_quant_config, quant_config_file
 from validator.plan.config.table import out_of_range, suggestion
 from validator.plan.options import Checking, Kind, Option, Options, declared_in
+from validator.profiles import TARGETS
 from validator.rules.catalogue import all_rules
 from validator.settings import Override, Settings
 from validator.system.errors import UsageError
@@ -109,4 +110,6 @@ def unknown_rule(rule: str) -> str | None:
 
 def unknown_target(name: str) -> str | None:
     """Give the end of a sentence about `name`, if there is no such target."""
-    return None
+    if name in TARGETS:
+        return None
+    return f"is not a target; {suggestion(name.lower(), TARGETS, '`quantvet targets` lists them.')}"

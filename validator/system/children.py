@@ -181,10 +181,6 @@ def machine_memory_bytes() -> int | None:
         return None
 
 
-def child_environment() -> dict[str, str]:
-    return {name: os.environ[name] for name in _INHERITED if name in os.environ}
-
-
 def _command(program: Program) -> list[str]:
     flags = ["-I", "-B"]
     if not program.uses_packages:
@@ -193,7 +189,7 @@ def _command(program: Program) -> list[str]:
 
 
 def _environment(program: Program) -> dict[str, str]:
-    environment = child_environment()
+    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     if program.folder is not None:
         environment |= dict.fromkeys(_FOLDER_VARIABLES, str(program.folder))
     return {**environment, **program.environment, **_ALWAYS_SET}

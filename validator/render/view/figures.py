@@ -111,7 +111,9 @@ def _graph(facts: GraphFacts) -> Iterator[str]:
 
 @_phrases.register
 def _target(facts: TargetFacts) -> Iterator[str]:
-    yield from facts.targets
+    for target in facts.targets:
+        verdict = "no limit broken" if target.ok else "not taken whole"
+        yield f"{target.title}: {verdict}" if target.tested else f"{target.title}: {verdict}, by its documents"
 
 
 @_phrases.register

@@ -21,6 +21,12 @@ def _graph(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     return run(job)
 
 
+def _target(job: Job[OnnxModel, OnnxModel]) -> StepResult:
+    from validator.formats.onnx.checks.target.step import run
+
+    return run(job)
+
+
 def _outputs(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     from validator.formats.onnx.checks.outputs.step import run
 
@@ -36,5 +42,6 @@ CHECKS: Checks[OnnxModel, OnnxModel] = {
     StepName.INVARIANTS: invariants.run,
     StepName.WEIGHTS: weights.run,
     StepName.GRAPH: _graph,
+    StepName.TARGET: _target,
     StepName.OUTPUTS: _outputs,
 }

@@ -51,6 +51,7 @@ class SampleSource(NamedTuple):
     """None to make them up."""
     dims: Mapping[str, int]
     side_files: SideFiles
+    allows_frozen_axes: bool = False
 
 
 class Runs(NamedTuple):
@@ -121,6 +122,8 @@ class Bench:
     def prepare_samples(self, samples: SampleSource) -> Generator:
         """Write the given samples to disk, and return what makes them up if there are none."""
         generator = Generator(self.interface, self.quantized, samples.dims, samples.side_files.dimensions())
+        if samples.allows_frozen_axes:
+            generator.use_frozen_shapes()
         given = samples.given
         self.is_generated = given is None
         if isinstance(given, Path) and is_text(given):

@@ -52,6 +52,11 @@ class Generator:
         self._quantized = quantized
         self._dims = dims
 
+    def use_frozen_shapes(self) -> None:
+        """Fit the samples to the axes that the quantized model has fixed."""
+        frozen = {wanted.name: wanted.shape for wanted in required_inputs(self._quantized)}
+        self.inputs = [wanted._replace(shape=frozen.get(wanted.name, wanted.shape)) for wanted in self.inputs]
+
     def sample(self, index: int, sizes: Sizes, *, may_pad: bool = True) -> Sample:
         """Make the sample with this number. Odd ones turn flags off and pad their masks."""
         shapes = ShapeChooser(self.source, sizes, self._dims, self.stated).choose(self.inputs)

@@ -16,6 +16,7 @@ from validator.formats.onnx.runtime.process import open_runtime
 from validator.formats.onnx.runtime.side_files import SideFiles
 from validator.formats.onnx.runtime.worker import Cause
 from validator.job import Job, Model
+from validator.profiles import needs_fixed_shapes
 from validator.report import Finding, Severity, StepName, StepResult, plural
 from validator.rules import outputs as rules
 from validator.system.errors import ReadError
@@ -48,7 +49,7 @@ def sample_source(job: OnnxJob, source_folder: Path) -> SampleSource:
     settings = job.settings
     folders = [settings.quantized_model_dir, job.quantized.path.parent, settings.source_model_dir, source_folder]
     side_files = SideFiles.beside(list(filter(None, folders)), settings.workspace)
-    return SampleSource(settings.run.inputs, settings.run.dims, side_files)
+    return SampleSource(settings.run.inputs, settings.run.dims, side_files, needs_fixed_shapes(settings.targets))
 
 
 def report_progress(job: OnnxJob, done: float, detail: str = "") -> None:
