@@ -110,6 +110,7 @@ runs:
       uses: actions/setup-python@v6
       with:
         python-version: "3.11"
+        # The job's later steps keep the Python that they had.
         update-environment: false
 
     - id: install
@@ -119,12 +120,20 @@ runs:
         PYTHON: ${{ steps.python.outputs.python-path }}
       # -I keeps the checked-out files, which a pull request controls, off Python's path.
       run: |
+        if [ "$RUNNER_OS" = Linux ]; then
+          # On a self-hosted runner or in a container, this Python does not find its own library.
+          export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+          echo "libraries=$LD_LIBRARY_PATH" >> "$GITHUB_OUTPUT"
+        fi
+        pins=--constraint=requirements.txt
+        # The pinned onnxruntime and cryptography have no wheels for Intel macOS, so pip picks the last that do.
+        if [ "$RUNNER_OS $RUNNER_ARCH" = "macOS X64" ]; then pins=--prefer-binary; fi
         venv="$RUNNER_TEMP/quantvet"
         "$PYTHON" -I -m venv "$venv"
         python="$venv/bin/python"
         if [ "$RUNNER_OS" = Windows ]; then python="$venv/Scripts/python.exe"; fi
         cd "$GITHUB_ACTION_PATH/.."
-        "$python" -I -m pip install --quiet --disable-pip-version-check --constraint requirements.txt ".[run,gguf]"
+        "$python" -I -m pip install --quiet --disable-pip-version-check --no-compile "$pins" ".[run,gguf,hub]"
         echo "python=$python" >> "$GITHUB_OUTPUT"
 
     - id: check
@@ -132,6 +141,7 @@ runs:
       shell: bash
       env:
         PYTHON: ${{ steps.install.outputs.python }}
+        LD_LIBRARY_PATH: ${{ steps.install.outputs.libraries }}
         INPUT_QUANTIZED_MODEL_PATH: ${{ inputs.quantized-model-path }}
         INPUT_SOURCE_MODEL_PATH: ${{ inputs.source-model-path }}
         INPUT_QUANT_CONFIG: ${{ inputs.quant-config }}

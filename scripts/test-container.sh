@@ -15,6 +15,16 @@ container=
 
 die() { echo "test-container: $*" >&2; exit 1; }
 store() { BUILDAH_ISOLATION=chroot buildah --root "$cache/store" --runroot "$cache/run" --storage-driver vfs "$@"; }
+# Passes on each instruction of the build, after the seconds that it took.
+time_steps() {
+    local line step='' started=$SECONDS
+    while IFS= read -r line; do
+        case $line in *"STEP "* | *COMMIT*) ;; *) continue ;; esac
+        if [ -n "$step" ]; then printf '%4d s  %.100s\n' $((SECONDS - started)) "$step"; fi
+        step=$line started=$SECONDS
+    done
+    printf '%4d s  %.100s\n' $((SECONDS - started)) "$step"
+}
 clean() {
     if [ -n "$container" ]; then store rm "$container" >/dev/null && store rmi "$image" >/dev/null; fi
     rm -rf "$work"
@@ -45,7 +55,7 @@ buildah)
     [ "$(id -u)" = 0 ] || die "buildah needs root here; use sudo, or set ENGINE=docker"
     mkdir -p "$cache"
     store inspect --type image localhost/quantvet-base >/dev/null 2>&1 || make_base
-    store build --quiet --pull=never --build-arg BASE_IMAGE=localhost/quantvet-base --tag "$image" .
+    store build --pull=never --build-arg BASE_IMAGE=localhost/quantvet-base --tag "$image" . | time_steps
     container=$(store from --pull=never "$image")
     # `buildah run` ignores the entrypoint.
     mapfile -t entrypoint < <(store inspect --type image \
@@ -81,6 +91,7 @@ expect() {
     grep -q "Step 4: fuzzy" "$files/summary" || die "$1 wrote no job summary"
     [ -n "$(find "$workspace/validation_report.json" -user "$(stat -c %u "$workspace")")" ] ||
         die "$1 left no JSON report that the workspace's owner owns"
+    grep -q "<svg" "$workspace/validation_report.html" || die "$1 left no HTML report"
     echo "$1: $(head -n 1 "$files/summary")"
 }
 
@@ -89,5 +100,5 @@ grep -qx status=success "$work/int8/files/output" || die "some step could not do
 expect broken 1 false
 inside quantvet self-test | tail -n 1
 inside git --version
-inside python -c "import gguf, github, onnxruntime"
+inside python -c "import gguf, github, rich.progress, tokenizers; from huggingface_hub import snapshot_download"
 echo "The image works, and takes $size."

@@ -1,4 +1,5 @@
 # Pull requests from forks, part 1. Their token cannot comment, so the report is saved for fork-comment.yml.
+# On GitHub Enterprise Server the artifact actions work only as v3.
 name: quantvet
 
 on: pull_request

@@ -1,4 +1,6 @@
 # Pull requests from forks, part 2. It has to be on the default branch, and only posts: require part 1's check.
+# On GitHub Enterprise Server the artifact actions work only as v3, which cannot read another run. There, download
+# with `gh run download RUN_ID --name quantvet-report --dir untrusted`.
 name: quantvet comment
 
 # Nothing of the fork is checked out or run. Its report is read as data, and the commit picks the pull request.

@@ -1,4 +1,4 @@
-# Models in Git LFS. Without `lfs: true` the checkout holds pointers, which fail as file_lfs_pointer.
+# Models in Git LFS. The checkout holds pointers, and only the files of the pairs that changed are fetched.
 name: quantvet
 
 on: pull_request
@@ -20,7 +20,23 @@ jobs:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
-          lfs: true
+          fetch-depth: 2 # the merge commit, and the base branch as its first parent
+      - name: Fetch the pairs that will be checked
+        shell: bash
+        env:
+          GH_TOKEN: ${{ github.token }}
+          PACKAGE: quantvet[gguf,hub] @ git+https://github.com/OWNER/quantvet@v0.1.0
+        run: |
+          gh auth setup-git
+          git lfs install --local
+          workflow=${GITHUB_WORKFLOW_REF#*/*/}
+          if git diff --quiet HEAD^ -- "${workflow%@*}"; then
+            files=$(pipx run --spec "$PACKAGE" quantvet list --changed-since HEAD^ --format files)
+            # --include takes globs between commas, so a comma or a bracket in a name becomes a wildcard.
+            if [ -n "$files" ]; then git lfs pull --include "$(tr ',[]' '?' <<< "$files" | paste -s -d ,)"; fi
+          else
+            git lfs pull # when its own workflow changes, the Action checks every model
+          fi
       - uses: OWNER/quantvet@v0.1.0
         with:
           changed-only: true

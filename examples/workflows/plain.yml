@@ -1,4 +1,5 @@
-# Finds every model, pairs each with its source by name, and comments on the pull request.
+# Finds every model, pairs each with its source, comments on the pull request, and keeps the HTML report.
+# On GitHub Enterprise Server the artifact actions work only as v3.
 name: quantvet
 
 on: pull_request
@@ -20,4 +21,10 @@ jobs:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: OWNER/quantvet@v0.1.0
+      - id: quantvet
+        uses: OWNER/quantvet@v0.1.0
+      - if: ${{ !cancelled() && steps.quantvet.outputs.html-path }}
+        uses: actions/upload-artifact@v7
+        with:
+          name: quantvet-html
+          path: ${{ steps.quantvet.outputs.html-path }}

@@ -1,4 +1,5 @@
 # The quantized model is made in the job, checked against its source, run beside it, and only then kept.
+# On GitHub Enterprise Server the artifact actions work only as v3.
 name: Quantize
 
 on: pull_request

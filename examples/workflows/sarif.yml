@@ -11,6 +11,7 @@ jobs:
   check:
     runs-on: ubuntu-latest
     permissions:
+      actions: read # upload-sarif needs it in a private repository
       contents: read
       security-events: write
     steps:

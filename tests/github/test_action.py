@@ -14,9 +14,9 @@ import yaml
 from click.testing import CliRunner
 
 from tests.support.github_stand_in import BOT, TOKEN, Fault, StandIn
-from tests.support.reports import failing, finding, model, passing, save
+from tests.support.reports import failing, finding, model, passing, save, without_source
 from validator.cli import main
-from validator.github import api, inputs
+from validator.github import api, inputs, workspace
 from validator.github.comment import marker
 from validator.report import Report, Severity
 from validator.report.json_v1.read import load_report
@@ -493,6 +493,53 @@ def test_changed_files_are_found_in_a_checkout_in_a_folder(job, github):
     (job.workspace / "repo" / ".git").mkdir()
     github.files = changed("int8/model.onnx")
     assert job.run(changed_only="true").code == 1
+
+
+@pytest.mark.parametrize(
+    ("file", "named", "code"),
+    [
+        ({"filename": "other/model_q4.gguf"}, "", 2),
+        ({"filename": "int8/second.onnx"}, "./int8/", 2),
+        ({"filename": "int8/second.onnx"}, "int8/**/*.onnx", 2),
+        ({"filename": "other/model_q4.gguf"}, "int8", 0),
+        ({"filename": "other/model_q4.gguf", "status": "removed"}, "", 0),
+        ({"filename": "other/notes.txt"}, "", 0),
+    ],
+)
+def test_a_changed_model_that_a_sparse_checkout_lacks_fails(two_models, github, file, named, code):
+    github.files = [{"status": "added", **file}]
+    result = two_models.run(quantized_model_path=named)
+    assert (result.code, any(file["filename"] in line for line in result.commands("error"))) == (code, code == 2)
+
+
+def test_changed_only_fails_without_a_checkout(job, github):
+    github.files = changed("quantvet.toml")
+    result = job.run(changed_only="true")
+    assert (result.code, "actions/checkout" in result.commands("error")[0]) == (2, True)
+
+
+@pytest.mark.parametrize(("accepted", "level"), [(False, "warning"), (True, "notice")])
+def test_unchecked_weights_are_annotated_however_many_warnings_there_are(job, accepted, level):
+    warned = [model(finding(severity=Severity.WARNING), path=f"m{index}") for index in range(20)]
+    result = job.run(Report((*warned, without_source(accepted=accepted))))
+    assert result.commands(level)[0].endswith("::weights not checked in lone.onnx: there is no source")
+
+
+def test_a_path_that_the_container_cannot_see_is_explained(job, monkeypatch):
+    monkeypatch.setattr(workspace, "CONTAINER_MOUNTS", f"{job.files.as_posix()}/")
+    job.add_models(int8="int8")
+    (error,) = job.run(quantized_model_path="int8\n/no/such/_temp/model.onnx").commands("error")
+    assert "container sees only" in error
+    (error,) = job.run(quantized_model_path="int8\nabsent.onnx").commands("error")
+    assert "container sees only" not in error
+
+
+def test_a_private_certificate_authority_is_named_as_the_cause(job, github):
+    certificate = github.use_own_certificate(job.files)
+    (warning,) = job.run(passing()).commands("warning")
+    assert "REQUESTS_CA_BUNDLE" in warning
+    job.env = {"REQUESTS_CA_BUNDLE": str(certificate)}
+    assert (job.run(passing()).commands("warning"), len(github.bodies)) == ([], 1)
 
 
 def test_without_the_api_all_models_are_checked_at_one_warning(two_models, github):

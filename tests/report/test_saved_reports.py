@@ -149,6 +149,39 @@ def test_what_was_not_looked_for_is_not_fixed(step):
     assert compare(replace(model(), steps=(step,)), model(finding())).models[0].baseline.fixed == ()
 
 
+@pytest.mark.parametrize("rule", ["file_lfs_pointer", "file_truncated", "external_data_missing"])
+def test_a_file_that_cannot_be_read_is_never_waived(rule):
+    unreadable = model(finding("int8/model.onnx", rule))
+    assert not compare(unreadable, unreadable).ok
+
+
+def test_damage_that_stops_the_comparison_is_never_waived():
+    steps = (StepResult("integrity", (finding(rule="a_rule"),)), StepResult.blocked("weights", "a shard is lost"))
+    damaged = replace(model(), steps=steps)
+    assert not compare(damaged, damaged).ok
+    alone = replace(damaged, source=None)
+    assert compare(alone, alone).status == "partial"
+
+
+def test_each_of_many_models_finds_its_own_entry():
+    def many(prefix):
+        return Report(tuple(model(path=f"{prefix}{i}/q.onnx", source=f"{prefix}{i}/f.onnx") for i in range(500)))
+
+    compared = against(many(""), many("/work/base/"))
+    assert [entry.baseline.model for entry in compared.models] == [f"/work/base/{i}/q.onnx" for i in range(500)]
+
+
+@pytest.mark.parametrize(
+    ("digests", "ok"),
+    [("aa", True), ("ab", False), (["a", None], True), ([None, None], True), ("aabb", True), ("aabc", False)],
+)
+def test_shards_must_have_dealt_from_one_list(tmp_path, digests, ok):
+    shards = [Report((model(path=f"m{i}"),), (i % 2 + 1, 2), digest) for i, digest in enumerate(digests)]
+    merged = merge([load_report(save(report, tmp_path / "r.json")) for report in shards])
+    assert {found.rule for entry in merged.models for found in entry.findings} == (set() if ok else {"shards_disagree"})
+    assert against(merged, merged, "new").ok is ok
+
+
 def shard(index, *models):
     return Report(models, (index, 3))
 

@@ -2,10 +2,18 @@
 
 import json
 import re
+import ssl
 import threading
 from dataclasses import dataclass, field
+from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from ipaddress import ip_address
 from urllib.parse import parse_qsl, urlsplit
+
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 BOT = "github-actions[bot]"
 TOKEN = "stand-in-token-for-tests"
@@ -29,6 +37,7 @@ class StandIn:
         self.comments, self.files, self.pulls, self.faults, self.requests = [], [], [], [], []
         self.login = BOT
         self.prefix = ""
+        self._scheme = "http"
         self.closing = threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.github = self
@@ -39,9 +48,25 @@ class StandIn:
         self._server.shutdown()
         self._server.server_close()
 
+    def use_own_certificate(self, folder):
+        """Serve HTTPS with a self-signed certificate, and give that certificate's path."""
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = x509.Name.from_rfc4514_string("CN=stand-in")
+        builder = x509.CertificateBuilder(name, name, key.public_key(), 1, datetime(2020, 1, 1), datetime(2100, 1, 1))
+        address = x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))])
+        certificate = builder.add_extension(address, critical=False).sign(key, SHA256())
+        path = folder / "stand-in.pem"
+        private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+        path.write_bytes(certificate.public_bytes(Encoding.PEM) + private)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(path)
+        self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
+        self._scheme = "https"
+        return path
+
     @property
     def url(self):
-        return f"http://127.0.0.1:{self._server.server_port}{self.prefix}"
+        return f"{self._scheme}://127.0.0.1:{self._server.server_port}{self.prefix}"
 
     @property
     def bodies(self):

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from validator.api.tensor_parts import join_parts
 from validator.report import Report
 from validator.report.baseline import against
 from validator.report.json_v1.read import MAX_REPORT_BYTES, MAX_SHARDS, load_report
@@ -20,7 +21,7 @@ def load_merged(patterns: Sequence[str], baseline: str | None = None, fail_on: s
         raise UsageError("Failing on new findings only needs a baseline.")
     paths = list(dict.fromkeys(path for pattern in patterns for path in _expand(pattern)))
     _require_within_limits(paths)
-    report = merge([load_report(path) for path in paths])
+    report = join_parts(merge([load_report(path) for path in paths]))
     if baseline:
         return against(report, load_report(Path(baseline)), fail_on)
     return report

@@ -14,7 +14,6 @@ from validator.plan.config.project import Project, project_from
 from validator.plan.hub.address import is_remote
 from validator.plan.hub.fetching import Hub
 from validator.plan.options import Options
-from validator.plan.planner import NoModels as NoModels
 from validator.plan.planner import Planner
 from validator.report import ModelReport, Origin, Report
 from validator.settings import Pair

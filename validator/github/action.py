@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from validator.api.reports import load_merged
-from validator.api.run import NoModels, run_check
+from validator.api.run import run_check
 from validator.github import workspace
 from validator.github.inputs import Inputs, read_inputs, read_token
 from validator.github.runner import Runner
 from validator.github.session import Session
+from validator.plan.planner import NoModels
 from validator.render import render
 from validator.report import Report, Severity
 from validator.rules.catalogue import all_rules

@@ -77,8 +77,12 @@ def summarize_part(rows: Sequence[TensorRow], settings: Settings, sizes: FileSiz
         strict=settings.strict,
         overrides=overrides,
     )
-    reason = f"only part {index} of {count} of the weights was judged"
+    reason = reason_of_part(index, count)
     return StepResult(StepName.WEIGHTS, (), replace(_totals(rows, sizes), part=part), reason, incomplete=True)
+
+
+def reason_of_part(index: int, count: int) -> str:
+    return f"only part {index} of {count} of the weights was judged"
 
 
 def _with_first_maps(rows: Sequence[TensorRow]) -> list[TensorRow]:

@@ -121,6 +121,10 @@ class DifferingTensor(BlockCounts):
     rows_compared: int = 0
     worst_block: WorstBlock | None = nullable()
 
+    # Only in a part of a split run, which lists all its tensors
+    compared_bits: int | None = None
+    sound: bool | None = None
+
 
 @dataclass(frozen=True, kw_only=True)
 class WeightsFacts(Facts):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 
 from validator.formats.gguf.blocks.differences import Differences, share
@@ -18,20 +18,27 @@ LISTED_TENSORS = 50
 
 
 class BlockStatistics:
-    def __init__(self, tensors: Sequence[MeasuredEvidence]) -> None:
-        self._tensors = tensors
-        self._rows = sorted(map(_row, tensors), key=lambda row: (-row.bad_share, -row.differing_share, row.name))
+    """It works from a row for each tensor, so that the parts of a split run add up exactly."""
+
+    def __init__(self, rows: Iterable[DifferingTensor]) -> None:
+        self._rows = sorted(rows, key=lambda row: (-row.bad_share, -row.differing_share, row.name))
+
+    @classmethod
+    def of(cls, tensors: Iterable[MeasuredEvidence]) -> BlockStatistics:
+        return cls(map(_row, tensors))
 
     def added_to(self, facts: WeightsFacts) -> WeightsFacts:
         rows = self._rows
         total = sum(row.total for row in rows)
         bad = sum(row.bad for row in rows)
+        differing = [row for row in rows if row.bad or row.differing][:LISTED_TENSORS]
+        listed = [replace(row, compared_bits=None, sound=None) for row in differing]
         return replace(
             facts,
-            blocks=_counts(total, bad, _differences(self._tensors)),
+            blocks=_counts(total, bad, _differences(rows)),
             rows=sum(row.rows for row in rows),
             rows_compared=sum(row.rows_compared for row in rows),
-            differing_tensors=tuple(row for row in rows if row.bad or row.differing)[:LISTED_TENSORS],
+            differing_tensors=tuple(rows if facts.part else listed),
         )
 
     def notes(self) -> Iterator[Finding]:
@@ -40,12 +47,10 @@ class BlockStatistics:
         yield from self._sampled()
 
     def _harmless_differences(self) -> Iterator[Finding]:
-        sound = [tensor for tensor in self._tensors if tensor.fault is None]
+        sound = [row for row in self._rows if row.sound]
         differences = _differences(sound)
         if differences.differing_blocks:
-            names = {tensor.measurement.plan.tensor.name for tensor in sound}
-            most_differing = next(row for row in self._rows if row.name in names)
-            yield rules.BLOCKS_DIFFER.at(most_differing.name, f"in the sound tensors, {differences}")
+            yield rules.BLOCKS_DIFFER.at(sound[0].name, f"in the sound tensors, {differences}")
 
     def _without_reference(self) -> Iterator[Finding]:
         rows = [row for row in self._rows if row.reference is None]
@@ -64,8 +69,9 @@ class BlockStatistics:
             yield rules.REFERENCE_PARTIAL.at("libggml", message)
 
 
-def _differences(tensors: Sequence[MeasuredEvidence]) -> Differences:
-    return sum((tensor.measurement.tally.differences for tensor in tensors), Differences())
+def _differences(rows: Iterable[DifferingTensor]) -> Differences:
+    each = (Differences(row.compared, row.differing, row.compared_bits or 0, row.differing_bits) for row in rows)
+    return sum(each, Differences())
 
 
 def _counts(total: int, bad: int, differences: Differences) -> BlockCounts:
@@ -97,6 +103,8 @@ def _row(tensor: MeasuredEvidence) -> DifferingTensor:
         rows=len(plan.rows),
         rows_compared=tally.rows_compared,
         worst_block=_worst_block(worst) if worst else None,
+        compared_bits=tally.differences.bits,
+        sound=tensor.fault is None,
     )
 
 

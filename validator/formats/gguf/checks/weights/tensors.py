@@ -83,11 +83,12 @@ def check_tensors(
 
 def _conclude(job: Job[GgufModel, Any], rulings: list[Ruling], findings: list[Finding], source_size: int) -> StepResult:
     measured = [ruling.evidence for ruling in rulings if isinstance(ruling.evidence, MeasuredEvidence)]
-    statistics = BlockStatistics(measured)
+    statistics = BlockStatistics.of(measured)
+    notes = () if job.settings.tensor_shard else statistics.notes()  # a merge makes them, from all parts
     found = [ruling.finding for ruling in rulings if ruling.finding]
     entries = [ruling.entry for ruling in rulings]
     sizes = FileSizes(source_size, job.quantized.size)
-    result = conclude(entries, [*found, *statistics.notes(), *findings], job.settings, sizes)
+    result = conclude(entries, [*found, *notes, *findings], job.settings, sizes)
     assert isinstance(result.facts, WeightsFacts)
     return replace(result, facts=statistics.added_to(result.facts))
 

@@ -1,0 +1,161 @@
+"""Joins the runs that each judged a part of one model's tensors into the report of an unsplit run."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from validator.report import Finding, ModelReport, Report, Severity, StepName, StepResult
+from validator.report.facts.weights import TensorRow, WeightsFacts, WeightsPart
+from validator.report.json_v1.read import MAX_SHARDS
+from validator.report.merge import missing_shards, placeholder
+from validator.rules.reports import SHARDS_DISAGREE
+from validator.rules.weights import WEIGHT_SQNR_LOW
+from validator.settings import Override, Settings
+from validator.severities import settle
+from validator.weights.summary import FileSizes, reason_of_part, summarize
+
+
+class _Part(NamedTuple):
+    model: ModelReport
+    step: StepResult
+    facts: WeightsFacts
+    share: WeightsPart
+
+    @classmethod
+    def of(cls, model: ModelReport) -> _Part | None:
+        step = model.step(StepName.WEIGHTS)
+        facts = model.facts(WeightsFacts)
+        if step is None or facts is None or facts.part is None:
+            return None
+        return cls(model, step, facts, facts.part)
+
+
+def join_parts(report: Report) -> Report:
+    """Put one entry in the place of each model's parts. Parts that leave a gap stay as they are, and fail."""
+    groups: list[list[_Part] | ModelReport] = []
+    by_pair: dict[tuple[str, str | None], list[_Part]] = {}
+    for model in report.models:
+        part = _Part.of(model)
+        if part is None:
+            groups.append(model)
+            continue
+        parts = by_pair.setdefault((model.quantized, model.source), [])
+        if not parts:
+            groups.append(parts)
+        parts.append(part)
+
+    models: list[ModelReport] = []
+    for group in groups:
+        if isinstance(group, ModelReport):
+            models.append(group)
+            continue
+        group.sort(key=lambda part: part.share.index)
+        if gap := _gap(group):
+            models += [*(part.model for part in group), placeholder("(parts that do not add up)", gap)]
+        else:
+            models.append(_join(group))
+    return replace(report, models=tuple(models))
+
+
+def _gap(parts: Sequence[_Part]) -> Finding | None:
+    """Say why these are not all the parts of one run, each once."""
+    first = parts[0]
+    path = first.model.quantized
+    count = first.share.count
+    indexes = {part.share.index for part in parts}
+    in_range = count <= MAX_SHARDS and indexes <= set(range(1, count + 1))
+    if not in_range or len(indexes) < len(parts) or any(_run_of(part) != _run_of(first) for part in parts):
+        return SHARDS_DISAGREE.at(path, "its parts come from different files or settings, or one has two results")
+    missing = [f"part {index}/{count} of {path}" for index in range(1, count + 1) if index not in indexes]
+    if missing:
+        return missing_shards(missing, f"only {len(parts)} of {count} parts reported, so some tensors have no verdict")
+    positions = [row.position for part in parts for row in part.facts.tensors or ()]
+    if len(set(positions)) < len(positions):
+        return SHARDS_DISAGREE.at(path, "its parts did not divide the tensors alike")
+    return None
+
+
+def _run_of(part: _Part) -> tuple[object, ...]:
+    """What all parts of one run have in common."""
+    return replace(part.share, index=0), part.facts.source_bytes, part.facts.quantized_bytes, part.model.origin
+
+
+def _join(parts: Sequence[_Part]) -> ModelReport:
+    # Each part ran all other steps. They differ only where one knew that the weights had failed.
+    knowing_first = [part.model for part in sorted(parts, key=lambda part: not part.step.failed)]
+    results: dict[str, StepResult] = {}
+    for model in knowing_first:
+        for step in model.steps:
+            known = results.setdefault(step.step, step)
+            if step.failed and not known.failed:
+                results[step.step] = step
+    results[StepName.WEIGHTS] = _join_weights(parts)
+    # A part's comparison with a baseline describes only its share.
+    return replace(parts[0].model, steps=tuple(results.values()), baseline=None)
+
+
+def _join_weights(parts: Sequence[_Part]) -> StepResult:
+    first = parts[0]
+    rows = sorted((row for part in parts for row in part.facts.tensors or ()), key=lambda row: row.position or 0)
+    settings = _settings(first.share)
+    sizes = FileSizes(first.facts.source_bytes, first.facts.quantized_bytes)
+    totals = summarize([replace(row, position=None) for row in rows], settings, sizes)
+    whole = settle(_with_block_statistics(totals, parts), settings)
+
+    found = _findings_in_order(parts, rows)
+    below_bound = [finding for finding in found if finding.rule == WEIGHT_SQNR_LOW.id]
+    others = [finding for finding in found if finding.rule != WEIGHT_SQNR_LOW.id]
+    assert isinstance(whole.facts, WeightsFacts)
+    ignored = Counter(whole.facts.ignored_findings)
+    for part in parts:
+        ignored.update(part.facts.ignored_findings)
+    facts = replace(whole.facts, ignored_findings=dict(sorted(ignored.items())) or None)
+    # The severities are final, so this only sorts and folds.
+    joined = settle(replace(whole, findings=(*others, *whole.findings, *below_bound), facts=facts), Settings())
+    for part in parts:
+        if part.step.reason != reason_of_part(part.share.index, part.share.count):
+            return replace(joined, reason=part.step.reason, incomplete=True)
+    return joined
+
+
+def _settings(share: WeightsPart) -> Settings:
+    known = (None, *Severity)
+    overrides = tuple(
+        Override(saved.rule, Severity(saved.severity) if saved.severity else None, saved.subjects)
+        for saved in share.overrides
+        if saved.severity in known
+    )
+    return Settings(overrides=overrides, strict=share.strict, min_verified_fraction=share.min_verified_fraction)
+
+
+def _with_block_statistics(totals: StepResult, parts: Sequence[_Part]) -> StepResult:
+    """Add the figures and notes about blocks, in a format that has them."""
+    if parts[0].facts.blocks is None:
+        return totals
+    from validator.formats.gguf.checks.weights.statistics import BlockStatistics
+
+    assert isinstance(totals.facts, WeightsFacts)
+    statistics = BlockStatistics([row for part in parts for row in part.facts.differing_tensors or ()])
+    return replace(totals, findings=(*statistics.notes(), *totals.findings), facts=statistics.added_to(totals.facts))
+
+
+def _findings_in_order(parts: Sequence[_Part], rows: Sequence[TensorRow]) -> list[Finding]:
+    """List each finding once: those about one tensor in the order of the rows, then those about the whole model."""
+    by_part = [[single for finding in part.step.findings for single in _unfolded(finding)] for part in parts]
+    counts = Counter(finding for findings in by_part for finding in dict.fromkeys(findings))
+    positions = {row.name: index for index, row in enumerate(rows)}
+
+    def position(finding: Finding) -> float:
+        in_several_parts = counts[finding] > 1
+        return math.inf if in_several_parts else positions.get(finding.subject, math.inf)
+
+    return sorted(counts, key=position)
+
+
+def _unfolded(finding: Finding) -> list[Finding]:
+    """A folded subject has lost its own message. It is folded again in the whole, where it comes no earlier."""
+    return [replace(finding, subject=subject, also=()) for subject in finding.subjects]
