@@ -68,8 +68,9 @@ OPERATOR_NOT_STANDARD = Rule(
     Severity.WARNING,
     "An operator of the default domain exists only in onnxruntime.",
     "onnxruntime's optimizers write SimplifiedLayerNormalization, and LayerNormalization below opset 17, without a "
-    "domain. It runs them; onnx's checker and other runtimes refuse them.",
-    "If the model is for another runtime, pre-process with `skip_optimization=True`, or export at opset 17 or later.",
+    "domain. It runs them; onnx's checker and other runtimes refuse them. This is only a note for a model that "
+    "has `com.microsoft` operators too, as those of onnxruntime-genai's builder do: it is made for onnxruntime.",
+    "If the model is for another runtime, leave out onnxruntime's fusions: pre-process with `skip_optimization=True`.",
 )
 NODE_INVALID = Rule(
     "node_invalid",

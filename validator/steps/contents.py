@@ -9,7 +9,7 @@ from math import prod
 
 import numpy as np
 
-from validator.report import Finding, Severity
+from validator.report import Finding, Severity, first_few
 from validator.rules.contents import NAME_CONTRADICTS_CONTENTS, WEIGHTS_CONSTANT
 from validator.tensors.lazy import Array, Shape
 
@@ -19,7 +19,6 @@ MIN_MATRIX_SIZE = 64
 FIRST_READ = 256
 # Values read at a time after that.
 LATER_READS = 2**20
-MAX_NAMED = 3
 
 _ADAPTER = re.compile("lora|adapter", re.IGNORECASE)
 
@@ -59,15 +58,13 @@ def constant_weights(weights: Iterable[Matrix]) -> Iterator[Finding]:
     if not constant:
         return
     share = sum(prod(matrix.shape) for matrix in constant) / sum(prod(matrix.shape) for matrix in matrices)
-    names = ", ".join(matrix.name for matrix in constant[:MAX_NAMED])
-    if len(constant) > MAX_NAMED:
-        names += f" and {len(constant) - MAX_NAMED:,} more"
+    names = [matrix.name for matrix in constant]
     message = (
         f"{len(constant):,} of {len(matrices):,} weight matrices, with {share:.0%} of their values, "
-        f"hold one value throughout: {names}"
+        f"hold one value throughout: {first_few(names)}"
     )
     severity = Severity.ERROR if share > 1 / 2 else Severity.WARNING
-    yield WEIGHTS_CONSTANT.at(constant[0].name, message, severity=severity)
+    yield WEIGHTS_CONSTANT.at(names[0], message, severity=severity, related=names)
 
 
 def _should_vary(weight: Matrix) -> bool:

@@ -5,6 +5,8 @@ import pytest
 
 from tests.support import models
 from tests.support.graphs import message, parse, verdicts
+from validator.engine import check_pairs
+from validator.settings import Pair, Settings
 
 
 def check(folder, model, source=None):
@@ -14,13 +16,23 @@ def check(folder, model, source=None):
 @pytest.mark.parametrize(
     ("quantize", "options", "scheme"),
     [
-        (models.static, {}, "INT8 QDQ"),
-        (models.static, {"quant_format": "QOperator"}, "INT8 QOperator"),
-        (models.static, {"activation_type": "QInt16"}, "INT8 QDQ with INT16 activations"),
-        (models.dynamic, {}, "INT8 dynamic"),
-        (models.nbits, {}, "INT4 MatMulNBits"),
-        (models.nbits, {"quant_format": "QDQ"}, "INT4 QDQ"),
-        (models.bnb4, {}, "NF4 MatMulBnb4"),
+        (models.static, {}, "INT8 QDQ, per-tensor"),
+        (models.static, {"quant_format": "QOperator"}, "INT8 QOperator, per-tensor"),
+        (models.static, {"activation_type": "QInt16"}, "INT8 QDQ, per-tensor, INT16 activations"),
+        (models.dynamic, {}, "INT8 dynamic, per-tensor"),
+        (models.dynamic, {"weight_type": "QUInt8"}, "UINT8 dynamic, per-tensor"),
+        (models.dynamic, {"weight_type": "QUInt8", "reduce_range": True}, "UINT8 dynamic, per-tensor, 7-bit range"),
+        (models.dynamic, {"per_channel": True}, "INT8 dynamic, per-channel"),
+        (models.dynamic, {"per_channel": True, "reduce_range": True}, "INT8 dynamic, per-channel, 7-bit range"),
+        (models.nbits, {}, "INT4 MatMulNBits, asymmetric blocks of 32"),
+        (models.nbits, {"is_symmetric": True, "block_size": 64}, "INT4 MatMulNBits, blocks of 64"),
+        (
+            lambda model: models.float16(models.nbits(model, is_symmetric=True)),
+            {},
+            "INT4 MatMulNBits, blocks of 32 + FP16",
+        ),
+        (models.nbits, {"quant_format": "QDQ", "is_symmetric": True}, "INT4 QDQ, blocks of 32"),
+        (models.bnb4, {}, "NF4 MatMulBnb4, blocks of 64"),
         (models.float16, {}, "FP16"),
     ],
 )
@@ -104,3 +116,19 @@ def test_counts_and_patterns_cover_subgraphs(tmp_path):
     assert facts["initializer_patterns"] == [{"pattern": "w.*", "dtype_counts": {"FLOAT": 1, "INT8": 1}}]
     keys = ("qdq_op_count", "node_patterns_count", "node_patterns_mixed_op", "initializer_patterns_mixed_dtype")
     assert [facts[key] for key in keys] == [1, 4, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("onnx/model_q4.onnx", {"name_contradicts_contents?"}),
+        ("onnx/model_fp16.onnx", {"name_contradicts_contents?"}),
+        ("cpu-int4/model.onnx", {"name_contradicts_contents?"}),
+        ("cpu-int4/encoder_quantized.onnx", set()),
+        ("onnx/model_uint8.onnx", set()),
+    ],
+)
+def test_an_int8_model_under_each_name(tmp_path, path, expected):
+    saved = models.save(models.dynamic(models.mlp()), tmp_path / path)
+    (report,) = check_pairs([Pair(saved, None, Settings(workspace=tmp_path))], only=["fuzzy"]).models
+    assert verdicts(report.steps[0]) - {"source_not_found?"} == expected

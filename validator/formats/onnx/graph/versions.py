@@ -26,6 +26,10 @@ TYPE_SINCE = {
     **dict.fromkeys((dtypes.INT2, dtypes.UINT2), Since(13, 25)),
     **dict.fromkeys((dtypes.FLOAT6E2M3, dtypes.FLOAT6E3M2), Since(14, 28)),
 }
+INITIALIZERS_APART_SINCE = 4
+"""The IR version from which an initializer need not be listed as an input."""
+PER_AXIS_SINCE = 13
+"""The opset from which QuantizeLinear and DequantizeLinear take a scale for each channel."""
 _IR_FROM_OPSET = {1: 3, 9: 4, 10: 5, 11: 6, 12: 7, 15: 8, 19: 9, 21: 10, 23: 11, 24: 12, 25: 13, 28: 14}
 
 

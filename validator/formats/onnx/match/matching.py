@@ -41,6 +41,11 @@ class Match:
     smoothing: Layer | None = None
     """A Mul or Div that was put in front of the quantized layer, with a factor for each input channel."""
 
+    @property
+    def result(self) -> Value | None:
+        """The source's value that the quantized layer's output stands for."""
+        return [self.source, *self.folded][-1].output
+
 
 def _form(layer: Layer) -> Hashable:
     """Return what quantization leaves unchanged in a layer: its kind and the sizes of its constants."""
@@ -223,7 +228,7 @@ class Matching:
         norms = [layer for layer in self._unmatched(self.source.all) if _is_batch_norm(layer)]
         if not norms:
             return
-        by_result = {_result(match): match for match in self.matches.values() if match.source.weight}
+        by_result = {match.result: match for match in self.matches.values() if match.source.weight}
         for norm in norms:
             branches = self._concat_branches(norm, by_result)
             if not branches or {part.shape for part in norm.operands.values()} != {(_channel_count(branches),)}:
@@ -232,7 +237,7 @@ class Matching:
             for match in branches:
                 channels = ((start, start + match.source.channels),)
                 operands = {slot: part.window(channels) for slot, part in norm.operands.items()}
-                match.folded.append(replace(norm, operands=operands, output=_result(match)))
+                match.folded.append(replace(norm, operands=operands, output=match.result))
                 start += match.source.channels
             self.taken.add(norm)
 
@@ -250,7 +255,7 @@ class Matching:
         return branches
 
     def _is_joined_by_channel(self, match: Match, concat: Node) -> bool:
-        reader = self.source.reader(_result(match))
+        reader = self.source.reader(match.result)
         return reader is not None and concat.integer("axis", 0) in (1, match.source.channel_axis)
 
     def _smoothing(self, layer: Layer) -> Layer | None:
@@ -271,11 +276,6 @@ def _producer(value: Value | None) -> Node | None:
     if value is None:
         return None
     return value.producer
-
-
-def _result(match: Match) -> Value | None:
-    """Return the source's value that the quantized layer's output stands for."""
-    return [match.source, *match.folded][-1].output
 
 
 def _channel_count(branches: list[Match]) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.schemes import dynamic, linear, qlinear, quark, weight_only
-from validator.formats.onnx.schemes.site import Operator, Site
+from validator.formats.onnx.schemes.site import MICROSOFT, Operator, Site
 
 OPERATORS: dict[tuple[str, str], Operator] = {
     **linear.OPERATORS,
@@ -14,6 +14,9 @@ OPERATORS: dict[tuple[str, str], Operator] = {
     **quark.OPERATORS,
 }
 """By domain and name."""
+
+QUANTIZER_DOMAINS = frozenset({*linear.QUARK_DOMAINS, MICROSOFT, "com.microsoft.experimental"})
+"""The domains that quantizers add to a model, as Quark's own validator lists them."""
 
 
 def operator_of(node: Node) -> Operator | None:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from validator.formats.onnx.checks.invariants.scope import Scope, place
 from validator.formats.onnx.file.model import OnnxModel, Value
 from validator.formats.onnx.file.native import text
-from validator.formats.onnx.graph.value_types import ValueType, from_proto
+from validator.formats.onnx.graph.value_types import Dim, ValueType, from_proto
+from validator.formats.onnx.graph.versions import PER_AXIS_SINCE
 from validator.formats.onnx.schemes import OPERATORS, linear
 from validator.formats.onnx.schemes.site import Family, LayoutError, Part, Site, Undecodable
 from validator.report import Finding, Severity
@@ -28,44 +28,61 @@ _RULES = {
     Part.AXIS: rules.AXIS_INVALID,
     Part.BLOCK_SIZE: rules.BLOCK_SIZE_INVALID,
 }
-_PER_AXIS_OPSET = 13
-_MATMULS = ("QLinearMatMul", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")
-# MatMulInteger's scale goes to a Mul, which broadcasts it.
+_BOTH = (Part.SCALE, Part.ZERO_POINT)
+# The parameters that a batch of matrices needs for each column of each matrix. MatMulInteger's scale goes to a Mul,
+# which broadcasts it.
 _BY_COLUMN = {
-    ("MatMulInteger", Part.ZERO_POINT),
-    *((op, part) for op in _MATMULS for part in (Part.SCALE, Part.ZERO_POINT)),
+    "QLinearMatMul": _BOTH,
+    "DynamicQuantizeMatMul": _BOTH,
+    "MatMulIntegerToFloat": _BOTH,
+    "MatMulInteger": (Part.ZERO_POINT,),
 }
 
 
 def check(scope: Scope) -> Iterator[Finding]:
-    types = scope.inference.types
-    sound: set[tuple[Any, ...]] = set()
+    sound_cases: set[Hashable] = set()
     for site in scope.sites:
-        node = site.node
-        affine = site.decoder is linear.decode
-        given = types.get(site.data), types.get(site.scale), types.get(site.zero_point)
-        case = node.op, node.domain, site.slot, site.axis, site.block, given
-        if (affine and case in sound) or site.input_scale:  # a fused bias has no parameters of its own
+        if site.input_scale:  # a fused bias has no parameters of its own
             continue
         try:
-            if not affine:
-                _check_packed(scope, site)
-            elif _check_affine(scope, site):
-                if finding := _too_early(scope, site) or _float8_zero_point(scope, site):
-                    yield finding
-                elif not _has_float8_zero_point(scope, site):
-                    sound.add(case)
+            if site.decoder is not linear.decode:
+                _check_by_decoding(scope, site)
+            elif (case := _case(scope, site)) not in sound_cases:
+                findings = _check_affine(scope, site)
+                yield from findings
+                if not findings and _follows_from_types(scope, site):
+                    sound_cases.add(case)
         except LayoutError as error:
             scope.misfits.add(site)
-            part = {Part.SCALE: site.scale, Part.ZERO_POINT: site.zero_point}.get(error.part) or site.data
-            yield _RULES[error.part].at(part.name, f"{place(site)}: {error}")
+            yield _RULES[error.part].at(_blamed(site, error.part).name, f"{place(site)}: {error}")
         except (Undecodable, ReadError) as error:
-            scope.skip(node.label, f"the layout of {site.data.name} is unchecked: {error}")
+            scope.skip(site.node.label, f"the layout of {site.data.name} is unchecked: {error}")
 
 
-def _check_packed(scope: Scope, site: Site) -> None:
-    decoded = scope.constants.decoded(site)
-    if decoded:
+def _blamed(site: Site, part: Part) -> Value:
+    return {Part.SCALE: site.scale, Part.ZERO_POINT: site.zero_point}.get(part) or site.data
+
+
+def _case(scope: Scope, site: Site) -> Hashable:
+    """Describe a site by its operator and inferred types. A deep model has few such cases, each checked once."""
+    types = scope.inference.types
+    inferred = (types.get(site.data), types.get(site.scale), types.get(site.zero_point))
+    return site.node.op, site.node.domain, site.slot, site.axis, site.block, inferred
+
+
+def _follows_from_types(scope: Scope, site: Site) -> bool:
+    """Tell whether what was found for a site holds for every other of its case."""
+    type_of = scope.inference.type_of
+    parameters = [type_of(value) for value in (site.scale, site.zero_point) if value]
+    if any(parameter.shape is None for parameter in parameters) or _has_float8_zero_point(scope, site):
+        return False
+    is_per_tensor = not site.block and prod(_fixed_shape(scope, site.scale) or ()) == 1
+    return is_per_tensor or type_of(site.data).shape is not None
+
+
+def _check_by_decoding(scope: Scope, site: Site) -> None:
+    """The decoders of packed and block formats check the layout before they read anything."""
+    if decoded := scope.constants.decoded(site):
         decoded.open()
     elif OPERATORS[site.node.domain, site.node.op].family is Family.BLOCK_FLOAT:
         shape = (2,) * len(scope.inference.type_of(site.data).shape or ())  # only an activation's rank matters
@@ -74,97 +91,117 @@ def _check_packed(scope: Scope, site: Site) -> None:
         raise Undecodable("it is not a constant")
 
 
-def _check_affine(scope: Scope, site: Site) -> bool:
-    """Raises LayoutError. Returns whether the verdict holds for every site with the same inferred types."""
-    inferred = tuple(map(scope.inference.type_of, (site.data, site.scale, site.zero_point)))
-    data, scale, zero = inferred
-    if scale.dtype and not scale.dtype.is_float and scale.dtype != data.dtype and not site.writes:
-        raise LayoutError(Part.SCALE, f"the scale is {scale.label}, but must be a float")
-    if data.name and zero.name and data.name != zero.name:
-        raise LayoutError(Part.ZERO_POINT, f"the zero point is {zero.label}, but the codes are {data.label}")
-    scales, zeros = (_fixed_shape(scope, value) for value in (site.scale, site.zero_point))
-    if site.node.op in linear.QUANTIZERS or site.node.op in linear.DEQUANTIZERS:
-        _check_stated(site, scales, zeros)
-    for part, parameter in ((Part.SCALE, scales), (Part.ZERO_POINT, zeros)):
-        if parameter is not None and (prod(parameter) != 1 or site.block):
-            shape = _shape_of_codes(scope, site, parameter)
-            linear.group_shape(site, shape, parameter, part)
-            if len(parameter) == 1 and len(shape) > 2 and (site.node.op, part) in _BY_COLUMN and site.axis == -1:
-                message = (
-                    f"has the shape {list(parameter)}, but a batch of matrices needs {[*shape[:-2], 1, shape[-1]]}"
-                )
-                raise LayoutError(part, f"the {part} {message}")
-    given = zip(inferred, (site.data, site.scale, site.zero_point), strict=True)
-    unknown = [value for found, value in given if value and found.shape is None]
-    return not unknown or (unknown == [site.data] and prod(scales or ()) == 1 and not site.block)
+def _check_affine(scope: Scope, site: Site) -> list[Finding]:
+    """Raise LayoutError if the parameters cannot be applied to the codes, and return any lesser findings."""
+    _check_types(scope, site)
+    scale_shape = _fixed_shape(scope, site.scale)
+    zero_shape = _fixed_shape(scope, site.zero_point)
+    if scale_shape is not None and site.node.op in linear.QDQ_OPS:
+        _check_qdq_shapes(site, scale_shape, zero_shape)
+    for part, shape in ((Part.SCALE, scale_shape), (Part.ZERO_POINT, zero_shape)):
+        if shape is not None:
+            _check_against_codes(scope, site, shape, part)
+    return [*_per_axis_too_early(scope, site, scale_shape), *_float8_zero_point(scope, site)]
 
 
-def _check_stated(site: Site, scales: Shape | None, zeros: Shape | None) -> None:
+def _check_types(scope: Scope, site: Site) -> None:
+    codes, scale, zero = map(scope.inference.type_of, (site.data, site.scale, site.zero_point))
+    # QuantizeLinear may divide integers by an integer scale.
+    if not site.writes and scale.dtype not in (None, codes.dtype):
+        assert scale.dtype is not None
+        if not scale.dtype.is_float:
+            raise LayoutError(Part.SCALE, f"the scale is {scale.label}, but must be a float")
+    if codes.name and zero.name not in ("", codes.name):
+        raise LayoutError(Part.ZERO_POINT, f"the zero point is {zero.label}, but the codes are {codes.label}")
+
+
+def _check_qdq_shapes(site: Site, scale: Shape, zero: Shape | None) -> None:
     """QuantizeLinear and DequantizeLinear broadcast nothing, but take [1] for a scalar."""
-    if scales is None:
-        return
-    if site.block > 0 and not scales:
+    if site.block > 0 and not scale:
         raise LayoutError(Part.BLOCK_SIZE, f"block_size is {site.block}, but the scale is a scalar, which needs 0")
-    if not site.block and len(scales) > 1:
-        raise LayoutError(Part.SCALE, f"the scale has the shape {list(scales)}; without block_size its rank is 0 or 1")
-    if zeros is not None and (zeros or (1,)) != (scales or (1,)):
-        raise LayoutError(Part.ZERO_POINT, f"the zero point has the shape {list(zeros)}, but the scale {list(scales)}")
+    if not site.block and len(scale) > 1:
+        raise LayoutError(Part.SCALE, f"the scale has the shape {list(scale)}; without block_size its rank is 0 or 1")
+    if zero not in (None, scale) and {zero, scale} != {(), (1,)}:
+        assert zero is not None
+        raise LayoutError(Part.ZERO_POINT, f"the zero point has the shape {list(zero)}, but the scale {list(scale)}")
+
+
+def _check_against_codes(scope: Scope, site: Site, parameter: Shape, part: Part) -> None:
+    if prod(parameter) == 1 and not site.block:
+        return
+    shape = _shape_of_codes(scope, site, parameter)
+    linear.group_shape(site, shape, parameter, part)
+    is_by_column = site.axis == -1 and part in _BY_COLUMN.get(site.node.op, ())
+    if is_by_column and len(parameter) == 1 and len(shape) > 2:
+        needed = [*shape[:-2], 1, shape[-1]]
+        raise LayoutError(part, f"the {part} has the shape {list(parameter)}, but a batch of matrices needs {needed}")
 
 
 def _fixed_shape(scope: Scope, value: Value | None) -> Shape | None:
     constant = scope.constants.get(value)
-    shape = constant.shape if constant else scope.inference.type_of(value).shape
-    sizes = tuple(size for size in shape or () if isinstance(size, int) and size >= 0)
-    return sizes if shape is not None and len(sizes) == len(shape) else None
+    if constant is None:
+        return scope.inference.type_of(value).fixed_shape
+    if min(constant.shape, default=0) < 0:
+        return None
+    return constant.shape
 
 
 def _shape_of_codes(scope: Scope, site: Site, parameter: Shape) -> Shape:
-    """A dynamic axis is given whatever size the parameter asks for."""
-    constant = scope.constants.get(site.data)
-    shape = constant.shape if constant else scope.inference.type_of(site.data).shape
-    if shape is None:
-        declared = scope.model.derived(_declarations)
-        floats = site.node.input(0) if site.writes else site.node.output
-        shape = next((declared[v].shape for v in (site.data, floats) if v in declared and site.axis is not None), None)
-    if shape is None and site.axis is None:
+    """Return the codes' shape, with each dynamic axis at whatever size the parameter asks for."""
+    if site.axis is None:  # no shape would make a vector fit
         return ()
-    if shape is None:
-        raise Undecodable("its rank is not known")
-    wanted = [prod(parameter)] * len(shape)
-    if len(parameter) == len(shape) > 0:
-        wanted = list(parameter)
-        wanted[(site.axis or 0) % len(shape)] *= max(1, site.block)
-    return tuple(size if isinstance(size, int) else fit for size, fit in zip(shape, wanted, strict=True))
+    dims = _dims_of_codes(scope, site)
+    asked_for = [prod(parameter)] * len(dims)
+    if len(parameter) == len(dims) > 0:
+        asked_for = list(parameter)
+        asked_for[site.axis % len(dims)] *= max(1, site.block)
+    return tuple(size if isinstance(size, int) else asked for size, asked in zip(dims, asked_for, strict=True))
 
 
-def _declarations(model: OnnxModel) -> dict[Value | None, ValueType]:
+def _dims_of_codes(scope: Scope, site: Site) -> tuple[Dim, ...]:
+    if constant := scope.constants.get(site.data):
+        return constant.shape
+    inferred = scope.inference.type_of(site.data).shape
+    if inferred is not None:
+        return inferred
+    floats = site.node.input(0) if site.writes else site.node.output
+    declared = scope.model.derived(_declared_types)
+    for value in (site.data, floats):
+        if value in declared and (dims := declared[value].shape) is not None:
+            return dims
+    raise Undecodable("its rank is not known")
+
+
+def _declared_types(model: OnnxModel) -> dict[Value | None, ValueType]:
     return {
-        value: found
+        value: from_proto(info.type)
         for graph in model.graphs
         for info in graph.proto.value_info
-        if (value := graph.values.get(text(info.name))) and (found := from_proto(info.type)).shape is not None
+        if (value := graph.values.get(text(info.name)))
     }
 
 
-def _too_early(scope: Scope, site: Site) -> Finding | None:
+def _per_axis_too_early(scope: Scope, site: Site, scale_shape: Shape | None) -> Iterator[Finding]:
     """onnxruntime runs this along axis 1. With an `axis` attribute the node is invalid, which `integrity` reports."""
-    node, opset = site.node, scope.model.opsets.get("", _PER_AXIS_OPSET)
-    if opset >= _PER_AXIS_OPSET or node.domain or node.attributes or not node.op.endswith("uantizeLinear"):
-        return None
-    if site.scale is None or prod(_fixed_shape(scope, site.scale) or ()) == 1:
-        return None
-    message = f"{place(site)}: the scale is a vector, which needs opset {_PER_AXIS_OPSET}, not {opset}"
-    return rules.SCALE_INVALID.at(site.scale.name, message, severity=Severity.WARNING)
+    node = site.node
+    opset = scope.model.opsets.get("", PER_AXIS_SINCE)
+    is_bare_qdq = node.op in linear.QDQ_OPS and not (node.domain or node.attributes)
+    if is_bare_qdq and opset < PER_AXIS_SINCE and prod(scale_shape or ()) != 1:
+        message = f"{place(site)}: the scale is a vector, which needs opset {PER_AXIS_SINCE}, not {opset}"
+        yield rules.SCALE_INVALID.at(_blamed(site, Part.SCALE).name, message, severity=Severity.WARNING)
 
 
 def _has_float8_zero_point(scope: Scope, site: Site) -> bool:
     dtype = scope.inference.type_of(site.zero_point).dtype
-    return dtype is not None and dtype.is_float and dtype.bits == 8 and not site.node.domain
+    if dtype is None or site.node.domain:
+        return False
+    return dtype.is_float and dtype.bits == 8
 
 
-def _float8_zero_point(scope: Scope, site: Site) -> Finding | None:
-    tensor = site.zero_point.tensor if site.zero_point and _has_float8_zero_point(scope, site) else None
-    if site.writes or tensor is None or not any(chunk.any() for chunk in tensor.byte_chunks()):
-        return None
-    message = f"{place(site)}: the zero point is not zero, as it must be for {tensor.dtype.name}"
-    return rules.ZERO_POINT_INVALID.at(tensor.name, message)
+def _float8_zero_point(scope: Scope, site: Site) -> Iterator[Finding]:
+    if site.writes or not _has_float8_zero_point(scope, site):
+        return
+    tensor = _blamed(site, Part.ZERO_POINT).tensor
+    if tensor and any(chunk.any() for chunk in tensor.byte_chunks()):
+        message = f"{place(site)}: the zero point is not zero, as it must be for {tensor.dtype.name}"
+        yield rules.ZERO_POINT_INVALID.at(tensor.name, message)

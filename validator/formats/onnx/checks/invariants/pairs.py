@@ -4,60 +4,69 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache
 from math import isclose
+from typing import NamedTuple
 
 import numpy as np
 
-from validator.formats.onnx.checks.invariants.scope import MAX_HOPS, REARRANGING, Scope, factor, operands, role
-from validator.formats.onnx.file.model import OnnxModel, Value
+from validator.formats.onnx.checks.invariants.scope import Scope, scalar_operand
+from validator.formats.onnx.file.model import Node, OnnxModel, Value
+from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import Constants
-from validator.formats.onnx.schemes import dynamic
+from validator.formats.onnx.graph.walk import upstream
+from validator.formats.onnx.schemes import dynamic, float_inputs, float_op
 from validator.formats.onnx.schemes.site import Site
 from validator.report import Finding, Severity
 from validator.rules.invariants import QDQ_MISMATCH
 from validator.tensors import dtypes
+from validator.tensors.dtypes import DType
+from validator.tensors.lazy import Array
 
-_KEEPS_CODES = REARRANGING | {"MaxPool", "Gather", "Slice", "Split", "Expand", "Tile", "Resize", "Pad", "Clip", "Relu"}
+# Steps. Rounding to a code moves a value by this much, so a smaller difference is lost in it.
+_HALF_STEP = 0.5
+# Relative. A factor that was itself quantized to 8 bits is off by up to 1/255.
+_FACTOR_TOLERANCE = 2**-7
+
+
+class _Parameters(NamedTuple):
+    scale: Array
+    zero: Array
+
+    def at(self, index: int) -> str:
+        return f"{self.scale[index]:.6g} and {self.zero[index]:g}"
 
 
 def check(scope: Scope) -> Iterator[Finding]:
-    folded = cache(lambda: _factors(scope.source) - _factors(scope.model) if scope.source else Counter())
     for reader in scope.sites:
-        writer = None if reader.writes or reader.data.producer is None else _writer(scope, reader.data)
-        if writer is None or reader in scope.misfits or writer in scope.misfits:
+        if reader.writes or reader.data.producer is None:
             continue
-        if reader.axis != writer.axis or reader.block != writer.block:
+        writer = _writer(scope, reader.data)
+        if writer is None or not scope.fits(writer, reader):
+            continue
+        if (reader.axis, reader.block) != (writer.axis, writer.block):
             yield from _compare_axes(scope, writer, reader)
         if writer.node.op == "DynamicQuantizeLinear":
-            yield from _compare_dynamic(writer, reader)
-        elif not (_same(reader.scale, writer.scale) and _same(reader.zero_point, writer.zero_point)):
-            for finding, ratio in _compare_values(scope, writer, reader):
-                # A factor that was itself quantized to 8 bits is off by up to 1/255.
-                if any(isclose(ratio, by, rel_tol=2**-7) for by in folded()) and not isclose(ratio, 1):
-                    message = f"{finding.message}, as if for a factor of {ratio:.4g} that the source applies"
-                    yield QDQ_MISMATCH.at(finding.subject, message, severity=Severity.WARNING)
-                else:
-                    yield finding
+            yield from _compare_wiring(writer, reader)
+        elif not _are_same(reader.scale, writer.scale) or not _are_same(reader.zero_point, writer.zero_point):
+            yield from _compare_values(scope, writer, reader)
 
 
-def _writer(scope: Scope, codes: Value | None) -> Site | None:
-    for _ in range(MAX_HOPS):
-        node = codes.producer if codes else None
-        if node is None or node in scope.by_node:
-            site = node and scope.written(node)
-            return site if site and site.data is codes else None
-        if node.op not in _KEEPS_CODES:
-            break
-        codes = node.input(0)
+def _writer(scope: Scope, codes: Value) -> Site | None:
+    """Find the site that made some codes, looking past the operators that only move them."""
+    arrives_as: Value | None = codes
+    for node in upstream(codes, traits.KEEP_CODES):
+        if node in scope.by_node:
+            site = scope.written(node)
+            return site if site and site.data is arrives_as else None
+        arrives_as = node.input(0)
     return None
 
 
-def _same(first: Value | None, second: Value | None) -> bool:
+def _are_same(first: Value | None, second: Value | None) -> bool:
     if first is second:
         return True
-    ours, theirs = first and first.tensor, second and second.tensor
-    return bool(ours and theirs and ours.readable and theirs.readable and ours.same_bytes(theirs))
+    tensors = [value.tensor for value in filter(None, (first, second)) if value.tensor and value.tensor.readable]
+    return len(tensors) == 2 and tensors[0].same_bytes(tensors[1])
 
 
 def _between(writer: Site, reader: Site) -> str:
@@ -65,65 +74,124 @@ def _between(writer: Site, reader: Site) -> str:
 
 
 def _compare_axes(scope: Scope, writer: Site, reader: Site) -> Iterator[Finding]:
-    if writer.axis is None or reader.axis is None or writer.data is not reader.data:
+    if writer.axis is None or reader.axis is None:
         return
-    scales, rank = scope.vector(writer.scale), len(scope.inference.type_of(writer.data).shape or ())
-    if scales is None or not scales.min() < scales.max() or (not rank and min(writer.axis, reader.axis) < 0):
+    if writer.data is not reader.data or not scope.varies(writer.scale):
         return
-    if (writer.axis - reader.axis) % (rank or 2**64) or writer.block != reader.block:
-        ours, theirs = (f"axis {s.axis}" + f" in blocks of {s.block}" * bool(s.block) for s in (writer, reader))
-        yield QDQ_MISMATCH.at(reader.data.name, f"{_between(writer, reader)}, along {ours} and along {theirs}")
+    axes = {writer.axis, reader.axis}
+    if shape := scope.inference.type_of(writer.data).shape:
+        axes = {axis % len(shape) for axis in axes}
+    elif min(axes) < 0:  # without the rank, it may be the other axis
+        return
+    if len(axes) > 1 or writer.block != reader.block:
+        message = f"{_between(writer, reader)}, along {_direction(writer)} and along {_direction(reader)}"
+        yield QDQ_MISMATCH.at(reader.data.name, message)
 
 
-def _compare_dynamic(writer: Site, reader: Site) -> Iterator[Finding]:
+def _direction(site: Site) -> str:
+    if site.block:
+        return f"axis {site.axis} in blocks of {site.block}"
+    return f"axis {site.axis}"
+
+
+def _compare_wiring(writer: Site, reader: Site) -> Iterator[Finding]:
     """Parameters that are computed as the model runs are right if they are wired to the right node."""
-    given = [reader.scale, reader.zero_point]
-    if reader.node.op in ("MatMulInteger", "ConvInteger") and (rescaled := dynamic.rescaling(reader.node)):
-        product, other = rescaled[1].producer, reader.node.input(1 - (reader.slot or 0))
-        given += product.inputs if product and product.op == "Mul" and other and other.tensor else []
-    for value in filter(None, given):
-        maker = value.producer
-        if maker and maker.op == writer.node.op and maker.input(0) is not writer.node.input(0):
-            message = f"{_between(writer, reader)} with {value.name}, which belongs to {maker.label}"
+    for value in filter(None, (reader.scale, reader.zero_point, *_rescaling_factors(reader))):
+        producer = value.producer
+        if producer is None or producer.op != writer.node.op:
+            continue
+        if producer.input(0) is not writer.node.input(0):
+            message = f"{_between(writer, reader)} with {value.name}, which belongs to {producer.label}"
             yield QDQ_MISMATCH.at(reader.data.name, message)
             return
 
 
-def _compare_values(scope: Scope, writer: Site, reader: Site) -> Iterator[tuple[Finding, float]]:
-    """With the ratio of the scales, if that is all that differs."""
-    parts = [scope.vector(site.scale) for site in (writer, reader)]
-    parts += [scope.vector(site.zero_point) if site.zero_point else np.zeros(1) for site in (writer, reader)]
-    known = [part for part in parts if part is not None]
-    sizes = {part.size for part in known} - {1}
+def _rescaling_factors(activation: Site) -> list[Value | None]:
+    """Return the scales that are applied after an integer product of this activation and a stored weight."""
+    node = activation.node
+    if node.op not in dynamic.INTEGER_OPS or not any(value.tensor for value in filter(None, node.inputs[:2])):
+        return []
+    match dynamic.rescaling(node):
+        case dynamic.Rescaling(factor=Value(producer=Node(op="Mul") as product)):
+            return product.inputs
+    return []
+
+
+def _comparable_parameters(scope: Scope, writer: Site, reader: Site) -> tuple[_Parameters, _Parameters] | None:
+    """Return both sites' parameters in one length. Vectors are comparable only if nothing has moved the codes."""
+    vectors = []
+    for site in (writer, reader):
+        vectors += [scope.vector(site.scale), scope.zero_points(site)]
+    known = [vector for vector in vectors if vector is not None]
+    lengths = {vector.size for vector in known} - {1}
+    most_lengths = 1 if writer.data is reader.data else 0
+    if len(known) < len(vectors) or len(lengths) > most_lengths:
+        return None
+    scale, zero, read_scale, read_zero = np.broadcast_arrays(*known)
+    return _Parameters(scale, zero), _Parameters(read_scale, read_zero)
+
+
+def _compare_values(scope: Scope, writer: Site, reader: Site) -> Iterator[Finding]:
+    parameters = _comparable_parameters(scope, writer, reader)
     dtype = scope.inference.type_of(writer.data).dtype
-    if len(known) < len(parts) or dtype is None or len(sizes) > 1 or (sizes and writer.data is not reader.data):
+    if parameters is None or dtype is None:
         scope.skip(reader.node.label, f"its parameters cannot be compared with those of {writer.node.label}")
         return
-    scale, read_scale, zero, read_zero = np.broadcast_arrays(*known)
-    if not np.isfinite(scale * read_scale).all():  # `scale_not_finite`
+    written, read = parameters
+    if not np.isfinite(written.scale * read.scale).all():  # that is `scale_not_finite`
         return
-    # A difference counts once it moves a value by more than rounding to a code does, and more than storing one of
-    # the scales in a narrower type explains. It is largest at the ends of the range.
-    types = [scope.inference.type_of(site.scale).dtype or dtypes.FLOAT for site in (writer, reader)]
-    slack = 0.0 if types[0] == types[1] else max(found.roundoff for found in types)
-    excess = np.max(
-        [abs((end - read_zero) * read_scale / scale - (end - zero)) - slack * abs(end - zero) for end in dtype.range], 0
+    shifts = _shift_in_steps(written, read, dtype, _conversion_error(scope, writer, reader))
+    worst = int(np.nan_to_num(shifts).argmax())
+    if not shifts[worst] > _HALF_STEP:
+        return
+    where = f" at index {worst}" if len(shifts) > 1 else ""
+    message = (
+        f"{_between(writer, reader)} with the scale and zero point {read.at(worst)}{where}; "
+        f"expected {written.at(worst)}"
     )
-    worst = int(np.nan_to_num(excess).argmax())
-    if excess[worst] > 0.5:
-        ours, theirs = (f"{s[worst]:.6g} and {z[worst]:g}" for s, z in ((scale, zero), (read_scale, read_zero)))
-        where = f" at index {worst}" if sizes else ""
-        message = f"{_between(writer, reader)} with the scale and zero point {theirs}{where}; expected {ours}"
-        ratio = float(read_scale[worst] / scale[worst]) if np.array_equal(zero, read_zero) else 1.0
-        yield QDQ_MISMATCH.at(reader.data.name, message), ratio
+    ratio = float(read.scale[worst] / written.scale[worst])
+    if np.array_equal(written.zero, read.zero) and _is_folded_factor(scope, ratio):
+        message += f", as if for a factor of {ratio:.4g} that the source applies"
+        yield QDQ_MISMATCH.at(reader.data.name, message, severity=Severity.WARNING)
+    else:
+        yield QDQ_MISMATCH.at(reader.data.name, message)
+
+
+def _conversion_error(scope: Scope, writer: Site, reader: Site) -> float:
+    """Return the relative difference that storing one of the two scales in a narrower type explains."""
+    types = {scope.inference.type_of(site.scale).dtype or dtypes.FLOAT for site in (writer, reader)}
+    if len(types) == 1:
+        return 0.0
+    return max(dtype.roundoff for dtype in types)
+
+
+def _shift_in_steps(written: _Parameters, read: _Parameters, dtype: DType, conversion_error: float) -> Array:
+    """Return how far the reader's parameters move a value. That is furthest at the ends of the range."""
+    shifts = []
+    for code in dtype.range:
+        meant = code - written.zero
+        taken = (code - read.zero) * read.scale / written.scale
+        shifts.append(abs(taken - meant) - conversion_error * abs(meant))
+    furthest: Array = np.max(shifts, axis=0)
+    return furthest
+
+
+def _is_folded_factor(scope: Scope, ratio: float) -> bool:
+    """Tell whether the source multiplies by this constant more often than the model, which may do so by a scale."""
+    if scope.source is None or isclose(ratio, 1):
+        return False
+    gone = scope.source.derived(_factors) - scope.model.derived(_factors)
+    return any(isclose(ratio, factor, rel_tol=_FACTOR_TOLERANCE) for factor in gone)
 
 
 def _factors(model: OnnxModel) -> Counter[float]:
-    """The constant scalars by which a model multiplies, to two digits more than they are compared at."""
-    constants, factors = model.derived(Constants), Counter[float]()
+    """Count the constant scalars by which a model multiplies, to two digits more than they are compared at."""
+    constants = model.derived(Constants)
+    factors: list[float] = []
     for node in model.nodes:
-        if (op := role(node)) in ("Mul", "Div"):
-            for value in operands(node)[op == "Div" :]:
-                if by := factor(constants, node, value):
-                    factors[float(f"{by if op == 'Mul' else 1 / by:.4g}")] += 1
-    return factors
+        op = float_op(node)
+        if op == "Mul":
+            factors += filter(None, (scalar_operand(constants, node, value) for value in float_inputs(node)))
+        elif op == "Div" and (divisor := scalar_operand(constants, node, node.input(1))):
+            factors.append(1 / divisor)
+    return Counter(float(f"{factor:.4g}") for factor in factors)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from validator.tensors import dtypes
-from validator.tensors.lazy import Array
+from validator.tensors.lazy import Array, Lazy
 from validator.tensors.tensor import Tensor
 
 _TENSORS_AT_ONCE = 1024
@@ -25,7 +25,7 @@ class _Bits(NamedTuple):
     flip: int = 0
 
 
-_FORMATS = {
+_SCALE_FORMATS = {
     dtypes.DOUBLE.code: _Bits("<u8", 2**63 - 1, 0x7FF << 52, 1 << 52),
     dtypes.FLOAT.code: _Bits("<u4", 2**31 - 1, 0xFF << 23, 1 << 23),
     dtypes.BFLOAT16.code: _Bits("<u2", 2**15 - 1, 0xFF << 7, 1 << 7),
@@ -35,37 +35,73 @@ _FORMATS = {
     dtypes.FLOAT8E8M0.code: _Bits("u1", 0xFF, 0xFF, 0),
     **{dtype.code: _Bits("u1", 0xFF, 0xFF, 0, 0x7F) for dtype in (dtypes.FLOAT8E4M3FNUZ, dtypes.FLOAT8E5M2FNUZ)},
 }
+_VALUE_FORMATS = {code: bits._replace(smallest=0) for code, bits in _SCALE_FORMATS.items()}
 
 
-def suspects(tensors: Iterable[Tensor], as_scales: bool = False) -> set[Tensor]:
-    """Those with a value that is not finite or, `as_scales`, one that is zero or denormal. Each must be readable."""
+class Tally(NamedTuple):
+    hits: int = 0
+    first: float = 0.0
+    position: int = 0
+    """Of the first, in row-major order."""
+
+
+Test = Callable[[Array], Array]
+"""Marks the values of interest."""
+
+
+def is_not_finite(values: Array) -> Array:
+    return np.asarray(~np.isfinite(values))
+
+
+def tally(values: Lazy, test: Test) -> Tally:
+    """Count the values that pass a test, and find the first."""
+    result = Tally()
+    offset = 0
+    for chunk in values.chunks():
+        hits = np.flatnonzero(test(chunk))
+        if len(hits) and not result.hits:
+            result = Tally(0, float(chunk.flat[hits[0]]), offset + int(hits[0]))
+        result = result._replace(hits=result.hits + len(hits))
+        offset += chunk.size
+    return result
+
+
+def suspects(tensors: Iterable[Tensor], *, as_scales: bool = False) -> set[Tensor]:
+    """Return those with a value that is not finite or, `as_scales`, is zero or denormal. Each must be readable."""
+    formats = _SCALE_FORMATS if as_scales else _VALUE_FORMATS
     found: set[Tensor] = set()
-    held: dict[int, list[tuple[Tensor, bytes]]] = {code: [] for code in _FORMATS}
+    in_memory: dict[int, dict[Tensor, bytes]] = {code: {} for code in formats}
     for tensor in tensors:
-        code, payload = tensor.dtype.code, tensor.payload
-        if code not in held:
+        code = tensor.dtype.code
+        if code not in formats:
             continue
-        if isinstance(payload, bytes):
-            held[code].append((tensor, payload))
-        elif any(len(_faults(chunk, _FORMATS[code], as_scales)) for chunk in tensor.byte_chunks()):
+        if isinstance(tensor.payload, bytes):
+            in_memory[code][tensor] = tensor.payload
+        elif any(len(_faults(chunk, formats[code])) for chunk in tensor.byte_chunks()):
             found.add(tensor)
-    for code, listed in held.items():
-        for start in range(0, len(listed), _TENSORS_AT_ONCE):
-            found.update(_in_batch(listed[start : start + _TENSORS_AT_ONCE], _FORMATS[code], as_scales))
+    for code, payloads in in_memory.items():
+        found.update(_small_suspects(payloads, formats[code]))
     return found
 
 
-def _in_batch(batch: list[tuple[Tensor, bytes]], bits: _Bits, as_scales: bool) -> Iterator[Tensor]:
-    faults = _faults(np.frombuffer(b"".join([payload for _, payload in batch]), np.uint8), bits, as_scales)
-    if len(faults):
-        ends = np.cumsum([tensor.size for tensor, _ in batch])
-        yield from (batch[index][0] for index in set(np.searchsorted(ends, faults, "right").tolist()))
+def _small_suspects(payloads: dict[Tensor, bytes], bits: _Bits) -> Iterator[Tensor]:
+    tensors = list(payloads)
+    for start in range(0, len(tensors), _TENSORS_AT_ONCE):
+        batch = tensors[start : start + _TENSORS_AT_ONCE]
+        faults = _faults(np.frombuffer(b"".join(map(payloads.__getitem__, batch)), np.uint8), bits)
+        if len(faults):
+            ends = np.cumsum([tensor.size for tensor in batch])
+            yield from (batch[index] for index in np.unique(np.searchsorted(ends, faults, "right")))
 
 
-def _faults(octets: Array, bits: _Bits, as_scales: bool) -> Array:
+def _faults(octets: Array, bits: _Bits) -> Array:
+    """Return the positions of the values that lie outside `smallest` to `infinity`."""
     words = octets.view(bits.word)
-    magnitudes = (words ^ bits.flip if bits.flip else words) & bits.mask
-    floor = bits.smallest if as_scales else 0
-    if not len(words) or (magnitudes.max() < bits.infinity and (not floor or magnitudes.min() >= floor)):
-        return np.zeros(0, np.intp)
-    return np.flatnonzero((magnitudes >= bits.infinity) | (magnitudes < floor))
+    if bits.flip:
+        words = words ^ bits.flip
+    magnitudes = words & bits.mask
+    too_large = magnitudes.max(initial=0) >= bits.infinity
+    too_small = bits.smallest > 0 and magnitudes.min(initial=bits.smallest) < bits.smallest
+    if too_large or too_small:
+        return np.flatnonzero((magnitudes >= bits.infinity) | (magnitudes < bits.smallest))
+    return np.zeros(0, np.intp)
