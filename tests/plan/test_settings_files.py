@@ -24,6 +24,8 @@ ENCODINGS = {
     "two boms": lambda text: ("\ufeff" + text).encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without bom": lambda text: text.encode("utf-16-be"),
+    "ctrl-z": lambda text: f"{text}\x1a".encode(),
+    "crcrlf": lambda text: text.replace("\n", "\r\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
 }
 

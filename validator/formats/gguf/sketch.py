@@ -28,7 +28,7 @@ def _sample(tensor: TensorInfo) -> Sample:
     row_count = tensor.size // tensor.row_length
     if tensor.type.is_float:
         data = tensor.data.reshaped((row_count, tensor.row_length))  # of stacked experts, this reads the first
-        return sample_of(Encoded(data, Grid(data.dtype)))
+        return sample_of(Encoded.plain(data))
     if not tensor.type.is_quantized or not codecs.can_decode(tensor.type):
         return Sample((), is_quantized=True)
     blocks_per_row = tensor.row_length // tensor.type.block_values

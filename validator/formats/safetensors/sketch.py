@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from validator.formats.safetensors.file.checkpoint import Checkpoint
+from validator.formats.safetensors.layout import layout_of
 from validator.formats.sketch import MAX_SAMPLES, Sample, Sketch, sample_of
 from validator.steps.side_files.config import ModelConfig, Setting
 from validator.tensors.encoded import Encoded, Grid
@@ -23,7 +24,7 @@ def sketch(checkpoint: Checkpoint) -> Sketch:
 
 
 def _samples(checkpoint: Checkpoint) -> Iterator[Sample]:
-    for name, tensor in checkpoint.tensors.items():
-        may_be_scale = checkpoint.is_quantized and not name.endswith((".weight", ".bias"))
-        if tensor.readable and tensor.dtype.is_wide_float and not may_be_scale and not _FURTHER_EXPERT.search(name):
-            yield sample_of(Encoded(tensor, Grid(tensor.dtype)))
+    for name, weight in layout_of(checkpoint).weights.items():
+        stands_for_floats = weight.layer is not None or weight.tensor.dtype.is_wide_float
+        if stands_for_floats and weight.obstacle is None and not _FURTHER_EXPERT.search(name):
+            yield sample_of(weight.encoded)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 from pathlib import Path
@@ -15,7 +16,9 @@ from validator.system.paths import within
 
 # The parsers of TOML and YAML are written in Python, and take seconds for each megabyte.
 MAX_SLOW_CHARACTERS = 2**18
+_PADDING = "\ufeff\x1a"  # what editors leave at the ends of a file
 _BACKSLASHES = "write a path with / and any other backslash twice"
+_DEEP_KEY = r"""(?m)(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.){64}"""
 
 
 def read_bytes(path: Path, workspace: Path) -> bytes:
@@ -34,17 +37,15 @@ def read_bytes(path: Path, workspace: Path) -> bytes:
 
 
 def decode(data: bytes, name: str) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Other encodings cannot be told apart."""
-    encoding = json.detect_encoding(data)
+    """Decode UTF-8, UTF-16 or UTF-32, with any line ends."""
     try:
-        text = data.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().strip(_PADDING)
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{name}, line {line}: the text is neither UTF-8 nor UTF-16; save it as UTF-8.") from None
     if text.startswith("version https://git-lfs"):
         raise UsageError(f"{name} is a Git LFS pointer; run `git lfs pull`.")
-    # Tools that add a byte order mark do not always look for one, and DOS ends a file with Ctrl-Z.
-    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    return text
 
 
 def read_text(path: Path, workspace: Path) -> str:
@@ -52,12 +53,10 @@ def read_text(path: Path, workspace: Path) -> str:
 
 
 def _invalid(name: str, text: str, line: int, language: str, cause: object) -> UsageError:
-    """The parser's own words, unless the line shows one of the slips of copying and pasting."""
+    """Give the parser's own words, unless the line shows a slip of copying and pasting."""
     content = "".join(text.split("\n")[line - 1 : line])
     if content.lstrip().startswith("```"):
         cause = "remove the Markdown fence"
-    elif "\xa0" in content or "\xa0" in "".join(text.split("\n")[line - 2 : line - 1]):
-        cause = f"{cause}; there is a no-break space here or on the line before"
     elif "\u201c" in content or "\u201d" in content:
         cause = "it takes straight quotes, not curly ones"
     return UsageError(f"{name}, line {line}: this is not valid {language} ({cause}).")
@@ -93,7 +92,8 @@ def parse_json(text: str, name: str) -> Table:
 
 
 def _json_cause(error: json.JSONDecodeError) -> str:
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    before = error.doc[: error.pos].rstrip()
+    rest = error.doc[error.pos :]
     if "escape" in error.msg:
         return _BACKSLASHES
     if rest.startswith(("//", "/*", "#")):
@@ -110,7 +110,7 @@ def parse_toml(text: str, name: str) -> Table:
 
     _limit_size(text, name)
     # tomllib takes quadratic time in the parts of one dotted key.
-    if deep := re.search(r"""(?m)(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.){64}""", text):
+    if deep := re.search(_DEEP_KEY, text):
         line = text.count("\n", 0, deep.end()) + 1
         raise UsageError(f"{name}, line {line}: the key is nested too deeply.")
     try:
@@ -128,48 +128,11 @@ def parse_toml(text: str, name: str) -> Table:
 
 def parse_yaml(text: str, name: str, wanted: frozenset[str]) -> Table:
     """Read the `wanted` keys of the top two levels. Nothing else is built, so aliases and tags have no effect."""
-    import yaml
+    from validator.plan.config.yaml_keys import InvalidYaml, read_keys
 
     _limit_size(text, name)
-
-    def entries(node: yaml.Node, seen: set[int]) -> dict[str, yaml.Node]:
-        merged: dict[str, yaml.Node] = {}
-        own: dict[str, yaml.Node] = {}
-        if not isinstance(node, yaml.MappingNode) or id(node) in seen:
-            return own
-        seen.add(id(node))
-        for key, value in node.value:
-            if key.tag.endswith(":merge"):
-                for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    merged = entries(part, seen) | merged
-            elif isinstance(key, yaml.ScalarNode) and key.value in wanted:
-                if key.value in own:
-                    raise UsageError(f"{name}, line {key.start_mark.line + 1}: `{key.value}` is given twice; keep one.")
-                own[key.value] = value
-        return merged | own
-
-    def plain(node: yaml.Node, depth: int) -> Any:
-        if isinstance(node, yaml.ScalarNode):
-            return None if node.tag.endswith(":null") else node.value
-        if depth and isinstance(node, yaml.SequenceNode):
-            return [plain(item, 0) for item in node.value]
-        return {key: plain(value, depth - 1) for key, value in entries(node, set()).items()} if depth else {}
-
     try:
-        roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if not root.tag.endswith(":null")]
-        if len(roots) > 1:
-            raise UsageError(f"{name}, line {roots[1].start_mark.line + 1}: a second YAML document starts; keep one.")
-        if not roots or not isinstance(roots[0], yaml.MappingNode):
-            raise UsageError(f"{name}, line 1: a YAML mapping is expected, as in `source_model_path: model.onnx`.")
-        return Table(plain(roots[0], 3), name, text)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cause = _BACKSLASHES if "double-quoted" in str(error.context) and "\\" in text else error.problem
-        raise _invalid(name, text, line, "YAML", cause) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise _invalid(name, text, line, "YAML", "it holds a control character") from None
-    except (RecursionError, ValueError, OverflowError) as error:
-        if isinstance(error, UsageError):
-            raise
-        raise UsageError(f"{name} is not valid YAML, or is nested too deeply.") from None
+        return Table(read_keys(text, name, wanted), name, text)
+    except InvalidYaml as error:
+        cause = _BACKSLASHES if error.in_double_quotes and "\\" in text else error.cause
+        raise _invalid(name, text, error.line, "YAML", cause) from None
