@@ -27,8 +27,7 @@ SAMPLES = {
 
 
 @pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def files(in_a_workspace):
     touch("folder/model_int8.onnx")
     write("quant.json", '{"exclude": ["head"]}')
 

@@ -10,12 +10,6 @@ from validator.api.run import find_pairs
 from validator.plan.options import Options
 
 
-@pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch):
-    (tmp_path / "repo").mkdir()
-    monkeypatch.chdir(tmp_path / "repo")
-
-
 @pytest.mark.parametrize(
     ("quantized", "source"),
     [

@@ -31,9 +31,7 @@ ENCODINGS = {
 
 
 @pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch):
-    (tmp_path / "repo").mkdir()
-    monkeypatch.chdir(tmp_path / "repo")
+def files(in_a_workspace):
     touch("models/fp32/model.onnx", "models/int8/model.onnx", GGUF, "models/imatrix.gguf", "samples/0.npz")
 
 

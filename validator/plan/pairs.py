@@ -251,11 +251,11 @@ class Pairer:
         if draft.rivals:
             return list(draft.rivals)
         if draft.search_in:
-            nearby = _float_named(self._discovery.models_at(draft.search_in))
+            nearby = self._float_named(self._discovery.models_at(draft.search_in))
         elif is_remote(model):
-            nearby = [*_float_named(filter(is_remote, self._models)), *self.workspace_floats]
+            nearby = [*self._float_named(filter(is_remote, self._models)), *self.workspace_floats]
         else:
-            nearby = _float_named(self._beside(model))
+            nearby = self._float_named(self._beside(model))
             # A file elsewhere is no reason to search a working directory that may be the user's whole home.
             if within(model, self._workspace) or os.path.lexists(self._workspace / ".git"):
                 nearby = [*self.workspace_floats, *nearby]
@@ -267,7 +267,13 @@ class Pairer:
     @cached_property
     def workspace_floats(self) -> list[Path]:
         skip = PatternSet(self._project.skip)
-        return [path for path in _float_named(self._discovery.models_at(self._workspace)) if not skip.covering(path)]
+        return [
+            path for path in self._float_named(self._discovery.models_at(self._workspace)) if not skip.covering(path)
+        ]
+
+    def _float_named(self, models: Iterable[Path]) -> list[Path]:
+        is_called_quantized = self._conventions.is_called_quantized
+        return [model for model in models if not is_called_quantized(model) and not is_named_imatrix(model)]
 
     def _beside(self, model: Path) -> list[Path]:
         """List the files of a model's folder, and the checkpoints that it lies in or next to."""
@@ -278,10 +284,6 @@ class Pairer:
             *(first_shard(path) for path in entries if is_model(path) and entry_file([path.name]) is None),
             *checkpoints,
         ]
-
-
-def _float_named(models: Iterable[Path]) -> list[Path]:
-    return [model for model in models if not model_name(model).is_quantized and not is_named_imatrix(model)]
 
 
 def _is_conversion(model: Path, source: Path) -> bool:

@@ -10,7 +10,7 @@ from validator.formats.gguf.blocks import codecs
 from validator.formats.gguf.file.reader import GgufModel
 from validator.formats.gguf.file.tensor_info import TensorInfo
 from validator.formats.sketch import MAX_SAMPLES, RUN_LENGTH, Run, Sample, Sketch, root_mean_square, sample_of
-from validator.tensors.encoded import Encoded, Grid
+from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Array
 
 

@@ -40,7 +40,8 @@ class Snapshot:
 
     def _list_online(self) -> tuple[str, list[str]]:
         repository = self.repository
-        info = huggingface_hub.model_info(repository.id, revision=repository.revision, timeout=TIMEOUT_SECONDS)
+        api = huggingface_hub.HfApi(library_name="quantvet", library_version=__version__)
+        info = api.model_info(repository.id, revision=repository.revision, timeout=TIMEOUT_SECONDS)
         if info.sha is None:
             raise UsageError(f"The Hub names no commit for {repository}; check HF_ENDPOINT.")
         return info.sha, [file.rfilename for file in info.siblings or ()]
