@@ -120,7 +120,8 @@ def _constant(graph, node, rng, shapes):
     old = numpy_helper.to_array(stored[node.input[slot]])
     new = old.copy()
     if old.dtype.kind == "f":
-        new *= _pick(rng, [0.5, 0.9, 2.0, -1.0])
+        with np.errstate(over="ignore"):
+            new *= _pick(rng, [0.5, 0.9, 2.0, -1.0])
     else:
         new.flat[rng.integers(old.size)] += _pick(rng, [-1, 1])
     graph.initializer.append(numpy_helper.from_array(new, "mutated"))

@@ -35,8 +35,7 @@ class Alignment:
         self._probes = Probes(simulation, views.indices)
         self._verdicts = Verdicts(views, self._probes)
         self._clamps = Clamps(views)
-        self._images: dict[Term | None, Term | None] = {}
-        """For each term of the quantized model, the source's term that it equals, or else its probe."""
+        self._images = self._probes.images
         self._unclamped: dict[Term | None, Term] = {}
         """The second reading of a term whose range stands in for a clamp."""
         self._depths: dict[Term | None, int] = {}

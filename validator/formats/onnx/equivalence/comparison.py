@@ -10,7 +10,6 @@ from validator.formats.onnx.equivalence.evaluation import samples
 from validator.formats.onnx.equivalence.evaluation.samples import Trial
 from validator.formats.onnx.equivalence.evaluation.simulation import Budget, Simulation
 from validator.formats.onnx.equivalence.outcome import Outcome
-from validator.formats.onnx.equivalence.terms import BOOL
 from validator.formats.onnx.equivalence.view.builder import Views
 from validator.formats.onnx.file.model import Node, OnnxModel
 
@@ -36,6 +35,7 @@ class _Trials:
     def __init__(self, views: Views) -> None:
         self._views = views
         self._declared = samples.declared_inputs(views)
+        self._table_sizes = samples.table_sizes(views)
         self._budget = Budget()
         self._tried: list[object] = []
 
@@ -56,12 +56,11 @@ class _Trials:
 
     def _run(self, trial: Trial) -> Outcome | None:
         """Align the views, unless an earlier trial had the same sizes and took the same branches."""
-        types = samples.input_types(self._declared, trial)
-        setting = (types, trial.flag and any(found.dtype == BOOL for found in types.values()))
-        if setting in self._tried:
+        inputs = samples.Inputs(trial, self._declared, self._table_sizes)
+        if inputs.setting in self._tried:
             return None
-        self._tried.append(setting)
-        return Alignment(self._views, Simulation(trial, types, self._views.shared_weights, self._budget)).run()
+        self._tried.append(inputs.setting)
+        return Alignment(self._views, Simulation(inputs, self._views.shared_weights, self._budget)).run()
 
 
 def _combined(earlier: Outcome, later: Outcome) -> Outcome:

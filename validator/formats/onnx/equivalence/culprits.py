@@ -74,10 +74,21 @@ class Tracer:
     def unequal_inputs(self, couple: Couple) -> list[Couple]:
         """Return the inputs that are not known to be equal, if both terms apply one operator to as many."""
         changes = self._changed_inputs(couple) if self._apply_same_operator(couple) else []
-        inputs = [Couple(found, expected) for found, expected, _ in changes if found and expected]
-        if len(inputs) < len(changes):
-            return []
+        inputs = []
+        for found, expected, *_ in changes:
+            if found is None or expected is None:
+                return []
+            inputs.append(Couple(self._reopened(couple.found, found, expected), expected))
         return inputs
+
+    def _reopened(self, reader: Term, found: Term, expected: Term) -> Term:
+        """A changed node may happen to equal another term of the source. Its name shows what it was meant to be."""
+        original = self._probes.original_input(reader, found)
+        if original is None or not found.in_source or _is_namesake(original, found):
+            return found
+        if _is_namesake(original, expected):
+            return self._probes.reopened(original)
+        return found
 
     def _walk(self, goal: Couple) -> Iterator[tuple[Couple, list[Couple]]]:
         """Yield each couple with its `unequal_inputs`, going back through those that are probes."""
@@ -147,20 +158,22 @@ class Tracer:
         return Place(
             found,
             expected,
-            changed_inputs=tuple(map(self._with_bypassed, changes)),
+            changed_inputs=tuple(self._described(found, change) for change in changes),
             has_exchanged_inputs=is_exchange,
             found_region=tuple(self._probes.region([found])),
             expected_region=tuple(self._probes.source_region(expected)),
             output=None if is_probe else output,
         )
 
-    def _with_bypassed(self, change: InputChange) -> InputChange:
+    def _described(self, reader: Term, change: InputChange) -> InputChange:
+        """Restate a change with the quantized model's own term, and with what it bypasses."""
+        described = InputChange(self._probes.original_input(reader, change.found), change.expected)
         if change.expected is None or change.expected in self._probes.simulation.matched:
-            return change
+            return described
         region = self._probes.source_region(change.expected)
         if any(change.found in term.inputs for term in region):
-            return change._replace(bypassed=tuple(region))
-        return change
+            return described._replace(bypassed=tuple(region))
+        return described
 
 
 def _likeness(found: list[Term | None], expected: list[Term | None]) -> int:

@@ -23,6 +23,8 @@ class Probes:
         """For each probe, the term of the quantized model's view."""
         self.rounding: dict[Term, float] = {}
         """For a term of that view: the relative error that rounded constants may have put into its value."""
+        self.images: dict[Term | None, Term | None] = {}
+        """For each term of that view, the source's term that it equals, or else its probe."""
         self.partners: dict[Term, Term | None] = {}
         """For an unmatched layer of that view, the source's layer that has its weight."""
         self._indices = indices
@@ -38,6 +40,17 @@ class Probes:
             self._made[term, form, inputs] = probe
             self.originals[probe] = term
         return probe
+
+    def reopened(self, term: Term) -> Term:
+        """Return a probe for a term of the quantized model's view, even if it has a twin."""
+        return self.create(term, tuple([self.images.get(given, given) for given in term.inputs]))
+
+    def original_input(self, probe: Term, image: Term | None) -> Term | None:
+        """Return the term of the quantized model's view that a probe reads as `image`."""
+        original = self.originals.get(probe)
+        if original is None or original.form is not probe.form or image not in probe.inputs:
+            return image
+        return original.inputs[probe.inputs.index(image)]
 
     def region(self, roots: Iterable[Term]) -> list[Term]:
         """Return the probes that the roots are computed by, inputs first."""

@@ -63,7 +63,7 @@ class Literal(NamedTuple):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Term:
-    """One output of one operator. Terms compare by identity, and a view holds no two with one `key`."""
+    """One output of one operator. Terms compare by identity."""
 
     form: Form
     inputs: tuple[Term | None, ...]

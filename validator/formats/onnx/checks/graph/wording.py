@@ -11,7 +11,9 @@ from validator.formats.onnx.equivalence.outcome import Counterexample, InputChan
 from validator.formats.onnx.equivalence.terms import Term
 from validator.formats.onnx.equivalence.view.forms import normalized
 from validator.formats.onnx.file.model import Node
+from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
+from validator.formats.onnx.graph.walk import upstream
 from validator.formats.onnx.schemes import float_op
 from validator.report import first_few
 from validator.tensors.tensor import Tensor
@@ -50,14 +52,25 @@ def describe(place: Place) -> str:
         had = " and ".join(_setting(values[1]) for values in changed.values())
         return f"{ours} has {has}; {theirs} has {had}{_removed(place)}"
     if expected.node is None or _is_inserted(place):
-        return f"{_listed(place.found_region)} changes {_value(expected)}; the source uses it as it is"
+        return f"{_value(expected)} goes through {_listed(place.found_region)}; the source uses it as it is"
     if found.op == expected.op and place.has_exchanged_inputs:
         return f"{ours} takes its inputs in another order than {theirs}"
     if found.op == expected.op and place.changed_inputs:
         change = place.changed_inputs[0]
-        return f"{ours} reads {_value(change.found)}; {_instead(change, f'{theirs} reads')}"
+        read = _value(change.found) + _route(found.node, change.found)
+        return f"{ours} reads {read}; {_instead(change, f'{theirs} reads')}"
     region = _listed(place.found_region, settings=_settings(found.node))
     return f"the model has {region} where the source has {_listed(place.expected_region)}"
+
+
+def _route(reader: Node, term: Term | None) -> str:
+    """Name the casts and Q/DQ nodes through which a node gets a value. The wrong edge may be one of theirs."""
+    for value in reader.inputs:
+        route = [node for node in upstream(value, traits.PASS_THROUGH) if float_op(node) in traits.PASS_THROUGH]
+        start = route[-1].input(0) if route else None
+        if term is not None and start is not None and start.tensor is None and start.producer is term.node:
+            return f" through {first_few([titled(node) for node in reversed(route)], _LISTED_NODES)}"
+    return ""
 
 
 def _removed(place: Place) -> str:

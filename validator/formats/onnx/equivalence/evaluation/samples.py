@@ -9,10 +9,12 @@ from math import prod
 import numpy as np
 
 from validator.formats.onnx.equivalence.evaluation.shapes import evaluated_type
-from validator.formats.onnx.equivalence.terms import BOOL, INTEGER, TensorType, Term
+from validator.formats.onnx.equivalence.terms import BOOL, FLOAT, INPUT, TensorType, Term
 from validator.formats.onnx.equivalence.view.builder import Views
+from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.inference import Inference
 from validator.formats.onnx.graph.value_types import Dim, ValueType
+from validator.formats.onnx.graph.walk import MAX_HOPS
 from validator.tensors import dtypes
 from validator.tensors.lazy import Array, Shape
 
@@ -24,6 +26,8 @@ _DISTINCT_VALUES = 65521
 # An input with more elements than this in each sample gets a batch of one.
 _LARGE_SAMPLE = 2**15
 _COLOUR_CHANNELS = 3
+# Each distinct id costs a read from its table.
+_MAX_TOKEN_ID = 64
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ def _merged(source: tuple[Dim, ...], target: tuple[Dim, ...], fixed: dict[Dim, D
         yield theirs if is_newly_fixed else ours
 
 
-def input_types(declared: Mapping[Term, ValueType], trial: Trial) -> dict[Term, TensorType]:
+def _input_types(declared: Mapping[Term, ValueType], trial: Trial) -> dict[Term, TensorType]:
     """Give each dynamic axis a size. Inputs that are no numeric tensors of known rank are left out."""
     fixed_sizes = (prod(size for size in found.shape or () if isinstance(size, int)) for found in declared.values())
     batch = 1 if max(fixed_sizes, default=0) > _LARGE_SAMPLE else trial.batch
@@ -128,17 +132,52 @@ def floats(shape: Shape, seed: int, spread: float) -> Array:
     return np.resize(values, shape)
 
 
-def input_value(type: TensorType, position: int, trial: Trial) -> Array:
-    """Make up the value of the model's input at this position.
+def table_sizes(views: Views) -> dict[Term, int]:
+    """Return the inputs that the source uses as token ids or the like, each with the rows of its smallest table."""
+    sizes: dict[Term, int] = {}
+    for term in views.source.terms:
+        table = term.input(0) if term.op == "Gather" else None
+        if table is None or table.literal is None or not table.literal.type.shape or term.form.attributes.get("axis"):
+            continue
+        ids = term.input(1)
+        for _ in range(MAX_HOPS):
+            if ids is not None and ids.op in traits.KEEP_VALUES:
+                ids = ids.input(0)
+        if ids is not None and ids.op == INPUT:
+            sizes[ids] = min(table.literal.type.shape[0], sizes.get(ids, _MAX_TOKEN_ID))
+    return sizes
 
-    An integer input may be a mask, token ids or segment ids. Ones followed by zeros are valid as all three.
-    """
-    if type.dtype not in (INTEGER, BOOL):
-        return floats(type.shape, position, trial.spread)
-    if prod(type.shape) == 1:
-        return np.full(type.shape, trial.flag if type.dtype == BOOL else 1, type.dtype)
-    *leading, length = type.shape
+
+class Inputs:
+    """The model's inputs in one trial."""
+
+    def __init__(self, trial: Trial, declared: Mapping[Term, ValueType], table_sizes: Mapping[Term, int]) -> None:
+        self.trial = trial
+        self.types = _input_types(declared, trial)
+        self._table_sizes = table_sizes
+        self._positions = {term: position for position, term in enumerate(self.types)}
+
+    @property
+    def setting(self) -> object:
+        """Equal for two trials that have the same sizes and take the same branches."""
+        return self.types, self.trial.flag and any(found.dtype == BOOL for found in self.types.values())
+
+    def value_of(self, term: Term) -> Array:
+        shape, dtype = self.types[term]
+        position = self._positions[term]
+        if dtype == FLOAT:
+            return floats(shape, term.index, self.trial.spread)
+        if self._table_sizes.get(term):
+            return np.asarray(np.random.default_rng(term.index).integers(self._table_sizes[term], size=shape))
+        if prod(shape) == 1:
+            return np.full(shape, self.trial.flag if dtype == BOOL else 1, dtype)
+        return _padding_mask(shape, position).astype(dtype)
+
+
+def _padding_mask(shape: Shape, position: int) -> Array:
+    """Ones followed by zeros, differently for each input and row. Those are also valid as nearly any other integers."""
+    *leading, length = shape
     rows = np.arange(prod(leading)).reshape(*leading, 1)
     ones = length - (position + 2 * rows + 1) % max(1, length)
-    padded: Array = np.arange(length) < ones
-    return padded.astype(type.dtype)
+    mask: Array = np.arange(length) < ones
+    return mask

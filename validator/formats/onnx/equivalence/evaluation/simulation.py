@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass
 from math import prod
 
@@ -13,7 +13,7 @@ from validator.formats.onnx.equivalence import terms
 from validator.formats.onnx.equivalence.evaluation import attention, reference, samples, shapes
 from validator.formats.onnx.equivalence.evaluation.call import Call, NotEvaluated
 from validator.formats.onnx.equivalence.evaluation.kernels import KERNELS, checked_indices
-from validator.formats.onnx.equivalence.evaluation.samples import Trial
+from validator.formats.onnx.equivalence.evaluation.samples import Inputs
 from validator.formats.onnx.equivalence.terms import FLOAT, INTEGER, Literal, TensorType, Term
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
@@ -52,16 +52,13 @@ class Budget:
 class Simulation:
     """`type_of` and `value_of` raise NotEvaluated."""
 
-    def __init__(
-        self, trial: Trial, inputs: Mapping[Term, TensorType], shared: Container[Term], budget: Budget
-    ) -> None:
-        self.trial = trial
+    def __init__(self, inputs: Inputs, shared: Container[Term], budget: Budget) -> None:
         self.matched: set[Term] = set()
         """Source terms that the quantized model has too. A layer among them is not run: its result is made up."""
-        self._positions = {term: position for position, term in enumerate(inputs)}
+        self._inputs = inputs
         self._shared_weights = shared
         self._budget = budget
-        self._types: dict[Term, TensorType | NotEvaluated] = dict(inputs)
+        self._types: dict[Term, TensorType | NotEvaluated] = dict(inputs.types)
         self._inferred: dict[Hashable, TensorType] = {}
         self._values: OrderedDict[Term, Array] = OrderedDict()
         self._kept_bytes = 0
@@ -222,9 +219,9 @@ class Simulation:
         if term.literal is not None:
             return term.literal.open().array() if prod(found.shape) else np.zeros(found.shape)
         if term.op == terms.INPUT:
-            return samples.input_value(found, self._positions[term], self.trial)
+            return self._inputs.value_of(term)
         if self._is_made_up(term):
-            return samples.floats(found.shape, len(self._positions) + term.index, self.trial.spread)
+            return samples.floats(found.shape, term.index, self._inputs.trial.spread)
         if term.op in (terms.BODY_INPUT, *traits.CONTROL_FLOW):
             return self._control_flow_value(term, found)
         if term.op in traits.SHAPE_ONLY:

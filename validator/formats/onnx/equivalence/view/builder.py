@@ -45,6 +45,7 @@ class View:
     terms: list[Term] = field(default_factory=list)
     """The operators that an output depends on, inputs first."""
     by_key: dict[Hashable, Term] = field(default_factory=dict)
+    """Filled for the source only."""
     inputs: dict[Value, Term] = field(default_factory=dict)
     outputs: dict[str, Term] = field(default_factory=dict)
     quantizations: dict[Term, list[Site]] = field(default_factory=dict)
@@ -209,7 +210,9 @@ class _Builder:
         if rescaling.foreign is None:
             return product
         self.node, used, own = rescaling.foreign
-        return self.term("Mul", product, self.term("Div", self._lookup(used), self._lookup(own)))
+        excess = self.term("Div", self._lookup(used), self._lookup(own))
+        self.node = rescaling.mul
+        return self.term("Mul", product, excess)
 
     def _passed_through(self, node: Node) -> Operand:
         data = self.input(0)
@@ -223,9 +226,6 @@ class _Builder:
         widened = _widened(to)
         given = self._types.type_of(node.input(0)).dtype
         if given is not None and _widened(given) is widened:
-            return data
-        producer = node.inputs[0].producer if node.inputs and node.inputs[0] else None
-        if producer is not None and producer.op in INTEGER_PRODUCTS and widened is dtypes.FLOAT:
             return data
         return self.term("Cast", data, to=widened.code)
 
@@ -333,15 +333,17 @@ class _Builder:
         inputs = tuple(map(self._term_of, operands))
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
-        by_key = self._view.by_key
-        outputs = []
-        for slot in range(form.output_count):
-            key = key_of(form, inputs, slot)
-            term = by_key.get(key)
-            if term is None:
-                term = by_key[key] = Term(form, inputs, slot, self.node, next(self._views.indices), self._in_source)
-            outputs.append(term)
-        return outputs
+        return [self._output(form, inputs, slot) for slot in range(form.output_count)]
+
+    def _output(self, form: Form, inputs: tuple[Term | None, ...], slot: int) -> Term:
+        """The source's duplicates become one term. The quantized model's stay apart, so that each can be named."""
+        term = Term(form, inputs, slot, self.node, next(self._views.indices), self._in_source)
+        if self._in_source:
+            first = self._view.by_key.setdefault(key_of(form, inputs, slot), term)
+            if first is not term:
+                return first
+        self._view.terms.append(term)
+        return term
 
     # What follows is the `Writer`.
 
@@ -394,11 +396,7 @@ def _widened(dtype: dtypes.DType) -> dtypes.DType:
 
 def _needed(view: View) -> list[Term]:
     needed: set[Term | None] = set(view.outputs.values())
-    return list(_needed_backwards(view, needed))[::-1]
-
-
-def _needed_backwards(view: View, needed: set[Term | None]) -> Iterator[Term]:
-    for term in reversed(view.by_key.values()):
+    for term in reversed(view.terms):
         if term in needed:
             needed.update(term.inputs)
-            yield term
+    return [term for term in view.terms if term in needed]
