@@ -45,9 +45,9 @@ def weights(seed=0, rows=32, width=256):
     return {**found, NORM: rng.uniform(0.5, 1.5, width).astype(np.float32)}
 
 
-def write(path, tensors, kind="F16", keys=None, **options):
+def write(path, tensors, kind="F16", keys=None, architecture="llama", **options):
     """Matrices are encoded as `kind`; a pair of bytes and a type's name is stored as it is. None drops a key."""
-    writer = gguf.GGUFWriter(path, "llama", **options)
+    writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in {**KEYS, **(keys or {})}.items():
         if key == "general.alignment":
             writer.add_custom_alignment(value)

@@ -112,7 +112,8 @@ BLOCKS_DIFFER = Rule(
     "gguf_blocks_differ",
     Severity.NOTE,
     "Blocks differ from the reference encoder's, and are sound.",
-    "An importance matrix changes nearly every block, and a build with fused multiply-add changes up to a third.",
+    "An importance matrix or tuned rounding changes nearly every block, and a build with fused multiply-add changes "
+    "up to a third.",
     "Nothing. If an importance matrix was used, `--libggml` with `--imatrix` reproduces the bytes.",
 )
 REFERENCE_PARTIAL = Rule(

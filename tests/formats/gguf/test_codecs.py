@@ -6,6 +6,7 @@ import pytest
 
 from validator.formats.gguf.blocks import codecs
 from validator.formats.gguf.blocks.encoders import ENCODERS
+from validator.formats.gguf.blocks.groups import peaks, signed_peaks
 from validator.formats.gguf.blocks.layouts import LAYOUTS, has_non_finite_scale
 from validator.formats.gguf.file.types import BF16, F16, block_types
 
@@ -53,6 +54,26 @@ def test_the_encoders_give_the_bytes_of_the_package(name):
     weights = hard_weights()
     theirs = gguf.quantize(weights, gguf.GGMLQuantizationType[name])
     np.testing.assert_array_equal(codecs.encode(TYPES[name], weights), theirs)
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_the_encoders_give_the_same_bytes_with_the_help_of_float16(name):
+    halves = hard_weights().clip(-6e4, 6e4).astype(np.float16) + np.float16(0)
+    weights = halves.astype(np.float32)
+    theirs = gguf.quantize(weights, gguf.GGMLQuantizationType[name])
+    np.testing.assert_array_equal(codecs.encode(TYPES[name], weights, as_read=halves), theirs)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize(("blocks", "group_size"), [(3, 16), (301, 16), (301, 32), (301, 256)])
+def test_peaks_are_those_that_numpy_finds(dtype, blocks, group_size):
+    values = np.random.default_rng(0).integers(-40, 41, (blocks, 256)).astype(dtype)
+    values[0] = -np.abs(values[0])
+    values[1] = np.abs(values[1])
+    groups = values.reshape(-1, group_size)
+    np.testing.assert_array_equal(peaks(values, group_size).ravel(), np.abs(groups).max(axis=1))
+    first_peaks = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], axis=1)
+    np.testing.assert_array_equal(signed_peaks(groups), first_peaks)
 
 
 def test_every_finite_half_widens_as_numpy_does():

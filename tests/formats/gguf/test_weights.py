@@ -174,7 +174,7 @@ def test_a_source_that_is_not_finite_is_no_excuse_for_a_pass(tmp_path):
 
 
 def test_one_large_tensor_is_streamed(tmp_path):
-    tensors = {g.UP: np.tile(g.weights(width=4096)[g.UP], (152, 1))}
+    tensors = {g.UP: np.tile(g.weights(width=4096)[g.UP], (76, 1))}
     source = g.write(tmp_path / "source.gguf", tensors)
     path = g.write(tmp_path / "q.gguf", tensors, "Q4_0")
     g.blocks(path, g.UP)[-3] = 0
@@ -182,6 +182,6 @@ def test_one_large_tensor_is_streamed(tmp_path):
     report = g.check(path, source)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 20 * 2**20
+    assert peak < 16 * 2**20
     assert g.said(report) == WRONG
-    assert "row 4863, columns 4000 to 4031" in g.message(report, "weight_mismatch")
+    assert "row 2431, columns 4000 to 4031" in g.message(report, "weight_mismatch")

@@ -38,10 +38,14 @@ def values_of(tensor: TensorInfo) -> Lazy:
     return tensor.data
 
 
-def encode(ggml_type: GgmlType, values: Array) -> Array:
-    """Encode as llama.cpp does without an importance matrix. Raises NotImplementedError for the K and IQ types."""
+def encode(ggml_type: GgmlType, values: Array, as_read: Array | None = None) -> Array:
+    """Encode as llama.cpp does without an importance matrix. Raises NotImplementedError for the K and IQ types.
+
+    `as_read` may give the same values in float16, to save time.
+    """
     if ggml_type.name in ENCODERS:
-        return ENCODERS[ggml_type.name](values.reshape(-1, ggml_type.block_values))
+        values = values.reshape(-1, ggml_type.block_values)
+        return ENCODERS[ggml_type.name](values, values if as_read is None else as_read)
     if not ggml_type.is_quantized and ggml_type != BF16:
         stored = np.ascontiguousarray(values, ggml_type.dtype.numpy).reshape(-1)
     else:

@@ -1,14 +1,25 @@
-"""Sums and extremes of short runs of float32 values. numpy's own reductions spend most of their time between rows."""
+"""Sums and extremes of short runs of floats. numpy's own reductions spend most of their time between rows.
+
+Arrays are contiguous float32. Peaks are also found, and in half the time, in float16.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
+from validator.tensors.dtypes import as_float32
 from validator.tensors.lazy import Array
+
+# Values. From this length on, a call of BLAS for each row costs less than a pass that stores all squares.
+_LONG_ROW = 128
+# Values. Below this length, a call costs more than the work that it does.
+_SHORT_ARRAY = 2**14
 
 
 def sum_of_squares(values: Array) -> Array:
     """Add up the squares in each row of a matrix."""
+    if values.shape[1] >= _LONG_ROW:
+        return np.asarray(np.vecdot(values, values))
     squares = np.square(values)
     if values.shape[1] == 1:
         return np.asarray(squares[:, 0])
@@ -20,13 +31,51 @@ def count_per_run(truths: Array, run: int) -> Array:
     return np.asarray(np.einsum("ij->i", truths.view(np.uint8).reshape(-1, run), dtype=np.uint16))
 
 
-def peaks(values: Array, group_size: int) -> Array:
-    """Find the largest magnitude in each group, whose size is a power of two: [blocks, groups]."""
-    # Floats without their sign order as integers, which compare faster.
-    largest = values.reshape(-1).view(np.int32) & 0x7FFFFFFF
+def total_of_squares(values: Array) -> float:
+    flat = values.reshape(-1)
+    return float(flat.dot(flat))
+
+
+def _largest_in_groups(integers: Array, group_size: int) -> Array:
+    """Find the maximum of each group of a flat array. The size of a group is a power of two.
+
+    numpy has vector code for the maximum of an array and itself shifted, and for a cast that keeps the first item of
+    each 64-bit word. It has none for a strided view.
+    """
+    largest = integers
+    per_word = 8 // integers.itemsize
+    while group_size >= per_word and len(largest) >= _SHORT_ARRAY:
+        for shift in (1, 2)[: per_word // 2]:
+            shifted = np.empty_like(largest)
+            np.maximum(largest[:-shift], largest[shift:], out=shifted[:-shift])
+            largest = shifted
+        largest = largest.view("<u8").astype(integers.dtype)
+        group_size //= per_word
     for _ in range(group_size.bit_length() - 1):
         largest = np.maximum(largest[0::2], largest[1::2])
-    return np.asarray(largest.view(np.float32).reshape(len(values), values.shape[1] // group_size))
+    return largest
+
+
+def peaks(values: Array, group_size: int) -> Array:
+    """Find the largest magnitude in each group: float32 [blocks, groups]."""
+    # Without their signs, floats order as integers do.
+    bits = values.reshape(-1).view(f"<i{values.itemsize}")
+    largest = _largest_in_groups(bits & np.iinfo(bits.dtype).max, group_size)
+    return as_float32(largest.view(values.dtype)).reshape(len(values), values.shape[1] // group_size)
+
+
+def signed_peaks(values: Array) -> Array:
+    """Find each row's value of the largest magnitude, or the first of several: float32 [rows, 1]."""
+    # As signed integers the positive floats come last, and as unsigned ones the negative. Either way, by magnitude.
+    signed = f"<i{values.itemsize}"
+    positive = _largest_in_groups(values.reshape(-1).view(signed), values.shape[1])
+    negative = _largest_in_groups(values.reshape(-1).view(f"<u{values.itemsize}"), values.shape[1]).view(signed)
+    negative_size = negative & np.iinfo(signed).max
+    found = np.where(positive > negative_size, positive, negative).view(values.dtype)
+    tied = np.flatnonzero((positive == negative_size) & (negative < 0))
+    if len(tied):
+        found[tied] = values[tied, np.abs(values[tied]).argmax(axis=1)]
+    return as_float32(found)[:, None]
 
 
 def extremes(values: Array, group_size: int) -> tuple[Array, Array]:

@@ -29,8 +29,8 @@ class Codes(NamedTuple):
     """float32 [blocks, groups]"""
     offsets: Array | None = None
 
-    def subset(self, indexes: Array) -> Codes:
-        return Codes(*(part.take(indexes, axis=0) for part in self if part is not None))
+    def of_blocks(self, where: slice | Array) -> Codes:
+        return Codes(*(part[where] for part in self if part is not None))
 
     def per_weight(self, per_group: Array) -> Array:
         return repeat_columns(per_group, self.levels.shape[1] // self.scales.shape[1])
@@ -45,7 +45,7 @@ class Codes(NamedTuple):
 
 def repeat_columns(values: Array, times: int) -> Array:
     """Repeat each column of a matrix. This and a plain operation take less time than broadcasting over short rows."""
-    return np.repeat(values.reshape(-1), times).reshape(len(values), values.shape[1] * times)
+    return values.repeat(times).reshape(len(values), values.shape[1] * times)
 
 
 def columns(blocks: Array, start: int, stop: int) -> Array:

@@ -13,6 +13,7 @@ from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
 from validator.formats.gguf.file.tensor_info import TensorInfo
 from validator.report import Finding
 from validator.rules.contents import NAME_CONTRADICTS_CONTENTS
+from validator.steps.contents import Storage, name_contradicted
 
 # The types that a preset gives most matrices, by the start of its name (`llama_ftype_get_default_type` and
 # `llama_tensor_get_type` in llama.cpp's llama-quant.cpp). Publishers add suffixes of their own, as in Q4_K_XL.
@@ -44,7 +45,11 @@ def misleading_name(model: GgufModel, scheme: str) -> Iterator[Finding]:
     """Report a name whose presets all contradict the contents. `scheme` says what the file holds."""
     claims = list(_PRESET.finditer(model.path.stem.upper()))
     matrices = _layer_matrices(model)
-    if not claims or not matrices or model.gap:
+    if not matrices or model.gap:
+        return
+    if not claims:  # it may yet say `q4` or `int8`
+        stored = {storage for tensor in matrices for storage in _storages(tensor)}
+        yield from name_contradicted(model.path.as_posix(), model.path.stem, stored, scheme)
         return
     # In `model-bf16-Q4_0`, or `model-F16.Q8_0`, a float type is that of the source or of what stayed unquantized.
     quantized_claims = [claim for claim in claims if "F16" not in claim[1] and claim[1] != "F32"]
@@ -61,6 +66,16 @@ def _layer_matrices(model: GgufModel) -> list[TensorInfo]:
         return []
     in_layers = [tensor for tensor in matrices if tensor.name not in (EMBEDDING, OUTPUT)]
     return [tensor for tensor in in_layers if tensor.type.is_quantized] or in_layers
+
+
+def _storages(tensor: TensorInfo) -> Iterator[Storage]:
+    """List the widths in bits that a name may claim for a tensor: that in its type's name, and any that it replaces."""
+    names = [tensor.type.name]
+    if tensor.row_length % SUPER_BLOCK:
+        names += [replaced for replaced, fallbacks in FALLBACKS.items() if tensor.type.name in fallbacks]
+    for name in names:
+        if bits := re.search("[0-9]+", name):
+            yield Storage(int(bits[0]))
 
 
 def _is_borne_out(preset: str, matrices: list[TensorInfo]) -> bool:

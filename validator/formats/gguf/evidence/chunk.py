@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from validator.formats.gguf.blocks import codecs
 from validator.formats.gguf.blocks.differences import compare
-from validator.formats.gguf.blocks.groups import peaks, sum_of_squares
+from validator.formats.gguf.blocks.groups import sum_of_squares
+from validator.formats.gguf.evidence.blocks import Blocks
 from validator.formats.gguf.evidence.damage import damage_flaws, plain_rounding_error
-from validator.formats.gguf.evidence.flaws import LOST, Blocks, Flaw
-from validator.formats.gguf.evidence.plan import Plan
+from validator.formats.gguf.evidence.flaws import LOST, Flaw
+from validator.formats.gguf.evidence.plan import Encoder, Plan
 from validator.formats.gguf.evidence.rounding import cast_flaws, rounding_flaws
+from validator.formats.gguf.evidence.scan import Scan, scan
 from validator.formats.gguf.evidence.tally import Example, ReferenceBlock, Tally
-from validator.tensors.dtypes import as_float32
 from validator.tensors.lazy import Array
 
 
@@ -20,102 +23,110 @@ def _read_blocks(plan: Plan, rows: range) -> Blocks:
     ggml_type = plan.tensor.type
     stored = plan.tensor.data.blocks(rows.start * plan.blocks_per_row, len(rows) * plan.blocks_per_row)
     values = plan.source.flat(rows.start * plan.row_length, rows.stop * plan.row_length)
-    source = np.ascontiguousarray(as_float32(values)).reshape(-1, ggml_type.block_values)
-    if plan.layout and plan.layout.unpack:
-        codes = plan.layout.unpack(stored)
-        decoded = codes.decode()
-    else:
-        codes = None
-        decoded = codecs.decode(ggml_type, stored)
-    residual = source - decoded
-    return Blocks(stored, codes, source, decoded, residual, sum_of_squares(source), sum_of_squares(residual))
+    return Blocks.unpack(ggml_type, stored, values.reshape(-1, ggml_type.block_values))
 
 
 class Chunk:
     """Its arrays have an entry for each block."""
 
     def __init__(self, plan: Plan, rows: range) -> None:
+        """Read and scan the rows. A Python encoder clears most blocks by their bytes, so they are not screened."""
         self.plan = plan
         self.rows = rows
         self.blocks = _read_blocks(plan, rows)
+        in_python = plan.encoder is Encoder.PYTHON
+        self.scanned = scan(self.blocks, encode=in_python, screen=not in_python)
         count = len(self.blocks)
         self.tally = Tally(blocks=count)
-        self.is_finite = np.isfinite(self.blocks.signal)
         self.flaws = np.zeros(count, np.uint8)
-        self.sound_error = self.blocks.error.copy()
+        self.error = self.scanned.error
+        self.sound_error = self.error.copy()
         """The squared error of plain rounding, or of the reference where that is known and larger."""
-        self.baseline_error = self.blocks.error.copy()
+        self.baseline_error = self.error.copy()
         """The squared error of the reference where there is one, else of plain rounding."""
-        self.reference = np.empty_like(self.blocks.stored)
+        self.reference = self.scanned.reference if in_python else np.empty_like(self.blocks.stored)
         self.is_compared = np.zeros(count, np.bool_)
         self.is_differing = np.zeros(count, np.bool_)
 
-    def inspect(self, indexes: Array | None = None) -> None:
-        """Find the flaws that need no reference, in these blocks or in all."""
+    @property
+    def is_finite(self) -> bool:
+        """All of its source is."""
+        return math.isfinite(self.scanned.signal)
+
+    def inspect_all(self) -> None:
+        """Find the flaws that need no reference, in a chunk that was screened."""
+        self._inspect(slice(None), self.blocks, self.scanned)
+
+    def inspect(self, indexes: Array) -> None:
+        """Screen some blocks, and find their flaws that need no reference."""
+        blocks = self.blocks[indexes]
+        self._inspect(indexes, blocks, scan(blocks, screen=True))
+
+    def _inspect(self, where: Array | slice, blocks: Blocks, scanned: Scan) -> None:
         plan = self.plan
-        blocks = self.blocks
-        where: Array | slice = slice(None)
-        if indexes is not None:
-            blocks = blocks.subset(indexes)
-            where = indexes
         if plan.layout is None:
-            self.flaws[where] = cast_flaws(plan.tensor.type.dtype, blocks, plan.uncertainty)
+            self.flaws[where] = cast_flaws(blocks.type.dtype, blocks, plan.uncertainty)
             return
-        group_peaks = peaks(blocks.source, plan.layout.group_size)
-        plain_error = plain_rounding_error(plan.layout, group_peaks)
-        flaws = damage_flaws(plan.layout, blocks, group_peaks, plain_error, with_imatrix=plan.with_imatrix)
-        if blocks.codes:
-            flaws |= rounding_flaws(plan.layout, blocks, blocks.codes, plan.uncertainty)
-        self.flaws[where] = flaws
+        plain_error = plain_rounding_error(plan.layout, scanned.peaks)
+        damage = damage_flaws(plan.layout, blocks, scanned, plain_error, with_imatrix=plan.with_imatrix)
+        self.flaws[where] = damage | rounding_flaws(plan.layout, blocks, scanned.suspects, plan.uncertainty)
         self.sound_error[where] = plain_error
         self.baseline_error[where] = plain_error
 
-    def compare(self, where: Array | slice, reference: Array) -> Array:
-        """Record the reference for whole rows of blocks, and list the blocks that differ from it."""
-        differences, differing = compare(self.blocks.stored[where], reference)
+    def compare(self, where: Array | slice) -> Array:
+        """Compare whole rows of blocks with `reference`, and list the blocks that differ."""
+        differences, differing = compare(self.blocks.stored[where], self.reference[where])
         if not isinstance(where, slice):
             differing = where[differing]
         self.tally.differences += differences
         self.tally.rows_compared += differences.blocks // self.plan.blocks_per_row
-        self.reference[where] = reference
         self.is_compared[where] = True
         self.is_differing[differing] = True
         return differing
 
-    def measure_reference(self, indexes: Array) -> Array:
-        """Record the reference's own error in these blocks, and give its residual."""
-        decoded = codecs.decode(self.plan.tensor.type, self.reference.take(indexes, axis=0))
-        residual: Array = self.blocks.source.take(indexes, axis=0) - decoded
-        error = sum_of_squares(residual)
+    def measure_reference(self, indexes: Array) -> Blocks:
+        """Record the reference's own error in these blocks, and give its blocks."""
+        reference = Blocks.unpack(self.blocks.type, self.reference[indexes], self.blocks.source[indexes])
+        error = scan(reference).error
         self.baseline_error[indexes] = error
         self.sound_error[indexes] = np.fmax(self.sound_error[indexes], error)
-        return residual
+        return reference
+
+    def count_sample(self, is_reproduced: Array) -> None:
+        """Tally how many of the blocks compared so far the reference reproduces. Any encoder does so for zeros."""
+        in_sample = self.is_compared.copy()
+        exact = np.flatnonzero(self.error == 0)
+        in_sample[exact] &= self.blocks.source[exact].any(axis=1)
+        self.tally.sample_blocks = int(np.count_nonzero(in_sample))
+        self.tally.reproduced_blocks = int(np.count_nonzero(in_sample & is_reproduced))
 
     def finish(self) -> Tally:
         """Add up what is known of the blocks."""
         tally = self.tally
-        counted: Array | slice = slice(None)
-        if not self.is_finite.all():
-            counted = self.is_finite
-            self._excuse_non_finite()
-        decoded = self.blocks.decoded[counted].reshape(-1)
-        tally.decoded_power = float(decoded.dot(decoded))
-        tally.signal = float(self.blocks.signal[counted].sum(dtype=np.float64))
-        tally.error = float(self.blocks.error[counted].sum(dtype=np.float64))
-        tally.sound_error = float(self.sound_error[counted].sum(dtype=np.float64))
+        scanned = self.scanned
+        sound_error = self.sound_error
+        if not self.is_finite:
+            is_finite = np.isfinite(sum_of_squares(self.blocks.widen_source()))
+            self._excuse(~is_finite)
+            scanned = scan(self.blocks[is_finite])
+            sound_error = sound_error[is_finite]
+        tally.signal = scanned.signal
+        tally.decoded_power = scanned.decoded_power
+        tally.error = float(scanned.error.sum(dtype=np.float64))
+        tally.sound_error = float(sound_error.sum(dtype=np.float64))
         if tally.differences.differing_blocks:
             tally.worst_differing = self._worst(np.flatnonzero(self.is_differing))
         if np.count_nonzero(self.flaws):
             self._count_flaws()
         return tally
 
-    def _excuse_non_finite(self) -> None:
+    def _excuse(self, is_not_finite: Array) -> None:
         """No quantized block can hold NaN or infinity, so it is unjudged unless the reference is the same."""
         if self.plan.layout is None:
             return
-        self.flaws[~self.is_finite] = 0
+        self.flaws[is_not_finite] = 0
         equals_reference = self.is_compared & ~self.is_differing
-        self.tally.unjudged_blocks = int(np.count_nonzero(~self.is_finite & ~equals_reference))
+        self.tally.unjudged_blocks = int(np.count_nonzero(is_not_finite & ~equals_reference))
 
     def _count_flaws(self) -> None:
         tally = self.tally
@@ -129,7 +140,7 @@ class Chunk:
         tally.lost_columns.update((lost % self.plan.blocks_per_row).tolist())
 
     def _worst(self, indexes: Array) -> Example:
-        error = self.blocks.error[indexes]
+        error = self.error[indexes]
         baseline = self.baseline_error[indexes]
         ratios = np.where(error == baseline, 1, error / baseline)
         ratios[np.isnan(ratios)] = np.inf
@@ -141,8 +152,8 @@ class Chunk:
         return Example(
             index=self.rows.start * self.plan.blocks_per_row + worst,
             error_ratio=float(np.sqrt(ratios.max())),
-            source=self.blocks.source[worst].copy(),
-            decoded=self.blocks.decoded[worst].copy(),
+            source=self.blocks.source[worst].astype(np.float32),
+            decoded=self.blocks[worst : worst + 1].decode()[0],
             stored=self.blocks.stored[worst].tobytes(),
             reference=reference,
         )

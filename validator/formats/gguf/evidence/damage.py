@@ -7,7 +7,9 @@ import numpy as np
 from validator.formats.gguf.blocks.groups import count_per_run, sum_of_squares
 from validator.formats.gguf.blocks.layouts import Layout
 from validator.formats.gguf.blocks.packing import Codes
-from validator.formats.gguf.evidence.flaws import Blocks, Flaw
+from validator.formats.gguf.evidence.blocks import Blocks
+from validator.formats.gguf.evidence.flaws import Flaw
+from validator.formats.gguf.evidence.scan import Scan
 from validator.tensors.lazy import Array
 
 # A block's L2 error, in units of what plain rounding gives. Clipping and sparse blocks reach 5 in the coarsest types.
@@ -39,23 +41,30 @@ def plain_rounding_error(layout: Layout, peaks: Array) -> Array:
     return error
 
 
-def damage_flaws(layout: Layout, blocks: Blocks, peaks: Array, plain_error: Array, *, with_imatrix: bool) -> Array:
+def damage_flaws(layout: Layout, blocks: Blocks, scanned: Scan, plain_error: Array, *, with_imatrix: bool) -> Array:
     """Find the blocks that are erased or noisy, or that have lost their signs."""
-    flaws = np.zeros(len(blocks), np.uint8)
-    flaws[_decoding_to_zero(blocks)] = Flaw.ERASED
-    if blocks.codes is None:
-        flaws[_with_wrong_signs(layout, blocks, peaks)] |= Flaw.FAR.value
-    flawed = np.flatnonzero(flaws)
-    is_storable = peaks[flawed].max(axis=1) > max(VANISHING_MARGIN * layout.underflow_error, SMALLEST_WEIGHT)
-    flaws[flawed[~is_storable]] = 0
+    peaks = scanned.peaks
+    smallest_stored = max(VANISHING_MARGIN * layout.underflow_error, SMALLEST_WEIGHT)
 
+    def storable(indexes: Array) -> Array:
+        return np.asarray(indexes[peaks[indexes].max(axis=1) > smallest_stored])
+
+    flaws = np.zeros(len(blocks), np.uint8)
+    # A block that decodes to zero is off by all of its peaks. Half of that leaves room for rounding.
+    far_off = np.flatnonzero(scanned.error > sum_of_squares(peaks) / 2)
+    if len(far_off):
+        flaws[storable(far_off[sum_of_squares(blocks[far_off].decode()) == 0])] = Flaw.ERASED
     has_groups = peaks.shape[1] > 1
-    if blocks.codes and has_groups and not with_imatrix:
+    if blocks.codes is None:
+        flaws[storable(_with_wrong_signs(layout, blocks, peaks))] |= Flaw.FAR.value
+    elif has_groups and not with_imatrix:
         flaws[_with_lost_groups(layout, blocks, blocks.codes, peaks)] |= Flaw.ERASED.value
-    limit = BLOCK_ERROR_RATIO**2 * plain_error
-    if with_imatrix:
-        limit = np.fmax(limit, _largest_error_share(layout) ** 2 * blocks.signal)
-    flaws[~(blocks.error <= limit)] |= Flaw.NOISY.value
+
+    noisy = np.flatnonzero(~(scanned.error <= BLOCK_ERROR_RATIO**2 * plain_error))
+    if with_imatrix and len(noisy):
+        limit = _largest_error_share(layout) ** 2 * sum_of_squares(blocks[noisy].widen_source())
+        noisy = noisy[~(scanned.error[noisy] <= limit)]
+    flaws[noisy] |= Flaw.NOISY.value
     return flaws
 
 
@@ -64,14 +73,9 @@ def _largest_error_share(layout: Layout) -> float:
     return REFITTED_ERROR_SHARE if has_scale_alone else SEARCHED_ERROR_SHARE
 
 
-def _decoding_to_zero(blocks: Blocks) -> Array:
-    suspects = np.flatnonzero(blocks.error >= blocks.signal / 2)  # the two are equal for such a block
-    return np.asarray(suspects[sum_of_squares(blocks.decoded[suspects]) == 0])
-
-
 def _with_wrong_signs(layout: Layout, blocks: Blocks, peaks: Array) -> Array:
     """Codes that index a grid are found by a search with no simple rule, but they keep the signs of their weights."""
-    products = blocks.source * blocks.decoded
+    products = blocks.widen_source() * blocks.decode()
     block_values = products.shape[1]
     opposed = products < 0
     wrong = count_per_run(opposed, block_values) > UNRELATED_SIGN_SHARE * block_values
@@ -87,7 +91,11 @@ def _with_wrong_signs(layout: Layout, blocks: Blocks, peaks: Array) -> Array:
 
 def _with_lost_groups(layout: Layout, blocks: Blocks, codes: Codes, peaks: Array) -> Array:
     groups = np.flatnonzero(codes.scales == 0)
+    if not len(groups):
+        return groups
+    residual = blocks.source.reshape(-1, layout.group_size)[groups].astype(np.float32)
+    if codes.offsets is not None:
+        residual -= codes.offsets.take(groups)[:, None]
     block = groups // codes.scales.shape[1]
-    largest_error = np.abs(blocks.residual.reshape(-1, layout.group_size)[groups]).max(axis=1)
     limit = LOST_GROUP_SHARE * peaks[block].max(axis=1) + VANISHING_MARGIN * layout.underflow_error
-    return np.asarray(block[largest_error > limit])
+    return np.asarray(block[np.abs(residual).max(axis=1) > limit])

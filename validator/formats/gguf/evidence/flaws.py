@@ -5,9 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntFlag
 
-from validator.formats.gguf.blocks.packing import Codes
-from validator.tensors.lazy import Array
-
 
 class Flaw(IntFlag):
     """The most serious first. Arrays of flaws are uint8, with an entry for each block."""
@@ -36,34 +33,3 @@ class Uncertainty:
 
     relative: float = 0.0
     absolute: float = 0.0
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """Stored blocks beside their source. Values are float32 [blocks, weights of a block]."""
-
-    stored: Array
-    codes: Codes | None
-    """None for a float type, and for a type whose codes index a grid of vectors."""
-    source: Array
-    decoded: Array
-    residual: Array
-    """The source less the decoded values."""
-    signal: Array
-    """For each block, the sum of the squares of its source."""
-    error: Array
-    """For each block, the sum of the squares of its residual."""
-
-    def __len__(self) -> int:
-        return len(self.stored)
-
-    def subset(self, indexes: Array) -> Blocks:
-        return Blocks(
-            stored=self.stored.take(indexes, axis=0),
-            codes=self.codes and self.codes.subset(indexes),
-            source=self.source.take(indexes, axis=0),
-            decoded=self.decoded.take(indexes, axis=0),
-            residual=self.residual.take(indexes, axis=0),
-            signal=self.signal[indexes],
-            error=self.error[indexes],
-        )

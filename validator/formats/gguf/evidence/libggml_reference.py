@@ -25,9 +25,7 @@ def compare_with_libggml(chunk: Chunk, library: Libggml) -> None:
     sampled = np.arange(-chunk.rows.start % plan.row_stride, len(chunk.rows), plan.row_stride)
     doubtful = np.setdiff1d(np.flatnonzero(chunk.flaws) // plan.blocks_per_row, sampled)
     _compare_rows(chunk, library, sampled)
-    in_sample = chunk.is_compared & (chunk.blocks.signal > 0)
-    chunk.tally.sample_blocks = int(np.count_nonzero(in_sample))
-    chunk.tally.reproduced_blocks = int(np.count_nonzero(in_sample & ~chunk.is_differing))
+    chunk.count_sample(is_reproduced=~chunk.is_differing)
 
     first_few = doubtful[:SECOND_OPINIONS]
     _compare_rows(chunk, library, first_few)
@@ -44,29 +42,30 @@ def _compare_rows(chunk: Chunk, library: Libggml, rows: Array) -> None:
     if plan.imatrix:
         matrix = chunk.rows.start // plan.rows_per_matrix
         importance = plan.imatrix.importance(plan.tensor.name, plan.row_length, matrix)
-    source = chunk.blocks.source.reshape(len(chunk.rows), -1)[rows]
     indexes = (rows[:, None] * plan.blocks_per_row + np.arange(plan.blocks_per_row)).reshape(-1)
-    differing = chunk.compare(indexes, library.encode(plan.tensor.type, source, importance))
+    source = chunk.blocks[indexes].widen_source().reshape(len(rows), -1)
+    chunk.reference[indexes] = library.encode(plan.tensor.type, source, importance)
+    differing = chunk.compare(indexes)
 
     same = indexes[~chunk.is_differing[indexes]]
     chunk.flaws[same] = 0
-    chunk.sound_error[same] = np.fmax(chunk.sound_error[same], chunk.blocks.error[same])
+    chunk.sound_error[same] = np.fmax(chunk.sound_error[same], chunk.error[same])
     if len(differing):
         chunk.flaws[differing[_is_far_worse(chunk, differing, importance)]] |= Flaw.OFF_REFERENCE.value
 
 
 def _is_far_worse(chunk: Chunk, indexes: Array, importance: Array | None) -> Array:
-    blocks = chunk.blocks.subset(indexes)
+    blocks = chunk.blocks[indexes]
     least_error = LEAST_REFERENCE_SHARE * chunk.sound_error[indexes]
-    reference_residual = chunk.measure_reference(indexes)
+    reference = chunk.measure_reference(indexes)
     reference_error = np.fmax(chunk.baseline_error[indexes], least_error)
     # The encoders minimize an error that favours large or important weights, so that must be worse too.
     if importance is None:
-        emphasis = np.abs(blocks.source)
+        emphasis = np.abs(blocks.widen_source())
     else:
         per_row = chunk.plan.blocks_per_row
         emphasis = np.sqrt(importance.reshape(per_row, -1)[indexes % per_row])
-    weighted = sum_of_squares(blocks.residual * emphasis)
-    reference_weighted = sum_of_squares(reference_residual * emphasis)
+    weighted = sum_of_squares(blocks.residual() * emphasis)
+    reference_weighted = sum_of_squares(reference.residual() * emphasis)
     limit = REFERENCE_ERROR_RATIO**2
-    return np.asarray(~(blocks.error <= limit * reference_error) & ~(weighted <= limit * reference_weighted))
+    return np.asarray(~(chunk.error[indexes] <= limit * reference_error) & ~(weighted <= limit * reference_weighted))

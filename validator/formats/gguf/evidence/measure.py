@@ -91,9 +91,9 @@ def _measure_chunk(chunk: Chunk) -> Tally:
     if plan.encoder is Encoder.PYTHON:
         compare_with_python(chunk)
         return chunk.finish()
-    chunk.inspect()
+    chunk.inspect_all()
     chunk.flaws &= DEFECTS.value  # only libggml can say what is off its reference
-    if plan.encoder is Encoder.LIBGGML and plan.library and chunk.is_finite.all():  # its encoders abort on NaN
+    if plan.encoder is Encoder.LIBGGML and plan.library and chunk.is_finite:  # its encoders abort on NaN
         with contextlib.suppress(LibraryError):  # the step reports it
             compare_with_libggml(chunk, plan.library)
     return chunk.finish()

@@ -16,8 +16,10 @@ from validator.formats.gguf.file.tensor_info import TensorInfo
 from validator.formats.gguf.file.types import GgmlType
 from validator.formats.gguf.reference.libggml import Libggml, LibraryError, Support
 from validator.tensors.dtypes import BFLOAT16, DType
-from validator.tensors.lazy import CHUNK, Lazy
+from validator.tensors.lazy import Lazy
 
+# Weights that are read at a time. The work on whole blocks takes some hundred numpy calls, whatever their number.
+CHUNK_VALUES = 2**20
 # Weights times Layout.encoding_cost that libggml encodes for one model: about five seconds.
 ENCODING_BUDGET = 2**28
 
@@ -65,7 +67,7 @@ class Plan:
     @property
     def row_length(self) -> int:
         """A row that is longer than a chunk counts as one row a block, which only an importance matrix would notice."""
-        if self.tensor.row_length > CHUNK:
+        if self.tensor.row_length > CHUNK_VALUES:
             return self.tensor.type.block_values
         return self.tensor.row_length
 
@@ -91,7 +93,7 @@ class Plan:
         boundary = self.rows_per_matrix if self.imatrix else len(self.rows)
         start = rows.start
         while start < rows.stop:
-            stop = min(start + CHUNK // self.row_length, rows.stop, (start // boundary + 1) * boundary)
+            stop = min(start + CHUNK_VALUES // self.row_length, rows.stop, (start // boundary + 1) * boundary)
             yield range(start, stop)
             start = stop
 

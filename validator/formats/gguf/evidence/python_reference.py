@@ -20,20 +20,17 @@ FEW_BLOCKS = 8
 
 
 def compare_with_python(chunk: Chunk) -> None:
-    """Encode the whole chunk, and inspect only the blocks that differ."""
+    """Compare the whole chunk with its reference, and inspect only the blocks that differ."""
     plan = chunk.plan
-    reference = codecs.encode(plan.tensor.type, chunk.blocks.source)
     if plan.may_have_underflowed and plan.can_reproduce:
-        _allow_underflow(chunk, reference)
-    differing = chunk.compare(slice(None), reference)
+        _allow_underflow(chunk)
+    differing = chunk.compare(slice(None))
     if len(differing):
         chunk.inspect(differing)
         chunk.measure_reference(differing)
         if plan.layout and plan.can_reproduce:
             chunk.flaws[_with_other_scales(chunk, plan.layout, differing)] |= Flaw.OFF_REFERENCE.value
-    in_sample = chunk.blocks.signal > 0
-    chunk.tally.sample_blocks = int(np.count_nonzero(in_sample))
-    chunk.tally.reproduced_blocks = int(np.count_nonzero(in_sample & (chunk.flaws == 0)))
+    chunk.count_sample(is_reproduced=chunk.flaws == 0)
 
 
 def _is_most_of(chunk: Chunk, indexes: Array) -> bool:
@@ -41,20 +38,20 @@ def _is_most_of(chunk: Chunk, indexes: Array) -> bool:
     return len(indexes) > max(len(chunk.blocks) // 2, FEW_BLOCKS)
 
 
-def _allow_underflow(chunk: Chunk, reference: Array) -> None:
+def _allow_underflow(chunk: Chunk) -> None:
     """Take as a block's reference the encoding of its source by way of F16, if that is what the file holds."""
     stored = chunk.blocks.stored
-    _, differing = compare(stored, reference)
+    _, differing = compare(stored, chunk.reference)
     if not len(differing) or _is_most_of(chunk, differing):
         return
-    by_way_of_f16 = codecs.encode(chunk.plan.tensor.type, codecs.round_to(F16, chunk.blocks.source[differing]))
+    by_way_of_f16 = codecs.encode(chunk.plan.tensor.type, codecs.round_to(F16, chunk.blocks[differing].widen_source()))
     matching = differing[(by_way_of_f16 == stored[differing]).all(axis=1)]
-    reference[matching] = stored[matching]
+    chunk.reference[matching] = stored[matching]
 
 
 def _with_other_scales(chunk: Chunk, layout: Layout, differing: Array) -> Array:
     """Pick the blocks whose scale or offset is not the reference's, not even for a source that is a hair off."""
-    suspects = differing[chunk.blocks.error[differing] > 0]  # a block that is exact may be so with any scale
+    suspects = differing[chunk.error[differing] > 0]  # a block that is exact may be so with any scale
     if len(suspects):
         suspects = suspects[_scales_differ(chunk, layout, suspects, chunk.reference[suspects])]
     wobble = SCALE_WOBBLE
@@ -62,7 +59,7 @@ def _with_other_scales(chunk: Chunk, layout: Layout, differing: Array) -> Array:
         wobble += chunk.plan.uncertainty.relative
     for factor in (1 - wobble, 1 + wobble):
         if len(suspects) and not _is_most_of(chunk, suspects):
-            reference = codecs.encode(chunk.plan.tensor.type, chunk.blocks.source[suspects] * np.float32(factor))
+            reference = codecs.encode(chunk.blocks.type, chunk.blocks[suspects].widen_source() * np.float32(factor))
             suspects = suspects[_scales_differ(chunk, layout, suspects, reference)]
     return np.asarray(suspects)
 

@@ -7,40 +7,66 @@ checked exactly and without an encoder, for any build and any importance matrix.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache
 
 import numpy as np
 
 from validator.formats.gguf.blocks.layouts import Layout
 from validator.formats.gguf.blocks.packing import Codes
-from validator.formats.gguf.evidence.flaws import Blocks, Flaw, Uncertainty
+from validator.formats.gguf.evidence.blocks import Blocks
+from validator.formats.gguf.evidence.flaws import Flaw, Uncertainty
 from validator.tensors.dtypes import FLOAT16, DType
 from validator.tensors.lazy import Array
 
 # Storing a scale or an offset as float16 moves a tie by this share of its value. The 1% is for float32 arithmetic.
 TIE_SHIFT = 1.01 * FLOAT16.roundoff
 # Steps. Rounding up or down at will can put two weights out of order by one step, but not by two.
-LARGEST_INVERSION = 1.5
+LARGEST_INVERSION = 1
 
 
-def rounding_flaws(layout: Layout, blocks: Blocks, codes: Codes, uncertainty: Uncertainty) -> Array:
-    """Find the blocks with a code that is not the nearest, beyond what ties and `uncertainty` explain."""
+def with_nearer_level(layout: Layout, codes: Codes, residual: Array) -> Array:
+    """List the flat indexes of the weights that have a nearer level than their own. `residual` is overwritten."""
+    steps = np.divide(residual, codes.per_weight(codes.scales), out=residual)
+    if layout.is_uniform:
+        could_be_higher = (steps > 0.5) & (codes.levels < layout.levels[-1])
+        could_be_lower = (steps < -0.5) & (codes.levels > layout.levels[0])
+        return np.flatnonzero(could_be_higher | could_be_lower)
+    steps += codes.levels
+    return np.flatnonzero(_nearest_level(_clamp(steps, layout), layout.levels) != codes.levels)
+
+
+def rounding_flaws(layout: Layout, blocks: Blocks, suspects: Iterable[Array], uncertainty: Uncertainty) -> Array:
+    """Find the blocks with a code that is not the nearest, beyond what ties and `uncertainty` explain.
+
+    `suspects` are batches of the weights that have a nearer level.
+    """
     flaws = np.zeros(len(blocks), np.uint8)
-    suspects = _screen(layout, blocks, codes)
-    if not len(suspects):
-        return flaws
+    for batch in suspects:
+        if len(batch):
+            _flag_suspects(flaws, batch, layout, blocks, uncertainty)
+    if layout.refits_scale and flaws.any():
+        doubtful = np.flatnonzero(flaws & Flaw.NOT_NEAREST.value)
+        flaws &= Flaw.OFF_REFERENCE.value
+        flaws[doubtful] |= _order_flaws(blocks[doubtful])
+    return flaws
 
-    # From here on, arrays have an entry for each suspect weight, and values are measured from their group's offset.
-    block = suspects // blocks.source.shape[1]
+
+def _flag_suspects(flaws: Array, suspects: Array, layout: Layout, blocks: Blocks, uncertainty: Uncertainty) -> None:
+    """Add to `flaws` what these weights show. Arrays have an entry for each, measured from its group's offset."""
+    codes = blocks.codes
+    assert codes is not None
+    block = suspects // blocks.type.block_values
     group = suspects // layout.group_size
     scale = codes.scales.take(group)
     offset = np.float32(0) if codes.offsets is None else codes.offsets.take(group)
-    weight = blocks.source.take(suspects)
+    weight = blocks.source.take(suspects).astype(np.float32)
+    decoded = codes.levels.take(suspects) * scale + offset
     wanted = weight - offset
-    stored = blocks.decoded.take(suspects) - offset
+    stored = decoded - offset
     position = _clamp(wanted / scale, layout)
     nearest = _nearest_level(position, layout.levels) * scale
-    past_tie = (np.abs(blocks.residual.take(suspects)) - np.abs(wanted - nearest)) / 2
+    past_tie = (np.abs(weight - decoded) - np.abs(wanted - nearest)) / 2
 
     slack = (np.maximum(np.abs(wanted), np.abs(stored)) + np.abs(offset)) * np.float32(TIE_SHIFT)
     slack += np.float32(uncertainty.absolute)
@@ -52,29 +78,10 @@ def rounding_flaws(layout: Layout, blocks: Blocks, codes: Codes, uncertainty: Un
     reference_slack = slack_with_source if hides_rounding else slack
     flaws[block[past_tie > reference_slack]] |= Flaw.OFF_REFERENCE.value
 
-    not_nearest = past_tie > slack_with_source
-    if layout.refits_scale:
-        doubtful = np.zeros(len(blocks), np.bool_)
-        doubtful[block[not_nearest]] = True
-        flaws[doubtful] |= _order_flaws(blocks.source[doubtful], blocks.decoded[doubtful], codes.scales[doubtful, 0])
-        return flaws
+    flaws[block[past_tie > slack_with_source]] |= Flaw.NOT_NEAREST.value
     widest_step = np.diff(layout.levels).max() * np.abs(scale)
     far = np.abs(position * scale - stored) > widest_step + slack_with_source
-    flaws[block[not_nearest]] |= Flaw.NOT_NEAREST.value
     flaws[block[far & (past_tie > slack)]] |= Flaw.FAR.value
-    return flaws
-
-
-def _screen(layout: Layout, blocks: Blocks, codes: Codes) -> Array:
-    """List the flat indexes of the weights that have a nearer level. This is the one pass over all weights."""
-    steps = codes.per_weight(codes.scales)
-    np.divide(blocks.residual, steps, out=steps)
-    if layout.is_uniform:
-        could_be_higher = (steps > 0.5) & (codes.levels < layout.levels[-1])
-        could_be_lower = (steps < -0.5) & (codes.levels > layout.levels[0])
-        return np.flatnonzero(could_be_higher | could_be_lower)
-    steps += codes.levels
-    return np.flatnonzero(_nearest_level(_clamp(steps, layout), layout.levels) != codes.levels)
 
 
 def _clamp(position: Array, layout: Layout) -> Array:
@@ -97,22 +104,26 @@ def _nearest_by_half_unit(levels: tuple[int, ...]) -> Array:
     return np.asarray(np.array(levels, np.int8)[distances.argmin(axis=1)])
 
 
-def _order_flaws(source: Array, decoded: Array, scales: Array) -> Array:
-    """Check what is left where the scale was fitted after rounding: a larger weight has no smaller code."""
+def _order_flaws(blocks: Blocks) -> Array:
+    """Check what is left where the scale was fitted after rounding: a larger weight has no smaller value."""
+    codes = blocks.codes
+    assert codes is not None
+    source = blocks.widen_source()
     order = np.argsort(source, axis=1)
-    is_rising = np.diff(np.take_along_axis(source, order, axis=1)) > 0
-    changes = np.diff(np.take_along_axis(decoded, order, axis=1))
-    inversion = -(changes * is_rising).min(axis=1)
-    flaws = np.zeros(len(source), np.uint8)
+    order += np.arange(0, source.size, source.shape[1])[:, None]
+    is_rising = np.diff(source.take(order)) > 0
+    rises = np.diff(codes.levels.take(order)) * is_rising * np.sign(codes.scales).astype(np.int8)
+    inversion = -rises.min(axis=1)
+    flaws = np.zeros(len(blocks), np.uint8)
     flaws[inversion > 0] |= Flaw.NOT_NEAREST.value
-    flaws[inversion > LARGEST_INVERSION * np.abs(scales)] |= Flaw.FAR.value
+    flaws[inversion > LARGEST_INVERSION] |= Flaw.FAR.value
     return flaws
 
 
 def cast_flaws(dtype: DType, blocks: Blocks, uncertainty: Uncertainty) -> Array:
     """Find the floats that are not what casting their source to `dtype` gives. Each is a block of one."""
-    source = blocks.source[:, 0]
-    decoded = blocks.decoded[:, 0]
+    source = blocks.widen_source()[:, 0]
+    decoded = blocks.decode()[:, 0]
     error = np.abs(source - decoded)
     size = np.abs(source)
     power_of_two = np.ldexp(np.float32(1), np.frexp(size)[1] - 1) * (size > 0)

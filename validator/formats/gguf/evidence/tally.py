@@ -46,6 +46,7 @@ class Tally:
     signal: float = 0.0
     error: float = 0.0
     decoded_power: float = 0.0
+    """Only for a type whose scales may be refitted."""
     sound_error: float = 0.0
     """The error of plain rounding, or of the reference where that is known and larger."""
 

@@ -82,8 +82,7 @@ def check_tensors(
 
 
 def _conclude(job: Job[GgufModel, Any], rulings: list[Ruling], findings: list[Finding], source_size: int) -> StepResult:
-    measured = [ruling.evidence for ruling in rulings if isinstance(ruling.evidence, MeasuredEvidence)]
-    statistics = BlockStatistics.of(measured)
+    statistics = BlockStatistics.of(list(_upheld_evidence(rulings)))
     notes = () if job.settings.tensor_shard else statistics.notes()  # a merge makes them, from all parts
     found = [ruling.finding for ruling in rulings if ruling.finding]
     entries = [ruling.entry for ruling in rulings]
@@ -91,6 +90,17 @@ def _conclude(job: Job[GgufModel, Any], rulings: list[Ruling], findings: list[Fi
     result = conclude(entries, [*found, *notes, *findings], job.settings, sizes)
     assert isinstance(result.facts, WeightsFacts)
     return replace(result, facts=statistics.added_to(result.facts))
+
+
+def _upheld_evidence(rulings: list[Ruling]) -> Iterator[MeasuredEvidence]:
+    """List the evidence of the measured tensors, less the faults that the judge put down to tuning."""
+    for ruling in rulings:
+        if not isinstance(ruling.evidence, MeasuredEvidence):
+            continue
+        if ruling.entry.verdict in (Class.QUANTIZED, Class.EXPLAINED):
+            yield replace(ruling.evidence, fault=None)
+        else:
+            yield ruling.evidence
 
 
 def _rule_from_headers(tensor: TensorInfo, expectation: Expectation) -> Ruling | None:

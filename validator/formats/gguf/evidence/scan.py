@@ -1,0 +1,72 @@
+"""The one pass over every weight. It leaves a number or two for each block, and a list of suspect weights.
+
+All that needs a float for each weight happens here, a tile at a time and in place, so that it stays in a core's cache.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from validator.formats.gguf.blocks import codecs
+from validator.formats.gguf.blocks.groups import peaks, sum_of_squares, total_of_squares
+from validator.formats.gguf.blocks.layouts import Layout
+from validator.formats.gguf.evidence.blocks import Blocks
+from validator.formats.gguf.evidence.rounding import with_nearer_level
+from validator.tensors.lazy import Array
+
+# Weights. The three float32 arrays that are alive at a time take 3 MiB. Smaller tiles lose more to calls.
+TILE_VALUES = 2**18
+
+
+@dataclass
+class Scan:
+    """Sums of squares, and what else was asked for."""
+
+    error: Array
+    """For each block."""
+    signal: float = 0.0
+    decoded_power: float = 0.0
+    """Only for a type whose scales may be refitted."""
+    reference: Array = field(default_factory=lambda: np.empty(0))
+    """The blocks that the Python encoder makes of the source."""
+    peaks: Array = field(default_factory=lambda: np.empty(0))
+    """The largest magnitude in each group of the source: [blocks, groups]."""
+    suspects: list[Array] = field(default_factory=list)
+    """For each tile, the flat indexes of the weights whose code is not the nearest."""
+
+
+def scan(blocks: Blocks, *, encode: bool = False, screen: bool = False) -> Scan:
+    """Measure the blocks' error. With `encode`, also make their reference; with `screen`, peaks and suspects."""
+    layout = blocks.layout
+    result = Scan(np.empty(len(blocks), np.float32))
+    if encode:
+        result.reference = np.empty_like(blocks.stored)
+    screened = layout if screen else None
+    if screened:
+        result.peaks = np.empty((len(blocks), blocks.type.block_values // screened.group_size), np.float32)
+    step = TILE_VALUES // blocks.type.block_values
+    for start in range(0, len(blocks), step):
+        _scan_tile(result, blocks, slice(start, start + step), screened, encode=encode)
+    return result
+
+
+def _scan_tile(result: Scan, blocks: Blocks, where: slice, screened: Layout | None, *, encode: bool) -> None:
+    tile = blocks[where]
+    source = tile.widen_source()
+    result.signal += total_of_squares(source)
+    if encode:
+        result.reference[where] = codecs.encode(tile.type, source, as_read=tile.source)
+    if screened:
+        result.peaks[where] = peaks(tile.source, screened.group_size)
+
+    values = tile.decode()
+    if tile.layout and tile.layout.refits_scale:
+        result.decoded_power += total_of_squares(values)
+    residual = np.subtract(source, values, out=values)
+    del source
+    result.error[where] = sum_of_squares(residual)
+    if screened and tile.codes:
+        first_weight = where.start * tile.type.block_values
+        result.suspects.append(first_weight + with_nearer_level(screened, tile.codes, residual))
