@@ -52,6 +52,17 @@ def test_a_file_that_is_tuned_throughout_passes(tmp_path, choose_codes, names):
     assert g.facts(report)["blocks"]["bad"] == 0
 
 
+def test_light_tuning_that_seldom_breaks_the_order_of_4_bit_codes_passes(tmp_path):
+    def nudged(values):
+        blocks = values.reshape(-1, 32)
+        peaks = np.abs(blocks).max(axis=1, keepdims=True)
+        nudges = np.random.default_rng(0).uniform(-0.05, 0.05, blocks.shape) * peaks / 8
+        return np.where(np.abs(blocks) > 0.9 * peaks, blocks, blocks + nudges).astype(np.float32).reshape(values.shape)
+
+    report = check(tmp_path, {name: nudged(g.weights()[name]) for name in LAYERS}, kind="Q4_0")
+    assert (report.status, g.said(report)) == ("success", set())
+
+
 def test_scales_may_be_tuned_too(tmp_path):
     report = check(tmp_path, tuned(up_or_down, scale_factor=1.03))
     assert (report.status, g.said(report)) == ("success", set())
@@ -89,8 +100,8 @@ def test_a_fine_tuned_checkpoint_is_no_tuned_rounding(tmp_path, kind, names):
 
 
 def test_a_slight_drift_that_reaches_the_embedding_is_unverified(tmp_path):
-    report = check(tmp_path, drifted(0.03, (*LAYERS, g.EMBEDDING)), kind="Q4_0")
-    assert report.status == "partial", [f.message for f in report.models[0].findings]
+    report = check(tmp_path, drifted(0.02, (*LAYERS, g.EMBEDDING)), kind="Q4_0")
+    assert report.status == "partial"
     assert {rule for rule, _ in g.said(report)} == {"weight_unexplained", "weights_unverified"}
 
 

@@ -102,4 +102,8 @@ class Encoding(_Stored):
             return replace(evidence, damaged=fault.bad_blocks)
         tally = evidence.measurement.tally
         moved = tally.count(MOVED_CODES)
-        return replace(evidence, not_nearest=moved, far=tally.count(Flaw.FAR), damaged=fault.bad_blocks - moved)
+        damaged = fault.bad_blocks - moved
+        if moved and self.may_be_tuned and not evidence.reproduced:
+            # Where a refitted scale could excuse it, a moved code is no defect. It still shows how far tuning reaches.
+            moved = tally.count(MOVED_CODES | Flaw.OFF_REFERENCE)
+        return replace(evidence, not_nearest=moved, far=tally.count(Flaw.FAR), damaged=damaged)
