@@ -197,7 +197,7 @@ class Alignment:
             self._approximations[term] = Approximation(term, allowance.description)
         elif distance > closeness.FLOAT32_ERROR:
             # The twin may be a neighbour of the true counterpart. What follows must not be blamed for that.
-            self._probes.rounding[term] = max(self._probes.rounding_of(term), distance / 2)
+            self._probes.rounding[term] = max(self._probes.rounding_of(term), closeness.NEGLIGIBLE / 2)
         return twin
 
     @cached_property
