@@ -17,7 +17,7 @@ import atheris
 
 with atheris.instrument_imports(include=["validator"]):
     import validator
-    from tests.formats.onnx.test_damaged_files import SEEDS, check_bytes
+    from tests.support.damaged import SEEDS, check_bytes
 
     # The steps are imported when they are first needed, which would be too late to instrument them.
     for module in pkgutil.walk_packages(validator.__path__, "validator."):

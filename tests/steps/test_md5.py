@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from tests.support import models
-from tests.weights.test_weights import anonymous, branching, fixture
+from tests.support.specimens import anonymous, branching, fixture
 from validator.engine import check_pairs
 from validator.settings import Pair, QuantConfig, Settings
 from validator.system.errors import UsageError

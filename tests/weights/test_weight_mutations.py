@@ -9,7 +9,8 @@ import pytest
 from onnx import TensorProto
 
 from tests.support import models
-from tests.weights.test_weights import anonymous, fixture, weights
+from tests.support.specimens import anonymous, fixture
+from tests.weights.test_weights import weights
 
 SQUARE = ("query", "key", "value", "out")
 LAYERS = (*SQUARE, "up", "down")

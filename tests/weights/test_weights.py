@@ -1,20 +1,13 @@
 """The ledger of sound models, and of models that only look damaged."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
 
 from tests.support import models
+from tests.support.specimens import anonymous, branching, fixture, lstm
 from validator.settings import QuantConfig
-
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "quantizers"
-
-
-def fixture(name):
-    return onnx.load(FIXTURES / f"{name}.onnx")
 
 
 def weights(tmp_path, quantized, source, **settings):
@@ -28,25 +21,6 @@ def counts(result):
 def assert_sound(result):
     assert (models.rules(result), result.incomplete) == (set(), False)
     assert result.facts["verified_fraction"] > 0.999
-
-
-def anonymous(model):
-    """No node has a name, and every tensor but the inputs and outputs has a number."""
-    names = {info.name: info.name for info in (*model.graph.input, *model.graph.output)} | {"": ""}
-    for node in reversed(model.graph.node):
-        node.name = ""
-        for field in (node.input, node.output):
-            field[:] = [names.setdefault(name, str(len(names))) for name in field]
-    for item in (*model.graph.initializer, *model.graph.value_info):
-        item.name = names.setdefault(item.name, str(len(names)))
-    return model
-
-
-def lstm():
-    b = models.Builder()
-    inputs = ["x", b.random("W", (2, 64, 8), 0.3), b.random("R", (2, 64, 16), 0.3), b.random("B", (2, 128), 0.1)]
-    b.node("LSTM", inputs, "rnn", hidden_size=16, direction="bidirectional")
-    return b.model({"x": (TensorProto.FLOAT, [4, 1, 8])}, "y", [4, 2, 1, 16])
 
 
 SOUND = {
@@ -315,19 +289,6 @@ def test_fused_attention_is_taken_apart(tmp_path):
     assert result.facts["explained"] == {"merged": 6}
     models.edit(fused, "qkv.weight", lambda weight: weight[:, np.r_[64:128, :64, 128:192]])
     assert {finding.subject for finding in weights(tmp_path, fused, source).findings} == {"query.weight", "key.weight"}
-
-
-def branching():
-    def branch(name):
-        b = models.Builder(len(name))
-        b.node("MatMul", ["/stem/Add_out", b.random(f"{name}.weight", (64, 64), 0.1)], name)
-        output = helper.make_tensor_value_info(f"/{name}/MatMul_out", TensorProto.FLOAT, [2, 64])
-        return helper.make_graph(b.nodes, name, [], [output], b.initializers)
-
-    b = models.Builder()
-    b.linear("x", "stem", 64, 64)
-    b.node("If", ["flag"], "choice", then_branch=branch("cached"), else_branch=branch("fresh"))
-    return b.model({"x": (TensorProto.FLOAT, [2, 64]), "flag": (TensorProto.BOOL, [])}, "y", [2, 64])
 
 
 def test_subgraphs_left_float(tmp_path):

@@ -8,18 +8,12 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from tests.support import graphs, models
 from tests.support.graphs import message, parse, verdicts
+from tests.support.specimens import BRANCHES, FUNCTION, LOOP
 from validator.engine import check_pairs
 from validator.formats.onnx.graph import signatures, versions
 from validator.settings import Pair, Settings
 
 PLAIN = "g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> { t = Add(x, w) y = Relu(t) }"
-BRANCHES = """g (float[2] x, bool c) => (float[2] y) { %s
-    y = If(c) <then_branch = a () => (float[2] p) %s, else_branch = b () => (float[2] q) { q = Neg(x) }> %s }"""
-FUNCTION = """g (float[2] x) => (float[2] y) <%s[2] w = {1, 2}> { y = local.F(x, w) }
-    <domain: "local", opset_import: ["": 21, "local": 1]> F (a, b) => (c) { c = %s(a, b) }"""
-LOOP = """g (float[2] x) => (float[2] y) <int64 n = {2}, bool go = {1}> {
-    y = Loop(n, go, x) <body = b (int64 i, bool c, %s[2] v) => (bool d, float[2] u) {
-        d = Identity(c) u = Cast<to = 1>(v) }> }"""
 
 
 def check(folder, model, source=None):

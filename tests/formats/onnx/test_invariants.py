@@ -6,21 +6,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tests.support import graphs, models
 from tests.support.graphs import message, parse, set_attribute, verdicts
+from tests.support.specimens import SCHEMES
 
-SCHEMES = {
-    "qdq": lambda: models.static(models.cnn()),
-    "channels": lambda: models.static(models.cnn(), per_channel=True),
-    "qoperator": lambda: models.static(
-        models.cnn(), quant_format="QOperator", per_channel=True, activation_type="QUInt8"
-    ),
-    "dynamic": lambda: models.dynamic(models.mlp(), per_channel=True),
-    "embedding": lambda: models.dynamic(models.transformer()),
-    "nbits": lambda: models.nbits(models.mlp()),
-    "symmetric": lambda: models.nbits(models.mlp(), is_symmetric=True),
-    "blocked": lambda: models.nbits(models.mlp(), quant_format="QDQ"),
-    "bnb4": lambda: models.bnb4(models.mlp()),
-    "half": lambda: models.float16(models.nbits(models.mlp())),
-}
 WEIGHT_SCALES = {
     "qdq": "conv2.weight_scale",
     "channels": "conv2.weight_scale",

@@ -5,10 +5,8 @@ import random
 import pytest
 from onnx import AttributeProto, helper
 
-from tests.formats.onnx.test_integrity import SOUND
-from tests.formats.onnx.test_invariants import SCHEMES
-from tests.formats.onnx.test_ranges import attention, detector
 from tests.support import graphs, models
+from tests.support.specimens import BRANCHES, FUNCTION, LOOP, SCHEMES, attention, detector
 from validator.formats.onnx.graph.node_shapes import INFERS_SHAPE
 from validator.formats.onnx.schemes import OPERATORS
 
@@ -36,7 +34,9 @@ BASES = {
     **SCHEMES,
     "attention": lambda: models.static(attention(-10000)),
     "detector": lambda: models.static(detector(640), quant_format="QOperator", activation_type="QUInt8"),
-    **{name: lambda name=name: SOUND[name] for name in ("branches", "loop", "function")},
+    "branches": lambda: graphs.parse(BRANCHES % ("t = Relu(x)", "{ p = Abs(t) }", "")),
+    "loop": lambda: graphs.parse(LOOP % "float"),
+    "function": lambda: graphs.parse(FUNCTION % ("float", "Add"), domains=["local"]),
 }
 
 

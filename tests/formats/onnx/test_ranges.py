@@ -6,6 +6,7 @@ from onnx import TensorProto
 
 from tests.support import graphs, models
 from tests.support.graphs import message, parse, verdicts
+from tests.support.specimens import attention, detector
 
 FORMATS = [{"quant_format": "QDQ"}, {"quant_format": "QOperator", "activation_type": "QUInt8"}]
 SYMMETRIC = {"ActivationSymmetric": True}
@@ -13,16 +14,6 @@ SYMMETRIC = {"ActivationSymmetric": True}
 
 def check(folder, model, source=None):
     return models.check(folder, model, source, only=["invariants"]).steps[0]
-
-
-def attention(mask):
-    b = models.Builder()
-    keys = b.node("Transpose", [b.linear("x", "key", 16, 16)], "key", perm=[1, 0])
-    scores = b.node("MatMul", [b.linear("x", "query", 16, 16), keys], "scores")
-    scores = b.node("Mul", [scores, b.constant("factor", np.float32(0.25))], "scores")
-    scores = b.node("Add", [scores, b.constant("mask", np.triu(np.full((8, 8), mask, np.float32), 1))], "mask")
-    b.node("MatMul", [b.node("Softmax", [scores], "scores", axis=-1), "x"], "mix")
-    return b.model({"x": (TensorProto.FLOAT, [8, 16])}, "y", [8, 16])
 
 
 @pytest.mark.parametrize("options", FORMATS)
@@ -50,18 +41,6 @@ def test_large_logits_of_a_classifier_are_no_error(tmp_path):
     b.node("Softmax", [b.node("MatMul", ["x", b.random("w", (16, 10), 200)], "fc")], "fc")
     model = models.static(b.model({"x": (TensorProto.FLOAT, [4, 16])}, "y", [4, 10]))
     assert verdicts(check(tmp_path, model)) == {"attention_scores_erased?"}
-
-
-def detector(pixels):
-    b = models.Builder()
-    boxes = b.node(
-        "Mul", [b.node("Sigmoid", [b.linear("x", "box", 16, 4)], "box"), b.constant("size", np.float32(pixels))], "box"
-    )
-    scores = b.node("Sigmoid", [b.linear("x", "score", 16, 6)], "score")
-    b.node(
-        "Concat", [boxes, b.node("Reshape", [scores, b.constant("shape", np.int64([4, 6]))], "score")], "head", axis=1
-    )
-    return b.model({"x": (TensorProto.FLOAT, [4, 16])}, "detections", [4, 10])
 
 
 @pytest.mark.parametrize("options", FORMATS)
