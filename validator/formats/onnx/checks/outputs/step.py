@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from validator.formats.onnx.checks.outputs import bounds, facts, shared
-from validator.formats.onnx.checks.outputs.breakdown import break_down
+from validator.formats.onnx.checks.outputs.advice import advise_exclusions
+from validator.formats.onnx.checks.outputs.breakdown import Breakdown, break_down
 from validator.formats.onnx.checks.outputs.optimizer import check_optimizations
 from validator.formats.onnx.checks.outputs.outcome import Outcome
-from validator.formats.onnx.checks.outputs.twin import check_against_twin
+from validator.formats.onnx.checks.outputs.twin import TwinVerdict, check_against_twin
 from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.runtime.bench import Bench
 from validator.job import Job
@@ -46,8 +47,18 @@ def _compare(job: Job[OnnxModel, OnnxModel], bench: Bench) -> StepResult:
 
     undone = shared.uncompared_samples(bench, total, outcome)
     if undone is None and not has_bounds:
-        if twin.is_undecided:
-            undone = f"rounding cannot be told from a fault: {breakdown.caveats[0]}"
-        elif weights_failed and not outcome.first_error:
-            undone = "the twin has the same faulty weights, so only the rest of the model was judged"
+        undone = _left_unjudged(twin, breakdown, outcome, weights_failed=weights_failed)
+    if settings.advise:
+        advice = advise_exclusions(job, bench, runs, breakdown)
+        outcome += Outcome(advice.findings)
+        figures = replace(figures, nodes_to_exclude=advice.rows)
+        undone = undone or advice.undone
     return StepResult(shared.STEP, outcome.findings, figures, undone, incomplete=undone is not None)
+
+
+def _left_unjudged(twin: TwinVerdict, breakdown: Breakdown, outcome: Outcome, *, weights_failed: bool) -> str | None:
+    if twin.is_undecided:
+        return f"rounding cannot be told from a fault: {breakdown.caveats[0]}"
+    if weights_failed and not outcome.first_error:
+        return "the twin has the same faulty weights, so only the rest of the model was judged"
+    return None
