@@ -41,6 +41,7 @@ STEPS = (
     Step(StepName.MD5, needs_source=True, is_requested=lambda settings: settings.quant_config.has_rules),
     Step(StepName.INVARIANTS),
     Step(StepName.WEIGHTS, needs_source=True, is_essential=True, bounds=Settings.weight_bounds),
+    Step(StepName.GRAPH, needs_source=True),
     Step(
         StepName.TARGET,
         is_requested=lambda settings: bool(settings.targets),

@@ -79,7 +79,9 @@ def _changes(inventory: Inventory, differing: set[str], origin: Origin) -> Itera
         found += config_changes(source.json(folder.CONFIG), copy.json(folder.CONFIG))
     if not differing.isdisjoint((folder.CONFIG, folder.GENERATION_CONFIG, folder.GENAI_CONFIG)):
         found += generation_changes(source, copy)
-    if not differing.isdisjoint(folder.TOKENIZER_FILES) and (copy.has_vocabulary or origin is Origin.COPIED):
+    # Where the whole tokenizer is missing, that is said once, and not of each of its parts.
+    has_tokenizer = any(map(copy.has, folder.TOKENIZER_FILES)) or not source.has_vocabulary
+    if not differing.isdisjoint(folder.TOKENIZER_FILES) and (has_tokenizer or origin is Origin.COPIED):
         found += tokenizer_changes(read_tokenizer(source), read_tokenizer(copy))
     for name in differing.intersection(folder.PROCESSOR_CONFIGS, inventory.shared):
         found += _processor_changes(name, inventory)
