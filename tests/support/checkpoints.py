@@ -10,7 +10,8 @@ import numpy as np
 from safetensors import deserialize
 from safetensors.numpy import save_file
 
-import validator
+from validator.engine import check_pairs
+from validator.settings import Pair
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "safetensors"
 BF16 = ml_dtypes.bfloat16
@@ -80,8 +81,8 @@ def split_in_two(folder):
 class Checked:
     """The report on one checkpoint, as tests ask about it."""
 
-    def __init__(self, model, source=FIXTURES / "source", config=None):
-        self.report = validator.validate(model, source, config=config)
+    def __init__(self, model, source=FIXTURES / "source"):
+        self.report = check_pairs([Pair(model, source)])
         self.status = self.report.status
         self.steps = {str(step.step): step for step in self.report.models[0].steps}
         self.findings = [finding for step in self.steps.values() for finding in step.findings]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
@@ -30,7 +30,7 @@ _NOT_LOADED = re.compile(
     r"|(?:^|\.)(?:mtp|seq_relationship|pooler)\."
 )
 _LAYER_NUMBER = re.compile(r"model\.layers\.([0-9]{1,6})\.")
-_ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<number>[0-9]{1,6})\.(?P<part>\w+)\.(?P<kind>weight|bias)")
+_FUSED_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.(?P<part>\w+_proj)(?P<bias>_bias)?")
 _STACKED_BY_MLX = re.compile(r"(?P<block>.*)\.switch_mlp\.(?P<part>\w+\.weight)")
 
 
@@ -80,7 +80,7 @@ def match_weights(source: Checkpoint, model: Checkpoint) -> Matching:
         else:
             free.pop(counterpart.name, None)
 
-    regrouped = [*_pieces_of_fused_experts(free, lacking), *_pieces_of_stacks(free, lacking)]
+    regrouped = [*_pieces_of_fused_experts(by_canonical, lacking), *_pieces_of_stacks(by_canonical, lacking)]
     for match in regrouped:
         matches.pop(match.source.name, None)
     found = [*matches.values(), *regrouped, *_tied_copies(free, originals, source)]
@@ -111,38 +111,37 @@ def _tied_copies(free: Mapping[str, Weight], originals: Mapping[str, Weight], so
 
 def _pieces_of_fused_experts(free: Mapping[str, Weight], lacking: Mapping[str, Weight]) -> Iterator[Match]:
     """Match the Linear layers into which quantizers split `experts.gate_up_proj` and `experts.down_proj`."""
-    layouts: dict[tuple[str, str], int] = {}
-    for name, piece in free.items():
-        expert = _ONE_EXPERT.fullmatch(_canonical(name))
-        if expert is None or piece.obstacle:
+    for name, fused in lacking.items():
+        parsed = _FUSED_EXPERTS.fullmatch(name)
+        if not parsed or not fused.is_plain or len(fused.shape) not in (2, 3) or not fused.tensor.size:
             continue
-        part = expert["part"]
-        fused_part = "gate_up_proj" if part in ("gate_proj", "up_proj") else part
-        suffix = "_bias" if expert["kind"] == "bias" else ""
-        fused = lacking.get(f"{expert['experts']}.{fused_part}{suffix}")
-        if fused is None or not fused.is_plain:
+        parts = ("gate_proj", "up_proj") if parsed["part"] == "gate_up_proj" else (parsed["part"],)
+        kind = "bias" if parsed["bias"] else "weight"
+        if f"{parsed['experts']}.0.{parts[0]}.{kind}" not in free or fused.shape[0] > len(free):
             continue
-        candidates = _ways_to_cut(fused, int(expert["number"]), part, piece)
-        if not candidates:
-            continue
-        # One expert decides for all, so that a transposed one cannot pass.
-        key = (fused.name, part)
-        if key not in layouts:
-            layouts[key] = max(range(len(candidates)), key=lambda index: _likeness(candidates[index], piece))
-        yield Match(name, fused, piece, candidates[min(layouts[key], len(candidates) - 1)])
+        for part in parts:
+            pieces = [free.get(f"{parsed['experts']}.{number}.{part}.{kind}") for number in range(fused.shape[0])]
+            yield from _one_part_of_each_expert(fused, part, kind, pieces)
 
 
-def _ways_to_cut(fused: Weight, number: int, part: str, piece: Weight) -> list[Lazy]:
-    """List the views of one expert that have the piece's shape. Architectures transpose, and interleave gate and up."""
-    if len(fused.shape) not in (2, 3) or number >= fused.shape[0] or not fused.tensor.size:
-        return []
+def _one_part_of_each_expert(fused: Weight, part: str, kind: str, pieces: list[Weight | None]) -> Iterator[Match]:
+    # The first expert decides how all are cut, so that one that is transposed cannot pass.
+    likeness = [_likeness(view, pieces[0]) for view in _ways_to_cut(fused, 0, part)]
+    best = likeness.index(max(likeness))
+    for number, piece in enumerate(pieces):
+        name = f"{parent(fused.name)}.{number}.{part}.{kind}"
+        yield Match(name, fused, piece, _ways_to_cut(fused, number, part)[best])
+
+
+def _ways_to_cut(fused: Weight, number: int, part: str) -> list[Lazy]:
+    """List the views that may be one expert's matrix. Architectures transpose, and some interleave gate and up."""
     rest: Box = tuple((0, size) for size in fused.shape[1:])
     expert = Window(fused.tensor, ((number, number + 1), *rest)).reshaped(fused.shape[1:])
     views = [expert, expert.transposed(TRANSPOSE)] if len(expert.shape) == 2 else [expert]
     if part in ("gate_proj", "up_proj"):
         position = int(part == "up_proj")
         views = [half for view in views for half in _halves(view, position)]
-    return [view for view in views if view.shape == piece.shape]
+    return views
 
 
 def _halves(view: Lazy, position: int) -> list[Lazy]:
@@ -152,17 +151,17 @@ def _halves(view: Lazy, position: int) -> list[Lazy]:
     return [in_one_run, Taken(view, 0, np.arange(position, 2 * half, 2, dtype=np.int32))]
 
 
-def _likeness(expected: Lazy, piece: Weight) -> float:
-    box = next(boxes(piece.shape), None)
-    if box is None:
-        return 0
+def _likeness(expected: Lazy, piece: Weight | None) -> float:
+    if piece is None or piece.obstacle or piece.shape != expected.shape or not prod(piece.shape):
+        return -inf
+    box = next(boxes(piece.shape))
     return float(np.nan_to_num(np.vdot(expected.full(box), piece.encoded.decode(box))))
 
 
 def _pieces_of_stacks(free: Mapping[str, Weight], lacking: Mapping[str, Weight]) -> Iterator[Match]:
     """Match each expert of the source with its rows of MLX's stacked `switch_mlp`."""
     for name, stack in free.items():
-        stacked = _STACKED_BY_MLX.fullmatch(_canonical(name))
+        stacked = _STACKED_BY_MLX.fullmatch(name)
         if stacked is None or stack.layer is None:
             continue
         experts: list[Weight] = []

@@ -117,6 +117,8 @@ class _Comparison:
         if method and method.renames_modules and self._is_whole_module_gone(match):
             return _ruling(match, Class.UNVERIFIED, f"{method.name} saves it under another name, or leaves it out")
         message = f"the source has it as {describe(match.source.tensor)}, and the model has nothing in its place"
+        if match.name != match.source.name:
+            message = f"the source has it in {match.source.name}, and the model has nothing in its place"
         return _ruling(match, Class.WRONG, finding=TENSOR_MISSING.at(match.name, message, MISSING_HINT))
 
     def _is_whole_module_gone(self, match: Match) -> bool:
