@@ -27,6 +27,17 @@ def test_the_stored_format_reads_and_writes_as_it_did():
     assert json.loads(show(everything(), "json")) == json.loads(STORED.read_bytes())
 
 
+@pytest.mark.parametrize("name", ["schema-1-onnx.json", "schema-1-gguf.json"])
+def test_a_real_report_of_the_first_release_opens_whole(name):
+    path = STORED.with_name(name)
+    report = load_report(path)
+    assert report.to_dict() == json.loads(path.read_bytes())
+    assert merge([report]).models == report.models
+    for format in ("text", "markdown", "html"):
+        assert report.summary in show(against(report, report), format)
+    assert ("| Not checked | Reason |" in show(report, "markdown")) == ("gguf" in name)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_report_that_powershell_redirected_reads(tmp_path, encoding):
     (tmp_path / "r.json").write_text(show(failing(), "json"), encoding)

@@ -63,20 +63,29 @@ def join_parts(report: Report) -> Report:
 
 def _gap(parts: Sequence[_Part]) -> Finding | None:
     """Say why these are not all the parts of one run, each once."""
-    first = parts[0]
-    path = first.model.quantized
-    count = first.share.count
-    indexes = {part.share.index for part in parts}
-    in_range = count <= MAX_SHARDS and indexes <= set(range(1, count + 1))
-    if not in_range or len(indexes) < len(parts) or any(_run_of(part) != _run_of(first) for part in parts):
+    path = parts[0].model.quantized
+    if not _are_of_one_run(parts):
         return SHARDS_DISAGREE.at(path, "its parts come from different files or settings, or one has two results")
-    missing = [f"part {index}/{count} of {path}" for index in range(1, count + 1) if index not in indexes]
+    count = parts[0].share.count
+    reported = {part.share.index for part in parts}
+    missing = [f"part {index}/{count} of {path}" for index in range(1, count + 1) if index not in reported]
     if missing:
         return missing_shards(missing, f"only {len(parts)} of {count} parts reported, so some tensors have no verdict")
-    positions = [row.position for part in parts for row in part.facts.tensors or ()]
+    positions = [row.position for row in _rows(parts)]
     if len(set(positions)) < len(positions):
         return SHARDS_DISAGREE.at(path, "its parts did not divide the tensors alike")
     return None
+
+
+def _are_of_one_run(parts: Sequence[_Part]) -> bool:
+    indexes = {part.share.index for part in parts}
+    in_range = 1 <= min(indexes) <= max(indexes) <= parts[0].share.count <= MAX_SHARDS
+    alike = all(_run_of(part) == _run_of(parts[0]) for part in parts)
+    return in_range and alike and len(indexes) == len(parts)
+
+
+def _rows(parts: Sequence[_Part]) -> list[TensorRow]:
+    return [row for part in parts for row in part.facts.tensors or ()]
 
 
 def _run_of(part: _Part) -> tuple[object, ...]:
@@ -100,7 +109,7 @@ def _join(parts: Sequence[_Part]) -> ModelReport:
 
 def _join_weights(parts: Sequence[_Part]) -> StepResult:
     first = parts[0]
-    rows = sorted((row for part in parts for row in part.facts.tensors or ()), key=lambda row: row.position or 0)
+    rows = sorted(_rows(parts), key=lambda row: row.position or 0)
     settings = _settings(first.share)
     sizes = FileSizes(first.facts.source_bytes, first.facts.quantized_bytes)
     totals = summarize([replace(row, position=None) for row in rows], settings, sizes)
@@ -109,17 +118,19 @@ def _join_weights(parts: Sequence[_Part]) -> StepResult:
     found = _findings_in_order(parts, rows)
     below_bound = [finding for finding in found if finding.rule == WEIGHT_SQNR_LOW.id]
     others = [finding for finding in found if finding.rule != WEIGHT_SQNR_LOW.id]
+    joined = replace(whole, findings=(*others, *whole.findings, *below_bound), facts=_with_ignored(whole, parts))
+    for part in parts:
+        if part.step.reason != reason_of_part(part.share.index, part.share.count):  # it left more undone
+            joined = replace(joined, reason=part.step.reason, incomplete=True)
+    return settle(joined, Settings())  # the severities are final, so this only sorts and folds
+
+
+def _with_ignored(whole: StepResult, parts: Sequence[_Part]) -> WeightsFacts:
     assert isinstance(whole.facts, WeightsFacts)
     ignored = Counter(whole.facts.ignored_findings)
     for part in parts:
         ignored.update(part.facts.ignored_findings)
-    facts = replace(whole.facts, ignored_findings=dict(sorted(ignored.items())) or None)
-    # The severities are final, so this only sorts and folds.
-    joined = settle(replace(whole, findings=(*others, *whole.findings, *below_bound), facts=facts), Settings())
-    for part in parts:
-        if part.step.reason != reason_of_part(part.share.index, part.share.count):
-            return replace(joined, reason=part.step.reason, incomplete=True)
-    return joined
+    return replace(whole.facts, ignored_findings=dict(sorted(ignored.items())) or None)
 
 
 def _settings(share: WeightsPart) -> Settings:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 from validator.render.escape import code, html_code, prose, python_string
 from validator.render.markdown import blocks
@@ -41,19 +42,22 @@ def overview(view: ReportView, room: Room) -> Iterator[str]:
 
 def _families(families: Sequence[Family], room: Room) -> Iterator[str]:
     shown = list(_first_rows(families, room.models))
-    rows = sum(len(family.models) for family in shown)
-    calm = [family for family in shown if family.standing >= Standing.WARNED]
-    if rows > OPEN_ROWS and len(shown) > 1 and calm:
-        for family in shown[: -len(calm)]:
+    is_long = len(shown) > 1 and _row_count(shown) > OPEN_ROWS
+    folded: list[Family] = []
+    for family in shown:
+        if is_long and family.standing >= Standing.WARNED:
+            folded.append(family)
+        else:
             yield from _family(family)
-        count = sum(len(family.models) for family in calm)
-        inside = (block for family in calm for block in _family(family))
-        yield from blocks.folded(f"✅ {plural(count, 'model')} without an error", inside)
-    else:
-        for family in shown:
-            yield from _family(family)
-    if left_out := sum(len(family.models) for family in families) - rows:
+    if folded:
+        inside = chain.from_iterable(map(_family, folded))
+        yield from blocks.folded(f"✅ {plural(_row_count(folded), 'model')} without an error", inside)
+    if left_out := _row_count(families) - _row_count(shown):
         yield f"And {plural(left_out, 'more model')}."
+
+
+def _row_count(families: Sequence[Family]) -> int:
+    return sum(len(family.models) for family in families)
 
 
 def _first_rows(families: Sequence[Family], limit: int) -> Iterator[Family]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 
 from validator.render import bars
 from validator.render.escape import code, html_code, prose
@@ -30,10 +31,11 @@ def _report(view: ReportView, room: Room) -> Iterator[str]:
     if len(models) == len(detailed) == 1:
         yield from _steps(models[0], room)
         return
-    sections = (block for model in detailed for block in _folded_steps(model, room))
+    sections = chain.from_iterable(_folded_steps(model, room) for model in detailed)
     if len(detailed) > OPEN_SECTIONS:
-        sections = (block for block in blocks.folded("Step by step", sections))
-    yield from sections
+        yield from blocks.folded("Step by step", sections)
+    else:
+        yield from sections
 
 
 def _folded_steps(model: ModelView, room: Room) -> Iterator[str]:
