@@ -204,11 +204,14 @@ class _Run:
             return _run_check(step, format.checks(), job)
         if comparisons:
             return self.left_undone(step, f"it needs a source in {format.name} format")
+        return self.without_source(step)
+
+    def without_source(self, step: Step) -> StepResult:
+        if self.source is not None:
+            return StepResult.blocked(step.name, "the source is of another format")
         if self.pair.source is not None:
             return StepResult.blocked(step.name, "the source cannot be read")
-        if self.pair.reason:
-            return self.left_undone(step, f"there is no source: {self.pair.reason}")
-        return self.left_undone(step, "no source was given")
+        return self.left_undone(step, "there is no source")
 
     def left_undone(self, step: Step, reason: str) -> StepResult:
         if step.is_essential or step.is_requested(self.pair.settings):
@@ -223,13 +226,15 @@ class _Run:
                 return result  # a source would not help a model that was never quantized
             return _with_finding(result, self.source_not_found(bounds))
         if result.skipped and bounds:
-            message = f"{' and '.join(bounds)} could not be tested: {result.reason}"
-            severity = Severity.ERROR if result.incomplete else Severity.WARNING
-            finding = sources.BOUND_NOT_TESTED.at(self.name, message, severity=severity)
-            return replace(_with_finding(result, finding), incomplete=True)
+            return replace(_with_finding(result, self.bound_not_tested(result, bounds)), incomplete=True)
         if step.is_essential and self.source and self.source.model.is_quantized:
             return self.against_quantized_source(result, self.source, bounds)
         return result
+
+    def bound_not_tested(self, result: StepResult, bounds: list[str]) -> Finding:
+        message = f"{' and '.join(bounds)} could not be tested: {result.reason}"
+        severity = Severity.ERROR if result.incomplete else Severity.WARNING
+        return sources.BOUND_NOT_TESTED.at(self.name, message, severity=severity)
 
     def source_not_found(self, bounds: list[str]) -> Finding:
         pair = self.pair

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from validator.report import Finding, Severity, StepResult
+from validator.report.facts.record import Facts
 from validator.settings import Settings
 from validator.system.patterns import glob_matcher
 
@@ -30,7 +31,9 @@ def settle(result: StepResult, settings: Settings) -> StepResult:
     kept.sort(key=lambda finding: list(Severity).index(finding.severity))
     settled = replace(result, findings=tuple(_fold(kept)))
     if ignored:
-        return replace(settled, facts={**result.facts, "ignored_findings": dict(sorted(ignored.items()))})
+        return replace(
+            settled, facts=replace(result.facts_as(Facts) or Facts(), ignored_findings=dict(sorted(ignored.items())))
+        )
     return settled
 
 

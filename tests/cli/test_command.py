@@ -42,7 +42,7 @@ def test_a_sound_pair_passes_and_nothing_is_written():
     result = quantvet("check", "int8/model.onnx", "--source", "fp32/model.onnx", "--format", "json")
     assert (result.exit_code, result.stderr, set(Path().rglob("*"))) == (0, "", before)
     report = json.loads(result.stdout)
-    assert [step for step, status in verdicts(report).items() if status != "ok"] == ["md5", "outputs"]
+    assert [step for step, status in verdicts(report).items() if status != "ok"] == ["md5", "target", "outputs"]
     assert report == json_of("check") == validator.validate("int8/model.onnx", Path("fp32")).to_dict()
 
 

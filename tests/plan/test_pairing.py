@@ -25,6 +25,8 @@ from validator.plan.options import Options
         ("m/quantized/onnx/encoder.onnx", "m/source/onnx/encoder.onnx"),
         ("bert-int8/model.onnx", "bert/model.onnx"),
         ("m/int8/model.onnx", "m/model.onnx"),
+        ("quantized/model_quantized.onnx", "quantized/model.onnx"),
+        ("big-Q4_K_M.gguf", "BF16/big-BF16-00001-of-00005.gguf"),
         ("Llama-3.2-1B-Instruct-Q4_K_M.gguf", "Llama-3.2-1B-Instruct-F16.gguf"),
         ("ggml-model-q4_0.gguf", "ggml-model-f32.gguf"),
         ("qwen2.5-0.5b.i1-IQ2_XXS.gguf", "qwen2.5-0.5b.gguf"),

@@ -13,6 +13,9 @@ from validator.job import Progress, quiet
 # Shorter work is over before a bar could be read, and is spared the import of rich.
 DELAY_SECONDS = 1.0
 FRAME_SECONDS = 0.1
+BAR_COLUMNS = 20
+# For the spinner, the bar, the percentage and the clock.
+FIXED_COLUMNS = BAR_COLUMNS + 20
 
 
 @contextmanager
@@ -20,14 +23,26 @@ def progress_display() -> Iterator[Progress]:
     if not is_terminal(sys.stderr):
         yield quiet
         return
-    latest, finished = ("finding models", 0.0), threading.Event()
+    bar = _Bar()
+    thread = threading.Thread(target=bar.draw_until_finished, daemon=True)
+    thread.start()
+    try:
+        yield bar.note
+    finally:
+        bar.finished.set()
+        thread.join()
 
-    def note(what: str, done: float) -> None:
-        nonlocal latest
-        latest = (what, done)
 
-    def draw() -> None:
-        if finished.wait(DELAY_SECONDS):
+class _Bar:
+    def __init__(self) -> None:
+        self.finished = threading.Event()
+        self._latest = ("finding models", 0.0)
+
+    def note(self, what: str, done: float) -> None:
+        self._latest = (what, done)  # one assignment, as another thread reads it
+
+    def draw_until_finished(self) -> None:
+        if self.finished.wait(DELAY_SECONDS):
             return
         from rich import progress
         from rich.console import Console
@@ -35,24 +50,16 @@ def progress_display() -> Iterator[Progress]:
         columns = (
             progress.SpinnerColumn("line"),
             progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(20),
+            progress.BarColumn(BAR_COLUMNS),
             progress.TaskProgressColumn(),
             progress.TimeElapsedColumn(),
         )
         console = Console(stderr=True)
-        with progress.Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
-            task = bar.add_task("", total=1.0)
-            while not finished.is_set():
-                what, done = latest
-                room = max(10, console.width - 40)
+        with progress.Progress(*columns, console=console, auto_refresh=False, transient=True) as display:
+            task = display.add_task("", total=1.0)
+            while not self.finished.is_set():
+                what, done = self._latest
+                room = max(10, console.width - FIXED_COLUMNS)
                 # A task that reaches its total stops its clock for good, though the next step is still to come.
-                bar.update(task, description=inert(what)[-room:], completed=min(done, 0.999), refresh=True)
-                finished.wait(FRAME_SECONDS)
-
-    thread = threading.Thread(target=draw, daemon=True)
-    thread.start()
-    try:
-        yield note
-    finally:
-        finished.set()
-        thread.join()
+                display.update(task, description=inert(what)[-room:], completed=min(done, 0.999), refresh=True)
+                self.finished.wait(FRAME_SECONDS)

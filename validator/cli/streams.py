@@ -23,7 +23,7 @@ def is_terminal(stream: TextIO | None) -> bool:
 
 
 def inert(text: str) -> str:
-    """One line in which no terminal escape or workflow command can take effect."""
+    """Make one line in which no terminal escape or workflow command can take effect."""
     return inert_line(printable(text, MAX_LINE))
 
 
@@ -38,35 +38,48 @@ def say(line: str) -> None:
 
 
 def abandon(stream: TextIO) -> None:
-    """After a failed write, what is still buffered would fail once more as Python exits, and change the exit code."""
+    """Drop what a stream still buffers after a failed write, or it would fail again at exit and change the code."""
     with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def emit(text: str, output: str | None = None) -> None:
     """Write a command's result to standard output, or to the file `output`. Files and pipes get UTF-8."""
-    text = text if text.endswith("\n") else text + "\n"
+    if not text.endswith("\n"):
+        text += "\n"
     try:
-        if output not in (None, "-"):
+        if output is None or output == "-":
+            _write_to_stdout(text)
+        else:
             from validator.system.output import write_atomically
 
             write_atomically(Path(os.path.expanduser(output)), text)
-        elif sys.stdout is not None:
-            if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-                sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
-            sys.stdout.write(text)
-            sys.stdout.flush()
     except OSError as error:
         abandon(sys.stdout)
         if not isinstance(error, BrokenPipeError):  # a reader that has seen enough leaves the verdict alone
             raise UsageError(f"Standard output cannot be written: {error.strerror}.") from None
 
 
+def _write_to_stdout(text: str) -> None:
+    if sys.stdout is None:
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
+    sys.stdout.write(text)
+    sys.stdout.flush()
+
+
 def show(report: Report, format_: str, output: str | None) -> None:
     """Emit a report. A terminal gets it in colour and at its own width."""
-    terminal, width = output in (None, "-") and is_terminal(sys.stdout), None
-    if terminal:
-        with suppress(OSError):
-            width = os.get_terminal_size(sys.stdout.fileno()).columns or None
-    colour = terminal and not os.environ.get("NO_COLOR")
-    emit(render(report, format_, rules=all_rules, colour=colour, width=width), output)
+    if output in (None, "-") and is_terminal(sys.stdout):
+        colour = not os.environ.get("NO_COLOR")
+        emit(render(report, format_, rules=all_rules, colour=colour, width=_terminal_width()))
+    else:
+        emit(render(report, format_, rules=all_rules), output)
+
+
+def _terminal_width() -> int | None:
+    try:
+        return os.get_terminal_size(sys.stdout.fileno()).columns or None
+    except OSError:
+        return None

@@ -18,6 +18,7 @@ from validator.plan.names import (
     can_be_source,
     container_of,
     first_shard,
+    is_checkpoint,
     is_checkpoint_weights,
     is_loader_file,
     is_model,
@@ -118,9 +119,9 @@ class Changes:
 
     def touch_model(self, model: Path) -> bool:
         """Tell whether a model's weights changed, or a config or tokenizer file that goes with it."""
-        if container_of(model) is Container.CHECKPOINT:
+        if is_checkpoint(model):
             folder = model if os.path.isdir(model) else model.parent
-            return self._replace(model) or any(map(_belongs_to_checkpoint, self._directly_in(folder)))
+            return self._touch_itself(model) or any(map(_belongs_to_checkpoint, self._directly_in(folder)))
         if self._touch(model) or any(map(is_loader_file, self._directly_in(home_of(model)))):
             return True
         return self._touch_data(model)
@@ -128,38 +129,38 @@ class Changes:
     def touch_folder_of(self, model: Path) -> bool:
         """Tell whether anything changed beside a model that has a folder to itself, as side files would."""
         folder = model.parent
-        is_own_folder = container_of(model) is not Container.CHECKPOINT and absolute(folder) != absolute(
-            self._workspace
-        )
+        is_own_folder = not is_checkpoint(model) and absolute(folder) != absolute(self._workspace)
         return is_own_folder and self._touch(folder)
 
     def took_source_of(self, pair: Pair) -> bool:
         """Tell whether a deleted file may have been the source of a model that now has none, or has another."""
         model = pair.quantized
-        if not self._deleted_floats or (pair.source and pair.source_was_named):
-            return False
         if pair.source is None or pair.found_by_content:
             return any(can_be_source(container, container_of(model)) for container in self._deleted_containers)
+        if pair.source_was_named or not self._deleted_floats:
+            return False
         folders = (absolute(model.parent), absolute(pair.source.parent))
-        return any((folder, base) in self._deleted_floats for folder in folders for base in model_name(model).bases)
+        return any((folder, base) in self._deleted_names for folder in folders for base in model_name(model).bases)
 
     @cached_property
-    def _deleted_floats(self) -> dict[tuple[Path, Base], Container]:
+    def _deleted_floats(self) -> list[Path]:
         deleted = (file for file in self.files if is_model(file) and not os.path.lexists(file))
-        floats = (file for file in deleted if not model_name(file).is_quantized)
-        return {(file.parent, model_name(file).base): container_of(file) for file in floats}
+        return [file for file in deleted if not model_name(file).is_quantized]
+
+    @cached_property
+    def _deleted_names(self) -> set[tuple[Path, Base]]:
+        return {(file.parent, model_name(file).base) for file in self._deleted_floats}
 
     @cached_property
     def _deleted_containers(self) -> set[Container]:
-        deleted = (file for file in self.files if is_model(file) and not os.path.lexists(file))
-        return {container_of(file) for file in deleted if not model_name(file).is_quantized}
+        return set(map(container_of, self._deleted_floats))
 
-    def _replace(self, path: Path) -> bool:
+    def _touch_itself(self, path: Path) -> bool:
         """Tell whether a path itself changed, or a folder above it: a submodule or a link stands for all it holds."""
         return any(not self.files.isdisjoint((each, *each.parents)) for each in _spellings(path))
 
     def _touch(self, path: Path) -> bool:
-        return self._replace(path) or any(each in self._below for each in _spellings(path))
+        return self._touch_itself(path) or any(each in self._below for each in _spellings(path))
 
     def _inside(self, folder: Path, links: Iterable[Path]) -> Iterator[Path]:
         """Yield the changed files below a folder, as paths from it, and those of its links whose target changed."""
@@ -194,8 +195,8 @@ class Changes:
 
 def _side_file_test(pair: Pair) -> Callable[[Path], bool]:
     is_side_file = side_file_filter(pair.settings.ignore)
-    if pair.source and container_of(pair.source) is Container.CHECKPOINT:
-        if container_of(pair.quantized) is Container.CHECKPOINT:
+    if pair.source and is_checkpoint(pair.source):
+        if is_checkpoint(pair.quantized):
             return lambda file: len(file.parts) == 1 and is_side_file(file)
         return lambda file: len(file.parts) == 1 and is_loader_file(file)  # a converter carries no other file over
     return is_side_file

@@ -164,10 +164,8 @@ def source_by_content(model: Path, candidates: Sequence[Path], inspector: Inspec
         return None
     for container in dict.fromkeys((container_of(model), Container.CHECKPOINT)):
         sketches = _float_sketches([path for path in candidates if container_of(path) is container], inspector)
-        if container is container_of(model):
-            sketches = {path: sketch for path, sketch in sketches.items() if sketch.interface == own.interface}
-        fits = {path: fit(own, sketch) for path, sketch in sketches.items()}
-        fitting = {path: sketches[path] for path in fits if fits[path].holds}
+        same_format = container is container_of(model)
+        fitting = {path: each for path, each in sketches.items() if _is_made_from(own, each, same_format=same_format)}
         if fitting:
             return _only_one(own, fitting)
     return None
@@ -181,6 +179,12 @@ def source_among_namesakes(model: Path, rivals: Sequence[Path], inspector: Inspe
     if isinstance(own, Sketch) and len(sketches) == len(rivals) and (source := _same_model(own, sketches)):
         return Match(source, f"the float model of that name{_same_values(source, rivals)}")
     return source_by_content(model, rivals, inspector)
+
+
+def _is_made_from(model: Sketch, candidate: Sketch, *, same_format: bool) -> bool:
+    if same_format and candidate.interface != model.interface:
+        return False
+    return fit(model, candidate).holds
 
 
 def _float_sketches(paths: Sequence[Path], inspector: Inspector) -> dict[Path, Sketch]:

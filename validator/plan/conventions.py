@@ -17,6 +17,8 @@ from validator.plan.names import (
     Precision,
     container_of,
     first_shard,
+    has_known_container,
+    is_checkpoint,
     is_model,
     model_name,
     read_name,
@@ -95,7 +97,7 @@ class Conventions:
         self._remote = [model for model in models if is_remote(model)]
         self._files_in = cache(self._index_files)
         self._float_names_in = cache(self._index_float_names)
-        self._below = cache(lambda folder: NameIndex(filter(_may_be_source, discovery.models_at(folder))))
+        self._below = cache(lambda folder: NameIndex(filter(has_known_container, discovery.models_at(folder))))
 
     def is_called_quantized(self, model: Path) -> bool:
         """Tell whether its name says so, or says nothing while a folder above it is named like `int8`."""
@@ -103,7 +105,8 @@ class Conventions:
         if precision is not Precision.UNSTATED:
             return precision is Precision.QUANTIZED
         names = (read_name(folder.name) for folder in self._folders_above(model))
-        return any(name.is_quantized and not name.short_base for name in names)
+        is_in_quantized_folder = any(name.is_quantized and not name.short_base for name in names)
+        return is_in_quantized_folder and not self.is_called_source(model)
 
     def is_called_source(self, model: Path) -> bool:
         """Tell whether its name says float, or says nothing while a quantized model beside it is named after it."""
@@ -117,29 +120,33 @@ class Conventions:
 
     def source_of(self, model: Path) -> Match | None:
         """Find the source by convention: first among the files of the model's own format, then among checkpoints."""
-        if container_of(model) is not Container.CHECKPOINT and (match := self._float_file(model)):
+        if not is_checkpoint(model) and (match := self._float_file(model)):
             return match
         if self.is_called_quantized(model):
-            return self._checkpoint(model)
+            return self._checkpoint_of_that_name(model) or self._checkpoint_around(model)
         return None
 
     def source_among(self, model: Path, pattern: Path, *, alone: bool) -> Match | None:
         """Find the source in a folder or glob that was named. `alone` says that no other model looks for one there."""
         index = self._below(pattern)
-        containers = dict.fromkeys((container_of(model), Container.CHECKPOINT))
-        for container in containers:
-            namesakes = index.namesakes(model, container)
-            # Of encoder/model.onnx and decoder/model.onnx, take the one whose folders are named as the model's are.
-            for depth in range(FOLDER_LEVELS, -1, -1):
-                near = [path for path in namesakes if _last_folders(path, depth) == _last_folders(model, depth)]
-                if match := self._choose(Candidate(model), map(Candidate, near), "the source of that name", half=True):
-                    return match
-            floats = index.floats(container) if alone else []
-            floats = [path for path in floats if absolute(path) != absolute(model)]
+        for container in dict.fromkeys((container_of(model), Container.CHECKPOINT)):
+            if match := self._closest_namesake(model, index.namesakes(model, container)):
+                return match
+            if not alone:
+                continue
+            floats = [path for path in index.floats(container) if absolute(path) != absolute(model)]
             if len(floats) == 1:
                 return Match(floats[0], f"the only float model in {spelled(pattern)}")
             if floats:
                 break
+        return None
+
+    def _closest_namesake(self, model: Path, namesakes: list[Path]) -> Match | None:
+        """Of encoder/model.onnx and decoder/model.onnx, take the one whose folders are named as the model's are."""
+        for depth in range(FOLDER_LEVELS, -1, -1):
+            near = [path for path in namesakes if _last_folders(path, depth) == _last_folders(model, depth)]
+            if match := self._choose(Candidate(model), map(Candidate, near), "the source of that name", half=True):
+                return match
         return None
 
     def _float_file(self, model: Path) -> Match | None:
@@ -178,21 +185,27 @@ class Conventions:
             if precision is not Precision.UNSTATED:
                 yield from (Candidate(path, precision) for path in self._files_in(folder).namesakes(model))
 
-    def _checkpoint(self, model: Path) -> Match | None:
-        """Find the checkpoint that is named like the model, or whose folder the model was exported into."""
+    def _checkpoint_of_that_name(self, model: Path) -> Match | None:
         name = model_name(model)
-        # A bare `model_int8.onnx` says nothing about which checkpoint it is, but int8/ beside fp32/ does.
-        if name.short_base or container_of(model) is Container.CHECKPOINT:
-            folders = (model.parent, *(folder.parent for folder in self._folders_above(model)))
-            for folder in folders if name.short_base else folders[:1]:
-                namesakes = [path for path in self._named_like(name, folder) if self._is_checkpoint(path)]
-                if match := self._choose(Candidate(model), map(Candidate, namesakes), "the checkpoint of that name"):
-                    return match
+        if name.short_base:
+            folders = [model.parent, *(folder.parent for folder in self._folders_above(model))]
+        elif is_checkpoint(model):
+            folders = [model.parent]  # as for int4/ beside fp32/
+        else:
+            return None  # a bare model_int8.onnx says nothing about which checkpoint it is
+        for folder in folders:
+            namesakes = filter(self._is_checkpoint, self._named_like(name, folder))
+            if match := self._choose(Candidate(model), map(Candidate, namesakes), "the checkpoint of that name"):
+                return match
+        return None
+
+    def _checkpoint_around(self, model: Path) -> Match | None:
+        """Find the checkpoint that the model was exported into, unless its name says that it is some other model."""
+        name = model_name(model)
         home = self._folder_exported_into(model)
-        is_named_for_home = not name.short_base or read_name(absolute(home).name).base in name.bases
-        if not is_named_for_home or home == model or not self._is_checkpoint(home):
+        if name.short_base and read_name(absolute(home).name).base not in name.bases:
             return None
-        if self._inspector.holds_quantization(home):
+        if not self._is_checkpoint(home) or self._inspector.holds_quantization(home):
             return None
         return Match(home, "the checkpoint in whose folder it lies")
 
@@ -215,16 +228,24 @@ class Conventions:
         floats = list(candidates)
         for base in name.bases:
             named = [candidate for candidate in floats if model_name(candidate.path).base == base]
-            if container_of(model.path) is Container.ONNX:
-                from_half = model.precision is not Precision.HALF and (half or name.mentions_half)
-                named = _onnx_sources(named, from_half=from_half)
-            if len(named) > 1 or container_of(model.path) is Container.GGUF:
-                named = [candidate for candidate in named if not self._is_secretly_quantized(candidate)]
+            named = self._usable(named, model, half=half)
             if len(named) == 1:
                 return Match(named[0].path, reason)
             if named:
                 return ambiguous([candidate.path for candidate in named])
         return None
+
+    def _usable(self, candidates: list[Candidate], model: Candidate, *, half: bool) -> list[Candidate]:
+        container = container_of(model.path)
+        if container is Container.ONNX:
+            may_come_from_half = half or model_name(model.path).mentions_half
+            candidates = _onnx_sources(
+                candidates, from_half=may_come_from_half and model.precision is not Precision.HALF
+            )
+        # Opening a candidate takes time, so it is done for a tie, and for GGUF, where plain names are often quantized.
+        if len(candidates) > 1 or container is Container.GGUF:
+            return [candidate for candidate in candidates if not self._is_secretly_quantized(candidate)]
+        return candidates
 
     def _is_secretly_quantized(self, candidate: Candidate) -> bool:
         return candidate.precision is Precision.UNSTATED and self._inspector.holds_quantization(candidate.path)
@@ -250,7 +271,7 @@ class Conventions:
         if is_remote(folder):
             inside = (path for model in self._remote for path in (model, *model.parents) if path.parent == folder)
             return sorted(set(inside))
-        return [folder / name for name in self._discovery.names_in(folder)]
+        return self._discovery.entries_of(folder)
 
     def _index_files(self, folder: Path) -> NameIndex:
         return NameIndex(sorted({first_shard(path) for path in self._entries(folder) if is_model(path)}))
@@ -264,10 +285,6 @@ class Conventions:
         return by_base
 
 
-def _may_be_source(model: Path) -> bool:
-    return is_model(model) or container_of(model) is Container.CHECKPOINT
-
-
 def _derived_precisions(model: Path) -> tuple[Precision, ...]:
     """A float16 ONNX file is one more product of a quantizer, whereas a float16 GGUF file is what one starts from."""
     if container_of(model) is Container.ONNX:
@@ -277,8 +294,7 @@ def _derived_precisions(model: Path) -> tuple[Precision, ...]:
 
 def _onnx_sources(candidates: list[Candidate], *, from_half: bool) -> list[Candidate]:
     """Keep the float32 candidates. Without one, float16 files will do only for a model that may come from one."""
-    is_checkpoint = [container_of(candidate.path) is Container.CHECKPOINT for candidate in candidates]
-    if any(is_checkpoint):
+    if any(is_checkpoint(candidate.path) for candidate in candidates):
         return candidates
     full = [candidate for candidate in candidates if candidate.precision is not Precision.HALF]
     if full or not from_half:

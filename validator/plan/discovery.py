@@ -47,6 +47,9 @@ class Discovery:
         except (OSError, ReadError):
             return []
 
+    def entries_of(self, folder: Path) -> list[Path]:
+        return [folder / name for name in self.names_in(folder)]
+
     def _is_checkpoint(self, folder: Path) -> bool:
         return holds_checkpoint(self.names_in(folder))
 

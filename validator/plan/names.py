@@ -132,6 +132,15 @@ def container_of(model: Path) -> Container:
     return Container.ONNX
 
 
+def is_checkpoint(model: Path) -> bool:
+    return container_of(model) is Container.CHECKPOINT
+
+
+def has_known_container(model: Path) -> bool:
+    """Tell whether the path shows how a model is stored. A file that is named outright may have any suffix."""
+    return is_model(model) or is_checkpoint(model)
+
+
 def _is_folder(model: Path) -> bool:
     if model.suffix.lower() in WEIGHT_SUFFIXES:
         return False

@@ -452,8 +452,6 @@ class Options(Selection, Checking, Comparing):
     """A file among `paths` was called quantized by whoever named it, as no shell has expanded them."""
     changed: tuple[str, ...] | None = None
     """Check only the pairs that these files, present or deleted, belong to. None checks all."""
-    source_caveat: str | None = None
-    """Why a source that the user may believe to have named is not among the options."""
     workspace: Path = Path()
 
     @property

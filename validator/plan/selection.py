@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
+from validator.formats.gguf.format import GGUF
 from validator.formats.safetensors.file.names import is_pickle
 from validator.plan.changes import Changes
 from validator.plan.config.project import Project
@@ -14,10 +16,10 @@ from validator.plan.discovery import Discovery
 from validator.plan.globs import PatternSet, is_glob
 from validator.plan.hub.address import is_remote, spelled
 from validator.plan.names import holds_pickled_checkpoint, is_model
+from validator.registry import format_of
 from validator.report import Finding, Severity
 from validator.rules.sources import PATH_NOT_CHECKED
 from validator.system.errors import ReadError, UsageError
-from validator.system.files import open_model_file
 from validator.system.paths import absolute
 
 ANY_MODEL = ".onnx or .gguf model or safetensors checkpoint"
@@ -52,9 +54,7 @@ def named_models(paths: Sequence[Path], project: Project, discovery: Discovery) 
             refuse_pickle(path, discovery)
         waived = set(skip.covering(path))
         models += [model for model in found[path] if waived.issuperset(skip.covering(model))]
-    companions = {model for model in models if _is_companion(model, discovery)}
-    if companions.issuperset(models):
-        companions = set()
+    companions = _companions(models, discovery)
     findings = tuple(_left_out(path) for path in sorted(companions) if is_pickle(path.name))
     return Selected([model for model in models if model not in companions], _outright(found, discovery), findings)
 
@@ -78,21 +78,23 @@ def refuse_pickle(path: Path, discovery: Discovery) -> None:
         raise UsageError(f"{spelled(path)} holds only {PICKLE_ADVICE}.")
 
 
-def _is_companion(path: Path, discovery: Discovery) -> bool:
-    if path.suffix.lower() not in _COMPANION_SUFFIXES or discovery.is_folder(path):
-        return False
-    return not _starts_as_gguf(path, discovery.workspace)  # as llama.cpp's ggml-model-q4_0.bin does
+def _companions(named: list[Path], discovery: Discovery) -> set[Path]:
+    """Find the files that a shell's `*` brought along. If nothing else was named, they were meant."""
+    suspects = (path for path in named if path.suffix.lower() in _COMPANION_SUFFIXES)
+    companions = {
+        path for path in suspects if not discovery.is_folder(path) and not _is_gguf(path, discovery.workspace)
+    }
+    if companions.issuperset(named):
+        return set()
+    return companions
 
 
-def _starts_as_gguf(path: Path, workspace: Path) -> bool:
+def _is_gguf(path: Path, workspace: Path) -> bool:
+    """Tell by the first bytes, since llama.cpp used to call its files ggml-model-q4_0.bin."""
     try:
-        file = open_model_file(path, workspace)
+        return format_of(path, workspace) is GGUF
     except ReadError:
         return False
-    try:
-        return file.size >= 4 and file.read(0, 4) == b"GGUF"
-    finally:
-        file.close()
 
 
 def _left_out(path: Path) -> Finding:
@@ -107,18 +109,24 @@ def _outright(found: dict[Path, list[Path]], discovery: Discovery) -> frozenset[
 
 def project_models(project: Project, discovery: Discovery, changes: Changes | None) -> Selected:
     """Take the models that the config lists; if it lists none, all in the workspace."""
+    if project.entries:
+        found = discovery.find(_listed_patterns(project, changes))
+        _refuse_stale_entries(project, found, changes)
+        outright = _outright(found, discovery)
+    else:
+        found = {discovery.workspace: discovery.models_at(discovery.workspace)}
+        outright = frozenset()
     skip = PatternSet(project.skip)
-    if not project.entries:
-        return Selected([model for model in discovery.models_at(discovery.workspace) if not skip.covering(model)])
+    models = chain.from_iterable(found.values())
+    return Selected([model for model in models if model in outright or not skip.covering(model)], outright)
+
+
+def _listed_patterns(project: Project, changes: Changes | None) -> list[Path]:
     patterns = [pattern for entry in project.entries for pattern in entry.patterns]
-    if changes and not changes.touch_settings(project):
-        # No other change can concern a model on the Hub, and a commit should not wait for the network.
-        patterns = [pattern for pattern in patterns if not is_remote(pattern)]
-    found = discovery.find(patterns)
-    _refuse_stale_entries(project, found, changes)
-    outright = _outright(found, discovery)
-    listed = (model for pattern in patterns for model in found[pattern])
-    return Selected([model for model in listed if model in outright or not skip.covering(model)], outright)
+    if changes is None or changes.touch_settings(project):
+        return patterns
+    # No other change can concern a model on the Hub, and a commit should not wait for the network.
+    return [pattern for pattern in patterns if not is_remote(pattern)]
 
 
 def _refuse_stale_entries(project: Project, found: dict[Path, list[Path]], changes: Changes | None) -> None:
@@ -135,10 +143,10 @@ def _concerned(stale: list[Path], patterns: Iterable[Path], project: Project, ch
     """List the stale patterns that a changed model fits, or all if it fits no pattern and one may be its typo."""
     sources = (entry.source for entry in project.entries if entry.source)
     known = PatternSet([*patterns, *sources, *project.skip])
-    is_stale = set(stale).__contains__
-    for model in filter(is_model, changed):
+    stale_set = set(stale)
+    for model in sorted(filter(is_model, changed)):
         covering = known.covering(absolute(model))
-        if concerned := list(filter(is_stale, covering)):
+        if concerned := [pattern for pattern in covering if pattern in stale_set]:
             return concerned
         if not covering and os.path.lexists(model):
             return stale

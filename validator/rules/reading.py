@@ -92,9 +92,9 @@ PAYLOAD_SIZE_MISMATCH = Rule(
 FORMAT_MISMATCH = Rule(
     "format_mismatch",
     Severity.ERROR,
-    "The model and its source are of different formats.",
-    "An ONNX file can only be compared with an ONNX source, and a GGUF file with a GGUF source.",
-    "Name the float model that the quantizer was given as the source.",
+    "The source is of a format that the model cannot be compared with.",
+    "A source is a float model of the same format, or a safetensors checkpoint.",
+    "Name the checkpoint, or the float model that the quantizer was given, as the source.",
 )
 
 BY_DAMAGE = {

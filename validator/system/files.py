@@ -22,31 +22,37 @@ SNIFF_BYTES = 512
 Model = TypeVar("Model")
 
 
-def _hub_cache(folder: Path) -> Path | None:
-    """The Hugging Face cache links `REPO/snapshots/REVISION/...` to `REPO/blobs/HASH`."""
-    for parent in folder.parents:
-        if parent.name == "snapshots":
-            return parent.parent / "blobs"
-    return None
-
-
 def resolve(path: Path, home: Path, workspace: Path) -> Path:
-    """Follow symlinks, as long as they stay in the workspace, in the model's folder `home`, or in its hub cache."""
+    """Follow symlinks, as long as they stay in the workspace, in the model's folder `home`, or in its Hub cache."""
     try:
-        real, inside, real_home = (Path(os.path.realpath(each)) for each in (path, workspace, home))
-        if real.is_relative_to(inside):
+        real = _real(path)
+        real_workspace = _real(workspace)
+        if real.is_relative_to(real_workspace):
             return real
-        # A folder reached through the workspace can be a link from a pull request; any other was named by the user.
-        folder = Path(os.path.abspath(home))
-        entered = any(Path(os.path.realpath(parent)).is_relative_to(inside) for parent in folder.parents)
+        allowed = _places_outside(home, real_workspace)
     except (OSError, ValueError, RecursionError) as error:
         raise ReadError(Damage.UNREADABLE, f"the path cannot be followed: {error}", path.name) from None
-    roots = [_hub_cache(real_home), None if entered and not real_home.is_relative_to(inside) else real_home]
-    if any(root is not None and real.is_relative_to(root) for root in roots):
+    if any(real.is_relative_to(place) for place in allowed):
         return real
     raise ReadError(
         Damage.LINK_ESCAPES, "it is a symlink that leads out of the workspace and away from the model", path.name
     )
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _places_outside(home: Path, real_workspace: Path) -> list[Path]:
+    """List the folders outside the workspace that a model's links may lead to."""
+    real_home = _real(home)
+    # The Hugging Face cache links `REPO/snapshots/REVISION/...` to `REPO/blobs/HASH`.
+    places = [parent.parent / "blobs" for parent in real_home.parents if parent.name == "snapshots"][:1]
+    # A folder reached through the workspace can be a link from a pull request; any other was named by the user.
+    on_the_way = Path(os.path.abspath(home)).parents
+    if not any(_real(folder).is_relative_to(real_workspace) for folder in on_the_way):
+        places.append(real_home)
+    return places
 
 
 def stand_in(head: bytes) -> tuple[Damage, str] | None:
@@ -74,7 +80,7 @@ class DataFile:
             if not stat.S_ISREG(status.st_mode):
                 raise ReadError(Damage.UNREADABLE, "it is not a regular file", name)
             self.size = status.st_size
-            self.identity = (status.st_dev, status.st_ino) if status.st_ino else (0, hash(path))
+            self.identity = (status.st_dev, status.st_ino or hash(path))  # some file systems have no inode numbers
             if keep_open:
                 self._file = io.FileIO(path)
         except (FileNotFoundError, NotADirectoryError):
@@ -121,7 +127,8 @@ class DataFile:
                     count = file.readinto(view)
             if not count:
                 raise ReadError(Damage.TRUNCATED, "the file shrank while it was being read", self.name)
-            view, offset = view[count:], offset + count
+            view = view[count:]
+            offset += count
 
 
 def _cause(error: Exception) -> str:

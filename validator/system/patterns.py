@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import translate
+from math import prod
 from time import process_time
 
 from validator.system.errors import UsageError
@@ -13,6 +14,9 @@ from validator.system.errors import UsageError
 _NUMBER = re.compile(r"[0-9](?<![^._/][0-9])[0-9]*+(?![^._/])")
 # A sane expression takes microseconds for a name; one that backtracks without end takes years.
 REGEX_SECONDS = 1.0
+# What each name adds to that budget, so that a large model does not use it up.
+REGEX_SECONDS_PER_NAME = 1e-4
+MAX_REGEX_REPEATS = 100_000
 
 Matcher = Callable[[str], bool]
 
@@ -33,40 +37,45 @@ def glob_matcher(globs: Iterable[str]) -> Matcher:
 
 
 def tensor_matcher(globs: Iterable[str]) -> Matcher:
-    """Like `glob_matcher`, but `lm_head` also covers `lm_head.weight`."""
+    """Match as `glob_matcher` does, but `lm_head` also covers `lm_head.weight`."""
     fits = glob_matcher(globs)
     return lambda name: fits(name) or ("." in name and fits(name.rpartition(".")[0]))
 
 
 def node_matcher(pattern: str) -> Matcher:
-    """A node name, a glob, or a regular expression that starts with a caret."""
-    if not pattern.startswith("^"):
-        return glob_matcher([pattern])
-    import regex  # unlike `re`, it can be stopped
+    """Match by a node name, a glob, or a regular expression that starts with a caret."""
+    if pattern.startswith("^"):
+        return _TimedExpression(pattern).fits
+    return glob_matcher([pattern])
 
-    # regex unrolls counted repeats as it compiles, so nested ones multiply into gigabytes.
-    size = 1
-    for count in re.findall(r"\{\s*([0-9]+)", pattern):
-        size *= max(1, int(count[:9]))
-    if size > 100_000:
-        raise UsageError(f"The regular expression {pattern!r} in nodes_to_exclude repeats too often; simplify it.")
-    try:
-        compiled = regex.compile(pattern)
-    except (regex.error, RecursionError, OverflowError) as error:
-        raise UsageError(f"{pattern!r} in nodes_to_exclude is not a regular expression: {error}.") from None
-    spent = 0.0
 
-    def fits(name: str) -> bool:
-        # The budget covers all names together, and grows by far more per name than a sane match takes.
-        nonlocal spent
+class _TimedExpression:
+    """A user's regular expression, with one budget of time for all the names that it is tried on."""
+
+    def __init__(self, pattern: str) -> None:
+        import regex  # unlike `re`, it can be stopped
+
+        self._pattern = pattern
+        self._spent = 0.0
+        # regex unrolls counted repeats as it compiles, so nested ones multiply into gigabytes.
+        repeats = [max(1, int(count[:9])) for count in re.findall(r"\{\s*([0-9]+)", pattern)]
+        if prod(repeats) > MAX_REGEX_REPEATS:
+            raise self._refusal("repeats too often")
+        try:
+            self._compiled = regex.compile(pattern)
+        except (regex.error, RecursionError, OverflowError) as error:
+            raise UsageError(f"{pattern!r} in nodes_to_exclude is not a regular expression: {error}.") from None
+
+    def fits(self, name: str) -> bool:
         start = process_time()
         try:
-            found = compiled.match(name, timeout=max(REGEX_SECONDS - spent, 1e-3))
+            found = self._compiled.match(name, timeout=max(REGEX_SECONDS - self._spent, 1e-3))
         except TimeoutError:
-            found, spent = None, float("inf")
-        spent = max(0.0, spent + process_time() - start - 1e-4)
-        if spent > REGEX_SECONDS:
-            raise UsageError(f"The regular expression {pattern!r} in nodes_to_exclude takes too long; simplify it.")
+            raise self._refusal("takes too long") from None
+        self._spent = max(0.0, self._spent + process_time() - start - REGEX_SECONDS_PER_NAME)
+        if self._spent > REGEX_SECONDS:
+            raise self._refusal("takes too long")
         return found is not None
 
-    return fits
+    def _refusal(self, fault: str) -> UsageError:
+        return UsageError(f"The regular expression {self._pattern!r} in nodes_to_exclude {fault}; simplify it.")

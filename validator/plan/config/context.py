@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,7 +34,9 @@ def with_contexts(options: Options, workspace: Path) -> Options:
     files = [typed_path(name) for name in options.contexts]
     tables = {file: _tables_of(file, workspace) for file in files}
 
-    def path_of(key: str) -> str | None:
+    def path_of(key: str, flag: str | None = None) -> str | None:
+        if flag:
+            return flag
         given = [found for file in files if (found := _find(key, tables[file], file))]
         if not given:
             return None
@@ -47,17 +48,13 @@ def with_contexts(options: Options, workspace: Path) -> Options:
     filled = replace(
         options,
         paths=paths,
-        source=options.source or path_of("source_model_path"),
-        source_model_dir=options.source_model_dir or path_of("source_model_dir"),
-        quantized_model_dir=options.quantized_model_dir or path_of("quantized_model_dir"),
+        source=path_of("source_model_path", options.source),
+        source_model_dir=path_of("source_model_dir", options.source_model_dir),
+        quantized_model_dir=path_of("quantized_model_dir", options.quantized_model_dir),
     )
     if not filled.paths and not filled.quantized_model_dir:
         raise UsageError(f"No model is named, and {' and '.join(options.contexts)} gives no quantized_model_path.")
-    return replace(filled, source_caveat=_without_source(options.contexts) if filled.source is None else None)
-
-
-def _without_source(names: Sequence[str]) -> str:
-    return f"{' and '.join(names)} names no source under the key source_model_path, at its top or in inputs or outputs"
+    return filled
 
 
 def _tables_of(file: Path, workspace: Path) -> list[Table]:

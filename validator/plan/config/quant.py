@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,6 @@ KEYS = (
     "exclude",
     "exclude_initializers",
     "exclude_layers",
-    "exclude_layers_name",
     "nodes_to_exclude",
     "op_types_to_quantize",
     "max_samples",
@@ -26,22 +27,25 @@ KEYS = (
     "seed",
     "onnx_specific",
 )
-# A quantizer's own config has many other keys, which are ignored. One this close to ours is a slip of the pen, and
-# ignoring it would silently turn the check off.
-_TYPO = 0.85
+# A quantizer's own config has many other keys, which are ignored. One this similar to ours (by difflib's ratio) is a
+# typo, and ignoring it would silently turn the check off.
+TYPO_SIMILARITY = 0.85
 
 
 def quant_config_file(given: str) -> Path | None:
-    """The file that `--quant-config` names, unless it is JSON itself."""
+    """Give the file that `--quant-config` names, or None if it is JSON itself."""
     path = typed_path(given)
-    return None if given.lstrip("\ufeff \t\r\n'").startswith(("{", "[")) and not os.path.lexists(path) else path
+    looks_like_json = given.lstrip("\ufeff \t\r\n'").startswith(("{", "["))
+    if looks_like_json and not os.path.lexists(path):
+        return None
+    return path
 
 
 def load_quant_config(given: str | os.PathLike[str] | Mapping[str, Any], workspace: Path = Path()) -> QuantConfig:
     """Read a JSON string, a JSON file or a mapping."""
     if isinstance(given, Mapping):
-        listed = {str(key): sorted(value) if isinstance(value, set) else value for key, value in given.items()}
-        return parse_quant_config(Table(listed, "The quant config"))
+        values = {str(key): _as_json_value(value) for key, value in given.items()}
+        return parse_quant_config(Table(values, "The quant config"))
     if not isinstance(given, str | os.PathLike):
         raise UsageError(f"The quant config must be a mapping, a JSON string or a path, not {type(given).__name__}.")
     path = quant_config_file(given) if isinstance(given, str) else Path(given)
@@ -52,36 +56,70 @@ def load_quant_config(given: str | os.PathLike[str] | Mapping[str, Any], workspa
     return parse_quant_config(parse_json(read_text(path, workspace), path.as_posix()))
 
 
+def _as_json_value(value: Any) -> Any:
+    if isinstance(value, set):
+        return sorted(value)
+    return value
+
+
 def parse_quant_config(top: Table) -> QuantConfig:
-    tables = (top, top.table("onnx_specific"))
-    for table in tables:
-        for key in table.values:
-            if key not in KEYS and "include" not in key and (near := nearest(key.replace("-", "_"), KEYS, _TYPO)):
-                table.fail(key, f"is not a key of the quant config; did you mean `{near}`?")
-        for pattern in table.strings("nodes_to_exclude"):
-            try:
-                node_matcher(pattern)
-            except UsageError as error:
-                raise UsageError(f"{table.where('nodes_to_exclude')}: {error}") from None
-
-    def names(*keys: str) -> list[str]:
-        return [name for key in keys for table in tables for name in table.strings(key)]
-
-    def integer(*keys: str, low: float) -> int | None:
-        given = [(table, key, n) for key in keys for table in tables if (n := table.integer(key, low)) is not None]
-        for table, key, number in given[1:]:
-            if number != given[0][2]:
-                table.fail(key, f"is {number}, but `{given[0][1]}` is also given as {given[0][2]}; keep one")
-        return given[0][2] if given else None
-
-    # A plan's layers are modules (`lm_head`), unless they are spelt as exporters spell nodes (`/lm_head/MatMul`).
-    layers = names("exclude_layers")
-    modules = [layer for layer in layers if not layer.startswith(("/", "^"))]
-    nodes = [layer for layer in layers if layer.startswith(("/", "^"))]
+    levels = _Levels((top, top.table("onnx_specific")))
+    for table in levels.tables:
+        _refuse_typos(table)
+        _refuse_bad_expressions(table)
+    tensors = levels.names("exclude", "exclude_initializers")
+    nodes = levels.names("nodes_to_exclude")
+    for layer in levels.names("exclude_layers"):
+        # A plan's layers are modules (`lm_head`), unless they are spelt as exporters spell nodes (`/lm_head/MatMul`).
+        if layer.startswith(("/", "^")):
+            nodes.append(layer)
+        else:
+            tensors.append(layer)
     return QuantConfig(
-        exclude=tuple(dict.fromkeys(names("exclude", "exclude_initializers", "exclude_layers_name") + modules)),
-        nodes_to_exclude=tuple(dict.fromkeys(names("nodes_to_exclude") + nodes)),
-        op_types_to_quantize=tuple(dict.fromkeys(name.strip() for name in names("op_types_to_quantize"))),
-        max_samples=integer("max_samples", low=1) or QuantConfig.max_samples,
-        random_seed=integer("random_seed", "seed", low=float("-inf")),
+        exclude=tuple(dict.fromkeys(tensors)),
+        nodes_to_exclude=tuple(dict.fromkeys(nodes)),
+        op_types_to_quantize=tuple(dict.fromkeys(map(str.strip, levels.names("op_types_to_quantize")))),
+        max_samples=levels.integer("max_samples", low=1) or QuantConfig.max_samples,
+        random_seed=levels.integer("random_seed", "seed"),
     )
+
+
+def _refuse_typos(table: Table) -> None:
+    for key in table.values:
+        is_foreign_key = "include" in key  # it is one syllable from `exclude`, and meant
+        if key in KEYS or is_foreign_key:
+            continue
+        if near := nearest(key.replace("-", "_"), KEYS, TYPO_SIMILARITY):
+            table.fail(key, f"is not a key of the quant config; did you mean `{near}`?")
+
+
+def _refuse_bad_expressions(table: Table) -> None:
+    for pattern in table.strings("nodes_to_exclude"):
+        try:
+            node_matcher(pattern)
+        except UsageError as error:
+            raise UsageError(f"{table.where('nodes_to_exclude')}: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Levels:
+    """The top of the config and its `onnx_specific`, read as one."""
+
+    tables: tuple[Table, ...]
+
+    def names(self, *keys: str) -> list[str]:
+        return [name for key in keys for table in self.tables for name in table.strings(key)]
+
+    def integer(self, *keys: str, low: float = -math.inf) -> int | None:
+        """Read a number that may stand under several keys, as long as they agree."""
+        first_key = ""
+        first = None
+        for key in keys:
+            for table in self.tables:
+                number = table.integer(key, low)
+                if first is None:
+                    first_key = key
+                    first = number
+                elif number not in (None, first):
+                    table.fail(key, f"is {number}, but `{first_key}` is also given as {first}; keep one")
+        return first

@@ -27,18 +27,22 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
-    """The end of a sentence about an unknown word."""
-    near = nearest(word, known)
-    return f"did you mean `{near}`?" if near else otherwise
+    """Give the end of a sentence about an unknown word."""
+    if near := nearest(word, known):
+        return f"did you mean `{near}`?"
+    return otherwise
 
 
 def out_of_range(value: float, low: float, high: float) -> str | None:
-    """What `value` must be, if it is not."""
-    if low <= value <= high and abs(value) < 1e300:
+    """Say what `value` must be, if it is not."""
+    is_finite = abs(value) < 1e300  # math.isfinite overflows on a huge integer
+    if is_finite and low <= value <= high:
         return None
     if math.isfinite(high):
         return f"between {low:g} and {high:g}"
-    return f"at least {low:g}" if math.isfinite(low) else "finite"
+    if math.isfinite(low):
+        return f"at least {low:g}"
+    return "finite"
 
 
 @dataclass(frozen=True)
@@ -53,28 +57,42 @@ class Table:
     """Which table of a TOML array this is; the array's first header is at `start`."""
 
     def find(self, key: str) -> int:
-        """Where the key stands in the text. The parsers keep no positions, so this is a search."""
-        start = self.start
-        if self.index:
-            line_start = self.text.rfind("\n", 0, start) + 1
-            headers = re.compile(r"(?m)^[ \t]*\[\[").finditer(self.text, line_start)
-            start = next((header.start() for header in islice(headers, self.index, None)), start)
-        for found in re.compile(rf"""(?<![\w-]){re.escape(key[:200])}["']?[ \t]*[:=\].]""").finditer(self.text, start):
-            if "#" not in self.text[max(0, found.start() - 200) : found.start()].rpartition("\n")[2]:
+        """Find where a key stands in the text. The parsers keep no positions, so this is a search."""
+        start = self._own_start()
+        assignment = re.compile(rf"""(?<![\w-]){re.escape(key[:200])}["']?[ \t]*[:=\].]""")
+        for found in assignment.finditer(self.text, start):
+            before_on_line = self.text[max(0, found.start() - 200) : found.start()].rpartition("\n")[2]
+            if "#" not in before_on_line:
                 return found.start()
         return start
 
+    def _own_start(self) -> int:
+        if not self.index:
+            return self.start
+        line_start = self.text.rfind("\n", 0, self.start) + 1
+        headers = re.compile(r"(?m)^[ \t]*\[\[").finditer(self.text, line_start)
+        return next((header.start() for header in islice(headers, self.index, None)), self.start)
+
     def where(self, key: str) -> str:
+        if not self.text:
+            return self.name
         line = self.text.count("\n", 0, self.find(key)) + 1
-        return f"{self.name}, line {line}" if self.text else self.name
+        return f"{self.name}, line {line}"
 
     def fail(self, key: str, cause: str) -> NoReturn:
-        raise UsageError(f"{self.where(key)}: `{key[:100]}` {cause}{'' if cause.endswith(('?', '.')) else '.'}")
+        if not cause.endswith(("?", ".")):
+            cause += "."
+        raise UsageError(f"{self.where(key)}: `{key[:100]}` {cause}")
 
     def _wrong(self, key: str, expected: str) -> NoReturn:
-        value = self.values[key]
-        found = "a table" if isinstance(value, Mapping) else "this list" if isinstance(value, list) else repr(value)
-        self.fail(key, f"must be {expected}, not {found[:60]}")
+        match self.values[key]:
+            case Mapping():
+                found = "a table"
+            case list():
+                found = "this list"
+            case value:
+                found = repr(value)[:60]
+        self.fail(key, f"must be {expected}, not {found}")
 
     def allow(self, known: Collection[str]) -> None:
         for key in self.values:
@@ -82,9 +100,8 @@ class Table:
                 self.fail(key, f"is not a known key; {suggestion(key, known, 'the keys are ' + ', '.join(known))}")
 
     def strings(self, key: str) -> tuple[str, ...]:
-        """A list of strings, or one string that stands for a list of one."""
-        value = self.values.get(key)
-        items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        """Read a list of strings, or one string that stands for a list of one."""
+        items = _as_list(self.values.get(key))
         # Exporters number their tensors, and people leave the quotes off such names.
         if not all(isinstance(item, str) or type(item) is int for item in items):
             self._wrong(key, "a string or a list of strings")
@@ -103,7 +120,7 @@ class Table:
         self.limit(key, "brackets in a pattern", max((text.count("[") for text in patterns), default=0), MAX_BRACKETS)
 
     def paths(self, key: str) -> tuple[str, ...]:
-        """Paths or globs of paths, with forward slashes."""
+        """Read paths or globs of paths, with forward slashes."""
         items = self.strings(key)
         for item in items:
             self.limit(key, "characters in a path", len(item), MAX_PATH_LENGTH)
@@ -115,7 +132,7 @@ class Table:
         items = self.paths(key)
         if len(items) > 1:
             self._wrong(key, "one path")
-        return items[0] if items else None
+        return next(iter(items), None)
 
     def flag(self, key: str) -> bool | None:
         value = self.values.get(key)
@@ -130,9 +147,7 @@ class Table:
         if value is None:
             return None
         if isinstance(value, str):
-            with suppress(ValueError):
-                value = float(value)
-                value = int(self.values[key])
+            value = _unquoted_number(value)
         if isinstance(value, bool) or not isinstance(value, int | float):
             self._wrong(key, "a number")
         if expected := out_of_range(value, low, high):
@@ -141,9 +156,11 @@ class Table:
 
     def integer(self, key: str, low: float = -math.inf, high: float = math.inf) -> int | None:
         value = self.number(key, low, high)
-        if value is not None and value != int(value):
+        if value is None:
+            return None
+        if value != int(value):
             self._wrong(key, "a whole number")
-        return None if value is None else int(value)
+        return int(value)
 
     def table(self, key: str) -> Table:
         value = self.values.get(key)
@@ -154,9 +171,23 @@ class Table:
         return replace(self, values=value, start=self.find(key), index=None)
 
     def tables(self, key: str) -> list[Table]:
-        value = self.values.get(key, [])
-        items = value if isinstance(value, list) else [value]
+        items = _as_list(self.values.get(key))
         if not all(isinstance(item, Mapping) for item in items):
             self._wrong(key, f"a list of tables, each under [[{key}]]")
         start = self.find(key)
         return [replace(self, values=item, start=start, index=index) for index, item in enumerate(items)]
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value]
+
+
+def _unquoted_number(text: str) -> int | float | str:
+    for number_type in (int, float):
+        with suppress(ValueError):
+            return number_type(text)
+    return text

@@ -13,7 +13,12 @@ from validator.formats.safetensors.file.names import entry_file, index_name, is_
 from validator.job import Progress
 from validator.plan.hub.address import Repository, is_remote, repository_of, spelled
 from validator.plan.hub.naming import replaced_throughout
-from validator.plan.names import MODEL_CARD, Container, container_of, first_shard, is_loader_file
+from validator.plan.names import (
+    MODEL_CARD,
+    first_shard,
+    is_checkpoint,
+    is_loader_file,
+)
 from validator.registry import data_paths_of
 from validator.settings import Pair
 from validator.steps.auxiliary.listing import folders_of, side_file_filter
@@ -75,7 +80,7 @@ class Hub:
         local = pair
         if pair.source and is_remote(pair.source):
             local = replace(local, source=self.fetch_model(pair.source))
-            if container_of(pair.source) is not Container.CHECKPOINT:
+            if not is_checkpoint(pair.source):
                 self._fetch_side_files(pair, pair.source.parent)
         if is_remote(pair.quantized):
             local = replace(local, quantized=self.fetch_model(pair.quantized))
