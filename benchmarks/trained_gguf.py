@@ -2,7 +2,7 @@
 
     python -m benchmarks.trained_gguf [--llama .tools] [--folder .bench/gguf] [--imatrix FILE] [PRESET]...
 
-Needs huggingface_hub and llama.cpp. Prints the table of docs/gguf.md, and exits 1 if a verdict is wrong.
+Needs huggingface_hub and llama.cpp. Prints the table of docs/internals/gguf.md, and exits 1 if a verdict is wrong.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+from benchmarks.gguf_writer import save
 from validator.formats.gguf.file.reader import GgufModel
 from validator.registry import open_model
 
@@ -71,10 +72,7 @@ def write_source(path: Path) -> None:
             values = values.reshape(heads, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         stored = values.astype(np.float16) if values.ndim > 1 else values
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)) or name, stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    save(writer)
 
 
 def zero_one_block(sound: Path, broken: Path) -> None:
@@ -103,7 +101,7 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, default=Path(".bench/gguf"))
     parser.add_argument("--imatrix", help="quantize with this output of llama-imatrix; only libggml is given it")
     options = parser.parse_args()
-    steering = ["--imatrix", options.imatrix] if options.imatrix else []
+    imatrix = ["--imatrix", options.imatrix] if options.imatrix else []
     options.folder.mkdir(parents=True, exist_ok=True)
     source, broken = options.folder / "smol-F16.gguf", options.folder / "smol-zeroed.gguf"
     if not source.exists():
@@ -115,12 +113,12 @@ def main() -> int:
     print("|---" * 8 + "|")
     right = True
     for preset in options.presets:
-        model = options.folder / f"smol-{preset}{'-imatrix' if steering else ''}.gguf"
+        model = options.folder / f"smol-{preset}{'-imatrix' if imatrix else ''}.gguf"
         if not model.exists():
-            command = [options.llama / "bin" / "llama-quantize", *steering, source, model, preset]
+            command = [options.llama / "bin" / "llama-quantize", *imatrix, source, model, preset]
             subprocess.run(command, check=True, capture_output=True)
         zero_one_block(model, broken)
-        for reference, flags in (("Python", []), ("libggml", ["--libggml", str(library), *steering])):
+        for reference, flags in (("Python", []), ("libggml", ["--libggml", str(library), *imatrix])):
             report, seconds = check(model, source, flags)
             facts = next(step["facts"] for step in report["models"][0]["steps"] if step["step"] == "weights")
             steps = check(broken, source, flags)[0]["models"][0]["steps"]

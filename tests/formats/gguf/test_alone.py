@@ -63,8 +63,8 @@ def test_a_source_decides_whether_a_matrix_should_be_blank(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "subject", "words"),
     [
-        ({"llama.block_count": 4}, "llama.block_count", "it is 4, but only 1 layers have tensors"),
-        ({"llama.block_count": 2**32 - 1}, "llama.block_count", "the first without is blk.1"),
+        ({"llama.block_count": 4}, "llama.block_count", "it is 4, but blk.1 has no tensors"),
+        ({"llama.block_count": 2**32 - 1}, "llama.block_count", "tensors for 1 of the layers"),
         ({"llama.block_count": 0}, "llama.block_count", "there are also tensors of blk.0"),
         ({"llama.attention.head_count": 8}, "llama.attention.head_count_kv", "has 64 rows, not 1 heads of 32"),
         ({"llama.attention.head_count": 3}, "llama.attention.head_count", "has 256 rows, not 3 heads of 85"),

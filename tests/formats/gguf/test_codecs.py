@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from validator.formats.gguf.blocks import codecs
-from validator.formats.gguf.blocks.encoders import ENCODERS
+from validator.formats.gguf.blocks.encoders import start_encoding
 from validator.formats.gguf.blocks.groups import peaks, signed_peaks
 from validator.formats.gguf.blocks.layouts import LAYOUTS, has_non_finite_scale
 from validator.formats.gguf.file.types import BF16, F16, block_types
 
 TYPES = {each.name: each for each in block_types().values()}
+LEGACY = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]
 # The package cannot decode Q1_0; test_llama.py compares that with libggml.
 DECODED = [name for name in LAYOUTS if name in TYPES and name != "Q1_0"]
 
@@ -49,19 +50,22 @@ def hard_weights():
     return np.vstack([precise, *rounded, whole, halves, near_ties, constant])
 
 
-@pytest.mark.parametrize("name", ENCODERS)
+@pytest.mark.parametrize("name", LEGACY)
 def test_the_encoders_give_the_bytes_of_the_package(name):
     weights = hard_weights()
     theirs = gguf.quantize(weights, gguf.GGMLQuantizationType[name])
     np.testing.assert_array_equal(codecs.encode(TYPES[name], weights), theirs)
 
 
-@pytest.mark.parametrize("name", ENCODERS)
-def test_the_encoders_give_the_same_bytes_with_the_help_of_float16(name):
+@pytest.mark.parametrize("name", LEGACY)
+def test_the_encoders_give_the_same_bytes_from_float16_and_in_parts(name):
     halves = hard_weights().clip(-6e4, 6e4).astype(np.float16) + np.float16(0)
     weights = halves.astype(np.float32)
     theirs = gguf.quantize(weights, gguf.GGMLQuantizationType[name])
-    np.testing.assert_array_equal(codecs.encode(TYPES[name], weights, as_read=halves), theirs)
+    encoding = start_encoding(TYPES[name], halves)
+    for part in (slice(0, 1000), slice(1000, None)):
+        encoding.round(part, weights[part])
+    np.testing.assert_array_equal(encoding.blocks(), theirs)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])

@@ -6,10 +6,10 @@ from functools import cache, partial
 
 import numpy as np
 
-from validator.formats.gguf.blocks.encoders import ENCODERS
+from validator.formats.gguf.blocks.encoders import start_encoding
 from validator.formats.gguf.blocks.layouts import LAYOUTS
 from validator.formats.gguf.file.tensor_info import TensorInfo
-from validator.formats.gguf.file.types import BF16, GgmlType
+from validator.formats.gguf.file.types import BF16, F64, GgmlType
 from validator.tensors.dtypes import as_float32
 from validator.tensors.lazy import Array, Lazy
 from validator.tensors.tensor import DecodedBlocks
@@ -38,21 +38,14 @@ def values_of(tensor: TensorInfo) -> Lazy:
     return tensor.data
 
 
-def encode(ggml_type: GgmlType, values: Array, as_read: Array | None = None) -> Array:
-    """Encode as llama.cpp does without an importance matrix. Raises NotImplementedError for the K and IQ types.
-
-    `as_read` may give the same values in float16, to save time.
-    """
-    if ggml_type.name in ENCODERS:
-        values = values.reshape(-1, ggml_type.block_values)
-        return ENCODERS[ggml_type.name](values, values if as_read is None else as_read)
-    if not ggml_type.is_quantized and ggml_type != BF16:
-        stored = np.ascontiguousarray(values, ggml_type.dtype.numpy).reshape(-1)
-    else:
-        from gguf import GGMLQuantizationType, quantize
-
-        stored = quantize(values.reshape(1, -1), GGMLQuantizationType(ggml_type.code))
-    return stored.view(np.uint8).reshape(-1, ggml_type.block_bytes)
+def encode(ggml_type: GgmlType, values: Array) -> Array:
+    """Encode as llama.cpp does without an importance matrix. Raises NotImplementedError for the K and IQ types."""
+    if ggml_type.dtype.is_integer or ggml_type == F64:  # float32 cannot hold all their values
+        return np.ascontiguousarray(values, ggml_type.dtype.numpy).reshape(-1, 1).view(np.uint8)
+    source = np.ascontiguousarray(as_float32(values)).reshape(-1, ggml_type.block_values)
+    encoding = start_encoding(ggml_type, source)
+    encoding.round(slice(None), source)
+    return encoding.blocks()
 
 
 def round_to(float_type: GgmlType, values: Array) -> Array:

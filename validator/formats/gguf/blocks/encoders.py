@@ -1,29 +1,135 @@
-"""llama.cpp's plain encoders for the five legacy types, bit for bit (`quantize_row_*_ref` in `ggml-quants.c`).
+"""llama.cpp's plain encoders, bit for bit (`quantize_row_*_ref` in `ggml-quants.c`).
 
-The gguf package has them too, at three times the cost. Each takes float32 [blocks, 32], and the same values as they
-were read, which may be float16. It gives uint8 [blocks, bytes of a block]. The arithmetic is float32 in ggml's order,
-since another order would move the ties.
+The five legacy types are encoded here, since the gguf package takes four times as long for them. The arithmetic is
+float32 in ggml's order, because another order would move the ties.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from typing import Protocol
 
 import numpy as np
 
 from validator.formats.gguf.blocks.groups import extremes, peaks, signed_peaks
 from validator.formats.gguf.blocks.packing import columns, repeat_columns
+from validator.formats.gguf.file.types import BF16, GgmlType
+from validator.tensors.dtypes import as_float32
 from validator.tensors.lazy import Array
 
-BLOCK_VALUES = 32
+LEGACY_BLOCK = 32
 
 
-def _in_steps(values: Array, scales: Array) -> Array:
-    inverses = 1 / np.where(scales == 0, np.float32(np.inf), scales)
-    steps = repeat_columns(inverses, BLOCK_VALUES)
-    steps *= values
-    return steps
+class Encoding(Protocol):
+    """Blocks that are being encoded. Scales and packing take few calls for all of them, and rounding stays in cache."""
+
+    def round(self, where: slice, values: Array) -> None:
+        """Choose the codes of some blocks, given their source as float32."""
+
+    def blocks(self) -> Array:
+        """Give uint8 [blocks, bytes of a block], once all are rounded."""
+
+
+def start_encoding(ggml_type: GgmlType, source: Array) -> Encoding:
+    """Begin to encode contiguous float16 or float32 [blocks, weights of a block]."""
+    match ggml_type.name:
+        case "Q8_0":
+            return _EightBits(source)
+        case "Q4_0" | "Q5_0":
+            return _Symmetric(source, bits=int(ggml_type.name[1]))
+        case "Q4_1" | "Q5_1":
+            return _WithMinimum(source, bits=int(ggml_type.name[1]))
+    return _Whole(ggml_type, len(source))
+
+
+class _Whole:
+    """Casts, and the types that the gguf package encodes. It raises NotImplementedError for the K and IQ types."""
+
+    def __init__(self, ggml_type: GgmlType, count: int) -> None:
+        self._type = ggml_type
+        self._blocks = np.empty((count, ggml_type.block_bytes), np.uint8)
+
+    def round(self, where: slice, values: Array) -> None:
+        if self._type.is_float and self._type != BF16:
+            self._blocks[where].view(self._type.dtype.numpy)[...] = values
+            return
+        from gguf import GGMLQuantizationType, quantize
+
+        stored = quantize(values.reshape(1, -1), GGMLQuantizationType(self._type.code))
+        self._blocks[where] = stored.view(np.uint8).reshape(-1, self._type.block_bytes)
+
+    def blocks(self) -> Array:
+        return self._blocks
+
+
+class _Legacy:
+    def __init__(self, scales: Array) -> None:
+        self._scales = scales
+        self._inverses = 1 / np.where(scales == 0, np.float32(np.inf), scales)
+        self._codes = np.empty((len(scales), LEGACY_BLOCK), np.int8)
+
+    def _in_steps(self, where: slice, values: Array) -> Array:
+        steps = repeat_columns(self._inverses[where], LEGACY_BLOCK)
+        steps *= values
+        return steps
+
+
+class _EightBits(_Legacy):
+    def __init__(self, source: Array) -> None:
+        super().__init__(peaks(source, LEGACY_BLOCK) / np.float32(127))
+
+    def round(self, where: slice, values: Array) -> None:
+        steps = self._in_steps(where, values)
+        # C's roundf takes ties away from zero. Setting the last bit moves a tie that way, and nothing across one.
+        bits = steps.view(np.int32)
+        bits |= 1
+        self._codes[where] = np.rint(steps, out=steps)
+
+    def blocks(self) -> Array:
+        return _join(self._scales.astype("<f2"), self._codes)
+
+
+class _Symmetric(_Legacy):
+    def __init__(self, source: Array, bits: int) -> None:
+        self._bits = bits
+        self._zero = 2 ** (bits - 1)
+        # ggml looks for the peak starting from +0, which no -0 replaces.
+        super().__init__((signed_peaks(source) + np.float32(0)) / np.float32(-self._zero))
+
+    def round(self, where: slice, values: Array) -> None:
+        steps = self._in_steps(where, values)
+        steps += np.float32(self._zero + 0.5)
+        self._codes[where] = steps
+
+    def blocks(self) -> Array:
+        return _join(self._scales.astype("<f2"), *_pack(self._codes, self._bits))
+
+
+class _WithMinimum(_Legacy):
+    def __init__(self, source: Array, bits: int) -> None:
+        self._bits = bits
+        self._lowest, highest = extremes(as_float32(source), LEGACY_BLOCK)
+        super().__init__((highest - self._lowest) / np.float32(2**bits - 1))
+
+    def round(self, where: slice, values: Array) -> None:
+        steps = self._in_steps(where, values - repeat_columns(self._lowest[where], LEGACY_BLOCK))
+        steps += np.float32(0.5)
+        self._codes[where] = steps
+
+    def blocks(self) -> Array:
+        return _join(self._scales.astype("<f2"), self._lowest.astype("<f2"), *_pack(self._codes, self._bits))
+
+
+def _pack(codes: Array, bits: int) -> list[Array]:
+    """Give the fields that hold the codes: any fifth bits, then weights j and j + 16 in the nibbles of byte j."""
+    codes -= (codes == 2**bits).view(np.int8)  # the negative of a block's peak lies one past the last code
+    fields = []
+    if bits == 5:
+        fields.append(np.packbits((codes > 15).reshape(-1), bitorder="little").reshape(-1, 4))
+        codes &= 15
+    packed = columns(codes, 16, 32)
+    packed *= 16
+    packed |= columns(codes, 0, 16)
+    return [*fields, packed]
 
 
 def _join(*fields: Array) -> Array:
@@ -35,51 +141,3 @@ def _join(*fields: Array) -> Array:
         blocks[:, start : start + width].view(f"V{width}")[...] = field.view(f"V{width}")
         start += width
     return blocks
-
-
-def _truncate_and_pack(steps: Array, bits: int) -> list[Array]:
-    """Give the fields that hold the codes: any fifth bits, then weights j and j + 16 in the nibbles of byte j."""
-    codes = steps.astype(np.uint8)
-    codes -= codes == 2**bits  # the negative of a block's peak lies one past the last code
-    fields = []
-    if bits == 5:
-        fields.append(np.packbits((codes > 15).reshape(-1), bitorder="little").reshape(-1, 4))
-        codes &= 15
-    packed = columns(codes, 16, 32)
-    packed *= 16
-    packed |= columns(codes, 0, 16)
-    return [*fields, packed]
-
-
-def _encode_q8_0(values: Array, as_read: Array) -> Array:
-    scales = peaks(as_read, BLOCK_VALUES) / np.float32(127)
-    steps = _in_steps(values, scales)
-    # C's roundf takes ties away from zero. Setting the last bit moves a tie that way, and carries nothing across one.
-    steps.view(np.int32)[...] |= 1
-    return _join(scales.astype("<f2"), np.rint(steps, out=steps).astype(np.int8))
-
-
-def _encode_symmetric(values: Array, as_read: Array, bits: int) -> Array:
-    zero = 2 ** (bits - 1)
-    # ggml looks for the peak starting from +0, which no -0 replaces.
-    scales = (signed_peaks(as_read) + np.float32(0)) / np.float32(-zero)
-    steps = _in_steps(values, scales)
-    steps += np.float32(zero + 0.5)
-    return _join(scales.astype("<f2"), *_truncate_and_pack(steps, bits))
-
-
-def _encode_with_minimum(values: Array, as_read: Array, bits: int) -> Array:
-    lowest, highest = extremes(values, BLOCK_VALUES)
-    scales = (highest - lowest) / np.float32(2**bits - 1)
-    steps = _in_steps(values - repeat_columns(lowest, BLOCK_VALUES), scales)
-    steps += np.float32(0.5)
-    return _join(scales.astype("<f2"), lowest.astype("<f2"), *_truncate_and_pack(steps, bits))
-
-
-ENCODERS: dict[str, Callable[[Array, Array], Array]] = {
-    "Q8_0": _encode_q8_0,
-    "Q4_0": partial(_encode_symmetric, bits=4),
-    "Q5_0": partial(_encode_symmetric, bits=5),
-    "Q4_1": partial(_encode_with_minimum, bits=4),
-    "Q5_1": partial(_encode_with_minimum, bits=5),
-}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 from validator.formats.gguf.file.metadata import Metadata
 from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
@@ -34,7 +35,7 @@ _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
 @dataclass(frozen=True)
-class _Declared:
+class _Model:
     """A model's tensors, and the keys under its architecture's prefix."""
 
     tensors: Mapping[str, TensorInfo]
@@ -67,7 +68,7 @@ def contradicted_declarations(model: GgufModel) -> Iterator[Finding]:
     # An adapter or a control vector carries the keys of the model that it is for.
     is_whole_model = metadata.text("general.type") in (None, "model") and model.gap is None
     if metadata.architecture and is_whole_model:
-        declared = _Declared(model.tensors, metadata, metadata.architecture)
+        declared = _Model(model.tensors, metadata, metadata.architecture)
         yield from _layer_count(declared)
         yield from _vocabulary_size(declared)
         yield from _attention_sizes(declared)
@@ -98,7 +99,7 @@ def _per_token_arrays(metadata: Metadata) -> Iterator[Finding]:
             yield DECLARED_SIZE_MISMATCH.at(key, message)
 
 
-def _layer_count(declared: _Declared) -> Iterator[Finding]:
+def _layer_count(declared: _Model) -> Iterator[Finding]:
     count = declared.size("block_count")
     present = {int(match[1]) for match in map(_LAYER.match, declared.tensors) if match}
     if count is None or not present:
@@ -114,11 +115,11 @@ def _layer_count(declared: _Declared) -> Iterator[Finding]:
         return
     first_absent = min(set(range(len(present) + 1)) - present)
     if first_absent < count - optional:
-        evidence = f"only {len(present):,} layers have tensors: the first without is blk.{first_absent}"
+        evidence = f"blk.{first_absent} has no tensors (the file has tensors for {len(present):,} of the layers)"
         yield declared.mismatch("block_count", evidence)
 
 
-def _vocabulary_size(declared: _Declared) -> Iterator[Finding]:
+def _vocabulary_size(declared: _Model) -> Iterator[Finding]:
     embedding = declared.matrix(EMBEDDING)
     if embedding is None or not declared.size("block_count"):
         return
@@ -138,7 +139,7 @@ def _vocabulary_size(declared: _Declared) -> Iterator[Finding]:
         yield DECLARED_SIZE_MISMATCH.at(OUTPUT, f"it is {output.describe()}, but {EMBEDDING} is {embedding.describe()}")
 
 
-def _attention_sizes(declared: _Declared) -> Iterator[Finding]:
+def _attention_sizes(declared: _Model) -> Iterator[Finding]:
     heads = declared.size("attention.head_count")
     width = declared.size("embedding_length")
     if declared.architecture not in PLAIN_ATTENTION or not heads or not width:
@@ -146,7 +147,11 @@ def _attention_sizes(declared: _Declared) -> Iterator[Finding]:
     query = declared.matrix("blk.0.attn_q.weight")
     if query and query.row_length != width:
         yield declared.mismatch("embedding_length", f"the rows of {query.name} have {query.row_length:,} values")
-        return
+    else:
+        yield from islice(_head_counts(declared, heads, width), 1)
+
+
+def _head_counts(declared: _Model, heads: int, width: int) -> Iterator[Finding]:
     key_length = declared.size("attention.key_length") or width // heads
     value_length = declared.size("attention.value_length") or width // heads
     kv_key = "attention.head_count_kv"
@@ -163,4 +168,3 @@ def _attention_sizes(declared: _Declared) -> Iterator[Finding]:
         if count is not None and tensor and tensor.shape[0] != count * head_size:
             evidence = f"{name} has {tensor.shape[0]:,} rows, not {count:,} heads of {head_size:,}"
             yield declared.mismatch(key, f"{evidence} (a model of width {width:,} with {heads:,} query heads)")
-            return

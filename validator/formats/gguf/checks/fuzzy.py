@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from validator.formats.gguf.checks.naming import misleading_name
+from validator.formats.gguf.checks.naming import FLOAT_PRESETS, misleading_name
 from validator.formats.gguf.file.reader import GgufModel
 from validator.job import Job
 from validator.report import Finding, StepName, StepResult
@@ -14,7 +14,6 @@ from validator.rules import fuzzy as rules
 from validator.system.patterns import name_pattern
 
 HINT = "Run llama-quantize with a type such as Q4_K_M, and check that its output is the file that was committed."
-FLOAT_PRESETS = ("F32", "F16", "BF16")
 # The scheme names at most this many types, each with at least this share of the weights.
 NAMED_TYPES = 4
 NAMED_SHARE = 0.01

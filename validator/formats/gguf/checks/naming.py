@@ -15,10 +15,11 @@ from validator.report import Finding
 from validator.rules.contents import NAME_CONTRADICTS_CONTENTS
 from validator.steps.contents import Storage, name_contradicted
 
+FLOAT_PRESETS = ("F32", "F16", "BF16")
 # The types that a preset gives most matrices, by the start of its name (`llama_ftype_get_default_type` and
 # `llama_tensor_get_type` in llama.cpp's llama-quant.cpp). Publishers add suffixes of their own, as in Q4_K_XL.
 MAIN_TYPES = {
-    **{name: (name,) for name in ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q1_0")},
+    **{name: (name,) for name in (*FLOAT_PRESETS, "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q1_0")},
     **{name: (name,) for name in ("Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K", "TQ2_0", "TQ1_0", "NVFP4")},
     **{name: (name,) for name in ("IQ4_NL", "IQ4_XS", "IQ3_XXS", "IQ3_S", "IQ2_XXS", "IQ2_XS", "IQ1_S", "IQ1_M")},
     "IQ3_XS": ("IQ3_S", "IQ3_XXS"),
@@ -38,25 +39,27 @@ FALLBACKS = {
     "TQ1_0": ("Q4_0",),
 }
 SUPER_BLOCK = 256
-_PRESET = re.compile(rf"(?<![A-Z0-9])({'|'.join(MAIN_TYPES)})(_[SML](?![A-Z0-9_]))?(?![A-Z0-9])")
+_PRESET = re.compile(rf"(?<![A-Z0-9])(?P<preset>{'|'.join(MAIN_TYPES)})(_[SML](?![A-Z0-9_]))?(?![A-Z0-9])")
 
 
 def misleading_name(model: GgufModel, scheme: str) -> Iterator[Finding]:
     """Report a name whose presets all contradict the contents. `scheme` says what the file holds."""
-    claims = list(_PRESET.finditer(model.path.stem.upper()))
     matrices = _layer_matrices(model)
     if not matrices or model.gap:
         return
+    subject = model.path.as_posix()
+    claims = _claimed_presets(model.path.stem)
     if not claims:  # it may yet say `q4` or `int8`
         stored = {storage for tensor in matrices for storage in _storages(tensor)}
-        yield from name_contradicted(model.path.as_posix(), model.path.stem, stored, scheme)
-        return
-    # In `model-bf16-Q4_0`, or `model-F16.Q8_0`, a float type is that of the source or of what stayed unquantized.
-    quantized_claims = [claim for claim in claims if "F16" not in claim[1] and claim[1] != "F32"]
-    claims = quantized_claims or claims
-    if not any(_is_borne_out(claim[1], matrices) for claim in claims):
-        message = f"the name says {claims[-1][0]}, but the weights are {scheme}"
-        yield NAME_CONTRADICTS_CONTENTS.at(model.path.as_posix(), message)
+        yield from name_contradicted(subject, model.path.stem, stored, scheme)
+    elif not any(_is_borne_out(claim["preset"], matrices) for claim in claims):
+        yield NAME_CONTRADICTS_CONTENTS.at(subject, f"the name says {claims[-1].group()}, but the weights are {scheme}")
+
+
+def _claimed_presets(name: str) -> list[re.Match[str]]:
+    """Find the presets in a name. In `model-bf16-Q4_0`, the float type is that of the source or of the embedding."""
+    claims = list(_PRESET.finditer(name.upper()))
+    return [claim for claim in claims if claim["preset"] not in FLOAT_PRESETS] or claims
 
 
 def _layer_matrices(model: GgufModel) -> list[TensorInfo]:

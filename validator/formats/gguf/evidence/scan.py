@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from validator.formats.gguf.blocks import codecs
+from validator.formats.gguf.blocks.encoders import Encoding, start_encoding
 from validator.formats.gguf.blocks.groups import peaks, sum_of_squares, total_of_squares
-from validator.formats.gguf.blocks.layouts import Layout
 from validator.formats.gguf.evidence.blocks import Blocks
 from validator.formats.gguf.evidence.rounding import with_nearer_level
 from validator.tensors.lazy import Array
 
-# Weights. The three float32 arrays that are alive at a time take 3 MiB. Smaller tiles lose more to calls.
-TILE_VALUES = 2**18
+# Weights. The three float32 arrays that are alive at a time take 1.5 MiB. Smaller tiles lose more to calls.
+TILE_VALUES = 2**17
 
 
 @dataclass
@@ -39,34 +38,32 @@ class Scan:
 
 def scan(blocks: Blocks, *, encode: bool = False, screen: bool = False) -> Scan:
     """Measure the blocks' error. With `encode`, also make their reference; with `screen`, peaks and suspects."""
-    layout = blocks.layout
     result = Scan(np.empty(len(blocks), np.float32))
-    if encode:
-        result.reference = np.empty_like(blocks.stored)
-    screened = layout if screen else None
-    if screened:
-        result.peaks = np.empty((len(blocks), blocks.type.block_values // screened.group_size), np.float32)
+    encoding = start_encoding(blocks.type, blocks.source) if encode else None
     step = TILE_VALUES // blocks.type.block_values
     for start in range(0, len(blocks), step):
-        _scan_tile(result, blocks, slice(start, start + step), screened, encode=encode)
+        _scan_tile(result, blocks, slice(start, start + step), encoding, screen=screen)
+    if encoding:
+        result.reference = encoding.blocks()
+    if screen and blocks.layout:
+        result.peaks = peaks(blocks.source, blocks.layout.group_size)
     return result
 
 
-def _scan_tile(result: Scan, blocks: Blocks, where: slice, screened: Layout | None, *, encode: bool) -> None:
+def _scan_tile(result: Scan, blocks: Blocks, where: slice, encoding: Encoding | None, *, screen: bool) -> None:
     tile = blocks[where]
+    layout = tile.layout
     source = tile.widen_source()
     result.signal += total_of_squares(source)
-    if encode:
-        result.reference[where] = codecs.encode(tile.type, source, as_read=tile.source)
-    if screened:
-        result.peaks[where] = peaks(tile.source, screened.group_size)
+    if encoding:
+        encoding.round(where, source)
 
     values = tile.decode()
-    if tile.layout and tile.layout.refits_scale:
+    if layout and layout.refits_scale:
         result.decoded_power += total_of_squares(values)
     residual = np.subtract(source, values, out=values)
-    del source
+    del source  # the next array takes its place in the cache
     result.error[where] = sum_of_squares(residual)
-    if screened and tile.codes:
+    if screen and layout and tile.codes:
         first_weight = where.start * tile.type.block_values
-        result.suspects.append(first_weight + with_nearer_level(screened, tile.codes, residual))
+        result.suspects.append(first_weight + with_nearer_level(layout, tile.codes, residual))

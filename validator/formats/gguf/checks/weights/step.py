@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from validator.formats.gguf.blocks import codecs
@@ -10,7 +11,7 @@ from validator.formats.gguf.expected import Expectation
 from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
 from validator.formats.gguf.file.tensor_info import TensorInfo
 from validator.job import Job
-from validator.report import StepName, StepResult
+from validator.report import Finding, StepName, StepResult
 from validator.rules.gguf import TENSOR_ADDED
 from validator.rules.weights import TENSOR_MISSING
 from validator.weights.judge import Ruling
@@ -23,24 +24,33 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
     model = job.quantized
     if source.gap and not source.tensors:
         return StepResult.blocked(StepName.WEIGHTS, source.gap)
-    originals = {name: tensor for name, tensor in source.tensors.items() if name in model.tensors}
+    originals = _originals(source, model)
     absent = [
-        _rule_on_absent(tensor, source, model) for name, tensor in source.tensors.items() if name not in originals
+        _rule_on_absent(tensor, source, model) for name, tensor in source.tensors.items() if name not in model.tensors
     ]
-    added = []
-    for name, tensor in model.tensors.items():
-        if name in originals or source.gap:
-            continue
-        if name == OUTPUT and EMBEDDING in source.tensors:  # a tied embedding, stored twice
-            originals[name] = source.tensors[EMBEDDING]
-        else:
-            added.append(TENSOR_ADDED.at(name, f"the source has no such {tensor.describe()}"))
-
+    added = _added_tensors(source, model, originals)
     expectations = {name: _expect(model.tensors[name], original, job) for name, original in originals.items()}
     result = check_tensors(job, expectations, source_size=source.size, settled=absent, findings=added)
     if source.gap:
         return replace(result, reason=source.gap, incomplete=True)
     return result
+
+
+def _originals(source: GgufModel, model: GgufModel) -> dict[str, TensorInfo]:
+    """Find the source of each of the model's tensors that has one."""
+    originals = {name: tensor for name, tensor in source.tensors.items() if name in model.tensors}
+    is_tied = EMBEDDING in source.tensors and OUTPUT not in source.tensors and not source.gap
+    if is_tied and OUTPUT in model.tensors:
+        originals[OUTPUT] = source.tensors[EMBEDDING]
+    return originals
+
+
+def _added_tensors(source: GgufModel, model: GgufModel, originals: dict[str, TensorInfo]) -> Iterator[Finding]:
+    if source.gap:  # they may be in the part that cannot be read
+        return
+    for name, tensor in model.tensors.items():
+        if name not in originals:
+            yield TENSOR_ADDED.at(name, f"the source has no such {tensor.describe()}")
 
 
 def _source_bytes(original: TensorInfo) -> int:
