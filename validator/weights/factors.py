@@ -140,13 +140,7 @@ def _sums(comparison: GridComparison, kept_shape: Shape, outliers: _Outliers | N
         rounding = rounding + np.abs(decoded) * (slack.relative + slack.computing) + slack.absolute
         weighted = weight * expected
         terms = (weighted * decoded, weighted * expected, np.abs(weighted) * rounding)
-        yield _Sums(box, *(_sum_finite(term, summed) for term in terms))
-
-
-def _sum_finite(term: Array, axes: tuple[int, ...]) -> Array:
-    if not np.isfinite(term.sum()):
-        term = finite(term)
-    return np.asarray(term.sum(axes, keepdims=True)) if axes else term
+        yield _Sums(box, *(finite(term).sum(summed, keepdims=True) for term in terms))
 
 
 def _precision(comparison: GridComparison, box: Box, decoded: Array) -> tuple[Array | float, Array]:

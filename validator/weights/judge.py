@@ -18,7 +18,7 @@ from validator.weights.describe import error_map
 from validator.weights.ledger import Class, Entry, FileSizes, conclude
 from validator.weights.outcomes import Outcome, mismatch, outcome_of
 from validator.weights.pair import BlockEvidence, WeightPair
-from validator.weights.parts import names_in_part
+from validator.weights.parts import is_first, names_in_part
 from validator.weights.peers import Peers
 from validator.weights.summary import MAX_ERROR_MAPS
 from validator.weights.verdict import State, Verdict
@@ -50,7 +50,9 @@ def check_weights(
     """
     rulings = judge_pairs(job, pairs, settled)
     found = [ruling.finding for ruling in rulings if ruling.finding]
-    return conclude([ruling.entry for ruling in rulings], [*found, *findings], job.settings, sizes)
+    if is_first(job.settings.tensor_shard):
+        found.extend(findings)
+    return conclude([ruling.entry for ruling in rulings], found, job.settings, sizes)
 
 
 def judge_pairs(job: Job[Any, Any], pairs: Sequence[WeightPair], settled: Iterable[Ruling] = ()) -> list[Ruling]:
@@ -68,7 +70,7 @@ def judge_pairs(job: Job[Any, Any], pairs: Sequence[WeightPair], settled: Iterab
     with np.errstate(all="ignore"):
         rulings = _rule(own, Peers([member for member in members if member.shapes_agree]))
 
-    if not part or part[0] == 1:
+    if is_first(part):
         for position, ruling in enumerate(settled, len(members)):
             rulings.append(replace(ruling, entry=replace(ruling.entry, position=position)))
     return rulings
@@ -129,8 +131,7 @@ def _rule(members: Iterable[_Member], peers: Peers) -> list[Ruling]:
 def _entry(member: _Member, verdict: Verdict, outcome: Outcome) -> Entry:
     pair = member.pair
     stored = pair.stored
-    has_scales = not isinstance(stored, Encoded) or stored.scale is not None
-    is_plain = stored.dtype.is_wide_float and not (isinstance(stored, Encoded) and has_scales)
+    is_plain = stored.is_float if isinstance(stored, Encoded) else stored.dtype.is_wide_float
     is_exact = verdict.evidence.exact if verdict.evidence else True
     return Entry(
         name=pair.name,
@@ -141,7 +142,7 @@ def _entry(member: _Member, verdict: Verdict, outcome: Outcome) -> Entry:
         stored_bits=pair.stored_bits or 8 * stored.dtype.nbytes(member.size),
         left_float=is_plain and stored.dtype.bits >= pair.source_dtype.bits,
         sqnr_db=outcome.sqnr_db,
-        max_steps=verdict.max_steps if has_scales else None,
+        max_steps=None if is_plain else verdict.max_steps,
         exact=verdict.state is State.EXACT and is_exact,
         is_matrix=pair.is_matrix,
         layer=pair.label.layer,

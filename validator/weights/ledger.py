@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from validator.report import Finding, StepResult
-from validator.report.facts.weights import ErrorMap, TensorRow, WeightsFacts
+from validator.report.facts.weights import ErrorMap, TensorRow
 from validator.rules import weights as rules
 from validator.settings import Settings
-from validator.weights.summary import LISTED, Class, FileSizes, summarize, summarize_part
+from validator.weights.summary import Class, FileSizes, summarize, summarize_part
 
-__all__ = ["LISTED", "Class", "Entry", "FileSizes", "conclude"]
+__all__ = ["Class", "Entry", "FileSizes", "conclude"]
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Entry:
     name: str
     elements: int
@@ -41,23 +40,12 @@ class Entry:
     """Its place in the ledger of the whole model. A split run needs that to merge its parts."""
 
 
-def conclude(
-    entries: Sequence[Entry],
-    findings: Iterable[Finding],
-    settings: Settings,
-    sizes: FileSizes | tuple[int, int],
-    more_facts: Mapping[str, Any] | None = None,
-) -> StepResult:
+def conclude(entries: Sequence[Entry], findings: Iterable[Finding], settings: Settings, sizes: FileSizes) -> StepResult:
     """Give the step's result. In a split run, `entries` are those of this part."""
     is_split = settings.tensor_shard is not None
     rows = [_row(entry, is_split=is_split) for entry in entries]
-    totals = (summarize_part if is_split else summarize)(rows, settings, FileSizes(*sizes))
-    facts = totals.facts
-    if more_facts:
-        extra = WeightsFacts.from_plain(more_facts)
-        assert isinstance(facts, WeightsFacts)
-        facts = replace(facts, **{key: getattr(extra, key) for key in more_facts})
-    return replace(totals, findings=(*findings, *totals.findings, *_below_bound(entries, settings)), facts=facts)
+    totals = summarize_part(rows, settings, sizes) if is_split else summarize(rows, settings, sizes)
+    return replace(totals, findings=(*findings, *totals.findings, *_below_bound(entries, settings)))
 
 
 def _row(entry: Entry, *, is_split: bool) -> TensorRow:

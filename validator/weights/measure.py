@@ -39,6 +39,8 @@ def power(values: Array) -> float:
 
 def finite(values: Array) -> Array:
     """Put 0 for NaN and infinity."""
+    if np.isfinite(values).all():
+        return values
     return np.nan_to_num(values, nan=0, posinf=0, neginf=0)
 
 

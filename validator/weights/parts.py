@@ -7,6 +7,11 @@ from collections import Counter
 from collections.abc import Iterable
 
 
+def is_first(part: tuple[int, int] | None) -> bool:
+    """Whether this job reports what concerns no single tensor. An unsplit run does."""
+    return part is None or part[0] == 1
+
+
 def names_in_part(sizes: Iterable[tuple[str, int]], part: tuple[int, int]) -> set[str]:
     """Choose the names that job I of N judges. Each tensor, largest first, goes to the job with the least work."""
     index, count = part

@@ -12,8 +12,8 @@ import numpy as np
 
 from validator.tensors.lazy import boxes, release_buffers
 from validator.weights import thresholds
+from validator.weights.blocks import BLOCK
 from validator.weights.causes import Diagnosis
-from validator.weights.deviation import BLOCK
 from validator.weights.diagnose import OtherLayer, diagnose
 from validator.weights.pair import WeightPair
 from validator.weights.verdict import State, Verdict

@@ -58,7 +58,7 @@ def with_factors(
     return replace(
         pair,
         expected=expected,
-        magnitude=pair.magnitude or expected,
+        magnitude=expected if pair.magnitude in (None, pair.expected) else pair.magnitude,
         uncertainty=uncertainty,
         fitted=fitted or pair.fitted,
         explanation=explanation or pair.explanation,

@@ -9,7 +9,7 @@ import numpy as np
 
 from validator.tensors.lazy import CHUNK, Array, Shape, boxes
 from validator.weights import thresholds
-from validator.weights.deviation import block_counts, by_block, tiles
+from validator.weights.blocks import block_counts, by_block, tiles
 from validator.weights.measure import GridComparison
 
 # Scales. To find out whether they are permuted, all of them are held in memory.

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from validator.tensors.dtypes import as_float32
-from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import CHUNK, Array, Box, boxes
 from validator.tensors.tensor import aligned_bytes
 from validator.weights.measure import HALF_STEP, HUGE, GridComparison, power
 
+# Values. A tuned tensor shows within its first few, at a fraction of the cost of a chunk.
+PROBE = 2**14
 _EXPONENT_BITS = 0x7F800000
 # Cells of the table that stands for a code book. The width of one is slack: a thousandth of NF4's smallest step.
 _TABLE_CELLS = 2**14
@@ -42,8 +43,12 @@ class Rounded(NamedTuple):
 def screen(comparison: GridComparison) -> Rounded | None:
     """Measure a tensor whose codes are all the nearest. Give None as soon as one turns out not to be."""
     quick = _QuickPass(comparison)
+    if comparison.pair.size > CHUNK:
+        probe = next(boxes(comparison.shape, PROBE))
+        if not (quick.measure(probe) or _measure_cells(comparison, probe)):
+            return None
     total = Rounded()
-    for box in boxes(comparison.shape, _box_size(comparison.stored)):
+    for box in boxes(comparison.shape):
         part = quick.measure(box) or _measure_cells(comparison, box)
         if part is None:
             return None
@@ -55,14 +60,6 @@ def nearest_limit(comparison: GridComparison) -> float:
     """How many steps a correctly rounded integer code can be off: half a step, and the slack at the range's end."""
     low, high = comparison.stored.grid.range
     return HALF_STEP + (high - low) * comparison.relative_slack
-
-
-def _box_size(stored: Encoded) -> int:
-    """A box that holds one row of blocks can broadcast their scales instead of repeating them."""
-    if not stored.group:
-        return CHUNK
-    row = stored.group[0] * math.prod(stored.shape[1:])
-    return row if CHUNK // 4 <= row <= CHUNK else CHUNK
 
 
 def _measure_cells(comparison: GridComparison, box: Box) -> Rounded | None:

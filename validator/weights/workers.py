@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import TypeVar
 
@@ -14,21 +15,28 @@ from validator.tensors.lazy import CHUNK, release_buffers
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# More would add to peak memory and only queue for the interpreter's lock.
-MAX_THREADS = 2
+# Each thread holds 10 to 20 MiB of buffers, and the more there are the longer they queue for the interpreter's lock.
+MAX_THREADS = 8
 # numpy and file reads release that lock, but passing it on costs about a nanosecond for each value of a chunk. Work
-# that takes little more than that, as checking plain rounding from the page cache does, is no faster on two threads.
-SLOW_SECONDS_PER_VALUE = 3e-9
+# that takes little more than that, as checking 8-bit codes from the page cache does, is no faster on two threads.
+SLOW_SECONDS_PER_VALUE = 2e-9
 # The pace is judged after this many values.
-SAMPLE = 2**25
+SAMPLE = 2**24
+# Elements. With a buffer that is longer than a row, numpy copies the rows that it broadcasts.
+NUMPY_BUFFER = 1024
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # a container or `taskset` may allow fewer than the machine has
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def in_parallel(
     work: Callable[[Item], Result], items: Sequence[Item], sizes: Sequence[int], progress: Callable[[float], None]
 ) -> list[Result]:
     """Call `work` for each item, and give the results in order. `sizes` are the items' numbers of values."""
-    pending = [index for index, size in reversed(list(enumerate(sizes))) if size >= CHUNK]
-    threads = min(MAX_THREADS, os.cpu_count() or 1)
+    threads = min(MAX_THREADS, usable_cores())
     total = max(1, sum(sizes))
     done = 0
     results: dict[int, Result] = {}
@@ -36,21 +44,30 @@ def in_parallel(
     def run(index: int) -> None:
         nonlocal done
         with np.errstate(all="ignore"):  # each thread has its own settings, and this restores both
-            np.setbufsize(1024)  # with a buffer longer than a row, numpy copies the rows that it broadcasts
+            np.setbufsize(NUMPY_BUFFER)
             results[index] = work(items[index])
         release_buffers()
         done += sizes[index]
         progress(done / total)
 
-    start = perf_counter()
-    while pending and (threads < 2 or done < SAMPLE or perf_counter() - start < done * SLOW_SECONDS_PER_VALUE):
-        run(pending.pop())
-    if pending:
-        from concurrent.futures import ThreadPoolExecutor
+    def threads_would_pay() -> bool:
+        return threads > 1 and done >= SAMPLE and perf_counter() - start >= done * SLOW_SECONDS_PER_VALUE
 
-        pool = ThreadPoolExecutor(threads)
-        try:
-            list(pool.map(run, sorted(pending, key=lambda index: -sizes[index])))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    # The smallest set the pace, and threads take the largest first, so that they finish together.
+    large = deque(sorted((index for index, size in enumerate(sizes) if size >= CHUNK), key=sizes.__getitem__))
+    start = perf_counter()
+    while large and not threads_would_pay():
+        run(large.popleft())
+    if large:
+        _run_on_threads(run, reversed(large), threads)
     return [results[index] if index in results else work(item) for index, item in enumerate(items)]
+
+
+def _run_on_threads(run: Callable[[int], None], indices: Iterable[int], threads: int) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        list(pool.map(run, indices))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
+from itertools import count
 from typing import NamedTuple
 
 from validator.formats.onnx.checks.weights.assessment import Assessment, Measured
@@ -12,6 +13,7 @@ from validator.formats.onnx.file.model import OnnxModel, Value
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
 from validator.formats.onnx.match.operands import Operand, Role
 from validator.formats.onnx.schemes import sites
+from validator.report import Finding
 from validator.report.facts.weights import ErrorMap
 from validator.tensors.lazy import release_buffers
 from validator.tensors.tensor import Tensor
@@ -34,33 +36,58 @@ class Use(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, source: OnnxModel, operands: Sequence[Operand], uses: Sequence[Use]) -> None:
-        """`operands` are those of the whole model, and `uses` all that concern the tensors to be entered."""
+    """Lists the source's tensors in the order of their first use, and the unused ones last."""
+
+    def __init__(
+        self, source: OnnxModel, operands: Sequence[Operand], uses: Sequence[Use], names: Container[str] | None
+    ) -> None:
+        """`operands` are those of the whole model. `uses` cover the tensors with these `names`, or all."""
         self.source = source
+        self.names = names
         self.stored_bits = _stored_bits(operands)
         self.maps = 0
-        self.uses: dict[Value, list[Use]] = {}
+        self.uses: dict[Value, list[Use]] = {value: [] for operand in operands for value in operand.stored}
         for use in uses:
             for value in use.result.operand.stored:
-                self.uses.setdefault(value, []).append(use)
+                self.uses[value].append(use)
 
-    def entries(self, quantized: OnnxModel, names: Container[str] | None) -> Iterator[Entry]:
-        """Enter the tensors with these names, or all."""
-        found = (site for listed in self.source.derived(sites).values() for site in listed)
-        parameters = {value for site in found for value in (site.scale, site.zero_point)}
-        for position, value in enumerate(self.source.constants):
-            tensor = value.tensor
-            if tensor is None or (names is not None and value.name not in names):
-                continue
-            if value in self.uses:
-                yield self._entry(value, tensor, position)
-            elif tensor.dtype.is_float and tensor.readable and value not in parameters:
+    def _covers(self, name: str) -> bool:
+        return self.names is None or name in self.names
+
+    def findings(self) -> Iterator[Finding]:
+        """A weight that several layers share is reported once under each rule."""
+        for value, uses in self.uses.items():
+            rules = set()
+            for result, outcome in uses:
+                finding = outcome.finding
+                if finding is None or finding.rule in rules or result.operand.source.stored is not value:
+                    continue
+                rules.add(finding.rule)
+                if self._covers(value.name):
+                    yield finding
+
+    def entries(self, quantized: OnnxModel) -> Iterator[Entry]:
+        positions = count()
+        for value, position in zip(self.uses, positions, strict=False):
+            if value.tensor and self._covers(value.name):
+                yield self._entry(value, value.tensor, position)
+        for tensor, position in zip(self._unused(), positions, strict=False):
+            if self._covers(tensor.name):
                 yield Entry(tensor.name, tensor.size, tensor.nbytes, Class.REMOVED, position=position)
         twins = {parts[0].name: parts for parts in quantized.sparse}
-        for position, parts in enumerate(self.source.sparse, len(self.source.constants)):
-            tensor = parts[0]
-            if tensor.dtype.is_float and tensor.readable and (names is None or tensor.name in names):
-                yield _sparse_entry(parts, twins.get(tensor.name), position)
+        for parts, position in zip(self.source.sparse, positions, strict=False):
+            values = parts[0]
+            if _is_readable_float(values) and self._covers(values.name):
+                yield _sparse_entry(parts, twins.get(values.name), position)
+
+    def _unused(self) -> Iterator[Tensor]:
+        found = (site for listed in self.source.derived(sites).values() for site in listed)
+        parameters = {value for site in found for value in (site.scale, site.zero_point)}
+        for value in self.source.constants:
+            if value in self.uses or value in parameters:
+                continue
+            if value.tensor and _is_readable_float(value.tensor):
+                yield value.tensor
 
     def _entry(self, value: Value, tensor: Tensor, position: int) -> Entry:
         uses = self.uses[value]
@@ -101,6 +128,10 @@ class Ledger:
                 finally:
                     release_buffers()
         return None
+
+
+def _is_readable_float(tensor: Tensor) -> bool:
+    return tensor.dtype.is_float and tensor.readable
 
 
 def _most_serious(uses: Sequence[Use]) -> Outcome:

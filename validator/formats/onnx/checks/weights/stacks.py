@@ -13,7 +13,7 @@ from validator.formats.onnx.match.operands import Operand, Role
 from validator.tensors.dtypes import FLOAT
 from validator.tensors.lazy import CHUNK, Array, Shape
 from validator.tensors.tensor import Tensor
-from validator.weights.deviation import block_counts
+from validator.weights.blocks import block_counts
 from validator.weights.measure import GridComparison, sqnr
 from validator.weights.screen import nearest_limit
 from validator.weights.verdict import State, Verdict

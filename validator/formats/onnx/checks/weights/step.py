@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,13 +13,13 @@ from validator.formats.onnx.checks.weights.entries import Ledger, Use
 from validator.formats.onnx.checks.weights.promise import rounding_of
 from validator.formats.onnx.checks.weights.rulings import Rulings
 from validator.formats.onnx.checks.weights.stacks import exactly_rounded
-from validator.formats.onnx.file.model import OnnxModel, Value
+from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.match.counterparts import Counterparts, counterparts
 from validator.formats.onnx.match.operands import Operand
 from validator.job import Job
-from validator.report import Finding, StepResult
+from validator.report import StepResult
 from validator.weights.ledger import FileSizes, conclude
-from validator.weights.parts import names_in_part
+from validator.weights.parts import is_first, names_in_part
 from validator.weights.workers import in_parallel
 
 
@@ -36,8 +36,11 @@ def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
 
     rulings = Rulings(pairs, results)
     uses = [Use(result, rulings.rule(result)) for result in results]
-    entries = list(Ledger(source, pairs.operands, uses).entries(job.quantized, names))
-    findings = [*_findings(uses, names), *coverage.check(source, pairs, job.settings.quant_config)]
+    ledger = Ledger(source, pairs.operands, uses, names)
+    findings = list(ledger.findings())
+    if is_first(job.settings.tensor_shard):
+        findings += coverage.check(source, pairs, job.settings.quant_config)
+    entries = list(ledger.entries(job.quantized))
     return conclude(entries, findings, job.settings, FileSizes(source.size, job.quantized.size))
 
 
@@ -92,13 +95,3 @@ def _assess_all(
             result = assess_transposed(operand) or result
         results.append(result)
     return results
-
-
-def _findings(uses: Iterable[Use], names: Container[str] | None) -> Iterable[Finding]:
-    """A weight that several layers share is reported once."""
-    findings: dict[tuple[Value, str], Finding] = {}
-    for result, outcome in uses:
-        stored = result.operand.source.stored
-        if outcome.finding and (names is None or stored.name in names):
-            findings.setdefault((stored, outcome.finding.rule), outcome.finding)
-    return findings.values()

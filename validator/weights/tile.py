@@ -1,0 +1,173 @@
+"""The sums that a `Deviation` is gathered from, for one tile of a tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from validator.tensors.dtypes import FLOAT16, as_float32
+from validator.tensors.lazy import CHUNK, Array, Box, Shape, extent
+from validator.weights.blocks import dot_by_block, max_by_block, sum_by_block, tiles
+from validator.weights.measure import HALF_STEP, HUGE, GridComparison, finite, power
+
+# Values. The measurement of a uniform grid makes some hundred calls for each tile, and holds few arrays.
+UNIFORM_TILE = 2 * CHUNK
+
+
+class Codes(NamedTuple):
+    """Totals over some of a tensor's codes."""
+
+    total: int = 0
+    noise: float = 0
+    """The power of their errors."""
+    square_steps: float = 0
+    """The same in steps, less the slack."""
+
+
+class GridSums(NamedTuple):
+    """Sums over each block, on the grid. A clipped value counts as lying at its code."""
+
+    positions: Array
+    """Of the squares of the source's positions, which are measured from the zero point."""
+    errors: Array
+    """Of the squares of the errors, each being a code less its position."""
+    products: Array
+    """Of each error times its position."""
+    offsets: Array
+    """Of the errors themselves."""
+
+    @staticmethod
+    def of(position: Array, error: Array, block: Shape) -> GridSums:
+        return GridSums(
+            positions=dot_by_block(position, position, block),
+            errors=dot_by_block(error, error, block),
+            products=dot_by_block(error, position, block),
+            offsets=sum_by_block(error, block),
+        )
+
+
+class Tile(NamedTuple):
+    signal: float
+    noise: float
+    far: Codes
+    rounding: float
+    """The power, on the grid, of the error that plain rounding would have."""
+    grid: GridSums
+    max_steps: Array
+    square_steps: Array
+    """These two are by block."""
+    is_off: Array
+    is_live: Array
+    """These two are by value: its code is not the nearest; it does not decode to zero."""
+
+
+def measure_tiles(comparison: GridComparison, block: Shape) -> Iterator[tuple[Box, Tile]]:
+    if not _is_plainly_uniform(comparison, block):
+        for box in tiles(comparison.shape, block):
+            yield box, _on_any_grid(comparison, box, block)
+        return
+    for box in tiles(comparison.shape, block, UNIFORM_TILE):
+        yield box, _on_uniform_grid(comparison, box, block) or _on_any_grid(comparison, box, block)
+
+
+def _on_any_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile:
+    cells = comparison.cells(box)
+    error = finite(cells.error)
+    is_far = cells.steps > 1
+    codes = finite(cells.codes)
+    position = np.where(cells.clipped, codes, finite(cells.position))
+    rounding = 0.0
+    if not comparison.stored.is_float:
+        unshifted = position + cells.zero
+        rounding = power(comparison.stored.grid.nearest(unshifted) - unshifted)
+    return Tile(
+        signal=power(cells.expected),
+        noise=power(error),
+        far=Codes(int(np.count_nonzero(is_far)), power(error[is_far]), power(cells.steps[is_far])),
+        rounding=rounding,
+        grid=GridSums.of(position, codes - position, block),
+        max_steps=max_by_block(cells.steps, block),
+        square_steps=dot_by_block(cells.steps, cells.steps, block),
+        is_off=cells.steps > HALF_STEP,
+        is_live=cells.codes != 0,
+    )
+
+
+def _is_plainly_uniform(comparison: GridComparison, block: Shape) -> bool:
+    """Whether it has short integer codes and one scale in each block, and is no sum of larger terms."""
+    stored = comparison.stored
+    if stored.scale is None or not stored.grid.uniform or stored.dtype.bits > 16 or not stored.group:
+        return False
+    if comparison.pair.magnitude not in (None, comparison.expected):
+        return False
+    spans = zip(stored.group, block, stored.shape, strict=True)
+    return all(shared >= size or shared % share == 0 for shared, share, size in spans)
+
+
+def _on_uniform_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile | None:
+    """Measure the usual case, as GPTQ leaves it, in a third of the time: all in steps, and in two arrays.
+
+    None leaves a tile with a scale of zero, NaN or the like to the general measurement.
+    """
+    stored = comparison.stored
+    assert stored.scale is not None
+    expected = as_float32(comparison.expected.full(box))
+    scale = as_float32(stored.scale.read(box))
+    raw = stored.codes.full(box)
+    zero = stored.zero.read(box) if stored.zero else np.zeros((), raw.dtype)
+    position = np.divide(expected, scale, order="C")
+    error = raw.astype(np.float32, order="C")
+    error -= as_float32(zero)
+    error -= position
+    clipping_noise = _remove_clipped(comparison.ends, raw, expected, position, error)
+    grid = GridSums.of(position, error, block)
+    if not (grid.errors.max() <= HUGE**2 and math.isfinite(clipping_noise)):
+        return None
+    rounding = np.rint(error)
+    rounding -= error
+
+    slack = np.abs(position, out=position)
+    slack *= comparison.relative_slack
+    if stored.scale_type is FLOAT16:
+        slack += comparison.slack.absolute / np.abs(scale)
+    if comparison.pair.uncertainty is not None:
+        slack += comparison.pair.uncertainty.read(box) / np.abs(scale)
+    steps = np.abs(error, out=error)
+    steps -= slack
+    np.clip(steps, 0, np.inf, out=steps)
+    is_far = steps > 1
+    far_steps = np.multiply(steps, is_far, out=slack)
+    far_squares = dot_by_block(far_steps, far_steps, block)
+
+    one_of_each_block = tuple([slice(None, None, share) for share in block])
+    square_scales = np.square(np.broadcast_to(scale, extent(box))[one_of_each_block], dtype=np.float64)
+    return Tile(
+        signal=power(expected),
+        noise=float(np.vdot(grid.errors, square_scales)) + clipping_noise,
+        far=Codes(int(np.count_nonzero(is_far)), float(np.vdot(far_squares, square_scales)), float(far_squares.sum())),
+        rounding=power(rounding),
+        grid=grid,
+        max_steps=max_by_block(steps, block),
+        square_steps=dot_by_block(steps, steps, block),
+        is_off=steps > HALF_STEP,
+        is_live=raw != zero,
+    )
+
+
+def _remove_clipped(ends: tuple[float, float], raw: Array, expected: Array, position: Array, error: Array) -> float:
+    """Move each clipped value's position onto its code, in place, and give the power of the errors that this hides."""
+    low, high = ends
+    above = error < -HALF_STEP
+    above &= raw >= high
+    below = error > HALF_STEP
+    below &= raw <= low
+    above |= below
+    clipped = np.flatnonzero(above)
+    overshoot = error.take(clipped)
+    was = position.take(clipped)
+    position.put(clipped, was + overshoot)
+    error.put(clipped, 0)
+    return power(overshoot * (expected.take(clipped) / was))
