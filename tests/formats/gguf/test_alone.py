@@ -116,6 +116,12 @@ def test_an_architecture_that_we_do_not_know_may_shape_its_attention_as_it_likes
     assert found(path) == {(MISMATCH, "tokenizer.ggml.tokens", "warning")}
 
 
+def test_a_file_may_hold_only_the_layer_that_predicts_further_tokens(tmp_path):
+    tensors = {"blk.7.ffn_up.weight": g.weights()[g.UP]}
+    assert found(write(tmp_path, {"llama.block_count": 8, "llama.nextn_predict_layers": 1}, tensors)) == set()
+    assert found(write(tmp_path, {"llama.block_count": 8}, tensors)) == {(MISMATCH, "llama.block_count", "error")}
+
+
 def test_the_layers_of_a_missing_shard_contradict_nothing(tmp_path):
     write(tmp_path, {"llama.block_count": 2}, {**g.weights(), "blk.1.x": np.ones(4, np.float32)}, split_max_tensors=5)
     first, second = sorted(tmp_path.iterdir())
@@ -193,6 +199,13 @@ def test_a_name_that_says_another_scheme(tmp_path, name, kind, is_misleading):
 def test_what_llama_quantize_writes_bears_its_name_out(tmp_path, preset, width):
     source = g.write(tmp_path / "source.gguf", g.weights(rows=32, width=width))
     assert found(g.llama_quantize(source, tmp_path / f"m-{preset}.gguf", preset)) == set()
+
+
+@g.needs_llama
+@pytest.mark.parametrize(("name", "is_misleading"), [("Q4_K_S", True), ("Q4_K_L", False), ("Q4_K", False)])
+def test_the_recorded_preset_tells_mixes_of_one_type_apart(tmp_path, name, is_misleading):
+    path = g.llama_quantize(g.write(tmp_path / "source.gguf", g.weights()), tmp_path / f"m-{name}.gguf", "Q4_K_M")
+    assert {rule for rule, *_ in found(path)} == ({"name_contradicts_contents"} if is_misleading else set())
 
 
 @g.needs_llama

@@ -111,7 +111,9 @@ def _layer_count(declared: _Model) -> Iterator[Finding]:
         yield declared.mismatch("block_count", f"there are also tensors of {layers}")
         return
     # A model with sizes for each layer can have layers that do nothing, and have no tensors.
-    if declared.metadata.length(declared.key("feed_forward_length")) is not None:
+    varies_by_layer = declared.metadata.length(declared.key("feed_forward_length")) is not None
+    has_only_predictors = min(present) >= count - optional  # they can ship in a file of their own
+    if varies_by_layer or has_only_predictors:
         return
     first_absent = min(set(range(len(present) + 1)) - present)
     if first_absent < count - optional:

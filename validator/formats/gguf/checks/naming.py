@@ -1,7 +1,8 @@
 """Does a file's name, such as `model-Q4_K_M.gguf`, say what the file holds?
 
 A name stands for one of llama-quantize's presets. A preset mixes several types, replaces them where rows are too
-short, and can be overridden for any tensor. So a name is contradicted only if no matrix has a type that it leads to.
+short, and can be overridden for any tensor. So a name is contradicted only if no matrix has a type that it leads to,
+or if the file itself records another mix.
 """
 
 from __future__ import annotations
@@ -39,6 +40,8 @@ FALLBACKS = {
     "TQ1_0": ("Q4_0",),
 }
 SUPER_BLOCK = 256
+# These differ only in how many matrices get more bits, so `general.file_type` has to tell them apart.
+MIXES = frozenset({"Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "IQ3_S", "IQ3_M"})
 _PRESET = re.compile(rf"(?<![A-Z0-9])(?P<preset>{'|'.join(MAIN_TYPES)})(_[SML](?![A-Z0-9_]))?(?![A-Z0-9])")
 
 
@@ -52,7 +55,7 @@ def misleading_name(model: GgufModel, scheme: str) -> Iterator[Finding]:
     if not claims:  # it may yet say `q4` or `int8`
         stored = {storage for tensor in matrices for storage in _storages(tensor)}
         yield from name_contradicted(subject, model.path.stem, stored, scheme)
-    elif not any(_is_borne_out(claim["preset"], matrices) for claim in claims):
+    elif not any(_is_borne_out(claim, model.preset, matrices) for claim in claims):
         yield NAME_CONTRADICTS_CONTENTS.at(subject, f"the name says {claims[-1].group()}, but the weights are {scheme}")
 
 
@@ -81,8 +84,10 @@ def _storages(tensor: TensorInfo) -> Iterator[Storage]:
             yield Storage(int(bits[0]))
 
 
-def _is_borne_out(preset: str, matrices: list[TensorInfo]) -> bool:
-    for main_type in MAIN_TYPES[preset]:
+def _is_borne_out(claim: re.Match[str], recorded_preset: str | None, matrices: list[TensorInfo]) -> bool:
+    if claim.group() != recorded_preset and {claim.group(), recorded_preset} <= MIXES:
+        return False
+    for main_type in MAIN_TYPES[claim["preset"]]:
         fallbacks = FALLBACKS.get(main_type, ("IQ4_NL",) if main_type.startswith("IQ") else ())
         for tensor in matrices:
             fell_back = tensor.row_length % SUPER_BLOCK != 0 and tensor.type.name in fallbacks

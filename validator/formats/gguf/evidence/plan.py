@@ -20,6 +20,8 @@ from validator.tensors.lazy import Lazy
 
 # Weights that are read at a time. The work on whole blocks takes some hundred numpy calls, whatever their number.
 CHUNK_VALUES = 2**20
+# Each block takes up to a hundred bytes of findings, and a float type has a block for each weight.
+CHUNK_BLOCKS = 2**17
 # Weights times Layout.encoding_cost that libggml encodes for one model: about five seconds.
 ENCODING_BUDGET = 2**28
 
@@ -65,9 +67,13 @@ class Plan:
         return self.source_dtype is BFLOAT16 and self.tensor.type.is_quantized
 
     @property
+    def _chunk_values(self) -> int:
+        return min(CHUNK_VALUES, CHUNK_BLOCKS * self.tensor.type.block_values)
+
+    @property
     def row_length(self) -> int:
         """A row that is longer than a chunk counts as one row a block, which only an importance matrix would notice."""
-        if self.tensor.row_length > CHUNK_VALUES:
+        if self.tensor.row_length > self._chunk_values:
             return self.tensor.type.block_values
         return self.tensor.row_length
 
@@ -93,7 +99,7 @@ class Plan:
         boundary = self.rows_per_matrix if self.imatrix else len(self.rows)
         start = rows.start
         while start < rows.stop:
-            stop = min(start + CHUNK_VALUES // self.row_length, rows.stop, (start // boundary + 1) * boundary)
+            stop = min(start + self._chunk_values // self.row_length, rows.stop, (start // boundary + 1) * boundary)
             yield range(start, stop)
             start = stop
 
