@@ -71,6 +71,8 @@ FACTS = {
     """,
     "invariants": "",
     "weights": "verified_fraction",
+    "graph": "compared_fraction",
+    "target": "",
     "outputs": "is_valid max_diff mean_diff num_outputs error_message output_details",
 }
 RULES = """

@@ -38,6 +38,8 @@ class Alignment:
         self._images = self._probes.images
         self._unclamped: dict[Term | None, Term] = {}
         """The second reading of a term whose range stands in for a clamp."""
+        self._partners: dict[Term, Term | None] = {}
+        """For each unmatched layer, the source's layer that has its weight."""
         self._depths: dict[Term | None, int] = {}
         """How many layers in a row each probe has passed through."""
         self._approximations: dict[Term, Approximation] = {}
@@ -159,11 +161,11 @@ class Alignment:
 
     def _partner(self, term: Term) -> Term | None:
         frontier = self._started_frontier()
-        if term.weight is not None and term not in self._probes.partners:
-            partner = self._probes.partners[term] = frontier.next_layer(term.weight)
+        if term.weight is not None and term not in self._partners:
+            partner = self._partners[term] = frontier.next_layer(term.weight)
             if partner is not None:
                 frontier.reach(partner)
-        return self._probes.partners.get(term)
+        return self._partners.get(term)
 
     @cached_property
     def _choices(self) -> dict[tuple[int, Term | None], list[Term]]:
@@ -209,14 +211,15 @@ class Alignment:
         simulation = self._simulation
         try:
             candidates = list(self._started_frontier().candidates(simulation.type_of(probe)))
-            unmatched = [term for term in candidates if term not in simulation.matched]
-            value = simulation.value_of(probe) if unmatched or any(map(simulation.is_at_hand, candidates)) else None
+            if not candidates:
+                return
+            value = simulation.value_of(probe)
         except NotEvaluated:
             return
+        unmatched = [term for term in candidates if term not in simulation.matched]
         at_hand = [term for term in candidates if term in simulation.matched and simulation.is_at_hand(term)]
         for term in (*unmatched, *at_hand):
             try:
-                assert value is not None
                 distance = closeness.distance_within(value, simulation.value_of(term), limit)
             except NotEvaluated:
                 continue
@@ -237,4 +240,5 @@ class Alignment:
             self._depths[layer] = 0
             return False
         self._depths[layer] += 1
+        self._probes.unequal_layers[layer] = partner
         return self._depths[layer] >= _LAYERS_TO_CONFIRM

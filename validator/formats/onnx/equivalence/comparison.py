@@ -27,7 +27,7 @@ def compare(source: OnnxModel, quantized: OnnxModel, rejected: Container[str] = 
     views = Views(source, quantized, rejected)
     outcome = _Trials(views).run_all()
     nodes = {term.node for term in views.source.terms}
-    uncompared = {term.node for gap in outcome.gaps for term in gap.terms if term.node in nodes and term.node}
+    uncompared = {term.node for gap in outcome.gaps for term in gap.terms if term.node}
     return Comparison(outcome, len(nodes), frozenset(uncompared))
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from validator.formats.onnx.equivalence.outcome import InputChange, Place
 from validator.formats.onnx.equivalence.probes import Probes
 from validator.formats.onnx.equivalence.terms import FLOAT, Term
+from validator.formats.onnx.graph import traits
 from validator.formats.onnx.match.names import node_stem
 
 # A search for the first wrong value tries this many replacements, and this many for any one value.
@@ -31,12 +32,19 @@ class Tracer:
         """Return the earliest couples that account for a demonstrated mismatch."""
         ends = [end for end in self.ends(goal) if self._probes.are_equal(*end) is False] or [goal]
         if 1 < len(ends) <= _MAX_REPLACEMENTS:
+            ends = [end for end in ends if not self._is_only_reshaped(end)] or ends
             ends = [end for end in ends if self._matters(end, ends, goal)] or ends
         causes: dict[Couple, None] = {}
         for end in self._upstream_most(ends):
             earlier = self._earliest(end)
             causes.update(dict.fromkeys([end] if earlier is end else self.first_differences(earlier)))
         return list(causes)
+
+    def _is_only_reshaped(self, couple: Couple) -> bool:
+        found = couple.found
+        while found.op in traits.RESHAPES and found in self._probes.originals:
+            found = found.operands[0]
+        return found is couple.expected
 
     def _upstream_most(self, ends: list[Couple]) -> list[Couple]:
         """Leave out the ends that are computed from others. They are judged again once those count as equal."""
@@ -79,6 +87,10 @@ class Tracer:
             if found is None or expected is None:
                 return []
             inputs.append(Couple(self._reopened(couple.found, found, expected), expected))
+        # Both sides may end in a Mul and have nothing else in common.
+        is_chance = len(inputs) == len(couple.found.operands) > 1 and not any(map(_are_akin, inputs))
+        if is_chance and couple.found.op not in traits.CONTROL_FLOW:
+            return []
         return inputs
 
     def _reopened(self, reader: Term, found: Term, expected: Term) -> Term:
@@ -134,10 +146,9 @@ class Tracer:
             if self._probes.are_equal(repaired, end.expected):
                 return couple
         # No one value does, so there are several causes. The first layer that differs has the earliest before it.
-        for layer in self._probes.region([end.found])[:-1]:
-            partner = self._probes.partners.get(self._probes.originals[layer])
-            if partner is not None and layer.weight is not None and self._probes.are_equal(layer, partner) is False:
-                return Couple(layer, partner)
+        layers = [probe for probe in self._probes.region([end.found])[:-1] if probe in self._probes.unequal_layers]
+        if len(layers) > 1:
+            return Couple(layers[0], self._probes.unequal_layers[layers[0]])
         return end
 
     def _suspects(self, end: Couple) -> Iterator[Couple]:
@@ -187,6 +198,10 @@ def _is_namesake(found: Term, expected: Term) -> bool:
     if found.node.output and expected.node.output and found.node.output.name == expected.node.output.name:
         return True
     return bool(found.node.name) and node_stem(found.node.name) == node_stem(expected.node.name)
+
+
+def _are_akin(couple: Couple) -> bool:
+    return couple.found.op == couple.expected.op or _is_namesake(*couple)
 
 
 def _kinship(found: Term, expected: Term) -> int:

@@ -25,8 +25,8 @@ class Probes:
         """For a term of that view: the relative error that rounded constants may have put into its value."""
         self.images: dict[Term | None, Term | None] = {}
         """For each term of that view, the source's term that it equals, or else its probe."""
-        self.partners: dict[Term, Term | None] = {}
-        """For an unmatched layer of that view, the source's layer that has its weight."""
+        self.unequal_layers: dict[Term, Term] = {}
+        """For each probe of a layer whose values differ, the source's layer that has its weight."""
         self._indices = indices
         self._made: dict[Hashable, Term] = {}
 

@@ -47,16 +47,19 @@ class Verdicts:
             return self._judge_unequal(earlier, output)
         ends = self._tracer.ends(goal)
         for end in ends:
+            if end.found.op in traits.CONTROL_FLOW and (results := self._tracer.unequal_inputs(end)):
+                return self._judge_bodies(end, results)
+        for end in ends:
             if not self._tracer.is_same_but_for_rounding(end) and not self._probes.are_equal(*end):
                 self._add_gap(end, self._tracer.place(end, output))
         return ends
 
     def _judge_bodies(self, owner: Couple, results: list[Couple]) -> list[Couple]:
         """Judge an If, Loop or Scan by its inputs and by what its bodies give, whether or not a trial runs them."""
-        for result in results:
-            if result.found in self._probes.originals:
-                return self._judged(result, None)
-        for result in results:
+        rewired = [result for result in results if result.found not in self._probes.originals]
+        if not rewired:
+            return self._judged(results[0], None)
+        for result in rewired:
             self._record(result, self._tracer.place(owner), result)
         return [owner]
 
@@ -75,14 +78,14 @@ class Verdicts:
             self._add_gap(cause, place)
             return
         if doubt is not None:
-            self._gaps[place.expected] = Gap(frozenset(place.expected_region), doubt, place)
+            self._gaps[place.expected] = Gap(self._terms_at(place), doubt, place)
             return
         # A node that was removed is missed by each of its readers, and is reported for the first.
         removed = next((change.bypassed for change in place.changed_inputs if change.bypassed), None)
         self._differences.setdefault(removed or cause, Difference(place, self._probes.counterexample(*cause)))
 
     def _add_gap(self, couple: Couple, place: Place) -> None:
-        gap = Gap(frozenset(place.expected_region), "what is computed from it cannot be evaluated", place)
+        gap = Gap(self._terms_at(place), "what is computed from it cannot be evaluated", place)
         try:
             self._probes.distance(*couple)
         except DoesNotFit as failure:
@@ -91,6 +94,12 @@ class Verdicts:
         except NotEvaluated as failure:
             gap = gap._replace(reason=str(failure))
         self._gaps[place.expected] = gap
+
+    def _terms_at(self, place: Place) -> frozenset[Term]:
+        """Return the source's terms that a place leaves uncompared, or where it has none, the quantized model's."""
+        if place.expected.node is None:
+            return frozenset(self._probes.originals[probe] for probe in place.found_region)
+        return frozenset(place.expected_region)
 
     def leave_out(self, expected: Term, reason: str) -> None:
         if expected not in self._probes.simulation.matched:

@@ -42,7 +42,7 @@ def _rejected_tensors(job: Job[OnnxModel, OnnxModel]) -> set[str]:
 
 def _conclude(comparison: Comparison, findings: tuple[Finding, ...]) -> StepResult:
     uncompared = len(comparison.uncompared)
-    compared = 1 - uncompared / max(1, comparison.node_count)
+    compared = 1 - uncompared / max(1, uncompared, comparison.node_count)
     facts = GraphFacts(
         compared_fraction=math.floor(compared * 1e6) / 1e6,
         node_count=comparison.node_count,
@@ -91,7 +91,7 @@ def _gaps(gaps: Sequence[Gap]) -> Iterator[Finding]:
             by_reason.setdefault(gap.reason, []).extend(node.label for node in nodes)
     for reason, labels in by_reason.items():
         if names := list(dict.fromkeys(labels)):
-            message = f"the source's {first_few(names, _LISTED_NODES)} could not be compared: {reason}"
+            message = f"{first_few(names, _LISTED_NODES)} could not be compared: {reason}"
             yield rules.GRAPH_NOT_COMPARED.at(names[0], message, related=names)
 
 

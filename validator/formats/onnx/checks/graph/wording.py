@@ -55,7 +55,8 @@ def describe(place: Place) -> str:
         return f"{_value(expected)} goes through {_listed(place.found_region)}; the source uses it as it is"
     if found.op == expected.op and place.has_exchanged_inputs:
         return f"{ours} takes its inputs in another order than {theirs}"
-    if found.op == expected.op and place.changed_inputs:
+    is_one_node = len(nodes_of(place.expected_region)) == 1 or len(place.changed_inputs) < len(found.operands)
+    if found.op == expected.op and place.changed_inputs and (is_one_node or len(found.operands) == 1):
         change = place.changed_inputs[0]
         read = _value(change.found) + _route(found.node, change.found)
         return f"{ours} reads {read}; {_instead(change, f'{theirs} reads')}"

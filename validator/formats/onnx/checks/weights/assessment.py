@@ -91,6 +91,9 @@ def pair_of(operand: Operand, rounding: Rounding = Rounding.UNKNOWN) -> WeightPa
 def label_of(operand: Operand) -> Label:
     stored_name = operand.found.stored.name if operand.found else ""
     place = operand.match.source.node.label if operand.match else ""
+    readers = operand.source.stored.consumers
+    if place and operand.role is Role.BIAS and [node.op for node in readers] == ["Add"]:
+        place = f"{readers[0].label}, after {place}"
     return Label(stored_name=stored_name, place=place)
 
 

@@ -307,14 +307,8 @@ def _stand_in(term: Term) -> Term | None:
     """Return the term whose type a body's input has, or a state that Loop or Scan puts out."""
     attributes = term.form.attributes
     if term.op == terms.BODY_INPUT:
-        is_counter_or_flag = attributes["owner"] == "Loop" and term.slot < 2
-        if (
-            is_counter_or_flag
-            or attributes["owner"] not in traits.CONTROL_FLOW
-            or any(attributes.get("scan_input_axes", ()))
-        ):
-            return None
-        return term.input(term.slot)
+        is_known = attributes["owner"] in traits.CONTROL_FLOW and not any(attributes.get("scan_input_axes", ()))
+        return term.input(0) if is_known else None
     count = attributes["input_count"]
     if term.op == "Loop":
         return term.input(count + 1 + term.slot) if term.slot < count - 2 else None

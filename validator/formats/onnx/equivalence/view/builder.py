@@ -21,7 +21,7 @@ from validator.formats.onnx.file.native import pb, text
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import Constant
 from validator.formats.onnx.graph.inference import Inference
-from validator.formats.onnx.graph.walk import live_nodes, sorted_nodes
+from validator.formats.onnx.graph.walk import enclosing_nodes, live_nodes, sorted_nodes
 from validator.formats.onnx.schemes import OPERATORS, float_inputs
 from validator.formats.onnx.schemes.site import Site
 from validator.system import limits
@@ -283,10 +283,7 @@ class _Builder:
         results = []
         for body in sorted(node.subgraphs, key=lambda graph: graph.name, reverse=True):  # `then` before `else`
             self.node = node
-            fed = [value for value in body.inputs if value.tensor is None]
-            described = {**attributes, "owner": node.op, "body": body.name}
-            form = self._views.forms.get(terms.BODY_INPUT, "", 0, described, len(fed))
-            self._scope.values.update(zip(fed, self._apply(form, inputs), strict=True))
+            self._add_body_inputs(body, inputs, attributes)
             self._add_graph(body)
             results.append([self._result(value) for value in body.outputs])
         self.node = node
@@ -296,6 +293,17 @@ class _Builder:
         described = {**attributes, "input_count": len(inputs)}
         form = self._views.forms.get(node.op, node.domain, 0, described, len(node.outputs))
         return self._apply(form, [*inputs, *(term for result in results for term in result)])
+
+    def _add_body_inputs(self, body: Graph, given: tuple[Term | None, ...], attributes: Mapping[str, Any]) -> None:
+        """Write each input of a body as an operator on the value that it starts from."""
+        fed = [value for value in body.inputs if value.tensor is None]
+        depth = len(list(enclosing_nodes(body)))
+        described = {**attributes, "owner": self.node.op, "body": body.name, "depth": depth}
+        form = self._views.forms.get(terms.BODY_INPUT, "", 0, described, len(fed))
+        for slot, value in enumerate(fed):
+            is_counter_or_flag = self.node.op == "Loop" and slot < 2
+            start = () if is_counter_or_flag else given[slot : slot + 1]
+            self._scope.values[value] = self._output(form, start, slot)
 
     def _inline(self, function: Graph) -> Sequence[Operand]:
         proto = function.proto
