@@ -17,10 +17,17 @@ def _fuzzy(job: Job[OnnxModel, Checkpoint]) -> StepResult:
     return judge_float_conversion(fuzzy.run(job.without_source()), job)
 
 
+def _outputs(job: Job[OnnxModel, Checkpoint]) -> StepResult:
+    from validator.formats.onnx.checks.outputs.checkpoint import compare_with_checkpoint
+
+    return compare_with_checkpoint(job, job.reference.folder)
+
+
 CHECKS: Checks[OnnxModel, Checkpoint] = {
     StepName.FUZZY: _fuzzy,
     StepName.AUXILIARY: auxiliary.run_for_export,
     StepName.METADATA: metadata.run,
     StepName.MD5: md5.run,
     StepName.WEIGHTS: weights.run,
+    StepName.OUTPUTS: _outputs,
 }
