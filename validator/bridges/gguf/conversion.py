@@ -119,13 +119,19 @@ def _stacked(parts: Mapping[int, Tensor]) -> Converted | None:
 
 
 def _fuse_as_stored(tensors: dict[str, Converted], stored: Mapping[str, Shape]) -> None:
+    """Join what the file has in one tensor, and split what it has in several."""
     for fused_kind, part_kinds, axis in _FUSIONS:
         for fused in [name for name in {**stored, **tensors} if f".{fused_kind}." in name]:
             names = [fused.replace(fused_kind, kind) for kind in part_kinds]
-            if fused not in tensors and _can_join([tensors.get(name) for name in names], axis):
-                tensors[fused] = _joined([tensors.pop(name) for name in names], axis)
-            elif fused in tensors and fused not in stored and all(name in stored for name in names):
-                _split(tensors, fused, {name: stored[name] for name in names}, axis)
+            if fused not in tensors:
+                _join(tensors, fused, names, axis)
+            elif fused not in stored:
+                _split(tensors, fused, names, stored, axis)
+
+
+def _join(tensors: dict[str, Converted], fused: str, names: list[str], axis: int) -> None:
+    if _can_join([tensors.get(name) for name in names], axis):
+        tensors[fused] = _joined([tensors.pop(name) for name in names], axis)
 
 
 def _can_join(parts: Sequence[Converted | None], axis: int) -> bool:
@@ -143,7 +149,8 @@ def _joined(parts: Sequence[Converted], axis: int) -> Converted:
     )
 
 
-def _split(tensors: dict[str, Converted], fused: str, shapes: Mapping[str, Shape], axis: int) -> None:
+def _split(tensors: dict[str, Converted], fused: str, names: list[str], stored: Mapping[str, Shape], axis: int) -> None:
+    shapes = {name: stored.get(name, ()) for name in names}
     values = tensors[fused].values
     if any(len(shape) != len(values.shape) or len(shape) <= axis for shape in shapes.values()):
         return

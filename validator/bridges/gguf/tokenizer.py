@@ -59,17 +59,15 @@ def compare_tokenizer(
     tokenizer = read_tokenizer(files)
     pieces = next(filter(None, (read_pieces(files, name) for name in folder.SENTENCEPIECE_MODELS)), None)
     tokens = metadata.texts(TOKENS)
-    for name, problem in files.problems.items():
+    if files.problems:
+        name, problem = next(iter(files.problems.items()))
         return [], f"the tokenizers were not compared, as the checkpoint's {name} cannot be read: {problem.message}"
-    if not tokenizer.base and pieces is None:
-        return [], "the checkpoint has no tokenizer to compare the model's with" if tokens else None
-    if tokens is None:
-        severity = Severity.WARNING if MODEL in metadata or architecture is None else Severity.ERROR
-        return [TOKENIZER_CHANGED.at(TOKENS, "the model has no tokens; the checkpoint has", severity=severity)], None
-    if not tokenizer.base and metadata.architecture == "bert":
-        return [], "the tokenizers were not compared: without tokenizer.json, the ids of the pieces are not known"
-
     source = Vocabulary(tokenizer, pieces, config.count(Setting.VOCABULARY_SIZE))
+    if tokens is None:
+        return list(_lost_tokenizer(metadata, source, architecture)), None
+    if obstacle := _why_incomparable(metadata, source):
+        return [], obstacle
+
     known = architecture or Architecture((), keeps_added_tokens=False)
     findings = [
         *compare_tokens(metadata, tokens, source, keeps_added_tokens=known.keeps_added_tokens),
@@ -84,26 +82,52 @@ def compare_tokenizer(
     return [*findings, *_chat_templates(metadata, tokenizer)], None
 
 
+def _lost_tokenizer(metadata: Metadata, source: Vocabulary, architecture: Architecture | None) -> Iterator[Finding]:
+    """A file may declare that it has no vocabulary, and a vision tower's file has none."""
+    if source.ids():
+        may_be_meant = MODEL in metadata or architecture is None
+        severity = Severity.WARNING if may_be_meant else Severity.ERROR
+        yield TOKENIZER_CHANGED.at(TOKENS, "the checkpoint has a tokenizer, but the model has none", severity=severity)
+
+
+def _why_incomparable(metadata: Metadata, source: Vocabulary) -> str | None:
+    if source.tokenizer.base:
+        return None
+    if source.pieces is None:
+        return "the checkpoint has no tokenizer to compare the model's with"
+    if metadata.architecture == "bert":  # XLM-RoBERTa renumbers the pieces
+        return "the tokenizers were not compared: without tokenizer.json, the ids of the pieces are not known"
+    return None
+
+
 def _special_ids(
     metadata: Metadata, tokens: list[str], source: Vocabulary, config: ModelConfig, files: SideFiles
 ) -> Iterator[Finding]:
     generation = files.json(folder.GENERATION_CONFIG)
     for special in _SPECIAL_IDS:
         role = special.roles[0]
-        texts = [source.tokenizer.special[name] for name in special.roles if name in source.tokenizer.special]
-        named = [index for index in map(source.id_of, texts) if index is not None]
         configured = token_ids(config.values.get(f"{role}_id"))
-        expected = named or configured
-        found = metadata.integer(special.key)
-        if found is None:
-            found = dict(special.defaults).get(metadata.text(MODEL) or "")
-        if found is None or not expected or found in expected:
+        expected = _ids_of_roles(special.roles, source) or configured
+        found = _id_in_effect(special, metadata)
+        if not expected or found is None or found in expected:
             continue
         # A checkpoint's files can disagree among themselves, and converters differ in which they believe.
-        is_declared = found in configured or found in token_ids(generation.get(f"{role}_id"))
+        is_declared = found in (*configured, *token_ids(generation.get(f"{role}_id")))
         state = "it is" if special.key in metadata else "the key is missing, so llama.cpp takes"
         message = f"{state} {_token(found, tokens)}, but the checkpoint's {role} is {_token(expected[0], tokens)}"
         yield special.rule.at(special.key, message, severity=Severity.WARNING if is_declared else special.severity)
+
+
+def _ids_of_roles(roles: tuple[str, ...], source: Vocabulary) -> list[int]:
+    special = source.tokenizer.special
+    ids = (source.id_of(special[role]) for role in roles if role in special)
+    return [index for index in ids if index is not None]
+
+
+def _id_in_effect(special: _SpecialId, metadata: Metadata) -> int | None:
+    if special.key in metadata:
+        return metadata.integer(special.key)
+    return dict(special.defaults).get(metadata.text(MODEL) or "")
 
 
 def _token(index: int, tokens: list[str]) -> str:

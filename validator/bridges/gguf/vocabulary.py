@@ -23,6 +23,8 @@ MODEL = "tokenizer.ggml.model"
 
 # llama.cpp's LLAMA_TOKEN_TYPE_NORMAL: a token that only the tokenizer's own algorithm can produce.
 NORMAL_TOKEN = 1
+# Each search reads all the templates, so a hostile vocabulary must not set how many there are.
+MAX_TEMPLATE_SEARCHES = 1000
 # The score that the converter gives to a token that it does not take from the SentencePiece model.
 PLACEHOLDER_SCORE = -1000
 _WORD_START = "\u2581"
@@ -108,14 +110,13 @@ def _special_tokens_marked_normal(metadata: Metadata, source: Vocabulary, wrong:
     types = metadata.numbers(TOKEN_TYPES)
     if types is None:
         return
-    added = source.tokenizer.added
-    present = (index for index in sorted(added) if 0 <= index < len(types) and index not in wrong)
-    split = [added[index].text for index in present if added[index].special and types[index] == NORMAL_TOKEN]
+    special = {index: token.text for index, token in source.tokenizer.added.items() if token.special}
+    normal = set(np.flatnonzero(types == NORMAL_TOKEN).tolist())
+    split = [special[index] for index in sorted(special.keys() & normal - wrong)]
     if not split:
         return
     templates = "".join(source.tokenizer.chat_templates.values())
-    # One search for each token, so only as many as a real model has are tried.
-    in_prompts = [text for text in split[:1000] if text in templates]
+    in_prompts = [text for text in split[:MAX_TEMPLATE_SEARCHES] if text in templates]
     example = quote((in_prompts or split)[0])
     message = f"{len(split):,} special tokens, such as {example}, are marked as normal text"
     yield TOKENIZER_CHANGED.at(TOKEN_TYPES, message, severity=Severity.ERROR if in_prompts else Severity.WARNING)

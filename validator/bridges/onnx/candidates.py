@@ -53,6 +53,10 @@ class Candidate:
     """Wrong ways to compute the values, each with a sentence that names it."""
 
     @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
     def source_name(self) -> str:
         return " + ".join(tensor.name for tensor in self.sources)
 

@@ -9,14 +9,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
-from validator.bridges.onnx.batch_norms import BatchNorm, BatchNorms, folded_bias, folded_weight
 from validator.bridges.onnx.candidates import Candidate, find_candidates
+from validator.bridges.onnx.folding import Folds
 from validator.bridges.onnx.names import NameIndex, module_path
 from validator.bridges.onnx.search import Search
 from validator.bridges.onnx.slots import Role, Slot, find_slots
 from validator.bridges.parameters import INPUT_EMBEDDING, OUTPUT_HEAD, TASK_HEAD
-from validator.bridges.samples import MAX_DISTANCE
 from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.match.layers import Layer, Layers
@@ -53,28 +53,25 @@ class Matching:
         self.uses = Counter(slot.constant.stored for slot in self.slots)
         """How many slots read each stored constant. Exporters store equal tensors once."""
         self.matches: dict[Slot, Match] = {}
-        self._parameters = parameters
         self._config = config
         candidates = find_candidates(parameters, config)
         self.names = NameIndex(candidates)
         self._search = Search(candidates, config)
-        self._norms = BatchNorms(parameters, config)
+        self._folds = Folds(layers, parameters, config, self._search)
         self._heads = [candidate for candidate in candidates if OUTPUT_HEAD.search(candidate.name)]
-        self._first_bias: dict[Layer, Slot] = {}
-        self._by_module: dict[tuple[str, Role, Shape], set[Value]] = {}
-        for slot in self.slots:
-            self._by_module.setdefault(_place(slot), set()).add(slot.constant.stored)
-            if slot.role is Role.BIAS and slot.layer.weight:
-                self._first_bias.setdefault(slot.layer, slot)
+        self._first_bias = _first_biases(self.slots)
+        self._by_place = _constants_by_place(self.slots)
 
         for slot in self.slots:
             if slot not in self.matches:
                 self._match(slot)
         self._match_leftovers()
-        self.spare_gains: dict[Node | None, Slot] = {
-            slot.node: slot for slot in self.unmatched if slot.layer.kind in traits.SCALINGS and slot.role is Role.GAIN
-        }
+
+    @cached_property
+    def spare_gains(self) -> dict[Node | None, Slot]:
         """The Mul and Div nodes whose constant comes from no tensor of the checkpoint."""
+        gains = (slot for slot in self.unmatched if slot.role is Role.GAIN)
+        return {slot.node: slot for slot in gains if slot.layer.kind in traits.SCALINGS}
 
     @property
     def unmatched(self) -> list[Slot]:
@@ -86,7 +83,7 @@ class Matching:
 
     def _match(self, slot: Slot) -> None:
         named = self._named(slot)
-        if self._may_have_norm_folded_in(slot) and self._match_with_norm(slot, named):
+        if self._match_with_norm(slot, named):
             return
         if len(named) == 1:
             self._record(slot, named[0], Basis.NAME)
@@ -108,7 +105,7 @@ class Matching:
 
     def _has_rival(self, slot: Slot) -> bool:
         """GroupNorm is exported with two gains, one of them all ones. Its module does not say which is its weight."""
-        return not slot.is_layer_weight and len(self._by_module[_place(slot)]) > 1
+        return not slot.is_layer_weight and len(self._by_place[_place(slot)]) > 1
 
     def _named_by_bias(self, slot: Slot) -> list[Candidate]:
         """Exporters rename a matrix when they transpose it, but its bias keeps the module's name."""
@@ -138,47 +135,19 @@ class Matching:
         if own:
             self.matches[bias] = Match(bias, own[0], Basis.NAME)
 
-    def _may_have_norm_folded_in(self, slot: Slot) -> bool:
-        if not self._norms or slot.role not in (Role.KERNEL, Role.MATRIX):
-            return False
-        reader = self.layers.reader(slot.layer.output)
-        return reader is None or reader[0].op != "BatchNormalization"
-
     def _match_with_norm(self, slot: Slot, named: Sequence[Candidate]) -> bool:
-        """Match a weight and its bias to a layer and the BatchNorm after it, unless the layer alone fits better."""
-        kernels = named or self._search.of_shape(slot)
-        options = [(kernel, norm) for kernel in kernels for norm in self._norms.near(_module(kernel), slot.shape[0])]
-        if not options:
-            return False
-        weights = [folded_weight(kernel, norm) for kernel, norm in options]
-        distances = self._search.distances(slot, weights)
-        alone = self._search.distances(slot, kernels).min()
+        """Match a weight and its bias to a layer with a BatchNorm folded in, if that is what they are."""
         bias = self._first_bias.get(slot.layer)
-        if bias and bias.shape != slot.shape[:1]:
+        if not self._folds.may_have_one(slot, bias):
             return False
-        fits = distances.min() < MAX_DISTANCE
-        # Folding makes a bias. So a layer that has one, where the checkpoint has none, was meant to be folded.
-        gained_bias = bias is not None and not any(map(self._bias_of, kernels))
-        is_folded = (fits and distances.min() <= alone) or (gained_bias and (fits or alone >= MAX_DISTANCE))
-        if not is_folded or not (fits or named):
+        fold = self._folds.choose(slot, bias, named or self._search.of_shape(slot))
+        if fold is None or not (fold.fits or named):
             return False
-
-        biases = [self._folded_bias(kernel, norm, slot) for kernel, norm in options]
-        if bias:  # it is stored more finely than the weights, so it tells two epsilons apart
-            distances = distances + self._search.distances(bias, biases).clip(max=MAX_DISTANCE)
-        best = int(distances.argmin()) if fits else 0
         basis = Basis.NAME if named else Basis.VALUE
-        self.matches[slot] = Match(slot, weights[best], basis)
+        self.matches[slot] = Match(slot, fold.weight, basis)
         if bias:
-            self.matches[bias] = Match(bias, biases[best], basis)
+            self.matches[bias] = Match(bias, fold.bias, basis)
         return True
-
-    def _bias_of(self, kernel: Candidate) -> Tensor | None:
-        return self._parameters.get(f"{_module(kernel)}.bias")
-
-    def _folded_bias(self, kernel: Candidate, norm: BatchNorm, slot: Slot) -> Candidate:
-        bias = self._bias_of(kernel)
-        return folded_bias(bias if bias and bias.shape == slot.shape[:1] else None, norm)
 
     def _match_leftovers(self) -> None:
         """Pair anonymous weights that resemble nothing with the tensors that nothing else stands for."""
@@ -197,12 +166,20 @@ class Matching:
                     claimed.update(tensor.name for tensor in found.candidate.sources)
 
 
+def _first_biases(slots: Sequence[Slot]) -> dict[Layer, Slot]:
+    biases = [slot for slot in slots if slot.role is Role.BIAS and slot.layer.weight]
+    return {slot.layer: slot for slot in reversed(biases)}
+
+
+def _constants_by_place(slots: Sequence[Slot]) -> dict[tuple[str, Role, Shape], set[Value]]:
+    found: dict[tuple[str, Role, Shape], set[Value]] = {}
+    for slot in slots:
+        found.setdefault(_place(slot), set()).add(slot.constant.stored)
+    return found
+
+
 def _place(slot: Slot) -> tuple[str, Role, Shape]:
     return module_path(slot.node), slot.role, slot.shape
-
-
-def _module(candidate: Candidate) -> str:
-    return candidate.name.rpartition(".")[0]
 
 
 def _is_free(candidate: Candidate, claimed: set[str]) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from validator.bridges.onnx.rotary import check_rotary
-from validator.formats.onnx.file.model import Node, OnnxModel
+from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph import traits
+from validator.formats.onnx.graph.constants import Constant
 from validator.formats.onnx.match.layers import Layers
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.job import Job
@@ -23,7 +24,6 @@ from validator.steps.side_files.folder import SideFiles, as_list, as_object
 from validator.tensors.dtypes import FLOAT
 
 _FUSED_ATTENTIONS = traits.ATTENTIONS | {"QAttention"}
-_HEAD_COUNTS = ("num_heads", "q_num_heads", "kv_num_heads")
 _LAYER_NORMS = {op for op in traits.NORMALIZATIONS if "Layer" in op or "RMS" in op} | {"EmbedLayerNormalization"}
 # The keys of genai_config.json's `model` and `model.decoder` that repeat a setting.
 _GENAI_SETTINGS = {
@@ -66,27 +66,35 @@ def _numbers_under(word: str, values: Mapping[str, Any]) -> dict[float, str]:
 
 
 def _head_counts(layers: Layers, config: ModelConfig) -> Iterator[Finding]:
-    expected = {"num_heads": config.count(Setting.HEADS), "kv_num_heads": config.kv_heads}
-    expected["q_num_heads"] = expected["num_heads"]
-    # An encoder, a decoder and a vision tower may each have their own count.
-    has_towers = config.values.get("is_encoder_decoder") or any(key.endswith("_config") for key in config.values)
-    of_towers = _numbers_under("heads", config.values) if has_towers else {}
+    of_towers = _head_counts_of_towers(config)
     for node in layers.nodes:
         if node.op not in _FUSED_ATTENTIONS:
             continue
-        for attribute in _HEAD_COUNTS:
+        for attribute, expected in _expected_head_counts(node, config):
             found = node.integer(attribute, 0)
-            # An export may repeat its keys and values for every head before the attention.
-            is_repeated = attribute == "kv_num_heads" and found == expected["num_heads"] and not node.domain
-            if (
-                found
-                and expected[attribute]
-                and found != expected[attribute]
-                and found not in of_towers
-                and not is_repeated
-            ):
-                message = f"its {attribute} is {found}, but config.json gives {expected[attribute]}"
+            if found and found not in (*expected, *of_towers):
+                message = f"its {attribute} is {found}, but config.json gives {expected[0]}"
                 yield HYPERPARAMETER_CHANGED.at(node.label, message)
+
+
+def _head_counts_of_towers(config: ModelConfig) -> list[float]:
+    """An encoder, a decoder and a vision tower may each have their own count."""
+    has_sections = any(key.endswith("_config") and key != "transformers.js_config" for key in config.values)
+    if has_sections or config.values.get("is_encoder_decoder"):
+        return list(_numbers_under("heads", config.values))
+    return []
+
+
+def _expected_head_counts(node: Node, config: ModelConfig) -> Iterator[tuple[str, list[int]]]:
+    heads = config.count(Setting.HEADS)
+    if heads is None or config.kv_heads is None:
+        return
+    yield "num_heads", [heads]
+    yield "q_num_heads", [heads]
+    if node.op == "Attention":  # torch may repeat the keys and values for every head before it
+        yield "kv_num_heads", [config.kv_heads, heads]
+    else:
+        yield "kv_num_heads", [config.kv_heads]
 
 
 def _epsilons(layers: Layers, config: ModelConfig) -> Iterator[Finding]:
@@ -115,15 +123,26 @@ def _norm_epsilons(layers: Layers) -> Iterator[tuple[Node, float]]:
 
 
 def _added_before(root: Node, layers: Layers) -> float | None:
-    """Read the epsilon of a norm that is spelt out: Sqrt(ReduceMean(...) + epsilon). Half precision cannot hold one."""
-    total = layers.origin(root.input(0))
-    layer = layers.at(total.producer) if total else None
-    if layer is None or layer.kind != "Add" or len(layer.constants) != 1:
+    """Read the epsilon of a norm that is spelt out: Sqrt(ReduceMean(...) + epsilon)."""
+    addition = layers.at(_producer(root.input(0), layers))
+    if addition is None or addition.kind != "Add":
         return None
-    constant = layer.constants[0]
-    mean = layers.origin(layer.data)
-    is_exact = constant.size == 1 and constant.tensor.dtype is FLOAT and constant.tensor.readable
-    if not is_exact or constant.is_quantized or not (mean and mean.producer and mean.producer.op == "ReduceMean"):
+    mean = _producer(addition.data, layers)
+    if mean is None or mean.op != "ReduceMean":
+        return None
+    return _float32_scalar(addition.constants[0])
+
+
+def _producer(value: Value | None, layers: Layers) -> Node | None:
+    origin = layers.origin(value)
+    return origin.producer if origin else None
+
+
+def _float32_scalar(constant: Constant) -> float | None:
+    """Half precision cannot hold a small epsilon, so such a constant says nothing."""
+    if constant.is_quantized or constant.tensor.dtype is not FLOAT:
+        return None
+    if constant.size != 1 or not constant.tensor.readable:
         return None
     return float(constant.array().item())
 

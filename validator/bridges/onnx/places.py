@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
 
 from validator.bridges.onnx.matching import Basis, Match, Matching
@@ -20,6 +20,9 @@ _BLOCK = re.compile(r"^((?:[^.0-9][^.]*\.)*?(?:layers?|h|blocks?))\.([0-9]{1,6})
 # From a projection to the attention's product lie reshapes, norms, rotary arithmetic and the cache: 40 nodes at most.
 MAX_NODES_TO_ATTENTION = 128
 MAX_NODES_FROM_SOFTMAX = 8
+# A model has a few stacks of blocks. The bound keeps what is carried along each edge small.
+MAX_STACKS = 16
+_PRODUCTS = traits.ATTENTIONS | traits.MATRIX_PRODUCTS
 
 
 class Part(StrEnum):
@@ -78,15 +81,19 @@ def _blocks(matching: Matching) -> dict[Node, tuple[str, int, Match]]:
     """Find the nodes whose weight belongs to one block of a transformer, and is used once."""
     matches = [match for match in matching.matches.values() if match.basis in (Basis.NAME, Basis.VALUE)]
     times_used = Counter(match.candidate.name for match in matches)
-    numbered = [(match, block) for match in matches if (block := _BLOCK.match(match.candidate.name))]
-    stacks = {block[1] for match, block in numbered if re.search("attn|attention", match.candidate.name.lower())}
-    # A model has a few stacks. The bound keeps what is carried along each edge small.
-    stacks = set(sorted(stacks)[:16])
-    return {
-        match.slot.node: (block[1], int(block[2]), match)
-        for match, block in numbered
-        if block[1] in stacks and times_used[match.candidate.name] == 1 and _is_own_weight(match, matching)
-    }
+    stacks = _transformer_stacks(times_used)
+    found = {}
+    for match in matches:
+        block = _BLOCK.match(match.candidate.name)
+        is_used_once = times_used[match.candidate.name] == 1
+        if block and block[1] in stacks and is_used_once and _is_own_weight(match, matching):
+            found[match.slot.node] = (block[1], int(block[2]), match)
+    return found
+
+
+def _transformer_stacks(names: Iterable[str]) -> set[str]:
+    blocks = (_BLOCK.match(name) for name in names if re.search("attn|attention", name.lower()))
+    return set(sorted({block[1] for block in blocks if block})[:MAX_STACKS])
 
 
 def _is_own_weight(match: Match, matching: Matching) -> bool:
@@ -123,15 +130,21 @@ def _attention_parts(output: Value, layers: Layers) -> Iterator[Part]:
     while pending and len(seen) < MAX_NODES_TO_ATTENTION:
         value = pending.pop(0)
         for node in value.consumers:
-            layer = layers.at(node)
-            if node in seen or node.op in traits.SHAPE_ONLY or (layer and layer.weight):
+            if node in seen or _ends_the_search(node, layers):
                 continue
             seen.add(node)
             op, inputs = layers.acts_as(node)
-            if op not in traits.ATTENTIONS | traits.MATRIX_PRODUCTS:
-                pending += [result for result in node.outputs if result]
+            if op not in _PRODUCTS:
+                pending += filter(None, node.outputs)
             elif value in inputs and (part := _part_at(op, inputs, inputs.index(value), node)):
                 yield part
+
+
+def _ends_the_search(node: Node, layers: Layers) -> bool:
+    """What comes out of the next projection, or of a Shape, is no longer this projection's result."""
+    layer = layers.at(node)
+    has_weight = layer is not None and layer.weight is not None
+    return has_weight or node.op in traits.SHAPE_ONLY
 
 
 def _part_at(op: str, inputs: list[Value | None], index: int, node: Node) -> Part | None:

@@ -75,13 +75,17 @@ class Search:
         sample = self.sample(slot) if pool and slot.constant.size >= MIN_VALUES else None
         if sample is None:
             return None
-        found = self._nearest(sample, pool, index)
-        is_square = len(slot.shape) == 2 and slot.shape[0] == slot.shape[1]
-        if found and not found.fits and is_square:
-            found = self._nearest(sample.T, pool, index)
-            # A bare parameter may be used either way round. A module's weight is then judged, and found transposed.
-            if found and not found.candidate.name.endswith("weight"):
-                found = replace(found, candidate=_transposed(found.candidate))
+        if found := self._close_match(sample, pool, index):
+            return found
+        is_square = slot.shape == (slot.shape[0],) * 2
+        found = self._close_match(sample.T, pool, index) if is_square else None
+        # A bare parameter may be used either way round. A module's weight is judged as it is, and found transposed.
+        if found and not found.candidate.name.endswith("weight"):
+            return replace(found, candidate=_transposed(found.candidate))
+        return found
+
+    def _close_match(self, sample: Array, candidates: Sequence[Candidate], index: SampleIndex) -> Found | None:
+        found = self._nearest(sample, candidates, index)
         return found if found and found.fits else None
 
     def nearest(self, slot: Slot, candidates: Sequence[Candidate]) -> Found | None:

@@ -90,9 +90,15 @@ def _with_rescaling_in_doubt(pairs: list[WeightPair], failed: set[str]) -> list[
 
     The sign is a weight that is sound but for a factor on each input channel. No fault of an export looks like it.
     """
-    fits = {pair: fit_channels(pair) for pair in pairs if pair.name in failed and pair.channels}
-    rescaled = {pair: fit for pair, fit in fits.items() if fit and fit.verdict.sound}
-    if not any(fit.inputs.significant for fit in rescaled.values()):
+    fits = ((pair, fit_channels(pair)) for pair in pairs if pair.name in failed and pair.channels)
+    rescaled = {pair: fit.inputs for pair, fit in fits if fit and fit.verdict.sound}
+    if not any(factors.significant for factors in rescaled.values()):
         return None
-    explicable = (pair in rescaled or pair.channels is None for pair in pairs)
-    return [replace(pair, doubt=_RESCALED) if may_be else pair for pair, may_be in zip(pairs, explicable, strict=True)]
+    return [_doubted(pair, is_rescaled=pair in rescaled) for pair in pairs]
+
+
+def _doubted(pair: WeightPair, *, is_rescaled: bool) -> WeightPair:
+    """A gain or a bias has no channels to fit, and may have taken any factor."""
+    if is_rescaled or pair.channels is None:
+        return replace(pair, doubt=_RESCALED)
+    return pair
