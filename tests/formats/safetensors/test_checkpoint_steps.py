@@ -256,6 +256,12 @@ class TestValues:
             tensors[f"{LAYER}.{part}"].flat[0] = value
         assert Checked(model, source=None).errors == {rule}
 
+    def test_static_scale_of_another_shape(self, tmp_path):
+        model = copy_fixture("ct_fp8_static", tmp_path)
+        with edit_tensors(model) as tensors:
+            tensors[f"{LAYER}.input_scale"] = np.ones(64, BF16)
+        assert Checked(model).errors == {"scale_invalid"}
+
     def test_negative_gptq_scales_are_sound(self):
         assert (load(FIXTURES / "gptq/model.safetensors")[f"{LAYER}.scales"] < 0).any()
         assert Checked(FIXTURES / "gptq").status == "success"
@@ -333,6 +339,18 @@ class TestNames:
     def test_written_out_head_must_equal_the_embedding(self, tmp_path):
         tied = {name: values for name, values in SOURCE.items() if name != "lm_head.weight"}
         assert Checked(*plain_pair(tmp_path, tied, SOURCE, tie_word_embeddings=True)).errors == {"tensor_changed"}
+
+    @pytest.mark.parametrize("has_source", [True, False])
+    def test_untied_head_must_be_stored(self, tmp_path, has_source):
+        tied = {name: values for name, values in SOURCE.items() if name != "lm_head.weight"}
+        model, source = plain_pair(tmp_path, tied, tie_word_embeddings=True)
+        edit_config(model, tie_word_embeddings=False)
+        assert Checked(model, source if has_source else None).errors == {"safetensors_tensor_absent"}
+
+    @pytest.mark.parametrize(("task", "errors"), [("MaskedLM", set()), ("SequenceClassification", {"tensor_missing"})])
+    def test_pooler_may_be_left_out_where_it_is_unused(self, tmp_path, task, errors):
+        source = SOURCE | {"bert.pooler.dense.bias": np.ones(16, np.float32)}
+        assert Checked(*plain_pair(tmp_path, source, SOURCE, architectures=[f"BertFor{task}"])).errors == errors
 
     def test_wrappers_of_a_multimodal_model(self, tmp_path):
         older = {f"language_model.{name}": values for name, values in SOURCE.items()}

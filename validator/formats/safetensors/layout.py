@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
@@ -14,21 +14,20 @@ from validator.formats.safetensors.file.header import describe
 from validator.formats.safetensors.modules import (
     Module,
     group_by_module,
-    is_embedding,
     is_output_head,
     leaf,
     numbers_starred,
     spellings,
 )
 from validator.formats.safetensors.recipe import RECIPE_FILE, Recipe
-from validator.formats.safetensors.schemes.base import Fault, Layer, LayoutError, Method, Parts
+from validator.formats.safetensors.schemes.base import Fault, Layer, LayoutError, Method, Parts, StaticScale
 from validator.formats.safetensors.schemes.methods import UnknownMethod, method_of
 from validator.system import limits
 from validator.system.documents import read_bytes, read_object
 from validator.system.errors import ReadError
 from validator.tensors.dtypes import BFLOAT16, DType
 from validator.tensors.encoded import Encoded
-from validator.tensors.lazy import Shape, Window
+from validator.tensors.lazy import Lazy, Shape, Window
 from validator.tensors.tensor import Tensor
 
 # Where tools declared their quantization before config.json had a key for it, and the method that each implies.
@@ -60,6 +59,10 @@ class Weight:
     @property
     def encoded(self) -> Encoded:
         return self.layer.encoded if self.layer else Encoded.plain(self.tensor)
+
+    @property
+    def values(self) -> Lazy:
+        return self.layer.encoded.values() if self.layer else self.tensor
 
     @property
     def shape(self) -> Shape:
@@ -102,8 +105,15 @@ class Layout:
         return ((weight, weight.layer) for weight in self.weights.values() if weight.layer)
 
     @property
-    def unknown_method(self) -> str | None:
-        return self.method.name if isinstance(self.method, UnknownMethod) else None
+    def ignore_list(self) -> tuple[str, ...]:
+        return tuple(self.method.exempt_names) if self.method else ()
+
+    @property
+    def no_decoder(self) -> str | None:
+        """Why no quantized weight can be checked, if the method is not known."""
+        if isinstance(self.method, UnknownMethod):
+            return f"there is no decoder for the quant_method {self.method.name}"
+        return None
 
 
 _layouts: WeakKeyDictionary[Checkpoint, Layout] = WeakKeyDictionary()
@@ -231,40 +241,43 @@ class _Survey:
             raise LayoutError(Fault.EXEMPT_BUT_QUANTIZED, module.name, message)
         parts = Parts(module)
         layer = self.method.decode(parts)
-        for part, tensor in module.parts.items():
-            if part not in parts.used and not _is_parameter_of_its_own(part):
-                self._report(Fault.LEFT_OVER, tensor.name, f"{layer.scheme} in this layout has no such tensor")
-        for needed in self.method.activation_scales(module.name):
-            if needed not in self.checkpoint.tensors:
-                self._report(Fault.MISSING, needed, "the config declares a static scale that the checkpoint lacks")
+        for part in sorted(module.parts.keys() - parts.used.keys()):
+            if not _is_parameter_of_its_own(part):
+                self._report(Fault.LEFT_OVER, f"{module.name}.{part}", f"{layer.scheme} has no such tensor here")
+        self._check_static_scales([*self.method.activation_scales(module.name), *self.method.cache_scales(module)])
         return layer
 
-    def _add_float(self, module: Module) -> None:
-        decoding = [tensor for part, tensor in module.parts.items() if part in _DECODING_PARTS]
-        if self.method and not isinstance(self.method, UnknownMethod):
-            self._check_float(module, self.method, decoding)
-        is_unknown_layout = self.method and any(
-            holds_quantized_data(tensor) and not _ACTIVATION_PART.fullmatch(part) and part not in _DECODING_PARTS
-            for part, tensor in module.parts.items()
-        )
-        if is_unknown_layout:
-            self._add_unsupported(module)
-            return
-        for part, tensor in module.parts.items():
-            if part not in _DECODING_PARTS:
-                self._add_plain(part, tensor)
+    def _check_static_scales(self, needed: Iterable[StaticScale]) -> None:
+        for scale in needed:
+            tensor = self.checkpoint.tensors.get(scale.name)
+            if tensor is None:
+                self._report(Fault.MISSING, scale.name, "the config declares a static scale that the checkpoint lacks")
+            elif scale.is_per_tensor and tensor.size != 1:
+                self._report(Fault.SCALE, scale.name, f"it is {describe(tensor)}, but the config declares one value")
 
-    def _add_unsupported(self, module: Module) -> None:
+    def _add_float(self, module: Module) -> None:
+        others = {part: tensor for part, tensor in module.parts.items() if part not in _DECODING_PARTS}
+        if self.method:
+            self._check_float(module, self.method, [module.parts[part] for part in module.parts if part not in others])
+            if any(_holds_unknown_codes(part, tensor) for part, tensor in others.items()):
+                self._add_unsupported(module, self.method)
+                return
+        for part, tensor in others.items():
+            self._add_plain(part, tensor)
+
+    def _add_unsupported(self, module: Module, method: Method) -> None:
         """Add a module whose codes go by names of their own, as those of fused experts do."""
-        assert self.method is not None
-        message = f"there is no decoder for this layout of the quant_method {self.method.name}"
+        message = f"there is no decoder for this layout of the quant_method {method.name}"
         self._report(Fault.UNSUPPORTED, module.name, message)
         for tensor in module.parts.values():
             self.weights[tensor.name] = Weight(tensor.name, tensor, tensor.nbytes, obstacle=message)
 
     def _check_float(self, module: Module, method: Method, decoding: list[Tensor]) -> None:
+        if isinstance(method, UnknownMethod):
+            return
         if method.is_listed(module.name):
             self.listed.add(module.name)
+        self._check_static_scales(method.cache_scales(module))
         weight = module.parts.get("weight")
         if weight is None:
             if decoding:
@@ -280,20 +293,27 @@ class _Survey:
         if len(weight.shape) != 2 or method.stores_floats:
             return False
         pattern = numbers_starred(name)
-        is_linear = has_scales or pattern in self.quantized_patterns
-        if method.covers_every_linear and not is_embedding(name):
-            is_projection = pattern.partition("*")[0] in self.quantized_blocks and _LINEAR.fullmatch(leaf(name))
-            is_linear = is_linear or bool(is_projection) or self._is_unlisted_head(name, method)
-        return is_linear and all(map(method.expects_codes, spellings(name)))
+        signs = [has_scales, pattern in self.quantized_patterns]
+        if method.covers_every_linear:
+            is_in_quantized_block = pattern.partition("*")[0] in self.quantized_blocks
+            signs.append(is_in_quantized_block and _LINEAR.fullmatch(leaf(name)) is not None)
+            signs.append(self._is_unlisted_head(name, method))
+        return any(signs) and all(map(method.expects_codes, spellings(name)))
 
     def _is_unlisted_head(self, name: str, method: Method) -> bool:
-        is_mentioned = is_output_head(name) and any(is_output_head(entry) for entry in method.exempt_names)
-        return is_output_head(name) and not is_mentioned and bool(self.quantized_patterns)
+        """The list may spell the head with other parents than its tensor has."""
+        if not (is_output_head(name) and self.quantized_patterns):
+            return False
+        return not any(map(is_output_head, method.exempt_names))
 
 
 def _is_parameter_of_its_own(part: str) -> bool:
     """Tell a bias or an activation's scale from the tensors that make up a quantized weight."""
     return part == "bias" or _ACTIVATION_PART.fullmatch(part) is not None
+
+
+def _holds_unknown_codes(part: str, tensor: Tensor) -> bool:
+    return holds_quantized_data(tensor) and not _ACTIVATION_PART.fullmatch(part)
 
 
 def _obstacle(error: LayoutError) -> str:

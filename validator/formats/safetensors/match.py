@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import inf, prod
 
 import numpy as np
 
+from validator.formats.safetensors.dispensable import tied_embedding
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.layout import Weight, layout_of
-from validator.formats.safetensors.modules import leaf, parent, with_llama_parts
-from validator.steps.side_files.config import ModelConfig, Setting
+from validator.formats.safetensors.modules import is_tied_copy, leaf, parent, with_llama_parts
+from validator.steps.side_files.config import ModelConfig
 from validator.tensors.lazy import Box, Lazy, Taken, Window, boxes
 
 TRANSPOSE = (1, 0)
@@ -22,14 +23,6 @@ _OLDER_PARTS = {"gamma": "weight", "beta": "bias"}
 # GPT-2's Conv1D keeps [inputs, outputs]. Quantizers turn it into a Linear.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 _CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
-_TOKEN_EMBEDDING = re.compile(r"(?:^|\.)(?:embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|shared)\.weight$")
-_TIED_COPY = re.compile(r"(?:^|\.)(?:lm_head|embed_out|proj_out|embed_tokens|predictions\.decoder)\.weight$")
-# Buffers that loaders compute anew, and heads that serve only for pretraining or for speculative decoding.
-_NOT_LOADED = re.compile(
-    r"\.(?:inv_freq|position_ids|token_type_ids|masked_bias|num_batches_tracked|attn\.bias|attention\.bias)$"
-    r"|(?:^|\.)(?:mtp|seq_relationship|pooler)\."
-)
-_LAYER_NUMBER = re.compile(r"model\.layers\.([0-9]{1,6})\.")
 _FUSED_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.(?P<part>\w+_proj)(?P<bias>_bias)?")
 _STACKED_BY_MLX = re.compile(r"(?P<block>.*)\.switch_mlp\.(?P<part>\w+\.weight)")
 
@@ -53,10 +46,6 @@ class Matching:
     """The model's weights that no weight of the source accounts for."""
 
 
-def is_token_embedding(name: str) -> bool:
-    return _TOKEN_EMBEDDING.search(name) is not None
-
-
 def _canonical(name: str) -> str:
     *path, part = with_llama_parts(name).split(".")
     return ".".join([*(each for each in path if each not in _WRAPPERS), _OLDER_PARTS.get(part, part)])
@@ -66,62 +55,68 @@ def match_weights(source: Checkpoint, model: Checkpoint) -> Matching:
     """Match by name, then by the names that transformers and MLX give the same weights, whole or in pieces."""
     originals = layout_of(source).weights
     stored = layout_of(model).weights
-    model_type = ModelConfig(dict(source.config)).model_type
-    free = {name: weight for name, weight in stored.items() if name not in originals}
-    by_canonical = {_canonical(name): weight for name, weight in free.items()}
+    has_conv1d = ModelConfig(dict(source.config)).model_type in _CONV1D_MODELS
+    free = {_canonical(name): weight for name, weight in stored.items() if name not in originals}
 
-    matches: dict[str, Match] = {}
+    whole: dict[str, Match] = {}
     lacking: dict[str, Weight] = {}
     for name, original in originals.items():
-        counterpart = stored.get(name) or by_canonical.pop(_canonical(name), None)
-        matches[name] = Match(name, original, counterpart, _laid_out(original, counterpart, model_type))
+        counterpart = stored.get(name) or free.pop(_canonical(name), None)
+        whole[name] = Match(name, original, counterpart, _laid_out(original, counterpart, has_conv1d=has_conv1d))
         if counterpart is None:
             lacking.setdefault(_canonical(name), original)
-        else:
-            free.pop(counterpart.name, None)
 
-    regrouped = [*_pieces_of_fused_experts(by_canonical, lacking), *_pieces_of_stacks(by_canonical, lacking)]
-    for match in regrouped:
-        matches.pop(match.source.name, None)
-    found = [*matches.values(), *regrouped, *_tied_copies(free, originals, source)]
-    claimed = {match.stored.name for match in found if match.stored}
-    return Matching(found, [weight for name, weight in free.items() if name not in claimed])
+    pieces = [*_pieces_of_fused_experts(free, lacking), *_pieces_of_stacks(free, lacking)]
+    for piece in pieces:
+        whole.pop(piece.source.name, None)
+    matches = [*whole.values(), *pieces, *_tied_copies(free.values(), source)]
+    return Matching(matches, _unclaimed(stored, matches))
 
 
-def _laid_out(original: Weight, stored: Weight | None, model_type: str) -> Lazy:
-    values = original.encoded.values()
-    if stored is None or len(values.shape) < 2:
+def _unclaimed(stored: Mapping[str, Weight], matches: list[Match]) -> list[Weight]:
+    claimed = {match.stored.name for match in matches if match.stored}
+    return [weight for name, weight in stored.items() if name not in claimed]
+
+
+def _laid_out(original: Weight, stored: Weight | None, *, has_conv1d: bool) -> Lazy:
+    """Give the source's values in the layout of a quantized layer, which is always one [outputs, inputs] matrix."""
+    values = original.values
+    if not (stored and stored.layer and original.is_plain):
         return values
-    is_conv1d = model_type in _CONV1D_MODELS and leaf(parent(original.name)) in _CONV1D_MODULES
-    if is_conv1d and stored.layer and not original.layer and len(values.shape) == 2:
+    if has_conv1d and len(values.shape) == 2 and leaf(parent(original.name)) in _CONV1D_MODULES:
         return values.transposed(TRANSPOSE)
-    as_rows = (prod(values.shape[:-1]), values.shape[-1])
-    return values.reshaped(as_rows) if stored.layer and as_rows == stored.shape else values
+    if (prod(values.shape[:-1]), *values.shape[-1:]) == stored.shape:
+        return values.reshaped(stored.shape)
+    return values
 
 
-def _tied_copies(free: Mapping[str, Weight], originals: Mapping[str, Weight], source: Checkpoint) -> Iterator[Match]:
+def _tied_copies(free: Iterable[Weight], source: Checkpoint) -> Iterator[Match]:
     """Match a head that the quantizer untied, or wrote out, with the source's embedding."""
-    if ModelConfig(dict(source.config)).values.get("tie_word_embeddings") is False:
-        return
-    embedding = next((weight for name, weight in originals.items() if is_token_embedding(name)), None)
-    for name, copy in free.items():
-        if embedding and _TIED_COPY.search(name):
-            yield Match(name, embedding, copy, embedding.encoded.values(), is_copy=True)
+    copies = [weight for weight in free if is_tied_copy(weight.name)]
+    if copies and (tensor := tied_embedding(source)):
+        embedding = layout_of(source).weights[tensor.name]
+        for copy in copies:
+            yield Match(copy.name, embedding, copy, embedding.values, is_copy=True)
 
 
 def _pieces_of_fused_experts(free: Mapping[str, Weight], lacking: Mapping[str, Weight]) -> Iterator[Match]:
     """Match the Linear layers into which quantizers split `experts.gate_up_proj` and `experts.down_proj`."""
     for name, fused in lacking.items():
         parsed = _FUSED_EXPERTS.fullmatch(name)
-        if not parsed or not fused.is_plain or len(fused.shape) not in (2, 3) or not fused.tensor.size:
+        if parsed is None or not _is_stack(fused, most=len(free)):
             continue
         parts = ("gate_proj", "up_proj") if parsed["part"] == "gate_up_proj" else (parsed["part"],)
         kind = "bias" if parsed["bias"] else "weight"
-        if f"{parsed['experts']}.0.{parts[0]}.{kind}" not in free or fused.shape[0] > len(free):
+        if f"{parsed['experts']}.0.{parts[0]}.{kind}" not in free:
             continue
         for part in parts:
             pieces = [free.get(f"{parsed['experts']}.{number}.{part}.{kind}") for number in range(fused.shape[0])]
             yield from _one_part_of_each_expert(fused, part, kind, pieces)
+
+
+def _is_stack(weight: Weight, *, most: int) -> bool:
+    """Tell a plain tensor with a matrix or a vector for each of at most `most` experts."""
+    return weight.is_plain and len(weight.shape) in (2, 3) and 0 < min(weight.shape) <= weight.shape[0] <= most
 
 
 def _one_part_of_each_expert(fused: Weight, part: str, kind: str, pieces: list[Weight | None]) -> Iterator[Match]:
@@ -172,19 +167,4 @@ def _pieces_of_stacks(free: Mapping[str, Weight], lacking: Mapping[str, Weight])
             continue
         for number, expert in enumerate(experts):
             piece = stack.rows(number * expert.shape[0], (number + 1) * expert.shape[0])
-            yield Match(expert.name, expert, piece, expert.encoded.values())
-
-
-def may_be_dropped(weight: Weight, source: Checkpoint) -> bool:
-    """Tell a tensor that loaders do without: a buffer, an unused head, or a copy of a tied weight."""
-    if _NOT_LOADED.search(weight.name):
-        return True
-    config = ModelConfig(dict(source.config))
-    layers = config.count(Setting.LAYERS)
-    number = _LAYER_NUMBER.match(weight.name)
-    if number and layers and int(number[1]) >= layers:  # DeepSeek's layer for speculative decoding
-        return True
-    if config.values.get("tie_word_embeddings") is False or not _TIED_COPY.search(weight.name):
-        return False
-    embeddings = (tensor for name, tensor in source.tensors.items() if is_token_embedding(name) and name != weight.name)
-    return any(tensor.readable and weight.is_plain and tensor.same_bytes(weight.tensor) for tensor in embeddings)
+            yield Match(expert.name, expert, piece, expert.values)

@@ -14,6 +14,9 @@ CODE_PARTS = ("qweight", "weight_packed")
 _EMBEDDING = re.compile(r"embed_(tokens|in|positions)\w*|\w*embeddings?|w[tp]e|shared|relative_attention_bias")
 _NUMBER_PART = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 _OUTPUT_HEADS = ("lm_head", "embed_out")
+_TOKEN_EMBEDDING = re.compile(r"(?:^|\.)(?:embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|shared)\.weight$")
+_TIED_COPY = re.compile(r"(?:^|\.)(?:lm_head|embed_out|proj_out|embed_tokens|predictions\.decoder)\.weight$")
+_OTHER_MODALITY = re.compile("vision|visual|audio|speech|multi_modal")
 # transformers 5 holds some modules under other names than it saves them with, and configs use either.
 _RESPELLINGS = (
     (re.compile(r"^language_model\.model\."), "model.language_model."),
@@ -83,6 +86,19 @@ def is_embedding(name: str) -> bool:
 
 def is_output_head(name: str) -> bool:
     return leaf(name) in _OUTPUT_HEADS
+
+
+def is_token_embedding(tensor_name: str) -> bool:
+    return _TOKEN_EMBEDDING.search(tensor_name) is not None
+
+
+def is_tied_copy(tensor_name: str) -> bool:
+    """Tell a weight that is the token embedding again, if the model ties them."""
+    return _TIED_COPY.search(tensor_name) is not None
+
+
+def serves_another_modality(name: str) -> bool:
+    return _OTHER_MODALITY.search(name) is not None
 
 
 def with_llama_parts(name: str) -> str:

@@ -6,17 +6,18 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from validator.formats.safetensors.config import shown
+from validator.formats.safetensors.dispensable import ties_embeddings
 from validator.formats.safetensors.file import names
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.layout import Layout, Weight
-from validator.formats.safetensors.match import is_token_embedding
+from validator.formats.safetensors.modules import is_token_embedding, serves_another_modality
 from validator.report import Finding, Severity
 from validator.rules.contents import DECLARED_SIZE_MISMATCH, TOKEN_ID_OUT_OF_RANGE
 from validator.rules.safetensors import TENSOR_ABSENT
-from validator.steps.side_files.config import ModelConfig, Setting, token_ids
+from validator.steps.side_files.config import Declared, ModelConfig, Setting, token_ids
 
 _IN_BLOCK = re.compile(r"(?P<stack>(?:.*?\.)??(?:layers?|h|blocks?))\.(?P<number>[0-9]{1,6})\.(?P<rest>.+)", re.DOTALL)
-_OTHER_MODALITY = re.compile(r"vision|visual|audio|speech")
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 # With any of these, the stored blocks are not one for each declared layer.
 _IRREGULAR_DEPTH = ("num_nextn_predict_layers", "num_mtp_modules", "num_hidden_groups", "block_configs", "block_sizes")
@@ -29,7 +30,7 @@ Stack = dict[int, set[str]]
 
 def contradictions(model: Checkpoint, layout: Layout) -> Iterator[Finding]:
     config = ModelConfig(dict(model.config))
-    weights = [weight for weight in layout.weights.values() if not _OTHER_MODALITY.search(weight.name)]
+    weights = [weight for weight in layout.weights.values() if not serves_another_modality(weight.name)]
     stacks = _stacks(weights)
     for name, stack in stacks.items():
         yield from _odd_block(name, stack)
@@ -72,39 +73,57 @@ def _layer_count(config: ModelConfig, stacks: dict[str, Stack]) -> Iterator[Find
     yield DECLARED_SIZE_MISMATCH.at(names.CONFIG, message)
 
 
+def _ending_with(ending: str, weights: list[Weight]) -> list[Weight]:
+    return [weight for weight in weights if weight.name.endswith(ending)]
+
+
 def _head_counts(config: ModelConfig, weights: list[Weight]) -> Iterator[Finding]:
-    queries = [weight for weight in weights if weight.name.endswith("self_attn.q_proj.weight")]
-    keys = [weight for weight in weights if weight.name.endswith("self_attn.k_proj.weight")]
-    heads = config.declared(Setting.HEADS)
+    queries = _ending_with("self_attn.q_proj.weight", weights)
+    keys = _ending_with("self_attn.k_proj.weight", weights)
     head_size = config.head_size
-    if not (queries and keys and heads and head_size):
+    if not (queries and keys and head_size):
         return
     rows, width = queries[0].shape
-    if not config.count(Setting.HEAD_SIZE) and rows != width:  # the architecture has a head size of its own
+    if rows != width and not config.count(Setting.HEAD_SIZE):  # the architecture has a head size of its own
         return
     # Some architectures keep a gate beside each query.
-    if not any(weight.shape[0] in (heads.value * head_size, 2 * heads.value * head_size) for weight in queries):
-        message = f"{heads} with heads of {head_size}, but {queries[0].name} has {rows} rows"
-        yield DECLARED_SIZE_MISMATCH.at(names.CONFIG, message)
-    kv_heads = config.declared(Setting.KV_HEADS)
-    if kv_heads and not any(weight.shape[0] == kv_heads.value * head_size for weight in keys):
-        message = f"{kv_heads} with heads of {head_size}, but {keys[0].name} has {keys[0].shape[0]} rows"
+    yield from _rows_for_heads(config.declared(Setting.HEADS), (head_size, 2 * head_size), queries)
+    yield from _rows_for_heads(config.declared(Setting.KV_HEADS), (head_size,), keys)
+
+
+def _rows_for_heads(heads: Declared | None, head_sizes: tuple[int, ...], weights: list[Weight]) -> Iterator[Finding]:
+    if heads is None:
+        return
+    if {weight.shape[0] for weight in weights}.isdisjoint(heads.value * size for size in head_sizes):
+        message = f"{heads} with heads of {head_sizes[0]}, but {weights[0].name} has {weights[0].shape[0]} rows"
         yield DECLARED_SIZE_MISMATCH.at(names.CONFIG, message)
 
 
 def _vocabulary(config: ModelConfig, weights: list[Weight]) -> Iterator[Finding]:
-    embeddings = [weight for weight in weights if is_token_embedding(weight.name)]
+    embeddings = {weight.shape[0]: weight.name for weight in weights if is_token_embedding(weight.name)}
     if not embeddings:
         return
-    largest = max(embeddings, key=lambda weight: weight.shape[0])
-    rows = largest.shape[0]
+    rows = max(embeddings)
     declared = config.declared(Setting.VOCABULARY_SIZE)
-    if declared and not any(weight.shape[0] == declared.value for weight in embeddings):
+    if declared and declared.value not in embeddings:
         is_padded = rows > declared.value and any(map(config.values.get, _PADDED_VOCABULARY))
         if not is_padded:
-            yield DECLARED_SIZE_MISMATCH.at(names.CONFIG, f"{declared}, but {largest.name} has {rows:,} rows")
+            yield DECLARED_SIZE_MISMATCH.at(names.CONFIG, f"{declared}, but {embeddings[rows]} has {rows:,} rows")
     for key in _TOKEN_KEYS:
-        outside = [token for token in token_ids(config.values.get(key)) if token >= rows]
-        if outside:
-            message = f"{key} is {str(outside[0])[:20]}, but {largest.name} has only {rows:,} rows"
+        highest = max(token_ids(config.values.get(key)), default=-1)
+        if highest >= rows:
+            message = f"{key} is {shown(highest)}, but {embeddings[rows]} has only {rows:,} rows"
             yield TOKEN_ID_OUT_OF_RANGE.at(names.CONFIG, message)
+
+
+def lost_head(model: Checkpoint, source: Checkpoint | None) -> Iterator[Finding]:
+    """Find a language model that declares a head of its own, and stores none.
+
+    If the source has a head, the weights step misses it. If the source's config is the same, the fault is not new.
+    """
+    if ties_embeddings(model) or (source and not ties_embeddings(source)):
+        return
+    is_language_model = "ForCausalLM" in str(model.config.get("architectures"))
+    outermost = {name.partition(".")[0] for name in model.tensors}
+    if is_language_model and outermost == {"model"} and not any("head" in name for name in model.tensors):
+        yield TENSOR_ABSENT.at("lm_head.weight", "tie_word_embeddings is false, but the checkpoint has no head")

@@ -67,7 +67,7 @@ def _has_run(model: Checkpoint, layout: Layout) -> bool:
     if layout.activation_parameters or any(map(holds_quantized_data, model.tensors.values())):
         return True
     # An unknown method may call its codes anything.
-    return bool(layout.unknown_method) and any(tensor.dtype.is_integer for tensor in model.tensors.values())
+    return bool(layout.no_decoder) and any(tensor.dtype.is_integer for tensor in model.tensors.values())
 
 
 def _is_halved(model: Checkpoint, source: Checkpoint | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from validator.formats.safetensors.checks import contents, faults
@@ -29,8 +30,10 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
         findings.append(reading.FILE_EMPTY.at(model.shards[0].name, "the checkpoint holds no tensors"))
     layout = layout_of(model)
     findings += faults.findings_for(layout, faults.STRUCTURE)
-    if job.source is None and not model.gap:
-        findings += contents.contradictions(model, layout)
+    if not model.gap:
+        findings += contents.lost_head(model, job.source)
+        if job.source is None:  # with one, the other steps say what differs
+            findings += contents.contradictions(model, layout)
     facts = IntegrityFacts(tensor_count=len(model.tensors), shard_count=len(model.shards))
     return StepResult(StepName.INTEGRITY, tuple(findings), facts)
 
@@ -94,23 +97,21 @@ def _index_findings(model: Checkpoint) -> Iterator[Finding]:
 
 def _misplaced_tensors(model: Checkpoint, index: Index) -> Iterator[Finding]:
     held = {header.file.name: header.tensors for header in model.headers}
-    promised = [name for name, shard in index.weight_map.items() if shard in held and name not in held[shard]]
-    absent = [name for name in promised if name not in model.tensors]
-    elsewhere = [name for name in promised if name in model.tensors]
-    unlisted = [name for name in model.tensors if name not in index.weight_map]
-    for lead, listed in (
-        ("no shard holds", absent),
-        ("it names the wrong shard for", elsewhere),
-        ("it lacks", unlisted),
-    ):
-        if listed:
-            yield _listing(rules.INDEX_MISMATCH, index.name, lead, listed)
+    disagreements = defaultdict(list)
+    for name, shard in index.weight_map.items():
+        if shard in held and name not in held[shard]:
+            disagreements["it names the wrong shard for" if name in model.tensors else "no shard holds"].append(name)
+    for name in model.tensors:
+        if name not in index.weight_map:
+            disagreements["it lacks"].append(name)
+    for lead, listed in disagreements.items():
+        yield _listing(rules.INDEX_MISMATCH, index.name, lead, listed)
 
 
 def _unused_files(model: Checkpoint) -> Iterator[Finding]:
     """Find shards of another save under the same name. A second copy under its own name, as Mistral ships, is fine."""
     used = {shard.name for shard in model.shards}
-    own_index = names.index_name(model.shards[0].name) if names.is_weights(model.shards[0].name) else None
+    own_index = names.index_name(model.headers[0].file.name)
     others = sorted(name for name in model.file_names - used if names.is_weights(name))
     unused = [name for name in others if names.index_name(name) == own_index]
     if unused:

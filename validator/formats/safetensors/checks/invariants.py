@@ -45,17 +45,15 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     undecoded = [weight for weight in layout.weights.values() if weight.obstacle]
     unchecked = [Unchecked(subject=each.name, reason=str(each.obstacle)) for each in undecoded[:MAX_LISTED_UNCHECKED]]
     facts = InvariantsFacts(unchecked=tuple(unchecked), unchecked_count=len(undecoded), tensor_count=len(model.tensors))
-    undone = model.gap
-    if layout.unknown_method:
-        undone = f"there is no decoder for the quant_method {layout.unknown_method}"
-    elif undecoded:
+    undone = layout.no_decoder or model.gap
+    if undecoded and undone is None:
         undone = f"{len(undecoded):,} weights were not checked: {undecoded[0].obstacle}"
     return StepResult(StepName.INVARIANTS, tuple(findings), facts, undone, incomplete=undone is not None)
 
 
 def _unsupported(layout: Layout) -> Iterator[Finding]:
-    if layout.unknown_method:
-        yield SCHEME_UNKNOWN.at("quant_method", f"there is no decoder for {layout.unknown_method}")
+    if layout.no_decoder:
+        yield SCHEME_UNKNOWN.at("quant_method", layout.no_decoder)
         return
     modules = defaultdict(list)
     for error in layout.errors:
@@ -65,14 +63,14 @@ def _unsupported(layout: Layout) -> Iterator[Finding]:
         yield SCHEME_UNKNOWN.at(subjects[0], f"{message} ({len(subjects):,} layers)", related=subjects)
 
 
-def count_not_finite(tensor: Tensor) -> int:
+def _count_not_finite(tensor: Tensor) -> int:
     if exponent := _EXPONENT_BITS.get(tensor.dtype):  # several times faster than widening the values
         return sum(int(np.count_nonzero(chunk.view("<u2") & exponent == exponent)) for chunk in tensor.byte_chunks())
     return sum(int(np.count_nonzero(~np.isfinite(chunk))) for chunk in tensor.chunks())
 
 
 def _scales_not_finite(scale: Tensor) -> Iterator[Finding]:
-    if bad := count_not_finite(scale):
+    if bad := _count_not_finite(scale):
         message = f"{bad:,} of {scale.size:,} scales are NaN or infinite"
         yield rules.SCALE_NOT_FINITE.at(scale.name, message, CALIBRATION_HINT)
 
@@ -113,19 +111,23 @@ def _activation_scale(tensor: Tensor) -> Iterator[Finding]:
 def _values(layout: Layout) -> Iterator[Finding]:
     """Look for NaN in float tensors and float8 codes, and for matrices that hold one value throughout."""
     readable = [weight for weight in layout.weights.values() if weight.obstacle is None]
-    for weight in readable:
-        is_float = weight.encoded.grid.dtype.is_float and weight.tensor.dtype.is_float
-        if is_float and weight.name.endswith((".weight", ".bias")) and (bad := count_not_finite(weight.tensor)):
+    for weight in filter(_should_be_finite, readable):
+        if bad := _count_not_finite(weight.tensor):
             message = f"{bad:,} of {weight.tensor.size:,} values are NaN or infinite"
             yield rules.VALUE_NOT_FINITE.at(weight.tensor.name, message, CALIBRATION_HINT)
     quantized = [weight for weight in readable if weight.layer]
     yield from constant_weights(map(_matrix, quantized or readable))
 
 
+def _should_be_finite(weight: Weight) -> bool:
+    """A buffer may be a mask of infinities, and packed codes may be stored under a float type."""
+    return weight.name.endswith((".weight", ".bias")) and weight.encoded.dtype.is_float and weight.tensor.dtype.is_float
+
+
 def _matrix(weight: Weight) -> Matrix:
     """Offer the codes, which show a lost weight whatever its scales are; or the values, if the scales are lost."""
     if weight.layer and weight.layer.scales[0].flat(0, 1)[0] == 0:
-        return Matrix(weight.name, weight.shape, weight.encoded.values().flat)
+        return Matrix(weight.name, weight.shape, weight.values.flat)
     if weight.layer and weight.tensor.dtype.bits == 32:  # whole words are read without unpacking or transposing
         return Matrix(weight.name, weight.shape, weight.tensor.flat, weight.tensor.size)
     return Matrix(weight.name, weight.shape, weight.encoded.codes.flat)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from validator.formats.safetensors.dispensable import Dispensable, ties_embeddings
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.file.header import describe
-from validator.formats.safetensors.layout import Layout, layout_of
-from validator.formats.safetensors.match import Match, match_weights, may_be_dropped
-from validator.formats.safetensors.modules import is_output_head, split_name
+from validator.formats.safetensors.layout import Weight, layout_of
+from validator.formats.safetensors.match import Match, match_weights
+from validator.formats.safetensors.modules import is_output_head, parent
+from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.rescaling.gains import is_rounded_as_gain
 from validator.formats.safetensors.rescaling.wiring import is_in_block
 from validator.job import Job
@@ -29,54 +31,68 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     return _by_ignore_list(job)
 
 
+def _matches(job: Job[Checkpoint, Checkpoint]) -> list[Match]:
+    return [match for match in match_weights(job.reference, job.quantized).matches if not match.is_copy]
+
+
 def _by_given_rules(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     config = job.settings.quant_config
     is_excluded = tensor_matcher(config.exclude)
-    matches = [match for match in match_weights(job.reference, job.quantized).matches if not match.is_copy]
-    chosen = [match for match in matches if is_excluded(match.source.name)]
-    unused = [glob for glob in config.exclude if not any(map(tensor_matcher([glob]), (m.source.name for m in chosen)))]
-    if not any(is_output_head(split_name(match.source.name)[0]) for match in matches):
-        unused = [glob for glob in unused if not is_output_head(glob.strip("*"))]  # a tied head is not stored
-    if not chosen and not unused:
+    chosen = [match for match in _matches(job) if is_excluded(match.name)]
+    unused = _unused_globs(config.exclude, [match.name for match in chosen], job.reference)
+    if not (chosen or unused):
         return StepResult.not_applicable(StepName.MD5, "the excluded head is tied, so the source does not store it")
     findings = [] if job.reference.gap else unmatched(unused, bool(chosen))
     return _hash(job, chosen, config, findings)
 
 
+def _unused_globs(globs: Sequence[str], matched: list[str], source: Checkpoint) -> list[str]:
+    """List the globs that match nothing. Quantizers name the head even where it is tied, and not stored."""
+    unused = [glob for glob in globs if not any(map(tensor_matcher([glob]), matched))]
+    if ties_embeddings(source):
+        return [glob for glob in unused if not is_output_head(glob.strip("*"))]
+    return unused
+
+
 def _by_ignore_list(job: Job[Checkpoint, Checkpoint]) -> StepResult:
+    """The list promises that its layers are not quantized, and no more. The weights step judges other changes."""
     layout = layout_of(job.quantized)
-    if layout.method is None or not layout.method.exempt_names:
+    if not layout.ignore_list:
         return StepResult.not_applicable(StepName.MD5, f"{NO_RULES}, and the checkpoint has no ignore list")
-    matches = [match for match in match_weights(job.reference, job.quantized).matches if not match.is_copy]
-    chosen = [match for match in matches if match.stored and split_name(match.stored.name)[0] in layout.listed]
+    chosen = []
+    notes = []
+    for match in _matches(job):
+        if match.stored and parent(match.stored.name) in layout.listed:
+            chosen.append(match)
+            if change := _permitted_change(match, match.stored, layout.recipe):
+                hint = "The weights step compares its values."
+                notes.append(rules.EXCLUDED_TENSOR_REWRITTEN.at(match.name, change, hint))
     if not chosen:
         return StepResult.not_applicable(StepName.MD5, "the checkpoint's ignore list names no tensor of the source")
-    # The list promises that these are not quantized, and no more. The weights step judges any other change.
-    notes = [
-        rules.EXCLUDED_TENSOR_REWRITTEN.at(match.source.name, change, "The weights step compares its values.")
-        for match in chosen
-        if (change := _permitted_change(match, layout))
-    ]
-    config = replace(job.settings.quant_config, exclude=tuple(layout.method.exempt_names))
+    config = replace(job.settings.quant_config, exclude=layout.ignore_list)
     return _hash(job, chosen, config, notes, uncompared={note.subject for note in notes})
 
 
-def _permitted_change(match: Match, layout: Layout) -> str | None:
-    if match.stored is None or not (match.source.is_plain and match.stored.is_plain):
-        return None if match.source.layer is None else "the source has it quantized"
+def _permitted_change(match: Match, stored: Weight, recipe: Recipe) -> str | None:
     before = match.source.tensor
-    after = match.stored.tensor
+    after = stored.tensor
+    if before.problem or after.problem:
+        return None
     if match.expected is not before:
-        return f"it was saved as {match.stored.name}, {describe(after)}"
-    if before.dtype != after.dtype and after.dtype.is_wide_float:
+        return f"the source has it in another form, as {describe(before)}"
+    if before.dtype != after.dtype:
         return f"it was cast from {describe(before)} to {describe(after)}"
     if is_rounded_as_gain(match):
         return "the quantizer added 1 to it and took it off again, which rounds it"
-    recipe = layout.recipe
-    may_be_rescaled = (recipe.rescales or recipe.rounding is Rounding.UNKNOWN) and is_in_block(before.name)
-    if (may_be_rescaled or recipe.rewrite) and not before.same_bytes(after):
-        return recipe.rewrite or "its values changed, as they do when SmoothQuant or AWQ rescales its block"
-    return None
+    excuse = _why_it_may_differ(before.name, recipe)
+    return None if not excuse or before.same_bytes(after) else excuse
+
+
+def _why_it_may_differ(name: str, recipe: Recipe) -> str:
+    may_rescale = recipe.rescales or recipe.rounding is Rounding.UNKNOWN
+    if may_rescale and is_in_block(name):
+        return "its values changed, as they do when SmoothQuant or AWQ rescales its block"
+    return recipe.rewrite
 
 
 def _hash(
@@ -87,12 +103,11 @@ def _hash(
     uncompared: Collection[str] = (),
 ) -> StepResult:
     gap = job.reference.gap or job.quantized.gap
-    present = [match for match in chosen if match.stored or not (gap or may_be_dropped(match.source, job.reference))]
-    if gap and not present:
+    comparable = _without_excused_absences(chosen, job)
+    if gap and not comparable:
         return StepResult.blocked(StepName.MD5, gap)
-    headers = (_header_mismatch(match) for match in present if match.source.name not in uncompared)
-    known = [mismatch for mismatch in headers if mismatch]
-    candidates = [(match.source.name, match) for match in present]
+    known = list(filter(None, (_header_mismatch(match) for match in comparable if match.name not in uncompared)))
+    candidates = [(match.name, match) for match in comparable]
     config = replace(config, nodes_to_exclude=())
     result = check_sample(candidates, _content_mismatch, config, known, findings, uncompared=uncompared)
     if gap:
@@ -100,8 +115,15 @@ def _hash(
     return result
 
 
+def _without_excused_absences(chosen: Sequence[Match], job: Job[Checkpoint, Checkpoint]) -> list[Match]:
+    if job.quantized.gap:
+        return [match for match in chosen if match.stored]
+    dispensable = Dispensable(job.reference)
+    return [match for match in chosen if match.stored or match.source.tensor not in dispensable]
+
+
 def _header_mismatch(match: Match) -> Mismatch | None:
-    name = match.source.name
+    name = match.name
     before = match.source.tensor
     if match.stored is None:
         finding = rules.EXCLUDED_TENSOR_MISSING.at(name, f"the source has it as {describe(before)}", HINT)
@@ -123,6 +145,9 @@ def _content_mismatch(match: Match) -> Mismatch | None:
     after = match.stored.tensor
     if before.same_bytes(after):
         return None
-    digests = digest(before.byte_chunks()), digest(after.byte_chunks())
-    message = f"its MD5 is {digests[1]}, but {digests[0]} in the source"
-    return Mismatch(before.name, "md5_mismatch", rules.EXCLUDED_TENSOR_CHANGED.at(before.name, message, HINT), digests)
+    source_md5 = digest(before.byte_chunks())
+    output_md5 = digest(after.byte_chunks())
+    finding = rules.EXCLUDED_TENSOR_CHANGED.at(
+        match.name, f"its MD5 is {output_md5}, but {source_md5} in the source", HINT
+    )
+    return Mismatch(match.name, "md5_mismatch", finding, (source_md5, output_md5))

@@ -8,11 +8,12 @@ from math import prod
 
 import numpy as np
 
+from validator.formats.safetensors.dispensable import Dispensable
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.file.header import describe, spelling
 from validator.formats.safetensors.layout import Layout, Weight, layout_of
-from validator.formats.safetensors.match import Match, Matching, match_weights, may_be_dropped
-from validator.formats.safetensors.modules import is_embedding, parent
+from validator.formats.safetensors.match import Match, Matching, match_weights
+from validator.formats.safetensors.modules import is_embedding, parent, serves_another_modality
 from validator.formats.safetensors.rescaling.gains import is_rounded_as_gain
 from validator.formats.safetensors.rescaling.scaling import Scaling, scaled, uncertainty
 from validator.formats.safetensors.rescaling.undo import Mismatch, Rescaling, find_rescaling
@@ -35,11 +36,12 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     source = job.reference
     model = job.quantized
     layout = layout_of(model)
-    if all(weight.obstacle for weight in layout_of(source).weights.values()):
-        return StepResult.blocked(StepName.WEIGHTS, "no tensor of the source can be read")
+    if not source.tensors:
+        return StepResult.blocked(StepName.WEIGHTS, "the source has no tensors")
     matching = match_weights(source, model)
     rescaling = find_rescaling(matching, ModelConfig(dict(source.config)), declared=layout.recipe.rescales)
-    comparison = _Comparison(source, model, layout, rescaling, _undecoded_modules(layout, matching))
+    undecoded = _undecoded_modules(layout, matching)
+    comparison = _Comparison(model, layout, rescaling, Dispensable(source), undecoded, bool(matching.added))
 
     pairs: list[WeightPair] = []
     settled: list[Ruling] = []
@@ -48,37 +50,29 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
             settled.append(ruling)
         else:
             pairs.append(comparison.pair(match))
-    added = [weight for weight in matching.added if weight.name not in rescaling.divisors]
-    findings = [] if source.gap else comparison.left_over(added)
+    findings = [] if source.gap else comparison.left_over(matching.added)
     result = check_weights(job, pairs, sizes=FileSizes(source.size, model.size), settled=settled, findings=findings)
-
-    undone = source.gap and f"the source is not whole: {source.gap}"
-    if layout.unknown_method:
-        undone = f"there is no decoder for the quant_method {layout.unknown_method}"
-    return replace(result, reason=undone, incomplete=True) if undone else result
+    if layout.no_decoder:
+        return replace(result, reason=layout.no_decoder, incomplete=True)
+    if source.gap:
+        return replace(result, reason=f"the source is not whole: {source.gap}", incomplete=True)
+    return result
 
 
 def _undecoded_modules(layout: Layout, matching: Matching) -> dict[str, str]:
     """Find the modules that hold tensors under names that are not understood, and say why not."""
-    found = {}
-    for weight in matching.added:
-        reason = weight.obstacle
-        if layout.unknown_method:
-            reason = f"there is no decoder for the quant_method {layout.unknown_method}"
-        elif layout.method and layout.method.renames_modules:
-            reason = f"{layout.method.name} saves it under another name, or leaves it out"
-        if reason:
-            found[parent(weight.name)] = reason
-    return found
+    reasons = {parent(weight.name): layout.no_decoder or weight.obstacle for weight in matching.added}
+    return {module: reason for module, reason in reasons.items() if reason}
 
 
 @dataclass(frozen=True)
 class _Comparison:
-    source: Checkpoint
     model: Checkpoint
     layout: Layout
     rescaling: Rescaling
+    dispensable: Dispensable
     undecoded: dict[str, str]
+    has_added_tensors: bool
 
     def settle(self, match: Match) -> Ruling | None:
         """Rule on a weight that the judge cannot be given, or need not be."""
@@ -109,21 +103,21 @@ class _Comparison:
         return _ruling(match, Class.UNVERIFIED, doubt, WEIGHT_UNEXPLAINED.at(match.name, doubt, DOUBT_HINT))
 
     def _without_counterpart(self, match: Match) -> Ruling:
-        if may_be_dropped(match.source, self.source):
+        if match.source.tensor in self.dispensable:
             return _ruling(match, Class.REMOVED, "loaders do without it")
         if reason := self.model.gap or self.undecoded.get(parent(match.name)):
             return _ruling(match, Class.UNVERIFIED, reason)
-        method = self.layout.method
-        if method and method.renames_modules and self._is_whole_module_gone(match):
-            return _ruling(match, Class.UNVERIFIED, f"{method.name} saves it under another name, or leaves it out")
-        message = f"the source has it as {describe(match.source.tensor)}, and the model has nothing in its place"
-        if match.name != match.source.name:
-            message = f"the source has it in {match.source.name}, and the model has nothing in its place"
+        if self._may_be_renamed(match.name):
+            return _ruling(match, Class.UNVERIFIED, "the tool saves it under a name of its own, or leaves it out")
+        place = f"as {describe(match.source.tensor)}" if match.name == match.source.name else f"in {match.source.name}"
+        message = f"the source has it {place}, and the model has nothing in its place"
         return _ruling(match, Class.WRONG, finding=TENSOR_MISSING.at(match.name, message, MISSING_HINT))
 
-    def _is_whole_module_gone(self, match: Match) -> bool:
-        """Tell a tower that was left out, or a layer that was renamed, from one tensor that was lost."""
-        return bool(self.undecoded) or any(word in match.name for word in ("vis", "audio", "multi_modal"))
+    def _may_be_renamed(self, name: str) -> bool:
+        """Tell a layer that the tool renamed, or a tower that it leaves out, from a tensor that was lost."""
+        if not (self.layout.method and self.layout.method.renames_modules):
+            return False
+        return self.has_added_tensors or serves_another_modality(name)
 
     def pair(self, match: Match) -> WeightPair:
         stored = match.stored
@@ -157,22 +151,21 @@ class _Comparison:
         return _with_scalings(pair, scalings) if scalings else pair
 
     def _doubt(self, stored: Weight) -> str:
-        method = self.layout.method
-        if (
-            method
-            and method.stores_floats
-            and is_matrix(stored.shape)
-            and parent(stored.name) not in self.layout.listed
-        ):
+        is_target = is_matrix(stored.shape) and parent(stored.name) not in self.layout.listed
+        if self.layout.method and self.layout.method.stores_floats and is_target:
             return "the config says that weights are saved as floats, which may hold rounded values"
         return self.layout.recipe.rewrite
 
     def left_over(self, added: Sequence[Weight]) -> Iterator[Finding]:
         for weight in added:
-            if parent(weight.name) in self.undecoded or may_be_dropped(weight, self.source) or _is_zero_bias(weight):
-                continue
-            message = f"the model has it as {describe(weight.tensor)}, and the source has no such tensor"
-            yield rules.TENSOR_LEFT_OVER.at(weight.name, message, severity=Severity.WARNING)
+            if not self._is_accounted_for(weight):
+                message = f"the model has it as {describe(weight.tensor)}, and the source has no such tensor"
+                yield rules.TENSOR_LEFT_OVER.at(weight.name, message, severity=Severity.WARNING)
+
+    def _is_accounted_for(self, added: Weight) -> bool:
+        if parent(added.name) in self.undecoded or added.name in self.rescaling.divisors:
+            return True
+        return added.tensor in self.dispensable or _is_zero_bias(added)
 
 
 def _is_zero_bias(weight: Weight) -> bool:

@@ -23,7 +23,7 @@ from validator.formats.safetensors.rescaling.estimate import (
 )
 from validator.formats.safetensors.rescaling.gains import gain_offsets, gain_ratio, has_changed
 from validator.formats.safetensors.rescaling.scaling import Scaling, scaled
-from validator.formats.safetensors.rescaling.wiring import Block, MatrixLink, NormLink, blocks_of
+from validator.formats.safetensors.rescaling.wiring import LAST_MATRICES, Block, MatrixLink, NormLink, blocks_of
 from validator.steps.side_files.config import ModelConfig
 from validator.tensors.lazy import CHUNK
 from validator.weights.thresholds import MAX_FACTOR_DOUBT
@@ -106,12 +106,9 @@ class _Search:
         if not link.readers or not has_changed(norm):
             return
         seen = {reader: self._estimate(reader, COLUMNS) for reader in link.readers[:MAX_WITNESSES]}
-        offsets = gain_offsets(self.config, has_bias=f"{link.norm}.bias" in self.matches)
-        witness = next(iter(seen.values()))
-        options = [scaling for offset in offsets if (scaling := gain_ratio(norm, offset, witness))]
-        if not options:
+        scaling = self._best_gain_ratio(link, list(seen.values()))
+        if scaling is None:
             return
-        scaling = min(options, key=lambda option: min(_distance(each, option) for each in seen.values()))
         followers = [reader for reader, estimate in seen.items() if _follows(estimate, scaling)]
         if not followers and not (declared and link.is_certain):
             return
@@ -120,18 +117,22 @@ class _Search:
         for reader in link.readers if link.is_certain else followers:
             self._scale(f"{reader}.weight", scaling)
 
+    def _best_gain_ratio(self, link: NormLink, seen: list[Estimate]) -> Scaling | None:
+        """Of the ways to read a norm's weight as a gain, take the one that its readers agree with best."""
+        offsets = gain_offsets(self.config, has_bias=f"{link.norm}.bias" in self.matches)
+        ratios = (gain_ratio(self.matches[f"{link.norm}.weight"], offset, seen[0]) for offset in offsets)
+        return min(filter(None, ratios), key=lambda ratio: min(_distance(each, ratio) for each in seen), default=None)
+
     def undo_scaled_activations(self) -> None:
         """Where GELU stands between two matrices, AutoAWQ divides its result by a tensor `scales` of its own."""
         for added in self.added:
-            if leaf(added.name) != "scales" or not added.is_plain or len(added.shape) != 1 or added.shape[0] > CHUNK:
+            if leaf(added.name) != "scales" or not added.is_plain or len(added.shape) != 1:
                 continue
             owner = parent(parent(added.name))
-            for consumer in ("dense_4h_to_h", "fc_out", "c_proj", "down_proj", "fc2"):
-                if f"{owner}.{consumer}.weight" in self.matches:
+            for consumer in (f"{owner}.{name}.weight" for name in LAST_MATRICES):
+                if consumer in self.matches and self.matches[consumer].expected.shape[1:] == added.shape:
                     tolerance = np.full(added.shape, added.tensor.dtype.roundoff, np.float32)
-                    self._scale(
-                        f"{owner}.{consumer}.weight", Scaling(added.tensor.array().astype(np.float32), tolerance)
-                    )
+                    self._scale(consumer, Scaling(added.tensor.array().astype(np.float32), tolerance))
                     self.found.divisors.add(added.name)
 
     def undo_matrices(self, link: MatrixLink) -> None:
@@ -150,9 +151,8 @@ class _Search:
         # Rows that do not feed the consumer, as the queries of a fused matrix, keep the factor 1 exactly.
         both = pooled(witnesses, [link.rows] * len(witnesses), len(rows.log))
         factor = np.exp(both.log).astype(np.float32)
-        tolerance = np.where(both.known, np.minimum(EXTREME_SIGMAS * both.error, MAX_FACTOR_DOUBT), 0).astype(
-            np.float16
-        )
+        tolerance = np.minimum(EXTREME_SIGMAS * both.error, MAX_FACTOR_DOUBT).astype(np.float16)
+        tolerance[~both.known] = 0
         self._scale(f"{link.producer}.weight", Scaling(factor, tolerance, along_rows=True))
         self._scale(f"{link.producer}.bias", Scaling(factor, tolerance))
         if len(link.rows) != len(factor):

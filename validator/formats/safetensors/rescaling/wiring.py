@@ -19,6 +19,8 @@ from validator.steps.side_files.config import ModelConfig, Setting
 from validator.tensors.lazy import Array, Shape
 
 _IN_BLOCK = re.compile(r"(?P<block>(?:.*\.)?(?:layers?|h|blocks?|resblocks)\.[0-9]+)\.(?P<module>.+)", re.DOTALL)
+# Matrices that are tried as readers of a norm of unknown role. A dense block has fewer.
+MAX_CANDIDATES = 16
 
 
 class _Section(Enum):
@@ -48,7 +50,7 @@ _NORMS_BEFORE = {
 # Latent attention has norms of its own, each with one reader.
 _LATENT_READERS = {"q_a_layernorm": "q_b_proj", "kv_a_layernorm": "kv_b_proj"}
 # The matrix that ends a section. Where a module has several of these, the first is meant.
-_LAST_MATRICES = (
+LAST_MATRICES = (
     *("o_proj", "out_proj", "down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2", "linear_fc2", "output_linear"),
     *("wo", "w2", "o", "dense", "proj"),
 )
@@ -102,7 +104,7 @@ class Block:
         return next((children[name] for name in names if name in children), None)
 
     def _last_matrix(self, owner: str) -> str | None:
-        return self._child(owner, _LAST_MATRICES)
+        return self._child(owner, LAST_MATRICES)
 
     def _reads_section_input(self, module: str, section: _Section) -> bool:
         if section is _Section.CROSS_ATTENTION:  # its keys and values read the encoder
@@ -119,7 +121,8 @@ class Block:
             return self._norm_before(_Section.ATTENTION)
         return found
 
-    def norm_links(self) -> Iterator[NormLink]:
+    def _readers(self) -> dict[str, list[str]]:
+        """List the matrices behind each norm whose role is known."""
         norms = {section: self._norm_before(section) for section in _Section}
         readers: defaultdict[str, list[str]] = defaultdict(list)
         for module in self.matrices:
@@ -129,11 +132,18 @@ class Block:
         for norm in self.norms:
             if latent := self._child(parent(norm), [_LATENT_READERS.get(leaf(norm), "")]):
                 readers[norm].append(latent)
-            is_certain = norm in readers
-            if is_certain or not _NORM_AFTER_A_SECTION.fullmatch(leaf(norm)):
-                candidates = readers.get(norm, self.matrices)
-                fitting = tuple(module for module in candidates if self.shapes[module][-1] == self.shapes[norm][0])
-                yield NormLink(norm, fitting, is_certain)
+        return readers
+
+    def norm_links(self) -> Iterator[NormLink]:
+        readers = self._readers()
+        for norm in self.norms:
+            if norm in readers:
+                yield NormLink(norm, self._as_wide_as(norm, readers[norm]))
+            elif not _NORM_AFTER_A_SECTION.fullmatch(leaf(norm)):
+                yield NormLink(norm, self._as_wide_as(norm, self.matrices[:MAX_CANDIDATES]), is_certain=False)
+
+    def _as_wide_as(self, norm: str, matrices: list[str]) -> tuple[str, ...]:
+        return tuple(module for module in matrices if self.shapes[module][-1] == self.shapes[norm][0])
 
     def matrix_links(self, config: ModelConfig) -> Iterator[MatrixLink]:
         for owner in list(self.children):

@@ -64,6 +64,14 @@ class Layer:
     """Other ways to read the same bytes, which would explain a mismatch."""
 
 
+@dataclass(frozen=True)
+class StaticScale:
+    """A tensor that calibration fixes for an activation."""
+
+    name: str
+    is_per_tensor: bool = True
+
+
 class Parts:
     """Hands out a module's tensors once type and shape are as declared, and remembers which were asked for."""
 
@@ -157,6 +165,10 @@ class Method(ABC):
         """Tell whether `exempt_names` covers a module."""
         return False
 
-    def activation_scales(self, name: str) -> Sequence[str]:
-        """Name the tensors that a quantized module needs for static activations and for the KV cache."""
+    def activation_scales(self, name: str) -> Sequence[StaticScale]:
+        """List what a quantized module needs to round its inputs and outputs."""
+        return ()
+
+    def cache_scales(self, module: Module) -> Sequence[StaticScale]:
+        """List what the KV cache needs, if this module computes its keys. The module itself may be float."""
         return ()

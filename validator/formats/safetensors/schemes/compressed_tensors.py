@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from validator.formats.safetensors.config import NameTable, Section, expression_matcher
-from validator.formats.safetensors.modules import is_embedding, leaf, parent, spellings
+from validator.formats.safetensors.modules import Module, is_embedding, parent, serves_another_modality, spellings
 from validator.formats.safetensors.recipe import Recipe, llmcompressor_recipe
 from validator.formats.safetensors.schemes import packing
-from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts, StaticScale
 from validator.formats.safetensors.schemes.groups import Groups, microscaled
 from validator.tensors import dtypes
 from validator.tensors.encoded import Encoded, Grid
@@ -25,6 +25,7 @@ from validator.weights.pair import Hypothesis, Rounding
 
 EXPRESSION = "re:"
 _CLASS_NAME = re.compile(r"[A-Z]\w*")
+_CACHED_KEYS = re.compile(r"(?<!encoder)\.layers\.[0-9]+\.self_attn\.(?:k|qkv)_proj$")
 _UNPACKED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized")
 
 
@@ -89,6 +90,7 @@ class CompressedTensors(Method):
         self._by_name = NameTable(self._targets, expressions, f"{config.path}.config_groups")
         classes = set(filter(_CLASS_NAME.fullmatch, self._targets))
         self._targets_other_classes = bool(classes - {"Linear", "Embedding"})
+        self._cache = config.section("kv_cache_scheme")
         self.stores_floats = default_format in ("dense", "fakequant")
 
     def recipe(self, recipe_yaml: str | None) -> Recipe:
@@ -123,19 +125,26 @@ class CompressedTensors(Method):
         scheme = self._scheme(name)
         return bool(scheme and scheme.weights and scheme.format != "dense") and not self.is_listed(name)
 
-    def activation_scales(self, name: str) -> Sequence[str]:
-        needed = []
+    def activation_scales(self, name: str) -> Sequence[StaticScale]:
         scheme = self._scheme(name)
-        if scheme and scheme.inputs:
-            dynamic = scheme.inputs.values.get("dynamic")
-            if dynamic == "local":
-                needed.append(f"{name}.input_global_scale")
-            elif not dynamic:
-                needed.append(f"{name}.input_scale")
-        cache = self.config.section("kv_cache_scheme")
-        if cache and not cache.has("dynamic") and leaf(name) in ("k_proj", "qkv_proj") and "self_attn" in name:
-            needed += [f"{parent(name)}.k_scale", f"{parent(name)}.v_scale"]
-        return needed
+        if not (scheme and scheme.inputs):
+            return []
+        if scheme.inputs.values.get("dynamic") == "local":
+            return [StaticScale(f"{name}.input_global_scale")]
+        if scheme.inputs.has("dynamic"):
+            return []
+        parts = ["input_scale"]
+        if not scheme.inputs.flag("symmetric", default=True):
+            parts.append("input_zero_point")
+        return [StaticScale(f"{name}.{part}", _is_per_tensor(scheme.inputs)) for part in parts]
+
+    def cache_scales(self, module: Module) -> Sequence[StaticScale]:
+        if not self._cache or self._cache.has("dynamic") or not _CACHED_KEYS.search(module.name):
+            return []
+        if serves_another_modality(module.name) or "output_scale" in module.parts:  # the older place for the scale
+            return []
+        attention = parent(module.name)
+        return [StaticScale(f"{attention}.{part}", _is_per_tensor(self._cache)) for part in ("k_scale", "v_scale")]
 
     def decode(self, parts: Parts) -> Layer:
         scheme = self._scheme(parts.module.name)
@@ -152,6 +161,10 @@ class CompressedTensors(Method):
         if scheme.format == "dense":
             raise parts.error(Fault.PACKING, "weight", "it is stored quantized, but format `dense` declares floats")
         raise parts.unsupported(f"the format {scheme.format}")
+
+
+def _is_per_tensor(arguments: Section) -> bool:
+    return arguments.word("strategy", "tensor") == "tensor"
 
 
 def _expressions(entries: Sequence[str]) -> list[str]:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from validator.formats.safetensors.config import Section, SkipList
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
-from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts, StaticScale
 from validator.formats.safetensors.schemes.groups import EXPONENTS, Groups, microscaled, scaled_floats
 
 
@@ -39,8 +39,10 @@ class Fp8(Method):
     def expects_codes(self, name: str) -> bool:
         return not self._skipped.may_cover(name)
 
-    def activation_scales(self, name: str) -> Sequence[str]:
-        return [f"{name}.input_scale"] if self.config.word("activation_scheme", "dynamic") == "static" else []
+    def activation_scales(self, name: str) -> Sequence[StaticScale]:
+        if self.config.word("activation_scheme", "dynamic") == "static":
+            return [StaticScale(f"{name}.input_scale")]
+        return []
 
     def decode(self, parts: Parts) -> Layer:
         codes = parts.matrix("weight", packing.FP8, "quant_method `fp8`")

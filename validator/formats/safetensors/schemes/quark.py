@@ -16,7 +16,7 @@ from validator.formats.safetensors.config import NameTable, Section, expression_
 from validator.formats.safetensors.modules import spellings
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
-from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts, StaticScale
 from validator.formats.safetensors.schemes.groups import Groups, microscaled, scaled_floats
 from validator.formats.safetensors.schemes.packing import TRANSPOSE
 from validator.tensors import dtypes
@@ -84,10 +84,15 @@ class Quark(Method):
         is_cast = isinstance(weight, dict) and weight.get("dtype") in ("bfloat16", "float16")
         return not (self.stores_floats or is_cast or self.exemption(name))
 
-    def activation_scales(self, name: str) -> Sequence[str]:
+    def activation_scales(self, name: str) -> Sequence[StaticScale]:
+        """The KV cache's scales are those of the outputs of k_proj and v_proj."""
         settings = self._settings(name).values
-        sides = [side for side in ("input", "output") if _is_static(settings.get(f"{side}_tensors"))]
-        return [f"{name}.{side}_scale" for side in sides]
+        needed = []
+        for side in ("input", "output"):
+            match settings.get(f"{side}_tensors"):
+                case {"is_dynamic": False, "qscheme": str(qscheme)}:
+                    needed.append(StaticScale(f"{name}.{side}_scale", is_per_tensor=qscheme == "per_tensor"))
+        return needed
 
     def decode(self, parts: Parts) -> Layer:
         settings = self._settings(parts.module.name)
@@ -102,10 +107,6 @@ class Quark(Method):
         if dtype == "fp4":
             return _floats(parts, weight, packing.fp4_values(parts.matrix("weight", (dtypes.UINT8,), "dtype `fp4`")))
         raise parts.unsupported(f"Quark's dtype {dtype}")
-
-
-def _is_static(spec: object) -> bool:
-    return isinstance(spec, dict) and spec.get("is_dynamic") is False and spec.get("qscheme") is not None
 
 
 def _groups(parts: Parts, weight: Section, shape: Shape) -> Groups:
