@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 # Shared by all nodes until the reader replaces them.
 _NO_VALUES: list[Value | None] = []
-_NO_ATTRIBUTES: Mapping[str, Any] = {}
+NO_ATTRIBUTES: Mapping[str, Any] = {}
 
 _QUANTIZED_NAME = re.compile(r"^Q[A-Z]|[Qq]uant|Integer|NBits|Bnb4|FpQ4|Float8|FixNeuron|^(MatMul|Gather|MoE)Packed$")
 
@@ -77,7 +77,7 @@ class Node:
         self.index = index
         self.inputs = _NO_VALUES
         self.outputs = _NO_VALUES
-        self.attributes = _NO_ATTRIBUTES
+        self.attributes = NO_ATTRIBUTES
         """Numbers, strings and lists of them; tensors as Tensor. Graphs are in `subgraphs`."""
         self.subgraphs: tuple[Graph, ...] = ()
 
@@ -166,8 +166,8 @@ class Graph:
 class OnnxModel:
     """An open model.
 
-    In `proto`, each large or external tensor has a location that starts with `#`, which onnx's checker takes for data
-    held elsewhere and does not look for.
+    `proto` lacks the initializers of the main graph, which are in `graph.initializers` alone. Each other large or
+    external tensor has the location `#` there, which stands for data held elsewhere.
     """
 
     format = "onnx"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from io import BytesIO
 from math import prod
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ from validator.tensors.tensor import FileRange, Payload, Tensor
 _EXTERNAL = pb.TensorProto.EXTERNAL
 # Values. numpy cannot index an array of this many, even an empty one whose other axes multiply to it.
 _IMPOSSIBLE_SIZE = 2**60
+_LENGTH_BYTES = 4
 
 
 def checked_name(name: str | bytes) -> str:
@@ -121,7 +124,25 @@ def _is_possible(shape: Shape) -> bool:
 
 def _joined_strings(proto: pb.TensorProto) -> bytes:
     """Put each string after its length, so that two tensors of strings can be compared as bytes."""
-    return b"".join(len(item).to_bytes(4, "little") + item for item in proto.string_data)
+    return b"".join(len(item).to_bytes(_LENGTH_BYTES, "little") + item for item in proto.string_data)
+
+
+def _split_strings(joined: bytes) -> Iterator[bytes]:
+    stream = BytesIO(joined)
+    while length := stream.read(_LENGTH_BYTES):
+        yield stream.read(int.from_bytes(length, "little"))
+
+
+def as_proto(tensor: Tensor) -> pb.TensorProto:
+    """Make a tensor's message anew. Bytes that are not in memory are marked as held elsewhere."""
+    proto = pb.TensorProto(name=tensor.name, data_type=tensor.dtype.code, dims=tensor.shape)
+    if not isinstance(tensor.payload, bytes):
+        _mark_as_held_elsewhere(proto)
+    elif tensor.dtype is dtypes.STRING:
+        proto.string_data.extend(_split_strings(tensor.payload))
+    else:
+        proto.raw_data = tensor.payload
+    return proto
 
 
 def _mark_as_held_elsewhere(proto: pb.TensorProto) -> None:

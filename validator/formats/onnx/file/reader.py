@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -21,6 +21,7 @@ from validator.system.files import DataFile
 from validator.tensors import dtypes
 from validator.tensors.tensor import Tensor
 
+Message = TypeVar("Message", pb.ModelProto, pb.GraphProto)
 Scopes = tuple[Graph, ...]
 """The graphs whose names are visible, the innermost first."""
 
@@ -54,11 +55,13 @@ _FIRST_IR_WITH_OPSETS = 3
 def read_onnx(file: DataFile, path: Path, workspace: Path) -> OnnxModel:
     """Index a model, or raise ReadError if the file is none."""
     _refuse_other_formats(file)
-    proto, spans = _parse(file)
+    data, initializers, spans = wire.strip(file)
+    proto = _parse(pb.ModelProto, data)
+    del data
     _refuse_incomplete(proto, file)
     model = OnnxModel(proto, path, file, ExternalData(path.parent, workspace))
     try:
-        _Indexer(model, spans).index_model()
+        _Indexer(model, spans).index_model(initializers)
     except ReadError:
         model.close()
         raise
@@ -72,10 +75,9 @@ def _refuse_other_formats(file: DataFile) -> None:
             raise ReadError(Damage.MALFORMED, f"it is not an ONNX model: it is {what}")
 
 
-def _parse(file: DataFile) -> tuple[pb.ModelProto, dict[str, wire.Span]]:
-    stripped = wire.strip(file)
+def _parse(message_type: type[Message], data: bytes) -> Message:
     try:
-        return pb.ModelProto.FromString(stripped.data), stripped.spans
+        return message_type.FromString(data)
     except DecodeError as error:
         raise ReadError(Damage.MALFORMED, f"it is not an ONNX model, or nests too deeply: {error}") from None
 
@@ -100,7 +102,11 @@ class _Indexer:
         self._operators: dict[tuple[str, str], tuple[str, str]] = {}
         """Each operator and domain as the file spells them, and as two strings that all its nodes share."""
 
-    def index_model(self) -> None:
+    def index_model(self, initializers: list[bytes]) -> None:
+        """`initializers` are those of the main graph. The list is emptied, to free each batch once it is read."""
+        initializers.reverse()
+        while initializers:
+            self._define_initializers(self._model.graph, _parse(pb.GraphProto, initializers.pop()))
         self._index_graph(self._model.graph, outer=())
         for function in self._model.proto.functions:
             name = text(function.name)
@@ -123,10 +129,9 @@ class _Indexer:
             output_names = list(proto.output)
         self._define_inputs(graph, input_names)
         # All definitions come first, since quantizers write nodes before those that they read from.
-        node_protos = list(proto.node)
-        self._define_nodes(graph, node_protos)
+        self._define_nodes(graph, proto.node)
         scopes = (graph, *outer)
-        self._connect_nodes(graph, node_protos, scopes)
+        self._connect_nodes(graph, proto.node, scopes)
         for name in output_names:
             value = self._look_up(name, scopes)
             value.is_output = True
@@ -154,7 +159,7 @@ class _Indexer:
             value.is_input = True
             graph.inputs.append(value)
 
-    def _define_nodes(self, graph: Graph, protos: list[pb.NodeProto]) -> None:
+    def _define_nodes(self, graph: Graph, protos: Iterable[pb.NodeProto]) -> None:
         for index, proto in enumerate(protos):
             spelt = (proto.op_type, proto.domain)
             if spelt not in self._operators:
@@ -164,7 +169,7 @@ class _Indexer:
             node.outputs = [self._define(name, graph, node) if name else None for name in proto.output[:]]
             graph.nodes.append(node)
 
-    def _connect_nodes(self, graph: Graph, protos: list[pb.NodeProto], scopes: Scopes) -> None:
+    def _connect_nodes(self, graph: Graph, protos: Iterable[pb.NodeProto], scopes: Scopes) -> None:
         local = graph.values
         for node, proto in zip(graph.nodes, protos, strict=True):
             node.inputs = [local.get(name) or self._look_up(name, scopes) if name else None for name in proto.input[:]]

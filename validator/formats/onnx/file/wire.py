@@ -27,14 +27,16 @@ _FIXED_LENGTHS = {1: 8, 5: 4}
 
 # For each message, the fields that can lead to a tensor.
 _LEADS_TO = {
-    "model": {7: "graph", 20: "training", 25: "function"},
+    "model": {7: "main graph", 20: "training", 25: "function"},
     "training": {1: "graph", 2: "graph"},
+    "main graph": {1: "node", 5: "tensor", 15: "sparse"},
     "graph": {1: "node", 5: "tensor", 15: "sparse"},
     "function": {7: "node", 11: "attribute"},
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
     "sparse": {1: "tensor", 2: "tensor"},
 }
+_SET_APART = ("main graph", 5)
 _PAYLOADS = {4: "float_data", 5: "int32_data", 7: "int64_data", 9: "raw_data", 10: "double_data", 11: "uint64_data"}
 _DOC_STRING = 12
 # The tags of ModelProto's strings and messages. A file that ends inside one of these was cut short.
@@ -55,6 +57,9 @@ class Span(NamedTuple):
 
 class Stripped(NamedTuple):
     data: bytes
+    """A ModelProto without the initializers of its main graph."""
+    initializers: list[bytes]
+    """Those, as GraphProtos of some tens of kilobytes. Parsed all at once, they would take several times their size."""
     spans: dict[str, Span]
     """By the `doc_string` that stands in each stripped tensor. No file can guess those."""
 
@@ -73,12 +78,13 @@ class _Field(NamedTuple):
 def strip(file: DataFile) -> Stripped:
     stripper = _Stripper(file)
     data = stripper.message("model", 0, file.size, depth=0)
-    return Stripped(data, stripper.spans)
+    return Stripped(data, stripper.initializers, stripper.spans)
 
 
 class _Stripper:
     def __init__(self, file: DataFile) -> None:
         self.file = file
+        self.initializers: list[bytes] = []
         self.spans: dict[str, Span] = {}
         self._secret = os.urandom(8).hex()
         self._bytes_copied = 0
@@ -90,14 +96,24 @@ class _Stripper:
         if kind == "tensor":
             return self._tensor(start, end)
         inner_kinds = _LEADS_TO[kind]
-        parts = []
+        min_length = 1 if kind == "model" else LARGE
+        kept: list[bytes] = []
+        parts = kept
         copied_to = start
-        for field in self._fields(start, end, min_length=LARGE, window_size=WINDOW):
-            if field.number in inner_kinds:
+        for field in self._fields(start, end, min_length, WINDOW):
+            self._copy_into(parts, copied_to, field.start)
+            copied_to = field.start
+            parts = self.initializers if (kind, field.number) == _SET_APART else kept
+            if field.number in inner_kinds and field.length >= min_length:
                 inner = self.message(inner_kinds[field.number], field.body_start, field.end, depth + 1)
-                parts += [self._copy(copied_to, field.start), _delimited(field.number, inner)]
+                parts.append(_delimited(field.number, inner))
                 copied_to = field.end
-        return b"".join([*parts, self._copy(copied_to, end)])
+        self._copy_into(parts, copied_to, end)
+        return b"".join(kept)
+
+    def _copy_into(self, parts: list[bytes], start: int, end: int) -> None:
+        if end > start:
+            parts.append(self._copy(start, end))
 
     def _tensor(self, start: int, end: int) -> bytes:
         payloads = []
@@ -119,17 +135,22 @@ class _Stripper:
         return self.file.read(start, end - start)
 
     def _fields(self, start: int, end: int, min_length: int, window_size: int) -> Iterator[_Field]:
-        """Yield the fields of a message whose bodies have at least `min_length` bytes."""
+        """Yield the fields of a message whose bodies have at least `min_length` bytes, and those that start a run.
+
+        A run is a series of fields of one number within one window.
+        """
         is_model = start == 0
         window = b""
         window_start = window_end = position = start
         count = 0
+        run_tag = None
         while position < end:
             if position + _LONGEST_HEADER > window_end and window_end < end:
                 limits.enforce("the number of fields", self._fields_seen + count, _MAX_FIELDS)
                 window = self.file.read(position, min(window_size, end - position))
                 window_start = position
                 window_end = position + len(window)
+                run_tag = None
             try:
                 tag, length, body_offset = _read_header(window, position - window_start)
             except IndexError:
@@ -140,8 +161,9 @@ class _Stripper:
             field_end = body_start + length
             if field_end > end:
                 raise self._failure(position, needed=field_end, may_be_cut=is_model and tag in _MODEL_TAGS)
-            if length >= min_length:
+            if length >= min_length or tag != run_tag:
                 yield _Field(tag >> 3, position, body_start, field_end)
+            run_tag = tag
             position = field_end
             count += 1
         self._fields_seen += count

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value, opset_versions
+from validator.formats.onnx.file.model import NO_ATTRIBUTES, Graph, Node, OnnxModel, Value, opset_versions
 from validator.formats.onnx.file.native import pb, text
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.flaws import Flaw, Kind
@@ -124,8 +124,8 @@ class Inference:
 
     def _form(self, node: Node, version: int) -> NodeForm:
         key: Hashable = (node.op, node.domain, version, len(node.inputs), len(node.outputs))
-        if attributes := node.proto.attribute:
-            key = (key, *[attribute.SerializeToString() for attribute in attributes])
+        if node.attributes is not NO_ATTRIBUTES:
+            key = (key, *[attribute.SerializeToString() for attribute in node.proto.attribute])
         if None in node.inputs or None in node.outputs:
             key = (key, *map(bool, node.inputs), *map(bool, node.outputs))
         form = self._forms.get(key)

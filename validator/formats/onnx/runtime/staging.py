@@ -16,6 +16,7 @@ import numpy as np
 
 from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value
 from validator.formats.onnx.file.native import pb, text
+from validator.formats.onnx.file.payloads import as_proto
 from validator.formats.onnx.graph import traits
 from validator.system.errors import Damage, ReadError
 from validator.tensors import dtypes
@@ -61,6 +62,7 @@ class Draft:
         self.model = model
         self.proto = pb.ModelProto()
         self.proto.CopyFrom(model.proto)
+        self.proto.graph.initializer.extend(map(as_proto, model.graph.initializers))
         self.proto.ClearField("training_info")
         self.graphs: dict[Graph, pb.GraphProto | pb.FunctionProto] = {}
         self._path = path
