@@ -80,7 +80,7 @@ def test_try_repo_passes_a_lone_float_model_and_a_sound_pair(pre_commit, hook_re
     stage_sound_models()
     done = pre_commit("try-repo", hook_repository, "quantvet", "--verbose")
     assert done.returncode == 0, done.stdout
-    assert "2 of 2 models passed" in done.stdout
+    assert "1 of 1 models passed" in done.stdout
 
 
 def test_try_repo_blocks_a_broken_pair_a_pointer_and_damaged_external_data(pre_commit, hook_repository):

@@ -48,25 +48,11 @@ def _is_identical(stored: Encoded, pair: WeightPair) -> bool:
 
 def decide_on_codes(comparison: GridComparison) -> Verdict:
     if rounded := screen(comparison):
-        return _decide_on_nearest(comparison, rounded)
-    deviation = measure_deviation(comparison)
-    pair = comparison.pair
-    if pair.fitted:
-        local = _stands_out_from_fit(deviation)
-    else:
-        local = _looks_like_local_damage(deviation, is_float=comparison.stored.is_float)
-    wrong = Verdict(State.WRONG, sqnr(deviation.signal, deviation.noise), deviation.max_steps, deviation, local=local)
-
-    if not pair.fitted and _has_other_scales(deviation, is_local=local):
-        return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_SCALES), other_scales=True)
-    if not pair.fitted and _has_other_zero_points(deviation):
-        return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_ZERO_POINTS))
-    if local:
-        return wrong
-    return _decide_on_spread_error(comparison, deviation, wrong)
+        return decide_on_nearest(comparison, rounded)
+    return decide_on_deviation(comparison, measure_deviation(comparison))
 
 
-def _decide_on_nearest(comparison: GridComparison, rounded: Rounded) -> Verdict:
+def decide_on_nearest(comparison: GridComparison, rounded: Rounded) -> Verdict:
     """Every code is the nearest, or saturated. That leaves the range to be wrong."""
     verdict = Verdict(State.EXACT, sqnr(rounded.signal, rounded.noise), rounded.max_steps)
     size = comparison.pair.size
@@ -76,6 +62,24 @@ def _decide_on_nearest(comparison: GridComparison, rounded: Rounded) -> Verdict:
     if rounded.cut_steps > thresholds.MAX_CUT_STEPS and scale_origin(comparison) is ScaleOrigin.THIS_SOURCE:
         return replace(verdict, state=State.WRONG, diagnosis=Diagnosis(Cause.CUT_OFF))
     return verdict
+
+
+def decide_on_deviation(comparison: GridComparison, error: Deviation) -> Verdict:
+    """Some codes are not the nearest. Tell damage and wrong parameters from tuning."""
+    is_fitted = comparison.pair.fitted
+    if is_fitted:
+        local = _stands_out_from_fit(error)
+    else:
+        local = _looks_like_local_damage(error, is_float=comparison.stored.is_float)
+    wrong = Verdict(State.WRONG, sqnr(error.signal, error.noise), error.max_steps, error, local=local)
+
+    if not is_fitted and _has_other_scales(error, is_local=local):
+        return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_SCALES), other_scales=True)
+    if not is_fitted and _has_other_zero_points(error):
+        return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_ZERO_POINTS))
+    if local:
+        return wrong
+    return _decide_on_spread_error(comparison, error, wrong)
 
 
 def _is_most(part: float, total: float) -> bool:
@@ -195,28 +199,35 @@ def _decide_on_broken_promise(comparison: GridComparison, error: Deviation, wron
 
 def _decide_on_tuning(comparison: GridComparison, error: Deviation, wrong: Verdict) -> Verdict:
     """Some codes are far, all over the tensor. Can a quantizer have tuned them from this source?"""
-    pair = comparison.pair
-    rms_steps = _typical_steps(comparison, error)
-    is_close = rms_steps <= thresholds.TUNED_RMS_STEPS
-    if is_close and pair.rounding is Rounding.TUNED:
+    is_close = _typical_steps(comparison, error) <= thresholds.TUNED_RMS_STEPS
+    if is_close and comparison.pair.rounding is Rounding.TUNED:
         return replace(wrong, state=State.TUNED)
-    has_code_book = bool(comparison.stored.grid.levels)
+    if not _is_anchored(comparison, error):
+        return _decide_on_unanchored(comparison, error, wrong)
     is_compensated = _starts_exact(error)
-    if _is_anchored(comparison, error):
-        if has_code_book and not is_compensated:  # the quantizers of NF4 and FP4 round to nearest
-            return wrong
-        if is_close:
-            return replace(wrong, state=State.TUNED)
-        if is_compensated or error.noise < thresholds.MAX_FINE_TUNING_POWER * error.signal:
-            return replace(wrong, state=State.DOUBTFUL, doubt=MAY_BE_TUNED)
+    if comparison.stored.grid.levels and not is_compensated:  # the quantizers of NF4 and FP4 round to nearest
         return wrong
-    if has_code_book or not is_close:
-        return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_CHECKPOINT))
-    if pair.rounding is Rounding.USUALLY_NEAREST:
-        return replace(wrong, state=State.DOUBTFUL, doubt=NOT_AS_PROMISED, unanchored=True)
+    if is_close:
+        return replace(wrong, state=State.TUNED)
+    if is_compensated or error.noise < thresholds.MAX_FINE_TUNING_POWER * error.signal:
+        return replace(wrong, state=State.DOUBTFUL, doubt=MAY_BE_TUNED)
+    return wrong
+
+
+def _decide_on_unanchored(comparison: GridComparison, error: Deviation, wrong: Verdict) -> Verdict:
+    """The scales come from other values than this source's, and nothing else ties the codes to it."""
+    from_other_values = replace(wrong, diagnosis=Diagnosis(Cause.OTHER_CHECKPOINT))
+    doubtful = replace(wrong, state=State.DOUBTFUL, unanchored=True)
+    rms_steps = _typical_steps(comparison, error)
+    if comparison.stored.grid.levels or rms_steps > thresholds.TUNED_RMS_STEPS:
+        return from_other_values
+    if comparison.pair.rounding is Rounding.USUALLY_NEAREST:
+        if _excess(error) > thresholds.PRESUMED_DRIFT_POWER * error.grid.rounding:
+            return from_other_values
+        return replace(doubtful, doubt=NOT_AS_PROMISED)
     if rms_steps <= thresholds.TWICE_ROUNDED_RMS_STEPS:
         return replace(wrong, state=State.TUNED, unanchored=True)
-    return replace(wrong, state=State.DOUBTFUL, doubt=MAY_BE_TUNED, unanchored=True)
+    return replace(doubtful, doubt=MAY_BE_TUNED)
 
 
 def _typical_steps(comparison: GridComparison, error: Deviation) -> float:

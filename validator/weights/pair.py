@@ -20,8 +20,8 @@ class Rounding(Enum):
     NEAREST = auto()
     """Each is the nearest to its source value."""
     USUALLY_NEAREST = auto()
-    """The tool that the file points to rounds to nearest, but tools that tune write such files too. A tensor that
-    is not exact gets a warning, unless it shows that it was tuned from this very source."""
+    """The tool that the file points to rounds to nearest, but tools that tune write such files too. A tensor is
+    held to that unless it shows that it was tuned from this very source."""
     TUNED = auto()
     """They, and perhaps the scales, were tuned on data or by a search: GPTQ, AdaRound, AutoRound."""
     UNKNOWN = auto()

@@ -80,6 +80,8 @@ MAX_FINE_TUNING_POWER = 0.1
 EXACT_CHANNEL_ODDS = 100
 # Power, relative to plain rounding's. Drift of the source under this is slight: it costs less than a third of a bit.
 SLIGHT_DRIFT_POWER = 0.5
+# The same where the promise is only presumed: there the drift must do more harm than the quantization itself.
+PRESUMED_DRIFT_POWER = 1.0
 
 # Diagnosis.
 

@@ -15,7 +15,7 @@ MAX_LABEL = 22
 MOST_TICKS = 5
 # The room that a label takes at the style sheet's font size, and its distance from its point.
 CHARACTER_WIDTH = 6.6
-LINE_HEIGHT = 13
+LINE_HEIGHT = 16
 LABEL_GAP = 11
 
 

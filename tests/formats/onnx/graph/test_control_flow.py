@@ -65,7 +65,9 @@ def test_an_if_on_a_constant_may_be_folded(tmp_path):
 
 FUNCTIONS = """
     <domain: "local", opset_import: ["": 21]>
-    Block <slope: float = 0.5> (data, weight) => (out) { h = MatMul(data, weight) out = LeakyRelu<alpha: float = @slope>(h) }
+    Block <slope: float = 0.5> (data, weight) => (out) {
+        h = MatMul(data, weight) out = LeakyRelu<alpha: float = @slope>(h)
+    }
 """
 
 

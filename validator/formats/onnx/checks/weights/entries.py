@@ -91,6 +91,9 @@ class Ledger:
 
     def _entry(self, value: Value, tensor: Tensor, position: int) -> Entry:
         uses = self.uses[value]
+        if not uses:
+            # A factor that did not go into the weight before it. The graph step follows where it went.
+            return Entry(tensor.name, tensor.size, tensor.nbytes, Class.REMOVED, position=position)
         operand = uses[0].result.operand
         is_own = operand.source.stored is value
         outcome = _most_serious(uses)

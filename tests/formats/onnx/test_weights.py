@@ -6,22 +6,9 @@ import pytest
 from onnx import TensorProto, helper
 
 from tests.support import models
+from tests.support.ledgers import assert_sound, counts, weights
 from tests.support.specimens import anonymous, branching, fixture, lstm
 from validator.settings import QuantConfig
-
-
-def weights(tmp_path, quantized, source, **settings):
-    return models.check(tmp_path, quantized, source, only=["weights"], **settings).steps[0]
-
-
-def counts(result):
-    return {name: row["count"] for name, row in result.facts["classes"].items() if row["count"]}
-
-
-def assert_sound(result):
-    assert (models.rules(result), result.incomplete) == (set(), False)
-    assert result.facts["verified_fraction"] > 0.999
-
 
 SOUND = {
     "qdq": (models.cnn, models.static, {}),
@@ -472,7 +459,8 @@ def drifted(share):
 
 
 @pytest.mark.parametrize(
-    ("quantize", "share"), [(models.dynamic, 0.003), (models.dynamic, 0.01), (models.nbits, 0.02), (models.bnb4, 0.005)]
+    ("quantize", "share"),
+    [(models.dynamic, 0.003), (models.dynamic, 0.006), (models.nbits, 0.02), (models.bnb4, 0.005)],
 )
 def test_a_slightly_different_checkpoint_gets_a_warning(tmp_path, quantize, share):
     result = weights(tmp_path, quantize(drifted(share)), models.mlp())

@@ -9,8 +9,8 @@ import pytest
 from onnx import TensorProto
 
 from tests.support import models
+from tests.support.ledgers import weights
 from tests.support.specimens import anonymous, fixture
-from tests.weights.test_weights import weights
 
 SQUARE = ("query", "key", "value", "out")
 LAYERS = (*SQUARE, "up", "down")
