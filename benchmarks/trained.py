@@ -4,8 +4,9 @@
     pip install -r benchmarks/requirements-trained.txt
     python benchmarks/trained.py [--run] [FAMILY | FAMILY/VARIANT]...
 
-The first run downloads three models from Hugging Face and builds about 2 GB of files; later runs reuse them.
-Exits 1 if a check raises an error, verifies under 99% of the weights, or was given a model that is not sound.
+The first run downloads four models from Hugging Face and builds about 4 GB of files; later runs reuse them.
+Exits 1 if a check raises an error, verifies under 99% of the weights, compares under 99% of the nodes, or was given
+a model that is not sound.
 """
 
 import argparse
@@ -20,9 +21,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 MIN_VERIFIED = 0.99
+MIN_COMPARED = 0.99
 # A variant counts as sound if its output error is under half the signal in amplitude.
 MIN_OUTPUT_SQNR_DB = 6.0
-COLUMNS = ("Model", "Variant", "Output SQNR", "Verdict", "Warnings", "Verified", "Worst weight SQNR")
+COLUMNS = ("Model", "Variant", "Output SQNR", "Verdict", "Warnings", "Verified", "Compared", "Worst weight SQNR")
 
 
 def measurements(cache: Path, family: str, variant: str) -> dict[str, float]:
@@ -58,10 +60,14 @@ def check(command: list[str], folder: Path, variant: str, run: bool) -> tuple[li
     worst = min((layer["sqnr_db"] for layer in weights.get("worst_layers", ())), default=None)
     if verified < MIN_VERIFIED:
         faults.append(f"only {verified:.2%} of the weights verified")
+    compared = steps["graph"]["facts"].get("compared_fraction") or 0
+    if compared < MIN_COMPARED:
+        faults.append(f"only {compared:.2%} of the nodes compared")
     cells = [
         "pass" if report["ok"] else "fail",
         ", ".join(warnings) or "none",
         f"{verified:.2%}",
+        f"{compared:.2%}",
         "" if worst is None else f"{worst:.1f} dB",
     ]
     if run:

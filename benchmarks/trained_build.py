@@ -39,7 +39,7 @@ def _optimized(quantize: Recipe, **optimum: Any) -> dict[str, Recipe]:
         optimize(source, optimized)
         quantize(optimized, target, samples)
 
-    by_name = {"onnxslim": optimizers.slim, "onnxscript": optimizers.script}
+    by_name = {"onnxslim": optimizers.slim, "onnxscript": optimizers.script, "ort_preprocess": optimizers.preprocess}
     for level in (1, 2, 3):
         by_name[f"optimum_o{level}"] = partial(optimizers.optimum, level=level, **optimum)
     return {name: partial(recipe, optimize) for name, optimize in by_name.items()}
@@ -102,6 +102,11 @@ FAMILIES = {
             "fp16": tools.float16,
             **_optimized(_dynamic, model_type="gpt2", heads=12, width=768),
         },
+    ),
+    "dinov2": Family(
+        sources.export_dinov2,
+        sources.photographs,
+        _optimized(partial(_dynamic, op_types_to_quantize=["MatMul"]), model_type="vit", heads=6, width=384),
     ),
 }
 

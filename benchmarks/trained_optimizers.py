@@ -17,6 +17,12 @@ def script(source: Path, target: Path) -> None:
     onnx.save(optimizer.optimize(onnx.load(source)), target)
 
 
+def preprocess(source: Path, target: Path) -> None:
+    from onnxruntime.quantization import quant_pre_process
+
+    quant_pre_process(source, target, skip_symbolic_shape=True)
+
+
 def optimum(source: Path, target: Path, *, level: int, model_type: str, heads: int = 0, width: int = 0) -> None:
     """Optimum's levels O1 to O3, which are settings for onnxruntime's transformer optimizer.
 

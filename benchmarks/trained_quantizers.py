@@ -77,12 +77,13 @@ def quark(source: Path, target: Path, samples: Samples, *, preset: str, extra: A
 
 def run(model: Path, samples: Samples) -> list[list[np.ndarray]]:
     """Run the graph as written, without optimizations, and without the int8 kernels that saturate on AVX2."""
-    from quark.onnx import get_library_path
-
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.x64quantprecision", "1")
-    options.register_custom_ops_library(get_library_path())
+    if any("quark" in node.domain for node in onnx.load(model).graph.node):
+        from quark.onnx import get_library_path
+
+        options.register_custom_ops_library(get_library_path())
     session = onnxruntime.InferenceSession(model, options)
     return [session.run(None, sample) for sample in samples]
 

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from torch import nn
 
 MINILM, RESNET, GPT2 = "Xenova/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k", "distilbert/distilgpt2"
+DINOV2 = "facebook/dinov2-small"
 Samples = list[dict[str, np.ndarray]]
 TOKENS, PIXELS = 128, 224
 
@@ -33,6 +34,10 @@ def export_resnet(target: Path) -> None:
 
 def export_gpt2(target: Path) -> None:
     _export(_Gpt2Logits(), gpt2_text(1)[0], {0: "batch", 1: "sequence"}, target)
+
+
+def export_dinov2(target: Path) -> None:
+    _export(_Dinov2Features(), photographs(1)[0], {0: "batch"}, target)
 
 
 def minilm_text(count: int) -> Samples:
@@ -99,6 +104,19 @@ class _Gpt2Logits(nn.Module):
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self.model(input_ids).logits
+
+
+class _Dinov2Features(nn.Module):
+    """Its position table is resized inside the graph, so an optimizer that folds constants stores another table."""
+
+    def __init__(self) -> None:
+        from transformers import Dinov2Model
+
+        super().__init__()
+        self.model = Dinov2Model.from_pretrained(DINOV2, attn_implementation="eager")
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.model(pixels).last_hidden_state
 
 
 class _Block(nn.Module):
