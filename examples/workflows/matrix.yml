@@ -1,5 +1,4 @@
 # Splits the pairs over three runners by size, then publishes one report. A shard that left no report fails it.
-# To split one large model by its tensors instead, write `tensor-shard` for the input `shard`.
 # On GitHub Enterprise Server the artifact actions work only as v3; leave out `overwrite` and `pattern` there.
 name: quantvet
 
