@@ -10,8 +10,9 @@ from validator.formats.safetensors.config import shown
 from validator.formats.safetensors.dispensable import ties_embeddings
 from validator.formats.safetensors.file import names
 from validator.formats.safetensors.file.checkpoint import Checkpoint
-from validator.formats.safetensors.layout import Layout, Weight
+from validator.formats.safetensors.layout import Layout
 from validator.formats.safetensors.modules import is_token_embedding, serves_another_modality
+from validator.formats.safetensors.weight import Weight
 from validator.report import Finding, Severity
 from validator.rules.contents import DECLARED_SIZE_MISMATCH, TOKEN_ID_OUT_OF_RANGE
 from validator.rules.safetensors import TENSOR_ABSENT

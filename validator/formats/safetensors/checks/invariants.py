@@ -9,8 +9,9 @@ import numpy as np
 
 from validator.formats.safetensors.checks import faults
 from validator.formats.safetensors.file.checkpoint import Checkpoint
-from validator.formats.safetensors.layout import Layout, Weight, layout_of
+from validator.formats.safetensors.layout import Layout, layout_of
 from validator.formats.safetensors.schemes.base import Fault, Layer
+from validator.formats.safetensors.weight import Weight
 from validator.job import Job
 from validator.report import Finding, StepName, StepResult
 from validator.report.facts.invariants import InvariantsFacts, Unchecked

@@ -11,12 +11,14 @@ import numpy as np
 from validator.formats.safetensors.dispensable import Dispensable
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.file.header import describe, spelling
-from validator.formats.safetensors.layout import Layout, Weight, layout_of
-from validator.formats.safetensors.match import Match, Matching, match_weights
+from validator.formats.safetensors.layout import Layout, layout_of
+from validator.formats.safetensors.match.by_name import match_weights
+from validator.formats.safetensors.match.types import Match, Matching
 from validator.formats.safetensors.modules import is_embedding, parent, serves_another_modality
 from validator.formats.safetensors.rescaling.gains import is_rounded_as_gain
 from validator.formats.safetensors.rescaling.scaling import Scaling, scaled, uncertainty
 from validator.formats.safetensors.rescaling.undo import Mismatch, Rescaling, find_rescaling
+from validator.formats.safetensors.weight import Weight
 from validator.job import Job
 from validator.report import Finding, Severity, StepName, StepResult
 from validator.rules import safetensors as rules

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from validator.formats.safetensors.match import Match
+from validator.formats.safetensors.match.types import Match
 from validator.formats.safetensors.rescaling.estimate import Estimate
 from validator.formats.safetensors.rescaling.scaling import Scaling
 from validator.steps.side_files.config import ModelConfig

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from validator.formats.safetensors.match import Match, Matching
+from validator.formats.safetensors.match.types import Match, Matching
 from validator.formats.safetensors.modules import leaf, parent
 from validator.formats.safetensors.rescaling.estimate import (
     COLUMNS,

@@ -1,0 +1,1 @@
+"""Pairs each weight of the source with its counterpart in the quantized checkpoint."""

@@ -1,0 +1,55 @@
+"""One parameter of a model, however it is stored."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from validator.formats.safetensors.schemes.base import Layer
+from validator.tensors.dtypes import BFLOAT16, DType
+from validator.tensors.encoded import Encoded
+from validator.tensors.lazy import Lazy, Shape, Window
+from validator.tensors.tensor import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A parameter of the model: a plain tensor, a quantized layer's weight, or one that cannot be read."""
+
+    name: str
+    """As a float checkpoint would have it."""
+    tensor: Tensor
+    """The plain tensor, or the codes."""
+    nbytes: int
+    """With its scales and zero points."""
+    layer: Layer | None = None
+    obstacle: str | None = None
+    """Why its values cannot be had."""
+
+    @property
+    def encoded(self) -> Encoded:
+        return self.layer.encoded if self.layer else Encoded.plain(self.tensor)
+
+    @property
+    def values(self) -> Lazy:
+        return self.layer.encoded.values() if self.layer else self.tensor
+
+    @property
+    def shape(self) -> Shape:
+        return self.layer.encoded.shape if self.layer else self.tensor.shape
+
+    @property
+    def value_type(self) -> DType:
+        """The type that its values were computed in. Loaders decode quantized weights to bfloat16."""
+        return BFLOAT16 if self.layer else self.tensor.dtype
+
+    @property
+    def is_plain(self) -> bool:
+        return self.layer is None and self.obstacle is None
+
+    def rows(self, start: int, stop: int) -> Weight:
+        """Cut one matrix out of a quantized stack."""
+        assert self.layer is not None
+        box = ((start, stop), (0, self.shape[1]))
+        encoded = self.encoded.apply(lambda array: Window(array, box), self.encoded.group)
+        nbytes = self.nbytes * (stop - start) // self.shape[0]
+        return replace(self, nbytes=nbytes, layer=replace(self.layer, encoded=encoded, hypotheses=tuple))
