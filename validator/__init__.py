@@ -5,7 +5,7 @@ Each name is imported when it is first used, so that the command starts quickly.
 
 from __future__ import annotations
 
-from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from validator.version import __version__ as __version__
@@ -31,13 +31,32 @@ __all__ = [
     "validate",
     "verify_outputs",
 ]
-_HOMES = {"Report": "report", "validate": "api.run", "VerificationReport": "api.verify", "verify_outputs": "api.verify"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"validator.{_HOMES.get(name, 'api.compat')}"), name)
+    return getattr(_module_of(name), name)
+
+
+def _module_of(name: str) -> ModuleType:
+    match name:
+        case "Report":
+            from validator import report
+
+            return report
+        case "validate":
+            from validator.api import run
+
+            return run
+        case "VerificationReport" | "verify_outputs":
+            from validator.api import verify
+
+            return verify
+        case _:
+            from validator.api import compat
+
+            return compat
 
 
 def __dir__() -> list[str]:

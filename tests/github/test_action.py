@@ -19,7 +19,7 @@ from validator.cli import main
 from validator.github import api, inputs, workspace
 from validator.github.comment import marker
 from validator.report import Report, Severity
-from validator.report.json_v1.read import load_report
+from validator.report.json_v1_reader import load_report
 
 ROOT = Path(__file__).parents[2]
 HEAD, BASE = "a1" * 20, "b2" * 20

@@ -18,7 +18,7 @@ from tests.support.cli import ROOT, json_of, listed, quantvet, refusal, sound_pa
 from tests.support.hub_stand_in import TOKEN, HubStandIn
 from tests.support.layouts import findings_of
 from validator.api.run import run_check
-from validator.plan.hub.address import parse_address, repository_of, spelled
+from validator.plan.address import parse_address, repository_of, spelled
 from validator.plan.options import Options
 
 FLOAT = "hf://org/net/onnx/model.onnx"

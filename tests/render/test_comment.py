@@ -19,10 +19,10 @@ from tests.support.reports import (
 )
 from validator.render.view.steps import TITLES
 from validator.report import Origin, Report, Severity, StepName
-from validator.report.baseline import against
 from validator.report.facts.outputs import Exclusion
-from validator.report.json_v1.read import load_report
+from validator.report.json_v1_reader import load_report
 from validator.rules.weights import WEIGHT_MISMATCH
+from validator.saved.baseline import against
 
 
 def comment(*models):

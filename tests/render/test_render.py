@@ -21,8 +21,8 @@ from validator.render.markdown.comment import comment
 from validator.render.markdown.full import markdown
 from validator.render.view.report import view_of
 from validator.report import ModelReport, Report, StepName, StepResult, facts
-from validator.report.baseline import against
 from validator.report.facts.by_step import read_facts
+from validator.saved.baseline import against
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "reports"
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)

@@ -11,10 +11,10 @@ from tests.support.reports import everything, failing, finding, model, passing, 
 from validator.cli import main
 from validator.render import FORMATS
 from validator.report import Change, Report, Severity, StepResult
-from validator.report.baseline import against
-from validator.report.json_v1 import read as saved
-from validator.report.json_v1.read import load_report
-from validator.report.merge import merge
+from validator.report import json_v1_reader as saved
+from validator.report.json_v1_reader import load_report
+from validator.saved.baseline import against
+from validator.saved.merge import merge
 from validator.system.errors import UsageError
 from validator.system.output import write_atomically
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from validator.render import render
 from validator.report import Change, Comparison, Finding, ModelReport, Origin, Report, Severity, StepResult
-from validator.report.baseline import against
 from validator.report.facts.by_step import read_facts
 from validator.report.facts.outputs import OutputsFacts
 from validator.report.facts.weights import TensorRow
 from validator.rules.catalogue import all_rules
+from validator.saved.baseline import against
 
 WEIGHTS = {
     "verified_fraction": 1.0,

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from validator.api.tensor_parts import join_parts
 from validator.report import Report
-from validator.report.baseline import against
-from validator.report.json_v1.read import MAX_REPORT_BYTES, MAX_SHARDS, load_report
-from validator.report.merge import merge
+from validator.report.json_v1_reader import MAX_REPORT_BYTES, MAX_SHARDS, load_report
+from validator.saved.baseline import against
+from validator.saved.merge import merge
 from validator.system.errors import UsageError
 
 

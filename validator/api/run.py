@@ -10,8 +10,8 @@ from typing import Any
 
 from validator.engine import check_pairs
 from validator.job import Progress, quiet
+from validator.plan.address import is_remote
 from validator.plan.config.project import Project, project_from
-from validator.plan.hub.address import is_remote
 from validator.plan.hub.fetching import Hub
 from validator.plan.options import Options
 from validator.plan.planner import Planner
@@ -48,8 +48,8 @@ def run_check(options: Options, progress: Progress = quiet) -> Report:
         if options.fail_on == "new":
             raise UsageError("--fail-on new needs --baseline, the report to compare with.")
         return _check(options, None, progress)
-    from validator.report.baseline import against
-    from validator.report.json_v1.read import load_report
+    from validator.report.json_v1_reader import load_report
+    from validator.saved.baseline import against
 
     baseline = load_report(typed_path(options.baseline))
     return against(_check(options, None, progress), baseline, options.fail_on)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from validator.report import Finding, ModelReport, Report, Severity, StepName, StepResult
 from validator.report.facts.weights import TensorRow, WeightsFacts, WeightsPart
-from validator.report.json_v1.read import MAX_SHARDS
-from validator.report.merge import missing_shards, placeholder
+from validator.report.json_v1_reader import MAX_SHARDS
 from validator.rules.reports import SHARDS_DISAGREE
 from validator.rules.weights import WEIGHT_SQNR_LOW
+from validator.saved.merge import missing_shards, placeholder
 from validator.settings import Override, Settings
 from validator.severities import settle
 from validator.weights.summary import FileSizes, reason_of_part, summarize

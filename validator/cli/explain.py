@@ -7,7 +7,7 @@ import textwrap
 import click
 
 from validator.cli.streams import emit
-from validator.plan.layers import unknown_rule
+from validator.plan.config.layers import unknown_rule
 from validator.report import Rule
 from validator.rules.catalogue import SECTIONS, all_rules, section_rules
 from validator.system.errors import UsageError

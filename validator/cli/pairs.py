@@ -13,8 +13,8 @@ import click
 from validator.api.run import find_files, find_pairs
 from validator.cli.flags import flags_of, paths_argument
 from validator.cli.streams import emit, inert, say
+from validator.plan.address import is_remote, spelled
 from validator.plan.config.project import FILE_NAME, Project, load_project
-from validator.plan.hub.address import is_remote, spelled
 from validator.plan.options import Options, Selection
 from validator.render import json_text
 from validator.report import plural

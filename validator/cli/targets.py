@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from validator.cli.streams import emit
-from validator.plan.layers import unknown_target
+from validator.plan.config.layers import unknown_target
 from validator.profiles import TARGETS, Limit, Profile, load_profile
 from validator.system.errors import UsageError
 

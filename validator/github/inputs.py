@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-from validator.plan.layers import words_of
+from validator.plan.config.layers import words_of
 from validator.plan.options import Commenting, Declared, Kind, Option, Options, declared_in
 from validator.system.errors import UsageError
 

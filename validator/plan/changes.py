@@ -9,9 +9,9 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from validator.plan import git
+from validator.plan.address import is_remote
 from validator.plan.config.project import FILE_NAME, SHARED_FILE_NAME, Project
 from validator.plan.discovery import DVC_SUFFIX
-from validator.plan.hub.address import is_remote
 from validator.plan.names import (
     Base,
     Container,

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
+from validator.plan.address import is_remote
 from validator.plan.changes import Changes
 from validator.plan.drafts import Draft
-from validator.plan.hub.address import is_remote
 from validator.plan.pairs import Pairer
 from validator.settings import Pair
 

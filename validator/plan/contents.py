@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from validator.formats.sketch import RUN_LENGTH, Run, Sample, Sketch
+from validator.plan.address import spelled
 from validator.plan.conventions import Match, ambiguous
-from validator.plan.hub.address import spelled
 from validator.plan.inspection import Inspector
 from validator.plan.names import Container, container_of
 from validator.report import plural

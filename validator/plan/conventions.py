@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from validator.plan.address import is_remote, spelled
 from validator.plan.discovery import Discovery
-from validator.plan.hub.address import is_remote, spelled
 from validator.plan.inspection import Inspector
 from validator.plan.names import (
     Base,

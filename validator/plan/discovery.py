@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 
 from validator.formats.safetensors.file import names as checkpoint_names
+from validator.plan.address import address_of_page, is_address, is_remote, parse_address
 from validator.plan.globs import Pattern, PatternSet
-from validator.plan.hub.address import address_of_page, is_address, is_remote, parse_address
 from validator.plan.hub.fetching import Hub
 from validator.plan.names import first_shard, has_model_suffix, holds_checkpoint, is_checkpoint_weights
 from validator.system.errors import ReadError, UsageError

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from validator.plan.address import SCHEME, address_of_page, is_repository_id
 from validator.plan.config.text import parse_yaml, read_text
 from validator.plan.discovery import Discovery
-from validator.plan.hub.address import SCHEME, address_of_page, is_repository_id
 from validator.plan.inspection import Inspector
 from validator.plan.names import MODEL_CARD, holds_pickled_checkpoint
 from validator.plan.selection import PICKLE_ADVICE

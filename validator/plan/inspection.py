@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from validator import registry
 from validator.formats import Format
 from validator.job import Model
+from validator.plan.address import is_remote
 from validator.plan.config.text import read_bytes
-from validator.plan.hub.address import is_remote
 from validator.plan.hub.fetching import Hub
 from validator.system.errors import ReadError, UsageError
 from validator.system.garbage import free_closed_models

@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from validator.formats.safetensors.file import names as checkpoint_names
-from validator.plan.hub.address import is_remote
+from validator.plan.address import is_remote
 from validator.steps.side_files.folder import KNOWN_FILES, NAMED_CHAT_TEMPLATES
 
 SINGLE_FILE_SUFFIXES = (".onnx", ".gguf")

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from validator.plan.address import is_remote
 from validator.plan.discovery import Discovery
-from validator.plan.hub.address import is_remote
 from validator.plan.names import (
     Container,
     container_of,

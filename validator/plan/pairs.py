@@ -12,14 +12,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from validator.formats.safetensors.file.names import CONFIG
+from validator.plan.address import is_remote, spelled
+from validator.plan.config.layers import Layer
 from validator.plan.config.project import Entry, Project
 from validator.plan.conventions import FLOAT_NAME, Conventions, Match
 from validator.plan.discovery import Discovery, why_unavailable
 from validator.plan.drafts import Draft, NamedSource
 from validator.plan.globs import PatternSet, is_glob
-from validator.plan.hub.address import is_remote, spelled
 from validator.plan.inspection import Inspector
-from validator.plan.layers import Layer
 from validator.plan.names import (
     Container,
     Precision,

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from validator.job import Progress, quiet
+from validator.plan.address import is_remote, spelled
 from validator.plan.changes import changes_of
 from validator.plan.concerns import ChangeFilter
+from validator.plan.config.layers import layer_of_flags, parse_part
 from validator.plan.config.project import Project, load_project
 from validator.plan.conventions import FLOAT_NAME
 from validator.plan.discovery import Discovery, typed_location
 from validator.plan.drafts import Draft
 from validator.plan.globs import is_glob
-from validator.plan.hub.address import is_remote, spelled
 from validator.plan.hub.fetching import Hub
 from validator.plan.inspection import Inspector
-from validator.plan.layers import layer_of_flags, parse_part
 from validator.plan.names import is_shard
 from validator.plan.options import Checking, Options, declared_in
 from validator.plan.pairs import Pairer, only_sources

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from validator.plan.address import is_remote, spelled
 from validator.plan.config.project import Project
 from validator.plan.conventions import Conventions, Match
 from validator.plan.discovery import Discovery
 from validator.plan.drafts import Draft
 from validator.plan.globs import PatternSet
-from validator.plan.hub.address import is_remote, spelled
 from validator.plan.inspection import Inspector
 from validator.plan.names import can_be_source, container_of, first_shard, is_checkpoint, is_model, is_named_imatrix
 from validator.system.errors import ReadError

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from validator.formats.gguf.format import GGUF
 from validator.formats.safetensors.file.names import is_pickle
+from validator.plan.address import is_remote, spelled
 from validator.plan.changes import Changes
 from validator.plan.config.project import Project
 from validator.plan.discovery import Discovery
 from validator.plan.globs import PatternSet, is_glob
-from validator.plan.hub.address import is_remote, spelled
 from validator.plan.names import holds_pickled_checkpoint, is_model
 from validator.registry import format_of
 from validator.report import Finding, Severity

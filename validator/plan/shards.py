@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from validator.plan.hub.address import is_remote
+from validator.plan.address import is_remote
 from validator.registry import data_paths_of
 from validator.settings import Pair
 from validator.system.garbage import free_closed_models

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from validator.report.json_v1 import write
+from validator.report import json_v1_writer
 
 
 class Severity(StrEnum):
@@ -48,7 +48,7 @@ class Finding:
         return 1 + len(self.also)
 
     def to_dict(self) -> dict[str, Any]:
-        return write.finding(self)
+        return json_v1_writer.finding(self)
 
 
 @dataclass(frozen=True)

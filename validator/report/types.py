@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from validator.report import summary
+from validator.report import json_v1_writer, summary
 from validator.report.facts.by_step import read_facts
 from validator.report.facts.record import Facts, Record
 from validator.report.findings import Finding, Severity, total
-from validator.report.json_v1 import write
 from validator.report.names import MERGE_STEP, StepName
 
 StepFacts = TypeVar("StepFacts", bound=Facts)
@@ -61,7 +60,7 @@ class StepResult:
         return self.facts if isinstance(self.facts, kind) else None
 
     def to_dict(self) -> dict[str, Any]:
-        return write.step(self)
+        return json_v1_writer.step(self)
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ class Comparison:
         return self.fixed
 
     def to_dict(self) -> dict[str, Any]:
-        return write.comparison(self)
+        return json_v1_writer.comparison(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,7 +149,7 @@ class ModelReport:
         return self.ok or weights.failed
 
     def to_dict(self) -> dict[str, Any]:
-        return write.model(self)
+        return json_v1_writer.model(self)
 
 
 @dataclass(frozen=True)
@@ -189,4 +188,4 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON report."""
-        return write.report(self)
+        return json_v1_writer.report(self)

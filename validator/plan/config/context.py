@@ -6,11 +6,11 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from validator.plan.address import is_address
 from validator.plan.config.project import confine
 from validator.plan.config.table import Table
 from validator.plan.config.text import parse_json, parse_yaml, read_text
 from validator.plan.git import may_be_tracked
-from validator.plan.hub.address import is_address
 from validator.plan.options import Options
 from validator.system.errors import UsageError
 from validator.system.paths import absolute, typed_path, within

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from validator.plan.address import address_of_page, is_address, parse_address
+from validator.plan.config.layers import Layer, unknown_rule, unknown_target, words_of
 from validator.plan.config.quant import KEYS as QUANT_KEYS
 from validator.plan.config.quant import load_quant_config, parse_quant_config
 from validator.plan.config.table import Table, suggestion
 from validator.plan.config.text import decode, parse_toml, read_bytes
-from validator.plan.hub.address import address_of_page, is_address, parse_address
-from validator.plan.layers import Layer, unknown_rule, unknown_target, words_of
 from validator.plan.options import Checking, Kind, Option, declared_in
 from validator.report import Severity
 from validator.settings import Override, QuantConfig

@@ -15,7 +15,7 @@ from huggingface_hub import constants, errors
 from tqdm import tqdm
 
 from validator.job import Progress
-from validator.plan.hub.address import Repository, is_inside
+from validator.plan.address import Repository, is_inside
 from validator.system.errors import UsageError
 from validator.version import __version__
 

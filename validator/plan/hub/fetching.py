@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 from validator.formats.safetensors.file.names import entry_file, index_name, is_weights
 from validator.job import Progress
-from validator.plan.hub.address import Repository, is_remote, repository_of, spelled
+from validator.plan.address import Repository, is_remote, repository_of, spelled
 from validator.plan.hub.naming import replaced_throughout
 from validator.plan.names import (
     MODEL_CARD,

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 from validator.report.facts.by_step import read_facts
 from validator.report.facts.record import LARGEST_NUMBER
 from validator.report.findings import Finding, Severity
-from validator.report.json_v1.write import SCHEMA, JsonObject
+from validator.report.json_v1_writer import SCHEMA, JsonObject
 from validator.report.types import Change, Comparison, ModelReport, Origin, Report, StepResult
 from validator.system.errors import UsageError
 

@@ -1,0 +1,1 @@
+"""What is done with saved reports: comparing with a baseline, and merging shards."""
