@@ -46,7 +46,8 @@ def check(pair: Pair) -> Job:
 
 
 def check_outputs(pair: Pair) -> Job:
-    command = [_quantvet(), "check", pair.quantized, "--source", pair.source, "--run", "--format", "json"]
+    options = ["--run", "--inputs", published.INPUTS, "--format", "json"]
+    command = [_quantvet(), "check", pair.quantized, "--source", pair.source, *options]
     return Job(pair.folder, [command], _verify_outputs)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +42,7 @@ def write_pair(folder: Path, published: Published) -> None:
     if published.quantized:
         shutil.copyfile(hf_hub_download(published.repository, published.quantized), quantized)
     else:
+        logging.disable(logging.WARNING)  # it warns at length of each integer tensor
         quantize_dynamic(source, quantized, weight_type=QuantType.QUInt8)
     np.savez(folder / INPUTS, **_inputs(published))
 

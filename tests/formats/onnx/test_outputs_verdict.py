@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 
 from tests.support import models
 from tests.support.running import chain, insert_after, message, outputs, verdict
+from tests.support.specimens import fixture
 from validator.formats.onnx.runtime import optimized
 from validator.formats.onnx.runtime.metrics import Difference, Tolerance
 from validator.formats.onnx.runtime.process import open_runtime
@@ -71,6 +72,16 @@ def test_a_bias_added_twice_is_named(tmp_path, quantize):
     assert "first diverge at /dense2/Add" in message(result, "output_diverges")
     assert not result.facts["is_valid"] and not result.facts["output_details"][0]["is_close"]
     assert result.facts["error_message"].startswith("y: it is")
+
+
+def test_bias_correction_is_no_fault_and_excuses_no_other(tmp_path):
+    source, quantized = fixture("unet"), fixture("unet_nncf")
+    in_range = [{"image": sample["image"] / 2} for sample in models.samples(source, 4)]
+    result = outputs(tmp_path, quantized, source, in_range)
+    assert (result.status, result.incomplete, verdict(result)) == ("ok", False, {})
+    assert "corrected the biases" in message(result, "output_unexplained")
+    models.node(quantized, "/Concat_1").input.reverse()
+    assert verdict(outputs(tmp_path, quantized, source, in_range))["output_diverges"] == "error"
 
 
 def test_a_saturated_bias_stays_out_of_the_twin(tmp_path):
