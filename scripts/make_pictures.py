@@ -3,7 +3,8 @@
     python scripts/make_pictures.py FOLDER
 
 FOLDER keeps the models between runs. They are those of Xenova/all-MiniLM-L6-v2; a variant that cannot be downloaded
-is made from its float model with onnxruntime's quantizers. Needs the `dev` extra, Pillow, and Chromium on PATH.
+is made from its float model with onnxruntime's quantizers. Needs the `dev` extra, Pillow, Chromium on PATH, and
+the fonts Inter and Noto Color Emoji (in Debian, fonts-inter and fonts-noto-color-emoji).
 """
 
 import io

@@ -17,6 +17,8 @@ MOST_TICKS = 5
 CHARACTER_WIDTH = 6.6
 LINE_HEIGHT = 16
 LABEL_GAP = 11
+# A label on another line stands further off, so that its leader clears the points above and below its own.
+MOVED_LABEL_GAP = 26
 
 
 class Frame(NamedTuple):
@@ -136,7 +138,8 @@ def _free_label(text: str, x: float, y: float, taken: Sequence[Label]) -> Label:
     """Find the place nearest to a point that is inside the frame and covers no point or label."""
     for lines in sorted(range(-MAX_POINTS, MAX_POINTS), key=abs):
         height = round(y + lines * LINE_HEIGHT * 1.01, 1)
-        for label in (Label(text, x + LABEL_GAP, height, "start"), Label(text, x - LABEL_GAP, height, "end")):
+        gap = MOVED_LABEL_GAP if lines else LABEL_GAP
+        for label in (Label(text, x + gap, height, "start"), Label(text, x - gap, height, "end")):
             fits_across = FRAME.left <= label.left <= FRAME.width - label.width
             if fits_across and FRAME.top <= height <= FRAME.bottom and not any(map(label.overlaps, taken)):
                 return label
