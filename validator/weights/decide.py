@@ -152,13 +152,18 @@ def _decide_on_spread_error(comparison: GridComparison, error: Deviation, wrong:
         return replace(wrong, state=State.TUNED)
     if stored.is_float or error.correlation < thresholds.MIN_CORRELATION:  # nothing tunes a cast
         return wrong
-    # GPTQ zeroes the weights of input channels that calibration never saw active.
-    may_have_dropped_inputs = _starts_exact(error) and error.inputs is not None and error.inputs.dead > 0
-    if _has_ruined_blocks(error) and not may_have_dropped_inputs:
+    if error.decodes_to_non_finite:
+        return wrong
+    if _has_ruined_blocks(error) and not may_have_dropped_inputs(error):
         return wrong
     if _promises_nearest(comparison.pair):
         return _decide_on_broken_promise(comparison, error, wrong)
     return _decide_on_tuning(comparison, error, wrong)
+
+
+def may_have_dropped_inputs(error: Deviation) -> bool:
+    """GPTQ zeroes the weights of input channels that calibration never saw active."""
+    return error.inputs is not None and error.inputs.dead > 0 and _starts_exact(error)
 
 
 def _promises_nearest(pair: WeightPair) -> bool:

@@ -99,6 +99,11 @@ class Deviation:
         return self.far.noise / self.far.total >= thresholds.GROSS_ERROR_POWER * typical_weight
 
     @property
+    def decodes_to_non_finite(self) -> bool:
+        """Some value that is off is NaN or infinite. Such errors count as HUGE, so the worst block shows them."""
+        return self.worst is not None and not all(map(math.isfinite, self.worst.decoded))
+
+    @property
     def correlation(self) -> float:
         """Of the codes with the source's positions."""
         norms = self.grid.codes * self.grid.positions

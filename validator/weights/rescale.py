@@ -12,7 +12,7 @@ import numpy as np
 
 from validator.tensors.lazy import CHUNK, Mapped, boxes, release_buffers
 from validator.weights import thresholds
-from validator.weights.decide import decide, decide_on_codes
+from validator.weights.decide import decide, decide_on_codes, may_have_dropped_inputs
 from validator.weights.deviation import Deviation
 from validator.weights.factors import ONE, Factor, Fit, fit, fit_without_outliers
 from validator.weights.measure import GridComparison
@@ -111,7 +111,19 @@ def _fit_channels(comparison: GridComparison, direct: Verdict) -> ChannelFit | N
         return latest
     if latest.verdict.local and direct.state is State.WRONG:
         return replace(latest, verdict=direct, pair=pair)
-    return None if is_idle else _accepted(first, is_tuned=pair.fitted)
+    if is_idle or _only_drops_inputs(first, direct):
+        return None
+    return _accepted(first, is_tuned=pair.fitted)
+
+
+def _only_drops_inputs(found: ChannelFit, direct: Verdict) -> bool:
+    """Whether the factors are 1, but for the zeros of GPTQ's dead inputs. No other layer has to undo those."""
+    if direct.deviation is None or not may_have_dropped_inputs(direct.deviation):
+        return False
+    is_live = found.inputs.value != 0
+    live = Factor(found.inputs.value[is_live], found.inputs.bound[is_live])
+    shared = live.mean((0,))
+    return live.agrees(shared) and not found.outputs.times(shared).significant
 
 
 def _judged(comparison: GridComparison, factors: Fit) -> ChannelFit:
