@@ -18,6 +18,7 @@ from trained_gptq import gptq, moved_codes
 
 Recipe = Callable[[Path, Path, sources.Samples], None]
 CALIBRATION, HELD_OUT = 16, 4
+OPTIMIZED = "optimized.onnx"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def _optimized(quantize: Recipe, **optimum: Any) -> dict[str, Recipe]:
     """The variants in which each graph optimizer runs before `quantize`."""
 
     def recipe(optimize: Callable[[Path, Path], None], source: Path, target: Path, samples: sources.Samples) -> None:
-        optimized = target.with_name("optimized.onnx")
+        optimized = target.with_name(OPTIMIZED)
         optimize(source, optimized)
         quantize(optimized, target, samples)
 
@@ -127,6 +128,8 @@ def build(folder: Path, family_name: str, variant: str) -> None:
         family.variants[variant](source, draft, samples[:CALIBRATION])
         target.parent.mkdir(exist_ok=True)
         draft.replace(target)
+        if draft.with_name(OPTIMIZED).exists():  # trained_mutants.py starts from it
+            draft.with_name(OPTIMIZED).replace(folder / f"{variant}.float.onnx")
     facts = {"output_sqnr_db": tools.output_sqnr(source, target, samples[CALIBRATION:])}
     if variant in _GPTQ:
         facts["moved_codes"] = moved_codes(source, target)

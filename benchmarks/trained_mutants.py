@@ -1,9 +1,10 @@
 """Put one fault at a time into trained models, and count how often an error names the node.
 
-    python -m benchmarks.trained_mutants [--count N] [--seed N] [--fused] [--quantize] FAMILY...
+    python -m benchmarks.trained_mutants [--count N] [--seed N] [--quantize] FAMILY[/OPTIMIZER]...
 
-Run it in the project's environment, after benchmarks/trained.py has built any variant of each family. A mutant counts
-if onnxruntime runs it and its float outputs differ from the original's. Exits 1 if under 98% of those are named.
+Run it in the project's environment, after benchmarks/trained.py has built the models. With an optimizer, as in
+minilm/optimum_o2, its float output is mutated. Each mutant is checked against the family's source. It counts if
+onnxruntime runs it and its float outputs have changed. Exits 1 if under 98% of those are named.
 """
 
 import argparse
@@ -20,7 +21,6 @@ import onnx
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import validator
-from benchmarks import trained_optimizers
 from tests.support.graph_mutations import Mutant, have_changed, mutants, outputs
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -28,7 +28,6 @@ MIN_NAMED = 0.98
 TOKENS, PADDING, PIXELS = 12, 3, 224
 # Larger tensors go to a file that all mutants share. The constants that get mutated are smaller.
 SHARED_BYTES = 2**15
-MODEL_TYPES = {"resnet18": "bert", "minilm": "bert", "distilgpt2": "gpt2", "dinov2": "vit"}
 NAMED, ELSEWHERE, PASSED = OUTCOMES = ("Named", "Error elsewhere", "No error")
 
 
@@ -75,13 +74,12 @@ def outcome(mutant: Mutant, path: Path, source: Path) -> str:
     return ELSEWHERE if errors else PASSED
 
 
-def tally(family: str, options: argparse.Namespace) -> Counter[str]:
-    source = original = options.cache / family / "source/model.onnx"
+def tally(name: str, options: argparse.Namespace) -> Counter[str]:
+    family, _, optimizer = name.partition("/")
+    source = options.cache / family / "source/model.onnx"
+    original = options.cache / f"{name}.float.onnx" if optimizer else source
     counts: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as scratch:
-        if options.fused:
-            original = Path(scratch, "fused.onnx")
-            trained_optimizers.optimum(source, original, level=2, model_type=MODEL_TYPES[family])
         path = Path(scratch, "model.onnx")
         for mutant in islice(effective_mutants(original, path, options.seed), options.count):
             counts[outcome(mutant, quantized(path) if options.quantize else path, source)] += 1
@@ -90,10 +88,9 @@ def tally(family: str, options: argparse.Namespace) -> Counter[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("families", nargs="+", choices=MODEL_TYPES)
-    parser.add_argument("--count", type=int, default=50, help="mutants for each family")
+    parser.add_argument("names", nargs="+", metavar="FAMILY[/OPTIMIZER]")
+    parser.add_argument("--count", type=int, default=50, help="mutants for each name")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--fused", action="store_true", help="mutate the output of Optimum's O2")
     parser.add_argument("--quantize", action="store_true", help="pass each mutant through quantize_dynamic")
     parser.add_argument("--cache", type=Path, default=ROOT / ".bench/trained")
     options = parser.parse_args()
@@ -101,9 +98,9 @@ def main() -> int:
 
     print(f"| Model | Mutants | {' | '.join(OUTCOMES)} |\n|---|--:|--:|--:|--:|")
     total: Counter[str] = Counter()
-    for family in options.families:
-        counts = tally(family, options)
-        print(f"| {family} | {counts.total()} | {' | '.join(str(counts[name]) for name in OUTCOMES)} |", flush=True)
+    for name in options.names:
+        counts = tally(name, options)
+        print(f"| {name} | {counts.total()} | {' | '.join(str(counts[kind]) for kind in OUTCOMES)} |", flush=True)
         total += counts
     return int(total[NAMED] < MIN_NAMED * total.total())
 
