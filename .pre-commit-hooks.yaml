@@ -3,10 +3,10 @@
 # with a dash would be read as a flag; quantvet asks git for those, too.
 - id: quantvet
   name: quantvet
-  description: Check the quantized ONNX and GGUF models that a commit touches.
+  description: Check the quantized ONNX, GGUF and safetensors models that a commit touches.
   entry: quantvet check --changed
   language: python
-  additional_dependencies: [gguf]
+  additional_dependencies: [gguf, huggingface_hub]
   files: ^[^-]
   types: []
   types_or: [file, symlink]

@@ -31,7 +31,8 @@ def assert_parts_add_up(folder, quantized, source, status):
     assert json.loads(whole)["status"] == status
     assert quantvet("report", *(folder / f"{index}.json" for index in (3, 1, 2, 1))) == whole
     without_one = json.loads(quantvet("report", folder / "1.json", folder / "3.json"))
-    assert (without_one["status"], without_one["summary"].partition(";")[0]) == ("failed", "1 shard missing")
+    assert without_one["status"] == "failed"
+    assert without_one["summary"].startswith("1 shard missing; of the rest, 1 of 1 models ")
 
 
 @pytest.mark.parametrize(("variant", "status"), [("int8", "success"), ("broken", "failed")])

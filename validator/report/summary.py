@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from validator.report.facts.weights import WeightsFacts
 from validator.report.findings import Finding, Severity, by_rule, total
 from validator.report.names import SHARD_MISSING_ID
 from validator.report.words import plural
@@ -16,7 +17,7 @@ WEIGHTS_NOT_CHECKED = "weights not checked"
 
 
 def headline(report: Report) -> str:
-    text = _count_models([model for model in report.models if not model.is_placeholder])
+    text = _count_models(_distinct_models(report))
     merge_findings = [found for model in report.models if model.is_placeholder for found in model.findings]
     missing = total(found for found in merge_findings if found.rule == SHARD_MISSING_ID)
     if missing:
@@ -27,6 +28,21 @@ def headline(report: Report) -> str:
         index, count = report.shard
         text += f" (shard {index} of {count})"
     return text
+
+
+def _distinct_models(report: Report) -> list[ModelReport]:
+    """List each model once, though a merge that lacks a part keeps an entry for each other part. A failed one wins."""
+    whole = []
+    by_pair: dict[tuple[str, str | None], ModelReport] = {}
+    for model in report.models:
+        facts = model.facts(WeightsFacts)
+        if facts is None or facts.part is None:
+            whole.append(model)
+        elif model.ok:
+            by_pair.setdefault((model.quantized, model.source), model)
+        else:
+            by_pair[model.quantized, model.source] = model
+    return [model for model in (*whole, *by_pair.values()) if not model.is_placeholder]
 
 
 def _count_models(models: Sequence[ModelReport]) -> str:

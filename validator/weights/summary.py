@@ -111,7 +111,7 @@ def _totals(rows: Sequence[TensorRow], sizes: FileSizes) -> WeightsFacts:
         exactly_rounded=sum(row.exact for row in rows),
         float_fraction=_float_fraction(used),
         bits_per_weight=_bits_per_weight(used),
-        sqnr_db=_overall_sqnr(measured),
+        sqnr_db=_overall_sqnr(measured, _noiseless_elements(rows)),
         source_bytes=sizes.source,
         quantized_bytes=sizes.quantized,
         worst_layers=_worst_layers(measured),
@@ -146,9 +146,15 @@ def _bits_per_weight(used: Sequence[TensorRow]) -> float | None:
     return round(sum(row.stored_bits for row in used) / elements, 3)
 
 
-def _overall_sqnr(measured: Sequence[tuple[TensorRow, float]]) -> float | None:
+def _noiseless_elements(rows: Sequence[TensorRow]) -> int:
+    """Count the values of the matrices that were kept as they were. Without them, rounding one would raise the SQNR."""
+    kept = (row for row in rows if row.verdict == Class.IDENTICAL and row.sqnr_db is None)
+    return sum(row.elements for row in kept if row.is_matrix)
+
+
+def _overall_sqnr(measured: Sequence[tuple[TensorRow, float]], noiseless_elements: int) -> float | None:
     """Average the matrices' ratios of noise to signal, each by its number of values, and give that in decibels."""
-    elements = sum(row.elements for row, _ in measured)
+    elements = noiseless_elements + sum(row.elements for row, _ in measured)
     # A saved report may hold any number; 1000 dB keep the power inside a double.
     noise = math.fsum(row.elements * 10 ** (-max(sqnr_db, -1000) / 10) for row, sqnr_db in measured)
     if elements <= 0 or noise <= 0:

@@ -129,5 +129,5 @@ def _explain_json(name: str, old: bytes, new: bytes) -> Finding | None:
     if named:
         return rules.SIDE_FILE_CHANGED.at(name, "; ".join(named))
     if stamps := [found.where for found in islice(differences(before, after), MAX_KEYS_NAMED)]:
-        return _reformatted(name, f"a tool's stamp ({', '.join(stamps)})")
+        return _reformatted(name, f"what a tool records about its own work ({', '.join(stamps)})")
     return _reformatted(name, "the layout of its JSON")
