@@ -94,6 +94,7 @@ class _Sample:
 
     def __init__(self, pair: WeightPair) -> None:
         self.has_codes = pair.stored.encoded() is not None
+        self.kept_its_type = pair.kept_its_type
         self.comparison = GridComparison(replace(pair, stored=_as_codes(pair.stored)))
         self.box = next(boxes(pair.stored.shape))
         self.as_stored = self.trial(Hypothesis())
@@ -111,7 +112,7 @@ class _Sample:
         if self.has_codes and stored.grid.uniform:
             is_near = power(cells.steps) <= thresholds.TUNED_RMS_STEPS**2 * cells.steps.size
         else:
-            is_near = not pair.kept_its_type and _are_alike(cells.decoded, cells.expected)
+            is_near = not self.kept_its_type and _are_alike(cells.decoded, cells.expected)
         return _Trial(
             noise=power(cells.error),
             is_reproduced=bool(is_in_range and far <= thresholds.REPRODUCED_FAR_SHARE * cells.steps.size),

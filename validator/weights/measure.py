@@ -141,7 +141,7 @@ class GridComparison:
             most = max(most, int(codes.max()))
             if (least, most) == (low, high):
                 break
-        if low < 0 and _ends_a_range(least):
+        if _ends_a_range(-least):
             low = least
         if _ends_a_range(most):
             high = most
@@ -226,9 +226,9 @@ def _widened(values: Array, work: Any) -> Array:
     return as_float32(values) if work is np.float32 else values.astype(work, copy=False)
 
 
-def _ends_a_range(code: float) -> bool:
-    """Whether a code's size is a power of two or one less, as at the end of a range of at least three bits."""
-    size = int(abs(code))
+def _ends_a_range(outward: float) -> bool:
+    """Whether a code lies a power of two, or one less, outward from zero, as a range of three bits or more ends."""
+    size = int(outward)
     return size > 2 and 1 in (size.bit_count(), (size + 1).bit_count())
 
 

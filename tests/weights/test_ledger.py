@@ -1,0 +1,130 @@
+"""The step as a whole: its totals, its messages, and how a split run shares out the tensors."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.support.weight_pairs import cast, coded, in_blocks, moved, weight
+from validator.settings import Settings
+from validator.tensors.dtypes import DOUBLE, FLOAT16
+from validator.weights.decide import decide
+from validator.weights.describe import describe, error_map
+from validator.weights.judge import check_weights
+from validator.weights.ledger import Class, Entry, FileSizes, conclude
+from validator.weights.parts import is_first, names_in_part
+
+SIZES = FileSizes(0, 0)
+CODES = np.rint(weight((4, 8)))
+
+
+def entry(name="w", kind=Class.QUANTIZED, nbytes=100, **fields):
+    return Entry(name, fields.pop("elements", 100), nbytes, kind, **fields)
+
+
+def concluded(*entries, **settings):
+    return conclude(entries, [], Settings(**settings), SIZES)
+
+
+def rules(result):
+    return [finding.rule for finding in result.findings]
+
+
+def with_unverified(share, **settings):
+    unverified = round(share * 10_000)
+    return concluded(entry(nbytes=10_000 - unverified), entry("u", Class.UNVERIFIED, unverified), **settings)
+
+
+class TestTotals:
+    def test_a_hundredth_may_go_unverified(self):
+        for share, incomplete in [(0.0099, False), (0.01, False), (0.0101, True)]:
+            result = with_unverified(share)
+            assert (result.incomplete, rules(result)) == (incomplete, ["weights_unverified"] * incomplete)
+
+    def test_with_under_a_hundredth_verified_the_step_counts_as_skipped(self):
+        assert not with_unverified(0.9899).skipped
+        assert with_unverified(0.9901).skipped
+
+    def test_the_users_bound_on_the_verified_share(self):
+        assert rules(with_unverified(0.25, min_verified_fraction=0.76)) == ["verified_fraction_low"]
+        assert rules(with_unverified(0.25, min_verified_fraction=0.75)) == ["weights_unverified"]
+        assert rules(with_unverified(0.25, min_verified_fraction=0.74)) == ["weights_unverified"]
+
+    def test_the_users_bound_on_sqnr_holds_for_matrices(self):
+        entries = [entry(str(db), sqnr_db=db) for db in (19.9, 20, 20.1, None)]
+        result = concluded(*entries, entry("bias", sqnr_db=1, is_matrix=False), min_weight_sqnr=20)
+        assert [finding.subject for finding in result.findings] == ["19.9"]
+
+    def test_each_class_counts_where_it_should(self):
+        entries = [entry(kind.value, kind, detail=kind.value, left_float=kind is Class.WRONG) for kind in Class]
+        facts = concluded(*entries).facts
+        assert facts.explained == {"explained": 1}
+        assert [tensor.name for tensor in facts.unverified] == ["unverified"]
+        assert (facts.verified_fraction, facts.float_fraction) == (0.8, 0.2)
+
+    def test_the_overall_sqnr_averages_the_noise(self):
+        facts = concluded(entry("a.1", sqnr_db=20, max_steps=0.5), entry("a.2", sqnr_db=40), entry("b")).facts
+        assert facts.sqnr_db == 22.97
+        assert [(layer.worst, layer.max_steps) for layer in facts.worst_layers] == [("a.1", 0.5)]
+        assert concluded(entry(sqnr_db=20, elements=1)).facts.sqnr_db == 20
+        assert concluded(entry(sqnr_db=20, elements=0)).facts.sqnr_db is None
+        assert concluded(entry(sqnr_db=5000)).facts.sqnr_db is None
+        assert concluded(entry(sqnr_db=math.inf)).facts.sqnr_db is None
+
+
+def checked(*pairs, **settings):
+    job = SimpleNamespace(
+        settings=Settings(**settings), quantized=SimpleNamespace(path=Path("model")), progress=lambda *_: None
+    )
+    return check_weights(job, pairs, sizes=SIZES)
+
+
+class TestRows:
+    @pytest.mark.parametrize("shape", [(8, 4), (2, 16)])
+    def test_another_shape_is_wrong(self, shape):
+        result = checked(replace(coded(CODES), stored=coded(CODES.reshape(shape)).stored))
+        assert f"has the shape {list(shape)}" in result.findings[0].message
+
+    def test_what_is_exact_and_what_was_left_float(self):
+        pairs = [cast([1], [1]), cast([1], [1], DOUBLE), cast([1], [1], FLOAT16), coded([1]), coded([9], [0])]
+        rows = checked(*pairs, in_blocks(coded([1]))).facts.tensors
+        assert [row.left_float for row in rows] == [True, True, False, False, False, False]
+        assert [row.exact for row in rows] == [False, True, True, True, False, False]
+
+    @pytest.mark.parametrize("part", [None, (1, 1)])
+    def test_the_first_twenty_wrong_tensors_get_an_error_map(self, part):
+        wrong = [cast([1, 2], [1, 3], name=f"w{number}") for number in range(22)]
+        rows = checked(cast([1], [1]), *wrong, tensor_shard=part).facts.tensors
+        assert [row.error_map is not None for row in rows] == [False] + [True] * 20 + [False] * 2
+
+    def test_the_parts_of_a_split_run_share_out_the_work(self):
+        sizes = {"a": 90, "b": 50, "c": 40, "d": 30}
+        assert [names_in_part(sizes.items(), (index, 3)) for index in (1, 2, 3)] == [{"a"}, {"b"}, {"c", "d"}]
+        assert [is_first(part) for part in (None, (1, 3), (2, 3))] == [True, True, False]
+
+
+class TestMessages:
+    def described(self, pair, source_shape=None):
+        return describe(pair, decide(pair), source_shape)
+
+    def test_one_value_is_shown_in_full(self):
+        one = self.described(cast([1, 1, 1], [1, 1 + 2**-23, 1]))
+        assert one == "1 of 3 values differ (1 bit); at [1]: found [1.0000001], expected [1]"
+        assert self.described(cast([1, 1], [3.14159, 2.71828])).endswith("found [3.142, 2.718], expected [1, 1]")
+
+    @pytest.mark.parametrize(
+        ("shape", "position"), [(None, [1, 2]), ((2, 16), [0, 10]), ((8, 4), [2, 2]), ((33,), [1, 2]), ((31,), [1, 2])]
+    )
+    def test_the_worst_place_is_in_the_coordinates_of_the_source(self, shape, position):
+        codes = CODES.copy()
+        codes[1, 2] += 9
+        message = self.described(coded(CODES, codes), shape)
+        assert message.startswith("1 of 4 blocks (25.0%) are bad, up to 9 steps")
+        assert f"SQNR 23.7 dB; the worst is at {position}" in message
+
+    def test_the_error_map_is_relative_to_the_source(self):
+        source = np.full((2, 2), 4)
+        assert error_map(cast(source, moved(source, 2, [2, -1]))).cells == ((0.5, 0.25), (0, 0))

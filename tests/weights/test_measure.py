@@ -1,0 +1,319 @@
+"""The slack of a correct rounding, where a range ends, and the statistics of a tensor that is off."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.support.weight_pairs import cast, coded, lazy, moved, weight
+from validator.tensors.dtypes import (
+    BFLOAT16,
+    DOUBLE,
+    FLOAT,
+    FLOAT4E2M1,
+    FLOAT16,
+    INT4,
+    INT8,
+    INT16,
+    INT32,
+    UINT2,
+    UINT4,
+    UINT8,
+)
+from validator.tensors.lazy import whole
+from validator.weights.blocks import block_shape, by_block, sum_by_block
+from validator.weights.decide import decide
+from validator.weights.deviation import measure_deviation
+from validator.weights.measure import GridComparison, sqnr
+from validator.weights.pair import Rounding, is_matrix
+from validator.weights.screen import screen
+
+LEVELS = (-1.0, 0.0, 0.5, 1.0)
+
+
+def is_nearest(pair):
+    return decide(pair).exact
+
+
+def measured(pair):
+    with np.errstate(all="ignore"):
+        return measure_deviation(GridComparison(pair))
+
+
+def screened(pair):
+    with np.errstate(all="ignore"):
+        return screen(GridComparison(pair))
+
+
+class TestSlack:
+    def test_eight_float32_roundings_of_the_value(self):
+        code = 2**20  # of which eight roundings are half a step
+        assert is_nearest(coded([code + 0.99, 3 * code], [code, 3 * code], INT32))
+        assert not is_nearest(coded([code + 1.01, 3 * code], [code, 3 * code], INT32))
+
+    def test_256_roundings_of_a_value_that_was_computed(self):
+        assert is_nearest(cast([1], [1 + 256 * 2**-24], magnitude=lazy([1])))
+        assert not is_nearest(cast([1], [1 + 258 * 2**-24], magnitude=lazy([1])))
+
+    def test_eight_if_it_was_computed_in_half_precision(self):
+        assert is_nearest(cast([1], [1 + 8.9 * 2**-11], source_dtype=FLOAT16, magnitude=lazy([1.12])))
+        assert is_nearest(cast([1], [1 + 8 * 2**-11], source_dtype=FLOAT16, magnitude=lazy([1])))
+        assert not is_nearest(cast([1], [1 + 8.01 * 2**-11], source_dtype=FLOAT16, magnitude=lazy([1])))
+
+    def test_float16_may_raise_a_tiny_value(self):
+        assert is_nearest(cast([0.51 * 2**-24], [3 * 2**-24], FLOAT16))
+        assert not is_nearest(cast([0.49 * 2**-24], [3 * 2**-24], FLOAT16))
+        assert not is_nearest(cast([0], [2**-24], BFLOAT16))
+
+    def test_float32_may_flush_a_subnormal_value(self):
+        assert is_nearest(cast([2.0**-126], [0], FLOAT, source_dtype=DOUBLE))
+        assert not is_nearest(cast([1.01 * 2.0**-126], [0], FLOAT, source_dtype=DOUBLE))
+
+    @pytest.mark.parametrize("narrow", [{"scale_type": FLOAT16}, {"source_dtype": FLOAT16}])
+    def test_a_scale_or_source_in_float16_adds_one_rounding(self, narrow):
+        assert is_nearest(coded([100.54], [100], **narrow))
+        assert not is_nearest(coded([100.7], [100], **narrow))
+        assert not is_nearest(coded([100.54], [100]))
+
+    def test_a_float16_scale_may_underflow(self):
+        tiny = {"source": [[100 * 2.0**-24, 0]], "codes": [[90, 0]], "scale": 2.0**-24}
+        assert is_nearest(coded(**tiny, scale_type=FLOAT16))
+        assert measured(coded(**tiny, scale_type=FLOAT16)).off == 0
+        assert not is_nearest(coded(**tiny))
+        assert measured(coded(**tiny)).off == 1
+
+    def test_an_estimated_factor_adds_its_uncertainty(self):
+        assert is_nearest(coded([10.7], [10], uncertainty=lazy([[0.21]])))
+        assert not is_nearest(coded([10.7], [10], uncertainty=lazy([[0.19]])))
+        assert measured(coded([10.7], [10], uncertainty=lazy([[0.21]]))).off == 0
+
+    def test_it_grows_with_the_terms_of_a_sum(self):
+        assert measured(coded([10.7], [10], magnitude=lazy([[2**14]]))).off == 0
+        assert measured(coded([10.7], [10], magnitude=lazy([[2**13]]))).off == 1
+
+
+class TestRanges:
+    @pytest.mark.parametrize(
+        ("dtype", "codes", "ends"),
+        [
+            (INT8, [-128, 127], (-128, 127)),
+            (INT8, [-127, 100], (-127, 127)),
+            (INT8, [-64, 63], (-64, 63)),
+            (INT8, [-65, 62], (-128, 127)),
+            (INT8, [-3, 3], (-3, 3)),
+            (INT8, [-2, 2], (-128, 127)),
+            (INT8, [-1, 1], (-128, 127)),
+            (INT8, [4, 100], (-128, 127)),
+            (INT8, [-100, -4], (-128, 127)),
+            (UINT8, [4, 127], (0, 127)),
+        ],
+    )
+    def test_a_range_ends_at_a_power_of_two(self, dtype, codes, ends):
+        assert GridComparison(coded(codes, codes, dtype)).ends == ends
+
+    @pytest.mark.parametrize(
+        ("dtype", "zero", "promise", "ends"),
+        [
+            (UINT4, 1, Rounding.TUNED, (1, 14)),
+            (UINT4, 1, Rounding.UNKNOWN, (0, 15)),
+            (UINT4, None, Rounding.TUNED, (0, 15)),
+            (UINT2, 1, Rounding.TUNED, (0, 3)),
+            (UINT4._replace(bits=3), 1, Rounding.TUNED, (1, 6)),
+        ],
+    )
+    def test_awq_may_clip_a_code_short(self, dtype, zero, promise, ends):
+        assert GridComparison(coded([0, 0], dtype.range, dtype, zero=zero, rounding=promise)).ends == ends
+
+    @pytest.mark.parametrize("dtype", [INT4, INT4._replace(bits=32, numpy="<i4")], ids=["short", "wide"])
+    def test_only_a_code_at_the_near_end_is_clipped(self, dtype):
+        def off(source, code):
+            return measured(coded([source, -8, 7], [code, -8, 7], dtype)).off
+
+        assert [off(9, 7), off(-10, -8)] == [0, 0]
+        assert [off(9, 6), off(-10, -7), off(5, 7), off(-6, -8), off(math.inf, 7)] == [1] * 5
+
+    def test_a_value_is_clipped_from_half_a_step_beyond_the_end(self):
+        pair = coded([127.4, 127.5, 127.6, -128.4, -128.5, -128.6])
+        assert GridComparison(pair).cells(whole((1, 6))).clipped.tolist() == [[False, False, True] * 2]
+
+    def test_a_cut_is_measured_two_codes_inside_the_range(self):
+        assert screened(coded([7, 0], [4, 0], INT4)).cut_steps == 3
+        assert screened(coded([-7, 0], [-4, 0], INT4)).cut_steps == 3
+        assert screened(coded([-9, 9, 0], [-7, 7, 0], INT4)).cut_steps == 0
+        assert screened(coded([-9, 9], [1, 14], UINT4, zero=8, rounding=Rounding.TUNED)).cut_steps == 0
+
+
+class TestScreen:
+    @pytest.mark.parametrize("dtype", [INT4, INT8, INT16, INT32])
+    @pytest.mark.parametrize("sign", [1, -1])
+    def test_an_integer_code_is_within_half_a_step(self, dtype, sign):
+        assert screened(coded([sign * 2.25, 0], [sign * 2, 0], dtype)).max_steps == pytest.approx(0.25, abs=1e-5)
+        assert screened(coded([sign * 2.5, 0], [sign * 2, 0], dtype))
+        assert not screened(coded([sign * 2.55, 0], [sign * 2, 0], dtype))
+
+    @pytest.mark.parametrize(("dtype", "zero", "code"), [(UINT4, 15, 0), (UINT8, 200, 0), (UINT8, 0, 200)])
+    def test_a_zero_point_is_subtracted_without_overflow(self, dtype, zero, code):
+        assert screened(coded([code - zero], [code], dtype, zero=zero)).noise == 0
+        assert not screened(coded([code + 56 - zero], [code], dtype, zero=zero))
+
+    def test_clipped_values_are_counted(self):
+        assert screened(coded([9, 9, -11, 0], dtype=INT4)).clipped == 3
+        assert not screened(coded([9, 9, -11, 0], [7, 6, -8, 0], INT4))
+        assert not screened(coded([9, 9, -11, 0], [7, 7, -7, -8], INT4))
+
+    @pytest.mark.parametrize(
+        ("grid", "code", "tie", "top"),
+        [({"dtype": FLOAT4E2M1}, 4, 5, 6), ({"dtype": UINT4, "levels": LEVELS}, 0.5, 0.75, 1)],
+        ids=["float", "code book"],
+    )
+    def test_uneven_grids(self, grid, code, tie, top):
+        assert screened(coded([tie - 0.01, 0], [code, 0], **grid)).clipped == 0
+        assert not screened(coded([tie + 0.01, 0], [code, 0], **grid))
+        assert screened(coded([3 * top, -3 * top, 0], [top, -top, 0], **grid)).clipped == 2
+        assert not screened(coded([3 * top, 0], [code, 0], **grid))
+        assert not screened(coded([3 * top, 0], [-top, 0], **grid))
+        assert not screened(coded([-3 * top, 0], [top, 0], **grid))
+        assert not screened(coded([math.inf, 0], [top, 0], **grid))
+
+    def test_a_cast_is_within_half_a_unit_in_the_last_place(self):
+        assert screened(cast([1 + 2**-11], [1], FLOAT16))
+        assert not screened(cast([1 + 1.1 * 2**-11], [1], FLOAT16))
+
+    def test_values_that_are_not_finite_must_be_the_same(self):
+        special = [math.inf, -math.inf, math.nan, 1]
+        assert screened(cast(special, special, FLOAT16))
+        assert not screened(cast([math.inf], [1], FLOAT16))
+        assert not screened(cast([1], [math.inf], FLOAT16))
+        assert not screened(cast([1], [math.nan], FLOAT16))
+        assert not screened(coded([math.inf], [127]))
+
+    def test_a_scale_of_zero_suits_only_values_within_the_slack(self):
+        assert screened(coded([0, 2.0**-127, 2.0**-126], [0, 0, 0], scale=0.0))
+        assert not screened(coded([0, 1e-30], [0, 0], scale=0.0))
+
+
+class TestDeviation:
+    @pytest.fixture(params=[INT8, INT32], ids=["short", "wide"])
+    def dtype(self, request):
+        """Short codes are measured by a faster route."""
+        return request.param
+
+    def test_codes_are_off_beyond_half_a_step_and_far_beyond_one(self, dtype):
+        error = measured(coded([[0]] * 6, [[1]] * 6, dtype, scale=[[1]] * 6, uncertainty=lazy(_slack_for(STEPS))))
+        assert (error.off, error.far.total) == (4, 1)
+        assert (error.blocks.off, error.blocks.far) == (4, 1)
+
+    def test_powers(self, dtype):
+        error = measured(coded([2, 4, 6, 8], [1, 2, 3, 7], dtype, scale=2.0))
+        assert (error.signal, error.noise, error.far.noise) == pytest.approx((120, 36, 36), rel=1e-4)
+        assert (error.max_steps, error.rms_steps) == pytest.approx((3, 1.5), rel=1e-4)
+        assert error.correlation == pytest.approx(42 / math.sqrt(63 * 30))
+
+    def test_the_error_of_a_clipped_value_counts_as_noise_alone(self):
+        error = measured(coded([130, -132, 127.25, -128.25, 0], [127, -128, 127, -128, 2]))
+        assert (error.noise, error.grid.error) == pytest.approx((29.125, 4.125))
+
+    def test_no_correlation_without_a_spread(self):
+        assert measured(coded([5, 9], [0, 0])).correlation == 0
+        assert measured(coded([0.25], [1])).correlation == 1
+
+    def test_a_block_is_lost_at_half_of_its_power(self, dtype):
+        assert measured(coded([8, 8], [8, 0], dtype)).blocks.lost == 1
+        assert measured(coded([8, 8.01], [8, 0], dtype)).blocks.lost == 1
+        assert measured(coded([8.01, 8], [8, 0], dtype)).blocks.lost == 0
+
+    def test_a_block_is_blank_from_16_values(self):
+        def blank(size, code=0):
+            return measured(coded(np.resize([5, -5], size), np.full(size, code))).blocks.blank
+
+        assert [blank(15), blank(16), blank(32), blank(32, code=1)] == [0, 1, 1, 1]
+        assert measured(coded(np.resize([5, -5], 32), np.resize([0, 1], 32))).blocks.blank == 0
+
+    def test_and_over_one_step_rms(self):
+        def blank(*sizes):
+            rows = [moved(np.zeros(16), 4, size) for size in sizes]
+            return measured(coded(rows, 0)).blocks.blank
+
+        assert [blank(1.99), blank(2.01), blank(1.99, 2.01)] == [0, 1, 1]
+
+    def test_blocks_are_refitted_from_four_values(self, dtype):
+        assert measured(coded([1, 2, 3], [2, 4, 6], dtype)).grid.error == 0
+        for source in (np.arange(1, 5), np.arange(1, 9)):
+            doubled = measured(coded(source, 2 * source, dtype)).grid
+            assert (doubled.error, doubled.with_best_scales) == pytest.approx((source @ source, 0))
+            shifted = measured(coded(source, source + 2, dtype)).grid
+            assert (shifted.error, shifted.with_best_zero_points) == pytest.approx((4 * len(source), 0))
+
+    def test_input_channels(self, dtype):
+        source = [[1, 1, 1, 1, 0], [-1, -1, 1, 1, 0]]
+        codes = np.array([[0, -1, 1, 1, 0], [0, -1, 3, 1, 0]])
+        assert measured(coded(source, codes, dtype)).inputs == (5, 1, 2)
+        assert measured(coded(source, codes + 3, dtype, zero=3)).inputs == (5, 1, 2)
+        assert measured(coded([-1, 1, 5], [-1, 1, 0], dtype)).inputs == (3, 2, 1)
+
+    def test_the_worst_block_shows_up_to_four_values(self):
+        source = np.rint(weight((4, 64), spread=10))
+        codes = source.copy()
+        codes[0, 0] += 2
+        codes[2, 40:42] += [5, 9]
+        worst = measured(coded(source, codes)).worst
+        assert worst == ((2, 41), (codes[2, 41], codes[2, 40]), (source[2, 41], source[2, 40]), False)
+        codes[2, 32:] = 0
+        worst = measured(coded(source, codes)).worst
+        assert (worst.decoded, worst.all_zero) == ((0, 0, 0, 0), True)
+        assert measured(coded(source)).worst is None
+
+    def test_scales_that_change_inside_a_block(self):
+        scale = np.repeat([[1.0, 2.0]], 2, axis=1)
+        pair = coded([0, 0, 0, 0], [1, 1, 1, 1], scale=scale, group=())
+        assert measured(pair).noise == 10
+        assert measured(replace(pair, stored=pair.stored._replace(group=(1, 2)))).noise == 10
+
+
+STEPS = [0.25, 0.5, 0.75, 0.875, 1.0, 1.25]
+
+
+def _slack_for(steps):
+    """The uncertainty that turns an error of one step into each of these."""
+    return [[1 - step] for step in steps]
+
+
+@pytest.mark.parametrize(
+    ("shape", "group", "block"),
+    [
+        ((8, 256), (1, 128), (1, 128)),
+        ((8, 256), (1, 2), (1, 2)),
+        ((8, 256), (1, 256), (1, 32)),
+        ((256, 8), (256, 1), (32, 1)),
+        ((64, 8), (), (4, 8)),
+        ((1024, 1024), (512, 512), (512, 512)),
+        ((1024, 1024), (512, 513), (1, 32)),
+    ],
+)
+def test_a_block_is_the_formats_own_or_32_values(shape, group, block):
+    assert block_shape(shape, group) == block
+
+
+@pytest.mark.parametrize("block", [(1, 1), (2, 1), (1, 3), (2, 3), (3, 1), (3, 4), (1, 4)])
+def test_sums_by_block(block):
+    values = np.arange(24.0).reshape(4, 6)
+    rows, columns = block
+    sums = [[values[r : r + rows, c : c + columns].sum() for c in range(0, 6, columns)] for r in range(0, 4, rows)]
+    assert by_block(values, block).tolist() == sums
+    assert sum_by_block(values, block).tolist() == sums
+
+
+@pytest.mark.parametrize(
+    ("signal", "noise", "decibels"),
+    [(100, 1, 20), (0.5, 0.5, 0), (1, 0, math.inf), (0, 1, None), (math.inf, 1, None), (1, math.inf, None)],
+)
+def test_sqnr(signal, noise, decibels):
+    assert sqnr(signal, noise) == decibels
+    assert sqnr(math.nan, noise) is None
+    assert sqnr(signal, math.nan) is None
+
+
+def test_a_matrix_has_two_long_axes():
+    shapes = [(), (5,), (1, 5, 1), (2, 2), (2, 1, 2), (2, 2, 2)]
+    assert [is_matrix(shape) for shape in shapes] == [False] * 3 + [True] * 3
