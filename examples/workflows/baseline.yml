@@ -24,7 +24,7 @@ jobs:
       # The command rather than the Action, which would annotate the base branch's faults as errors.
       - name: Check the base branch
         env:
-          PACKAGE: quantvet[gguf,hub] @ git+https://github.com/OWNER/quantvet@v0.1.0
+          PACKAGE: quantvet[gguf,hub,run] @ git+https://github.com/OWNER/quantvet@v0.1.0
         run: pipx run --spec "$PACKAGE" quantvet check --format json --output quantvet-baseline.json || true
       - uses: actions/checkout@v7
         with:

@@ -131,6 +131,24 @@ def test_the_origin_of_a_pair_is_told_and_saved(tmp_path):
     assert load_report(tmp_path / "r.json") == report
 
 
+def test_an_origin_names_its_models_unless_all_variants_share_it():
+    found = replace(model(path="a.onnx"), origin=Origin(source_found="by its content"))
+    assert "\nThe source was found by its content." in comment(found, replace(found, quantized="b.onnx"))
+    assert "\n`a.onnx`: The source was found by its content." in comment(found, model(path="b.onnx"))
+
+
+@pytest.mark.parametrize("format", ["comment", "html"])
+def test_a_message_that_opens_with_its_subject_gets_no_label(format):
+    def is_labelled(message):
+        text = show(Report((model(replace(finding("conv1.bias"), message=message)),)), format)
+        assert "is int32" in text
+        return "conv1.bias`: " in text or "conv1.bias</code>: " in text
+
+    assert not is_labelled("conv1.bias is int32")
+    assert is_labelled("conv1.bias_scale is int32")
+    assert is_labelled("the bias is int32")
+
+
 def test_json_lists_all_that_a_message_shortens(tmp_path):
     names = [f"n{index}" for index in range(500)]
     report = Report((model(WEIGHT_MISMATCH.at("n0", "n0 and 499 more differ", related=names)),))

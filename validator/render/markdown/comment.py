@@ -79,8 +79,20 @@ def _family(family: Family) -> Iterator[str]:
         unbroken = [_keep_units(figure) for figure in figures]
         rows.append([name, *unbroken, f"{blocks.STANDING_MARKS[model.standing]}&nbsp;{verdict}"])
     yield blocks.grid(family.table.header, rows)
-    origins = dict.fromkeys(sentence for model in family.models for sentence in model.origin)
-    yield " ".join(map(prose, origins))
+    yield " ".join(_origins(family))
+
+
+def _origins(family: Family) -> Iterator[str]:
+    """Say each sentence once, and name its models unless it holds for the whole table."""
+    paths_by_sentence: dict[str, list[str]] = {}
+    for model in family.models:
+        for sentence in model.origin:
+            paths_by_sentence.setdefault(sentence, []).append(model.path)
+    for sentence, paths in paths_by_sentence.items():
+        if len(paths) == len(family.models):
+            yield prose(sentence)
+        else:
+            yield f"{blocks.names(paths)}: {prose(sentence)}"
 
 
 def _keep_units(figure: str) -> str:
@@ -115,7 +127,7 @@ def _cause(cause: Cause, *, name_models: bool) -> str:
 
 def _occurrence(occurrence: Occurrence, cause: Cause) -> str:
     is_whole_model = occurrence.place in cause.models[:1] and not occurrence.others
-    if is_whole_model:
+    if is_whole_model or occurrence.needs_no_label:
         return prose(occurrence.message)
     return f"{and_more(code(occurrence.place), len(occurrence.others))}: {prose(occurrence.message)}"
 

@@ -39,6 +39,11 @@ class Occurrence(NamedTuple):
     others: tuple[str, ...]
     """The further places that this one stands for."""
 
+    @property
+    def needs_no_label(self) -> bool:
+        """The message opens with the only place, so that a label before it would say the same twice."""
+        return not self.others and self.message.startswith(f"{self.place} ")
+
 
 class Cause(NamedTuple):
     """The findings that share a rule and a fix."""
