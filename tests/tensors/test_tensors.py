@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tests.support import models
 from validator.tensors import dtypes, lazy
-from validator.tensors.encoded import Grid
+from validator.tensors.encoded import Encoded, Grid
 from validator.tensors.tensor import DecodedBlocks, Tensor
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -61,7 +61,7 @@ def test_sign_extended_int4_entries(tmp_path):
 
 def test_every_half_widens_exactly():
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
-    for values in (halves, halves[np.isfinite(halves)]):
+    for values in (halves, halves[np.isfinite(halves)], halves[:0x7C01], halves[0x8000:0xFC01]):  # one infinity
         assert dtypes.as_float32(values).tobytes() == values.astype(np.float32).tobytes()
 
 
@@ -148,6 +148,29 @@ def test_every_small_float_has_the_value_that_ml_dtypes_gives_it(dtype):
     expected = patterns.view(helper.tensor_dtype_to_np_dtype(dtype.code)).astype(np.float32)
     np.testing.assert_array_equal(dtypes.value_table(dtype), expected)
     if dtype.bits == 8:
-        for chosen in (patterns, patterns[np.isfinite(expected)]):
+        for chosen in (patterns, patterns[np.isfinite(expected)], patterns[:128], patterns[128:]):
             many = np.tile(chosen, 8)
             np.testing.assert_array_equal(dtypes.widen_float8(many, dtype), expected[many])
+
+
+def test_every_bfloat16_widens_exactly():
+    patterns = np.arange(2**16, dtype=np.uint16)
+    assert dtypes.widen_bfloat16(patterns.view(np.uint8)).tobytes() == (patterns.astype(np.uint32) << 16).tobytes()
+
+
+@pytest.mark.parametrize("block", [(4, 1), (1, 1024), (2, 1024), (1, 32)])
+@pytest.mark.parametrize("box", [((0, 12), (0, 2048)), ((4, 8), (1024, 2048)), ((3, 9), (5, 1500))])
+@pytest.mark.parametrize("zero_block", [None, (6, 512)])
+def test_the_parts_of_a_box_decode_to_its_values(block, box, zero_block):
+    rng = np.random.default_rng(0)
+    shape = (12, 2048)
+
+    def spread(shares):
+        counts = [size // share for size, share in zip(shape, shares, strict=True)]
+        return lazy.Spread(lazy.InMemory(rng.random(counts, np.float32)), shape, shares)
+
+    codes = lazy.InMemory(rng.integers(-8, 8, shape, np.int8))
+    encoded = Encoded(codes, Grid(dtypes.INT4), spread(block), spread(zero_block or block))
+    parts = encoded.parts(box)
+    decoded = (parts.codes - parts.zero) * parts.scale
+    np.testing.assert_array_equal(decoded.reshape(lazy.extent(box)), encoded.decode(box))

@@ -114,6 +114,9 @@ INT2 = DType(26, "INT2", 2, "int", "i1")
 FLOAT6E2M3 = DType(27, "FLOAT6E2M3", 6, "float", "<f4", "float6_e2m3fn", 3, 0, 7.5)
 FLOAT6E3M2 = DType(28, "FLOAT6E3M2", 6, "float", "<f4", "float6_e3m2fn", 2, -2, 28.0)
 
+# The lowest bit pattern that is infinite or NaN, for the types that are widened by moving their bits.
+_FIRST_NON_FINITE = {FLOAT16: 0x7C00, FLOAT8E4M3FN: 0x7F, FLOAT8E5M2: 0x7C}
+
 BY_CODE = {value.code: value for value in list(globals().values()) if isinstance(value, DType)}
 
 
@@ -157,11 +160,20 @@ def pair_table(dtype: DType) -> NDArray[Any]:
 
 def widen_float8(octets: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """Give the float32 values of 8-bit floats. The two usual types are twice as quick to move as to look up."""
-    table = value_table(dtype)
-    is_usual = dtype in (FLOAT8E4M3FN, FLOAT8E5M2) and octets.size >= _WORTH_MOVING
-    if is_usual and np.isfinite(table[(octets & 0x7F).max()]):
-        return _moved_into_float32(octets.view(np.int8), dtype)
-    return table.take(octets)
+    bits = octets.view(np.int8)
+    is_usual = dtype in _FIRST_NON_FINITE and octets.size >= _WORTH_MOVING
+    if is_usual and _all_finite(bits, dtype):
+        return _moved_into_float32(bits, dtype)
+    return value_table(dtype).take(octets)
+
+
+def widen_bfloat16(octets: NDArray[Any]) -> NDArray[Any]:
+    """Give the float32 values of a flat array of bytes. A bfloat16 is the upper half of its float32."""
+    # Widening into words that start half a word late saves the pass that would shift them.
+    halves = np.empty(len(octets) + 1, "<u2")
+    halves[0] = 0
+    halves[1:].view("<u4")[...] = octets.view("<u2")
+    return halves[:-1].view("<f4")
 
 
 def as_float32(values: NDArray[Any]) -> NDArray[Any]:
@@ -169,9 +181,16 @@ def as_float32(values: NDArray[Any]) -> NDArray[Any]:
     if values.dtype != np.float16 or values.size < _WORTH_MOVING:
         return values.astype(np.float32, copy=False)
     bits = values.view(np.int16)
-    if (bits & 0x7FFF).max() >= 0x7C00:  # infinite or NaN
+    if not _all_finite(bits, FLOAT16):
         return values.astype(np.float32)
     return _moved_into_float32(bits, FLOAT16)
+
+
+def _all_finite(bits: NDArray[Any], dtype: DType) -> bool:
+    """Test floats that are given as signed integers. Positive ones come last so, and negative ones when unsigned."""
+    limit = _FIRST_NON_FINITE[dtype]
+    sign = 2 ** (dtype.bits - 1)
+    return bool(bits.max() < limit and bits.view(f"<u{bits.itemsize}").max() < sign + limit)
 
 
 def _moved_into_float32(bits: NDArray[Any], dtype: DType) -> NDArray[Any]:

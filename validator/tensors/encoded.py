@@ -8,8 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from validator.tensors.dtypes import FLOAT, DType
-from validator.tensors.lazy import Array, Box, Lazy, Mapped, Shape, permuted
+from validator.tensors.lazy import Array, Box, Lazy, Mapped, Shape, Spread, permuted
 from validator.tensors.tensor import Tensor
+
+# Values. To broadcast a scale over a shorter run of memory, numpy takes longer than to repeat it.
+_LONG_RUN = 1024
 
 
 class Grid(NamedTuple):
@@ -53,6 +56,14 @@ class Grid(NamedTuple):
         gap = self.gap(position)
         rounded: Array = np.rint(position / gap) * gap
         return rounded
+
+
+class Parts(NamedTuple):
+    """A box of an `Encoded`. Its scale and zero point broadcast to its codes, whose axes may be split for that."""
+
+    codes: Array
+    scale: Array
+    zero: Array | None
 
 
 class Encoded(NamedTuple):
@@ -123,6 +134,16 @@ class Encoded(NamedTuple):
             return np.float64
         return np.float32
 
+    def parts(self, box: Box) -> Parts:
+        """Read a box of a tensor that has scales, if possible without repeating them for each code."""
+        assert self.scale is not None
+        codes = self.codes.full(box)
+        block = _block_to_broadcast(self.scale, box)
+        if block is None:
+            return Parts(codes, self.scale.read(box), self.zero.read(box) if self.zero else None)
+        zero = _read_split(self.zero, box, block) if self.zero else None
+        return Parts(_split(codes, block), _read_split(self.scale, box, block), zero)
+
     def decode(self, box: Box) -> Array:
         scale = self.scale.read(box) if self.scale else None
         zero = self.zero.read(box) if self.zero else None
@@ -142,6 +163,29 @@ class Encoded(NamedTuple):
         if self.zero is None:
             return Mapped(self._decode, self.codes, self.scale)
         return Mapped(self._decode, self.codes, self.scale, self.zero)
+
+
+def _block_to_broadcast(scale: Lazy, box: Box) -> Shape | None:
+    """Give the block that shares a scale, if the box consists of whole ones and broadcasting over them is quick."""
+    if not isinstance(scale, Spread) or not box or 1 < scale.block[-1] < _LONG_RUN:
+        return None
+    if any(start % share or stop % share for (start, stop), share in zip(box, scale.block, strict=True)):
+        return None
+    return scale.block
+
+
+def _read_split(array: Lazy, box: Box, block: Shape) -> Array:
+    if isinstance(array, Spread) and array.block == block:
+        return _split(array.read_blocks(box), (1,) * len(block))
+    return _split(array.read(box), block)
+
+
+def _split(values: Array, block: Shape) -> Array:
+    """Turn each axis into two: the blocks along it, and the place in a block. One of length 1 still broadcasts."""
+    shape: list[int] = []
+    for size, share in zip(values.shape, block, strict=True):
+        shape += (1, 1) if size == 1 else (size // share, share)
+    return values.reshape(shape)
 
 
 def _long_axes(shape: Shape) -> list[int]:

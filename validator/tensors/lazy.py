@@ -12,6 +12,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from validator.tensors.dtypes import as_float32
+
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]
@@ -331,11 +333,16 @@ class Spread(Lazy):
         self.block = block
         self._ahead = ReadAhead(inner, CHUNK)
 
-    def read(self, box: Box) -> Array:
+    def read_blocks(self, box: Box) -> Array:
+        """Read one element for each block that a box touches."""
         spans = zip(box, self.block, strict=True)
         values = self._ahead.read(tuple([(start // size, (stop - 1) // size + 1) for (start, stop), size in spans]))
         if values.dtype == np.float16:  # numpy computes slowly with halves, so widen them while they are few
-            values = values.astype(np.float32)
+            return as_float32(values)
+        return values
+
+    def read(self, box: Box) -> Array:
+        values = self.read_blocks(box)
         for axis, size in enumerate(self.block):
             if size > 1 and values.shape[axis] > 1:
                 values = np.repeat(values, _repeats(box[axis], size, values.shape[axis]), axis)

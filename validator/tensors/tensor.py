@@ -10,7 +10,7 @@ import numpy as np
 
 from validator.system.errors import ReadError
 from validator.system.files import DataFile
-from validator.tensors.dtypes import BFLOAT16, FLOAT4E2M1, DType, pair_table, value_table, widen_float8
+from validator.tensors.dtypes import BFLOAT16, FLOAT4E2M1, DType, pair_table, value_table, widen_bfloat16, widen_float8
 from validator.tensors.lazy import CACHE_LINE, CHUNK, Array, Box, RowMajor, Shape, slices, unpack_bytes
 
 # Bytes. Aligning a smaller buffer costs more than it saves.
@@ -107,9 +107,7 @@ class Tensor(RowMajor):
         if not dtype.narrow:
             return octets.view(dtype.numpy)
         if dtype is BFLOAT16:
-            widened = octets.view("<u2").astype(np.uint32)
-            widened <<= 16
-            return widened.view(np.float32)
+            return widen_bfloat16(octets)
         return widen_float8(octets, dtype)
 
     def _small_values(self, start: int, stop: int) -> Array:

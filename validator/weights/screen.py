@@ -91,15 +91,14 @@ class _QuickPass:
             return None
         if stored.scale is None:
             return self._cast(box) if stored.is_float else None
-        expected = as_float32(self.comparison.expected.full(box))
-        scale = as_float32(stored.scale.read(box))
-        codes = stored.codes.full(box)
-        zero = stored.zero.read(box) if stored.zero else None
+        codes, scale, zero = stored.parts(box)
+        scale = as_float32(scale)
         if zero is not None and not zero.any():
             zero = None
         if zero is not None and not stored.grid.uniform:
             return None
         error = self._decoded(codes, zero, scale)
+        expected = as_float32(self.comparison.expected.full(box)).reshape(codes.shape)
         error -= expected
         powers = Rounded(power(expected), power(error))
         error /= scale

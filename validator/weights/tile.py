@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from validator.tensors.dtypes import FLOAT16, as_float32
-from validator.tensors.lazy import CHUNK, Array, Box, Shape, extent
-from validator.weights.blocks import dot_by_block, max_by_block, sum_by_block, tiles
+from validator.tensors.encoded import Encoded
+from validator.tensors.lazy import CHUNK, Array, Box, Shape, Spread, extent
+from validator.weights.blocks import block_counts, dot_by_block, max_by_block, sum_by_block, tiles
 from validator.weights.measure import HALF_STEP, HUGE, GridComparison, finite, power
 
 # Values. The measurement of a uniform grid makes some hundred calls for each tile, and holds few arrays.
@@ -113,16 +114,14 @@ def _on_uniform_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile
     None leaves a tile with a scale of zero, NaN or the like to the general measurement.
     """
     stored = comparison.stored
-    assert stored.scale is not None
+    shape = extent(box)
     expected = as_float32(comparison.expected.full(box))
-    scale = as_float32(stored.scale.read(box))
-    raw = stored.codes.full(box)
-    zero = stored.zero.read(box) if stored.zero else np.zeros((), raw.dtype)
-    position = np.divide(expected, scale, order="C")
-    error = raw.astype(np.float32, order="C")
-    error -= as_float32(zero)
+    raw, scale, zero = stored.parts(box)
+    scale = as_float32(scale)
+    position = np.divide(expected.reshape(raw.shape), scale, order="C").reshape(shape)
+    error = _from_zero_point(raw, zero).reshape(shape)
     error -= position
-    clipping_noise = _remove_clipped(comparison.ends, raw, expected, position, error)
+    clipping_noise = _remove_clipped(comparison.ends, raw.reshape(shape), expected, position, error)
     grid = GridSums.of(position, error, block)
     if not (grid.errors.max() <= HUGE**2 and math.isfinite(clipping_noise)):
         return None
@@ -131,10 +130,11 @@ def _on_uniform_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile
 
     slack = np.abs(position, out=position)
     slack *= comparison.relative_slack
+    slack_by_code = slack.reshape(raw.shape)  # a view, to which the scales broadcast
     if stored.scale_type is FLOAT16:
-        slack += comparison.slack.absolute / np.abs(scale)
+        slack_by_code += comparison.slack.absolute / np.abs(scale)
     if comparison.pair.uncertainty is not None:
-        slack += comparison.pair.uncertainty.read(box) / np.abs(scale)
+        slack_by_code += comparison.pair.uncertainty.full(box).reshape(raw.shape) / np.abs(scale)
     steps = np.abs(error, out=error)
     steps -= slack
     np.clip(steps, 0, np.inf, out=steps)
@@ -142,8 +142,7 @@ def _on_uniform_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile
     far_steps = np.multiply(steps, is_far, out=slack)
     far_squares = dot_by_block(far_steps, far_steps, block)
 
-    one_of_each_block = tuple([slice(None, None, share) for share in block])
-    square_scales = np.square(np.broadcast_to(scale, extent(box))[one_of_each_block], dtype=np.float64)
+    square_scales = np.square(_scale_of_each_block(stored, box, block), dtype=np.float64)
     return Tile(
         signal=power(expected),
         noise=float(np.vdot(grid.errors, square_scales)) + clipping_noise,
@@ -153,8 +152,23 @@ def _on_uniform_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile
         max_steps=max_by_block(steps, block),
         square_steps=dot_by_block(steps, steps, block),
         is_off=steps > HALF_STEP,
-        is_live=raw != zero,
+        is_live=(raw != (0 if zero is None else zero)).reshape(shape),
     )
+
+
+def _from_zero_point(raw: Array, zero: Array | None) -> Array:
+    codes = raw.astype(np.float32, order="C")
+    if zero is not None:
+        codes -= as_float32(zero)
+    return codes
+
+
+def _scale_of_each_block(stored: Encoded, box: Box, block: Shape) -> Array:
+    scale = stored.scale
+    assert scale is not None
+    if isinstance(scale, Spread) and scale.block == block:
+        return np.broadcast_to(scale.read_blocks(box), block_counts(extent(box), block))
+    return scale.full(box)[tuple([slice(None, None, share) for share in block])]
 
 
 def _remove_clipped(ends: tuple[float, float], raw: Array, expected: Array, position: Array, error: Array) -> float:

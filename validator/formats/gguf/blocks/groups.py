@@ -14,6 +14,8 @@ from validator.tensors.lazy import Array
 _LONG_ROW = 128
 # Values. Below this length, a call costs more than the work that it does.
 _SHORT_ARRAY = 2**14
+# Bytes. This is the largest item that numpy moves without a call of memcpy.
+_PLANE_RUN = 16
 
 
 def sum_of_squares(values: Array) -> Array:
@@ -56,11 +58,18 @@ def _largest_in_groups(integers: Array, group_size: int) -> Array:
     return largest
 
 
+def _planes(values: Array, group_size: int) -> Array:
+    """Copy the first `_PLANE_RUN` bytes of every group into one row, the next into a second, and so on."""
+    runs = values.reshape(-1, group_size).view(f"V{_PLANE_RUN}")
+    return runs.T.copy().view(values.dtype)
+
+
 def peaks(values: Array, group_size: int) -> Array:
     """Find the largest magnitude in each group: float32 [blocks, groups]."""
     # Without their signs, floats order as integers do.
-    bits = values.reshape(-1).view(f"<i{values.itemsize}")
-    largest = _largest_in_groups(bits & np.iinfo(bits.dtype).max, group_size)
+    bits = _planes(values, group_size).view(f"<i{values.itemsize}")
+    bits &= np.iinfo(bits.dtype).max
+    largest = _largest_in_groups(bits.max(axis=0), _PLANE_RUN // values.itemsize)
     return as_float32(largest.view(values.dtype)).reshape(len(values), values.shape[1] // group_size)
 
 
@@ -68,10 +77,13 @@ def signed_peaks(values: Array) -> Array:
     """Find each row's value of the largest magnitude, or the first of several: float32 [rows, 1]."""
     # As signed integers the positive floats come last, and as unsigned ones the negative. Either way, by magnitude.
     signed = f"<i{values.itemsize}"
-    positive = _largest_in_groups(values.reshape(-1).view(signed), values.shape[1])
-    negative = _largest_in_groups(values.reshape(-1).view(f"<u{values.itemsize}"), values.shape[1]).view(signed)
+    planes = _planes(values, values.shape[1])
+    run = _PLANE_RUN // values.itemsize
+    positive = _largest_in_groups(planes.view(signed).max(axis=0), run)
+    negative = _largest_in_groups(planes.view(f"<u{values.itemsize}").max(axis=0), run).view(signed)
     negative_size = negative & np.iinfo(signed).max
-    found = np.where(positive > negative_size, positive, negative).view(values.dtype)
+    # np.where takes four times as long as this, on a condition that is as often true as false.
+    found = (negative ^ (positive ^ negative) * (positive > negative_size)).view(values.dtype)
     tied = np.flatnonzero((positive == negative_size) & (negative < 0))
     if len(tied):
         found[tied] = values[tied, np.abs(values[tied]).argmax(axis=1)]

@@ -35,9 +35,10 @@ class Codes(NamedTuple):
     def per_weight(self, per_group: Array) -> Array:
         return repeat_columns(per_group, self.levels.shape[1] // self.scales.shape[1])
 
-    def decode(self) -> Array:
+    def decode(self, weight_scales: Array | None = None) -> Array:
+        """Give the values as float32. A caller that has the scales for each weight already can pass them."""
         values = self.levels.astype(np.float32)
-        values *= self.per_weight(self.scales)
+        values *= self.per_weight(self.scales) if weight_scales is None else weight_scales
         if self.offsets is not None:
             values += self.per_weight(self.offsets)
         return values
@@ -65,7 +66,8 @@ def bit_planes(packed: Array, bits: int, run: int) -> Array:
     mask = (2**bits - 1) * _EACH_BYTE
     planes = np.empty((packed.size // run, per_byte), f"V{run}")
     for plane in range(per_byte):
-        planes[:, plane] = (words >> plane * bits & mask).view(planes.dtype)
+        fields = words >> plane * bits if plane else words
+        planes[:, plane] = (fields & mask).view(planes.dtype)
     return planes.view(np.uint8).reshape(len(packed), packed.shape[1] * per_byte)
 
 

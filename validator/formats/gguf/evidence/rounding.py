@@ -25,13 +25,17 @@ TIE_SHIFT = 1.01 * FLOAT16.roundoff
 LARGEST_INVERSION = 1
 
 
-def with_nearer_level(layout: Layout, codes: Codes, residual: Array) -> Array:
-    """List the flat indexes of the weights that have a nearer level than their own. `residual` is overwritten."""
-    steps = np.divide(residual, codes.per_weight(codes.scales), out=residual)
+def with_nearer_level(layout: Layout, codes: Codes, steps: Array) -> Array:
+    """List the flat indexes of the weights that have a nearer level than their own.
+
+    `steps` is each weight's residual over its scale, and is overwritten.
+    """
     if layout.is_uniform:
-        could_be_higher = (steps > 0.5) & (codes.levels < layout.levels[-1])
-        could_be_lower = (steps < -0.5) & (codes.levels > layout.levels[0])
-        return np.flatnonzero(could_be_higher | could_be_lower)
+        could_be_higher = steps > 0.5
+        could_be_higher &= codes.levels < layout.levels[-1]
+        could_be_lower = steps < -0.5
+        could_be_lower &= codes.levels > layout.levels[0]
+        return np.flatnonzero(np.logical_or(could_be_higher, could_be_lower, out=could_be_higher))
     steps += codes.levels
     return np.flatnonzero(_nearest_level(_clamp(steps, layout), layout.levels) != codes.levels)
 

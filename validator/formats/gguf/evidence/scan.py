@@ -15,8 +15,8 @@ from validator.formats.gguf.evidence.blocks import Blocks
 from validator.formats.gguf.evidence.rounding import with_nearer_level
 from validator.tensors.lazy import Array
 
-# Weights. The three float32 arrays that are alive at a time take 1.5 MiB. Smaller tiles lose more to calls.
-TILE_VALUES = 2**17
+# Weights. Each float32 array takes 1 MiB. Smaller tiles lose more to calls, and to threads queueing between calls.
+TILE_VALUES = 2**18
 
 
 @dataclass
@@ -40,30 +40,35 @@ def scan(blocks: Blocks, *, encode: bool = False, screen: bool = False) -> Scan:
     """Measure the blocks' error. With `encode`, also make their reference; with `screen`, peaks and suspects."""
     result = Scan(np.empty(len(blocks), np.float32))
     encoding = start_encoding(blocks.type, blocks.source) if encode else None
+    if screen and blocks.layout:
+        result.peaks = np.empty((len(blocks), blocks.type.block_values // blocks.layout.group_size), np.float32)
     step = TILE_VALUES // blocks.type.block_values
     for start in range(0, len(blocks), step):
         _scan_tile(result, blocks, slice(start, start + step), encoding, screen=screen)
     if encoding:
         result.reference = encoding.blocks()
-    if screen and blocks.layout:
-        result.peaks = peaks(blocks.source, blocks.layout.group_size)
     return result
 
 
 def _scan_tile(result: Scan, blocks: Blocks, where: slice, encoding: Encoding | None, *, screen: bool) -> None:
     tile = blocks[where]
     layout = tile.layout
+    if screen and layout:
+        result.peaks[where] = peaks(tile.source, layout.group_size)
     source = tile.widen_source()
     result.signal += total_of_squares(source)
     if encoding:
         encoding.round(where, source)
 
-    values = tile.decode()
+    codes = tile.codes
+    weight_scales = codes.per_weight(codes.scales) if codes else None
+    values = codes.decode(weight_scales) if codes else tile.decode()
     if layout and layout.refits_scale:
         result.decoded_power += total_of_squares(values)
     residual = np.subtract(source, values, out=values)
     del source  # the next array takes its place in the cache
     result.error[where] = sum_of_squares(residual)
-    if screen and layout and tile.codes:
+    if screen and layout and codes:
         first_weight = where.start * tile.type.block_values
-        result.suspects.append(first_weight + with_nearer_level(layout, tile.codes, residual))
+        residual /= weight_scales
+        result.suspects.append(first_weight + with_nearer_level(layout, codes, residual))
