@@ -202,5 +202,6 @@ def _finding(measured: MeasuredRange, ending: str, severity: Severity, related: 
         message += f"{100 * usage.clipped / usage.count:.3g}% are cut off"
     else:
         rule = rules.ACTIVATION_RANGE_TOO_WIDE
-        message += f"{usage.near_zero / usage.count:.0%} are within a step of zero"
+        percent = 100 * usage.near_zero // usage.count  # rounded down, so that a few outliers never read as none
+        message += f"{percent}% are within a step of zero"
     return rule.at(activation.origin.name, message + ending, severity=severity, related=related)
