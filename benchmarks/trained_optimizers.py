@@ -14,13 +14,17 @@ def slim(source: Path, target: Path) -> None:
 def script(source: Path, target: Path) -> None:
     from onnxscript import optimizer
 
-    onnx.save(optimizer.optimize(onnx.load(source)), target)
+    optimized = optimizer.optimize(onnx.load(source))
+    # It records the shapes of weights too, and onnxruntime's quantizer trips over one once it has transposed a Gemm's.
+    del optimized.graph.value_info[:]
+    onnx.save(optimized, target)
 
 
 def preprocess(source: Path, target: Path) -> None:
     from onnxruntime.quantization import quant_pre_process
 
-    quant_pre_process(source, target, skip_symbolic_shape=True)
+    # Told to skip the symbolic shapes, onnxruntime 1.28 throws its optimized graph away.
+    quant_pre_process(source, target, auto_merge=True)
 
 
 def optimum(source: Path, target: Path, *, level: int, model_type: str, heads: int = 0, width: int = 0) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+import trained_optimizers
 from onnxruntime import quantization
 from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 from onnxruntime.quantization.onnx_model import ONNXModel
@@ -29,7 +30,7 @@ class Reader(quantization.CalibrationDataReader):
 
 def static(source: Path, target: Path, samples: Samples, *, preprocess: bool = False, **options: Any) -> None:
     if preprocess:
-        quantization.quant_pre_process(source, target, skip_symbolic_shape=True)
+        trained_optimizers.preprocess(source, target)
     quantization.quantize_static(target if preprocess else source, target, Reader(samples), **options)
 
 
