@@ -49,6 +49,8 @@ class _Stored(NamedTuple):
 
 def lost_constants(source: OnnxModel, quantized: OnnxModel) -> Iterator[LostConstant]:
     casts_to_half = any(_is_half_cast(node) for node in quantized.nodes)
+    if not (casts_to_half or any(tensor.dtype is dtypes.FLOAT16 for tensor in quantized.tensors)):
+        return
     originals = _Originals(source, quantized)
     for stored in _float_constants(quantized):
         if stored.tensor.dtype is dtypes.FLOAT16:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import permutations
 from typing import NamedTuple
 
@@ -70,12 +71,11 @@ class Pairing:
         self.source = Side(self._source_layers.constants)
         self.target = Side(self._target_layers.constants)
         self._by_target: dict[Value, list[Operand]] = {}
-        self._by_source: dict[Value, list[Operand]] = {}
+        self._operands = pairs.operands
         derived: dict[Match, list[Operand]] = {}
         for operand in pairs.operands:
             if operand.found is None:
                 continue
-            self._by_source.setdefault(operand.source.stored, []).append(operand)
             if operand.match is not None and operand.how:
                 derived.setdefault(operand.match, []).append(operand)
             if operand.match is not None and operand.role is Role.WEIGHT:
@@ -99,6 +99,14 @@ class Pairing:
     def was_rescaled(self, stored: Value) -> bool:
         """Tell whether a source tensor's counterpart differs by factors or shifts that the views do not show."""
         return any(map(_was_rescaled, self._by_source.get(stored, ())))
+
+    @cached_property
+    def _by_source(self) -> dict[Value, list[Operand]]:
+        index: dict[Value, list[Operand]] = {}
+        for operand in self._operands:
+            if operand.found is not None:
+                index.setdefault(operand.source.stored, []).append(operand)
+        return index
 
     def _share_weight(self, match: Match, operand: Operand) -> None:
         weight = match.source.weight

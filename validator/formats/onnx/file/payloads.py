@@ -29,10 +29,9 @@ _LENGTH_BYTES = 4
 
 def checked_name(name: str | bytes) -> str:
     """Return a name as text, or raise ReadError if it is too long."""
-    if len(name) > limits.MAX_NAME_LENGTH:
-        limits.enforce("the length of a name", len(name), limits.MAX_NAME_LENGTH)
-    if isinstance(name, str):
+    if type(name) is str and len(name) <= limits.MAX_NAME_LENGTH:
         return name
+    limits.enforce("the length of a name", len(name), limits.MAX_NAME_LENGTH)
     return text(name)
 
 

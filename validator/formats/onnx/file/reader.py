@@ -166,7 +166,11 @@ class _Indexer:
                 self._operators[spelt] = checked_name(proto.op_type), domain_name(checked_name(proto.domain))
             op, domain = self._operators[spelt]
             node = Node(op, domain, checked_name(proto.name), graph, index)
-            node.outputs = [self._define(name, graph, node) if name else None for name in proto.output[:]]
+            match proto.output[:]:
+                case [name] if name:  # the usual case, whose list then has no spare room
+                    node.outputs = [self._define(name, graph, node)]
+                case names:
+                    node.outputs = [self._define(name, graph, node) if name else None for name in names]
             graph.nodes.append(node)
 
     def _connect_nodes(self, graph: Graph, protos: Iterable[pb.NodeProto], scopes: Scopes) -> None:
@@ -174,8 +178,12 @@ class _Indexer:
         for node, proto in zip(graph.nodes, protos, strict=True):
             node.inputs = [local.get(name) or self._look_up(name, scopes) if name else None for name in proto.input[:]]
             for value in node.inputs:
-                if value is not None:
+                if value is None:
+                    continue
+                if value.consumers:
                     value.consumers.append(node)
+                else:  # most values have one consumer, and appending would make room for four
+                    value.consumers = [node]
             if attributes := proto.attribute:
                 node.attributes = self._attributes(node, attributes, scopes)
             self._model.nodes.append(node)

@@ -30,6 +30,9 @@ def sorted_nodes(model: OnnxModel) -> list[Node]:
         if root in seen:
             continue
         seen.add(root)
+        if _is_ready(root, seen):  # as it is in most files, which are sorted
+            order.append(root)
+            continue
         stack = [(root, iter(dependencies(root)))]
         while stack:
             node, pending = stack[-1]
@@ -43,6 +46,13 @@ def sorted_nodes(model: OnnxModel) -> list[Node]:
                 stack.pop()
                 order.append(node)
     return order
+
+
+def _is_ready(node: Node, seen: set[Node | None]) -> bool:
+    for value in dependencies(node):  # noqa: SIM110 - `all` over a generator takes twice as long
+        if value is not None and value.producer not in seen:
+            return False
+    return True
 
 
 def ancestors(nodes: Iterable[Node]) -> set[Node]:

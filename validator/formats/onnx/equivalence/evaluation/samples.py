@@ -12,8 +12,7 @@ from validator.formats.onnx.equivalence.evaluation.shapes import evaluated_type
 from validator.formats.onnx.equivalence.terms import BOOL, FLOAT, INPUT, TensorType, Term
 from validator.formats.onnx.equivalence.view.builder import Views
 from validator.formats.onnx.graph import traits
-from validator.formats.onnx.graph.inference import Inference
-from validator.formats.onnx.graph.value_types import Dim, ValueType
+from validator.formats.onnx.graph.value_types import Dim, ValueType, from_proto
 from validator.formats.onnx.graph.walk import MAX_HOPS
 from validator.tensors import dtypes
 from validator.tensors.lazy import Array, Shape
@@ -67,9 +66,9 @@ def declared_inputs(views: Views) -> dict[Term, ValueType]:
     declared: dict[Term, ValueType] = {}
     fixed: dict[Dim, Dim] = {}
     for view in (views.source, views.target):
-        types = view.model.derived(Inference)
+        infos = dict(zip(view.model.graph.inputs, view.model.proto.graph.input, strict=True))
         for value, term in view.inputs.items():
-            own = types.type_of(value)
+            own = from_proto(infos[value].type)
             first = declared.setdefault(term, own)
             if first.shape is None:
                 declared[term] = first._replace(shape=own.shape)

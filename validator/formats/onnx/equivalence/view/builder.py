@@ -111,7 +111,6 @@ class _Builder:
         self._side = side
         self._in_source = in_source
         self._view = View(model, Codes(model, side.constants))
-        self._types = model.derived(Inference)
         self._scope = _Scope(model.opsets, {}, {})
         self._operands: Sequence[Operand] = ()
         self._rescalings: dict[Node, Rescaling] = {}
@@ -218,13 +217,14 @@ class _Builder:
         data = self.input(0)
         if node.op in traits.COPIES:
             return data
-        to = self._types.type_of(node.output).dtype
+        types = self._model.derived(Inference)
+        to = types.type_of(node.output).dtype
         if node.op == "Cast" and isinstance(code := self.attributes.get("to"), int):
             to = dtypes.by_code(code)
         if to is None:
             return self.term("CastLike", data, self.input(1))
         widened = _widened(to)
-        given = self._types.type_of(node.input(0)).dtype
+        given = types.type_of(node.input(0)).dtype
         if given is not None and _widened(given) is widened:
             return data
         return self.term("Cast", data, to=widened.code)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from functools import partial
+from functools import lru_cache, partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -130,12 +131,19 @@ def evaluated_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def _type_of(constant: Constant) -> TensorType:
     if constant.is_weight:
-        return TensorType(constant.shape, FLOAT)
+        return _float_type(constant.shape)
     return TensorType(constant.shape, BOOL if constant.tensor.dtype is dtypes.BOOL else INTEGER)
 
 
+@lru_cache(maxsize=1024)
+def _float_type(shape: Shape) -> TensorType:
+    """A deep model has few shapes, and its constants share their types."""
+    return TensorType(shape, FLOAT)
+
+
 def _literal(constant: Constant) -> Literal:
-    return Literal(constant.stored.name, _type_of(constant), partial(_open, constant))
+    # A bound method is the smallest closure.
+    return Literal(constant.stored.name, _type_of(constant), MethodType(_open, constant))
 
 
 def _open(constant: Constant) -> Lazy:
