@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from validator.bridges.gguf import transforms
 from validator.bridges.gguf.transforms import Transform
+from validator.steps.side_files.config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -102,3 +103,8 @@ ARCHITECTURES = {
     "t5": _T5,
     "t5encoder": replace(_T5, dropped=r"decoder\.|lm_head\."),
 }
+
+
+def architecture_of(config: ModelConfig) -> Architecture | None:
+    """Find the first architecture that a checkpoint's `model_type` is converted to."""
+    return next((each for each in ARCHITECTURES.values() if config.model_type in each.model_types), None)

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from validator.bridges.gguf.architectures import ARCHITECTURES
+from validator.bridges.gguf.architectures import architecture_of
 from validator.bridges.gguf.transforms import NORM_PLUS_ONE
 from validator.bridges.parameters import OTHER_MODALITY
 from validator.bridges.samples import squeezed
@@ -134,10 +134,10 @@ def norm_offset(name: str, config: ModelConfig) -> bool | None:
     """Tell whether the model multiplies by 1 + this tensor, as Gemma's norms do; None if that is not known."""
     if not re.search(NORM_PLUS_ONE.applies_to, name):
         return False
-    known = [each for each in ARCHITECTURES.values() if config.model_type in each.model_types]
-    if not known or OTHER_MODALITY.search(name):
+    known = architecture_of(config)
+    if known is None or OTHER_MODALITY.search(name):
         return None
-    return NORM_PLUS_ONE in known[0].transforms
+    return NORM_PLUS_ONE in known.transforms
 
 
 def _offset_gains(copies: Mapping[str, Candidate], config: ModelConfig) -> Iterator[Candidate]:

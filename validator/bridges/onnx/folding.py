@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from validator.bridges.onnx.batch_norms import BatchNorm, BatchNorms, folded_bias, folded_weight
 from validator.bridges.onnx.candidates import Candidate
 from validator.bridges.onnx.search import Search
@@ -12,6 +14,7 @@ from validator.bridges.onnx.slots import Role, Slot
 from validator.bridges.samples import MAX_DISTANCE
 from validator.formats.onnx.match.layers import Layers
 from validator.steps.side_files.config import ModelConfig
+from validator.tensors.lazy import Array
 from validator.tensors.tensor import Tensor
 
 
@@ -54,8 +57,8 @@ class Folds:
         biases = [self._folded_bias(kernel, norm) for kernel, norm in options]
         if folded >= MAX_DISTANCE:
             return Fold(weights[0], biases[0], fits=False)
-        if bias:  # it is stored more finely than the weights, so it tells two epsilons apart
-            distances = distances + self._search.distances(bias, biases).clip(max=MAX_DISTANCE)
+        if bias:
+            distances = _joint_distances(distances, self._search.distances(bias, biases))
         best = int(distances.argmin())
         return Fold(weights[best], biases[best], fits=True)
 
@@ -67,6 +70,17 @@ class Folds:
         if bias is not None and bias.shape == norm.bias.shape:
             return folded_bias(bias, norm)
         return folded_bias(None, norm)
+
+
+def _joint_distances(of_weights: Array, of_biases: Array) -> Array:
+    """Rank the folds whose weights fit.
+
+    A bias is stored more finely than the weights, so only it tells two epsilons apart. In a product each distance
+    counts by its ratio to its rivals'; in a sum the rounding of the weights would drown the bias.
+    """
+    least = np.finfo(np.float32).tiny
+    joint = np.log(of_weights.clip(min=least)) + np.log(of_biases.clip(least, MAX_DISTANCE))
+    return np.where(of_weights < MAX_DISTANCE, joint, np.inf)
 
 
 def _is_folded(folded: float, alone: float, *, gained_bias: bool) -> bool:

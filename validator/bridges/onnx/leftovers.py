@@ -34,7 +34,8 @@ class Leftovers:
         claimed = matching.claimed()
         self._claimed = claimed
         self._unclaimed = [tensor for name, tensor in parameters.items() if name not in claimed]
-        self._patterns = set(map(name_pattern, claimed))
+        self._placed = matching.placed()
+        self._patterns = set(map(name_pattern, self._placed))
         self._towers = {_tower(name) for name in claimed}
         self._spare = [slot for slot in matching.unmatched if slot.constant.size > 1]
         self._spare_shapes = {slot.shape for slot in self._spare}
@@ -77,7 +78,7 @@ class Leftovers:
         if self._may_be_hidden(tensor):
             return settled(tensor, Class.UNVERIFIED, "it was not found, but may have gone into another constant")
         module, _, kind = tensor.name.rpartition(".")
-        if kind == "bias" and f"{module}.weight" in self._claimed:
+        if kind == "bias" and f"{module}.weight" in self._placed:
             return missing(tensor, TENSOR_MISSING.at(tensor.name, "its layer is in the model, but adds no such bias"))
         if name_pattern(tensor.name) in self._patterns:
             return missing(tensor, TENSOR_MISSING.at(tensor.name, "no node holds it, though other layers have theirs"))

@@ -5,6 +5,7 @@ A name says where a tensor belongs, so it goes first: values alone would not not
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from validator.formats.onnx.match.layers import Layer, Layers
 from validator.steps.side_files.config import ModelConfig
 from validator.tensors.lazy import Shape
 from validator.tensors.tensor import Tensor
+
+_TABLE = re.compile(r"emb|wte|wpe|shared|position|table|codebook")
 
 
 class Basis(Enum):
@@ -80,6 +83,11 @@ class Matching:
     def claimed(self) -> set[str]:
         """Name the checkpoint's tensors that went into some slot."""
         return {tensor.name for match in self.matches.values() for tensor in match.candidate.sources}
+
+    def placed(self) -> set[str]:
+        """Name those of the claimed tensors whose slot is more than a guess."""
+        known = (match for match in self.matches.values() if match.basis is not Basis.GUESS)
+        return {tensor.name for match in known for tensor in match.candidate.sources}
 
     def _match(self, slot: Slot) -> None:
         named = self._named(slot)
@@ -158,6 +166,8 @@ class Matching:
         claimed = self.claimed()
         for slots in leftovers.values():
             pool = [each for each in self._search.of_shape(slots[0]) if _is_free(each, claimed)]
+            if slots[0].role is Role.TABLE:  # a table may be computed, as sinusoidal positions are
+                pool = [each for each in pool if _TABLE.search(each.name)]
             basis = Basis.ELIMINATION if len(pool) == len(slots) else Basis.GUESS
             for slot in slots:
                 if found := self._search.nearest(slot, pool):

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from validator.bridges.gguf.architectures import architecture_of
+from validator.bridges.onnx.batch_norms import PYTORCH_EPSILON
 from validator.bridges.onnx.rotary import check_rotary
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph import traits
@@ -98,7 +100,6 @@ def _expected_head_counts(node: Node, config: ModelConfig) -> Iterator[tuple[str
 
 
 def _epsilons(layers: Layers, config: ModelConfig) -> Iterator[Finding]:
-    """Many models leave a few norms at PyTorch's default, so it is an error only if no norm has a declared epsilon."""
     declared = config.declared(Setting.NORM_EPSILON)
     if declared is None:
         return
@@ -110,8 +111,19 @@ def _epsilons(layers: Layers, config: ModelConfig) -> Iterator[Finding]:
             f"{len(odd):,} of {len(found):,} norms have another epsilon than config.json: "
             f"this one has {found[odd[0]]:.6g}, and {declared}"
         )
-        is_certain = len(odd) == len(found) and "vision_config" not in config.values
-        yield HYPERPARAMETER_CHANGED.at(odd[0].label, message, severity=Severity.ERROR if is_certain else Severity.NOTE)
+        severity = _severity_of_epsilons(set(found.values()), allowed, config)
+        yield HYPERPARAMETER_CHANGED.at(odd[0].label, message, severity=severity)
+
+
+def _severity_of_epsilons(found: set[float], allowed: set[float], config: ModelConfig) -> Severity:
+    """Many models leave a few norms at PyTorch's default. Some, such as SegFormer, never read the setting at all."""
+    if found & allowed or "vision_config" in config.values:
+        return Severity.NOTE
+    all_at_default = found == {float(np.float32(PYTORCH_EPSILON))}
+    reads_the_setting = "rms_norm_eps" in config.values or architecture_of(config) is not None
+    if all_at_default and not reads_the_setting:
+        return Severity.WARNING
+    return Severity.ERROR
 
 
 def _norm_epsilons(layers: Layers) -> Iterator[tuple[Node, float]]:
