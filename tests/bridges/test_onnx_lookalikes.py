@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.support import models
-from tests.support.conversions import check, edit_json, errors, warnings, write_checkpoint
+from tests.support.conversions import check, edit_json, errors, verified, warnings, write_checkpoint
 
 
 def chain(steps, input_type=TensorProto.FLOAT):
@@ -42,7 +42,8 @@ def test_the_bias_tells_which_epsilon_a_batch_norm_was_folded_with(tmp_path):
         folded = {f"w{index}": kernel * factor.reshape(8, 1, 1, 1), f"b{index}": shift - mean * factor}
         steps.append(("Conv", folded, {}))
     pair = saved(tmp_path, models.dynamic(chain(steps)), tensors, model_type="mobilenet_v2", layer_norm_eps=1e-3)
-    assert errors(check(*pair, only=["weights"])) == set()
+    report = check(*pair, only=["weights"])
+    assert (errors(report), warnings(report), verified(report)) == (set(), set(), 1)
 
 
 def test_a_computed_table_is_not_taken_for_a_matrix_of_another_tower(tmp_path):
