@@ -66,9 +66,11 @@ class PairRow:
         ours = self.ours(pair)
         quick_peers = [peer for peer in self.peers if not peer.is_slow]
         turns = [ours, *(peer.job(pair) for peer in quick_peers)]
-        compares_cores = self.on_one_core_too and method.with_one_core and _has_two_cores()
+        compares_cores = self.on_one_core_too and method.with_one_core and _cores() >= 2
         if compares_cores:
-            turns += [replace(ours, cores=1), replace(ours, cores=2)]
+            turns.append(replace(ours, cores=1))
+        if compares_cores and _cores() > 2:
+            turns.append(replace(ours, cores=2))
         run(jobs.cat(pair))  # fills the page cache
         cost, *others = alternate(method.runs * self.repeats, *turns)
 
@@ -76,15 +78,16 @@ class PairRow:
         if method.with_slow_peers:
             goals += [peer.goal(cost, run(peer.job(pair))) for peer in self.peers if peer.is_slow]
         if compares_cores:
-            goals.append(table.speedup(*others[-2:], TWO_CORE_SPEEDUP))
+            one_core, two_cores, *_ = [*others[len(quick_peers) :], cost]  # with two cores, ours ran on two
+            goals.append(table.speedup(one_core, two_cores, TWO_CORE_SPEEDUP))
         if self.limit_mib:
             goals.append(table.memory(cost, self.limit_mib))
         return Result(table.cells(cost), goals)
 
 
-def _has_two_cores() -> bool:
-    """macOS cannot hold a process to some cores."""
-    return hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) >= 2
+def _cores() -> int:
+    """Count the cores to which a process can be held. On macOS there are none."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
 
 
 @dataclass(frozen=True)

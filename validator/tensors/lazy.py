@@ -183,6 +183,10 @@ class RowMajor(Lazy):
         size = extent(box)
         if size == shape:
             return self.flat(0, prod(shape)).reshape(shape)
+        if size[1:] == shape[1:]:  # whole rows, as most boxes are
+            start, stop = box[0]
+            row = prod(shape[1:])
+            return self.flat(start * row, stop * row).reshape(size)
         # The box is whole along the axes after this one, so it consists of runs that start here.
         axis = max(index for index in range(len(shape)) if size[index] != shape[index])
         strides = [prod(shape[index + 1 :]) for index in range(axis + 1)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from ctypes import addressof, c_char
 from math import prod
 from typing import NamedTuple, Protocol
 
@@ -24,7 +25,7 @@ def aligned_bytes(count: int) -> Array:
     if count < ALIGNED_FROM:
         return np.empty(count, np.uint8)
     spare = np.empty(count + CACHE_LINE, np.uint8)
-    start = -spare.ctypes.data % CACHE_LINE
+    start = -addressof(c_char.from_buffer(spare.data)) % CACHE_LINE  # `spare.ctypes` takes several times as long
     return spare[start : start + count]
 
 

@@ -15,6 +15,8 @@ from validator.weights.measure import HALF_STEP, HUGE, GridComparison, power
 
 # Values. A tuned tensor shows within its first few, at a fraction of the cost of a chunk.
 PROBE = 2**14
+# Values that are measured at a time. With one chunk, the calls around the arithmetic cost more than the cache saves.
+BOX = 2 * CHUNK
 _EXPONENT_BITS = 0x7F800000
 # Cells of the table that stands for a code book. The width of one is slack: a thousandth of NF4's smallest step.
 _TABLE_CELLS = 2**14
@@ -48,7 +50,7 @@ def screen(comparison: GridComparison) -> Rounded | None:
         if not (quick.measure(probe) or _measure_cells(comparison, probe)):
             return None
     total = Rounded()
-    for box in boxes(comparison.shape):
+    for box in boxes(comparison.shape, BOX):
         part = quick.measure(box) or _measure_cells(comparison, box)
         if part is None:
             return None
