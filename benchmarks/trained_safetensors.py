@@ -63,7 +63,8 @@ def quantize(method: str, source: str, folder: Path) -> None:
         from auto_round import AutoRound
 
         calibration = {"dataset": calibration_texts(), "nsamples": SAMPLES, "seqlen": SAMPLE_TOKENS, "batch_size": 1}
-        tuner = AutoRound(model, tokenizer, bits=4, group_size=GROUP_SIZE, iters=10, amp=False, **calibration)
+        on_cpu = {"amp": False, "enable_torch_compile": False}
+        tuner = AutoRound(model, tokenizer, bits=4, group_size=GROUP_SIZE, iters=10, **on_cpu, **calibration)
         with tempfile.TemporaryDirectory() as work:  # auto-round saves into a subfolder that it names itself
             tuner.quantize_and_save(work, format="auto_round")
             shutil.copytree(next(Path(work).rglob("config.json")).parent, folder)

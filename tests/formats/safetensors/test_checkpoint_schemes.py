@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.checkpoint_mutations import QUANTIZED
-from tests.support.checkpoints import FIXTURES, Checked, copy_fixture, edit_declaration, edit_tensors, load
+from tests.support.checkpoints import FIXTURES, Checked, copy_fixture, edit_config, edit_declaration, edit_tensors, load
 from validator.formats.safetensors.file.checkpoint import read_checkpoint
 from validator.formats.safetensors.layout import layout_of
 from validator.formats.safetensors.schemes import packing
@@ -131,3 +131,22 @@ def test_an_unknown_method_may_name_its_tensors_as_it_likes(tmp_path):
     checked = Checked(model)
     assert (checked.status, checked.errors) == ("partial", set())
     assert checked.steps["weights"].reason == "there is no decoder for the quant_method aqlm"
+
+
+def test_modelopt_is_known_by_its_own_key(tmp_path):
+    model = copy_fixture("ct_fp8_static", tmp_path)
+    edit_config(model, quantization_config={"quant_algo": "FP8"})
+    checked = Checked(model)
+    assert (checked.status, checked.errors) == ("partial", set())
+    assert "modelopt" in checked.message("quantization_method_unknown")
+
+
+def test_a_sparse_layer_is_unverified(tmp_path):
+    model = copy_fixture("ct_fp8_static", tmp_path)
+    with edit_tensors(model) as tensors:
+        tensors[f"{LAYER}.compressed"] = tensors.pop(f"{LAYER}.weight")[:, ::2]
+        tensors[f"{LAYER}.bitmask"] = np.full((32, 8), 0b01010101, np.uint8)
+        tensors[f"{LAYER}.shape"] = np.array([[32], [64]], np.int64)
+    checked = Checked(model)
+    assert (checked.status, checked.errors) == ("partial", set())
+    assert checked.subjects("quantization_method_unknown") == {LAYER}

@@ -383,6 +383,46 @@ class TestNames:
         )
         assert "tensor_missing" in Checked(model, tmp_path / "source").errors
 
+    @pytest.mark.parametrize(("order", "errors"), [((0, 1), set()), ((1, 0), {"weight_mismatch"})])
+    def test_granites_fused_experts(self, tmp_path, order, errors):
+        gate, up, down = np.random.default_rng(0).normal(0, 0.02, (3, 2, 64, 64)).astype(BF16)
+        block = f"{BLOCK}.block_sparse_moe"
+        source = {f"{block}.input_linear.weight": np.hstack([gate, up]), f"{block}.output_linear.weight": down}
+        stored = {
+            f"{block}.experts.{number}.{part}_proj.weight": values[origin]
+            for number, origin in enumerate(order)
+            for part, values in {"gate": gate, "up": up, "down": down}.items()
+        }
+        checked = Checked(*plain_pair(tmp_path, SOURCE | source, SOURCE | stored))
+        assert (checked.errors, checked.warnings, checked.verified) == (errors, set(), 1)
+
+    @pytest.mark.parametrize(
+        ("stored_as", "status", "errors"),
+        [
+            ("one stack", "partial", set()),
+            ("nothing", "failed", {"tensor_missing"}),
+            ("misnumbered", "failed", {"tensor_missing"}),
+        ],
+    )
+    def test_experts_in_an_unknown_arrangement_are_unverified(self, tmp_path, stored_as, status, errors):
+        down = np.random.default_rng(0).normal(0, 0.02, (2, 64, 64)).astype(BF16)
+        name = f"{BLOCK}.mlp.experts.{{}}.down_proj.weight".format
+        stored = {
+            "one stack": {f"{BLOCK}.mlp.experts.down_proj": down},
+            "nothing": {},
+            "misnumbered": {name(0): down[0], name(2): down[1]},
+        }
+        source = SOURCE | {name(0): down[0], name(1): down[1]}
+        checked = Checked(*plain_pair(tmp_path, source, SOURCE | stored[stored_as]))
+        assert (checked.status, checked.errors) == (status, errors)
+
+    def test_a_norm_in_a_wider_type_is_not_called_rounded(self, model):
+        with edit_tensors(model) as tensors:
+            tensors["model.norm.weight"] = tensors["model.norm.weight"].astype(np.float32)
+        checked = Checked(model)
+        assert checked.status == "success"
+        assert not checked.steps["weights"].facts["explained"]
+
     def test_a_quantized_source_is_decoded(self, tmp_path):
         fp8 = load(FIXTURES / "ct_fp8_static/model.safetensors")
         decoded = {

@@ -26,6 +26,8 @@ _DECODING_PARTS = frozenset(
     {"weight_scale", "weight_scale_inv", "weight_global_scale", "weight_zero_point", "weight_shape", "weight_g_idx"}
     | {"qzeros", "g_idx", "weight.absmax", "weight.quant_map", "SCB"}
 )
+# A sparse layer of compressed-tensors has this, and the values that it selects, in the place of a weight.
+_SPARSE_MASK = "bitmask"
 _ACTIVATION_PART = re.compile(r"(input|output|[qkv]|kv|prob)(_global)?_(scale|zero_point)")
 _LINEAR = re.compile(r"\w*_proj|fc\d|w[123]|dense\w*|query|key|value|query_key_value")
 
@@ -51,7 +53,9 @@ class Survey:
 
     def _add(self, module: Module) -> None:
         codes = module.codes
-        if codes and not self._is_cast(codes):
+        if self.method and _SPARSE_MASK in module.parts:
+            self._add_unsupported(module, self.method)
+        elif codes and not self._is_cast(codes):
             self._add_quantized(module, codes)
         else:
             self._add_float(module)
@@ -122,7 +126,7 @@ class Survey:
             self._add_plain(part, tensor)
 
     def _add_unsupported(self, module: Module, method: Method) -> None:
-        """Add a module whose codes go by names of their own, as those of fused experts do."""
+        """Add a module whose codes go by names of their own, as those of fused experts and of sparse layers do."""
         message = f"there is no decoder for this layout of the quant_method {method.name}"
         self._report(Fault.UNSUPPORTED, module.name, message)
         for tensor in module.parts.values():

@@ -43,7 +43,7 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     matching = match_weights(source, model)
     rescaling = find_rescaling(matching, ModelConfig(dict(source.config)), declared=layout.recipe.rescales)
     undecoded = _undecoded_modules(layout, matching)
-    comparison = _Comparison(model, layout, rescaling, Dispensable(source), undecoded, bool(matching.added))
+    comparison = _Comparison(model, layout, rescaling, Dispensable(source), undecoded, matching)
 
     pairs: list[WeightPair] = []
     settled: list[Ruling] = []
@@ -74,7 +74,7 @@ class _Comparison:
     rescaling: Rescaling
     dispensable: Dispensable
     undecoded: dict[str, str]
-    has_added_tensors: bool
+    matching: Matching
 
     def settle(self, match: Match) -> Ruling | None:
         """Rule on a weight that the judge cannot be given, or need not be."""
@@ -109,6 +109,8 @@ class _Comparison:
             return _ruling(match, Class.REMOVED, "loaders do without it")
         if reason := self.model.gap or self.undecoded.get(parent(match.name)):
             return _ruling(match, Class.UNVERIFIED, reason)
+        if match.name in self.matching.regrouped:
+            return _ruling(match, Class.UNVERIFIED, "the model arranges its experts in a way that is not known")
         if self._may_be_renamed(match.name):
             return _ruling(match, Class.UNVERIFIED, "the tool saves it under a name of its own, or leaves it out")
         place = f"as {describe(match.source.tensor)}" if match.name == match.source.name else f"in {match.source.name}"
@@ -119,7 +121,7 @@ class _Comparison:
         """Tell a layer that the tool renamed, or a tower that it leaves out, from a tensor that was lost."""
         if not (self.layout.method and self.layout.method.renames_modules):
             return False
-        return self.has_added_tensors or serves_another_modality(name)
+        return bool(self.matching.added) or serves_another_modality(name)
 
     def pair(self, match: Match) -> WeightPair:
         stored = match.stored

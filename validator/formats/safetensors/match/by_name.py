@@ -8,7 +8,7 @@ from math import prod
 from validator.formats.safetensors.dispensable import tied_embedding
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.layout import layout_of
-from validator.formats.safetensors.match.experts import pieces_of_fused_experts, pieces_of_stacks
+from validator.formats.safetensors.match.experts import pieces_of_fused_experts, pieces_of_stacks, regrouped_experts
 from validator.formats.safetensors.match.types import Match, Matching
 from validator.formats.safetensors.modules import is_tied_copy, leaf, parent, with_llama_parts
 from validator.formats.safetensors.schemes.packing import TRANSPOSE
@@ -48,7 +48,8 @@ def match_weights(source: Checkpoint, model: Checkpoint) -> Matching:
     for piece in pieces:
         whole.pop(piece.source.name, None)
     matches = [*whole.values(), *pieces, *_tied_copies(free.values(), source)]
-    return Matching(matches, _unclaimed(stored, matches))
+    added = _unclaimed(stored, matches)
+    return Matching(matches, added, regrouped_experts(matches, added) if added else frozenset())
 
 
 def _unclaimed(stored: Mapping[str, Weight], matches: list[Match]) -> list[Weight]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import inf, prod
 
 import numpy as np
@@ -15,13 +15,36 @@ from validator.formats.safetensors.weight import Weight
 from validator.tensors.lazy import Box, Lazy, Taken, Window, boxes
 
 _FUSED_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.(?P<part>\w+_proj)(?P<bias>_bias)?")
+# Granite's fused experts, under the names that they have elsewhere.
+_GRANITE_STACKS = {"input_linear.weight": "experts.gate_up_proj", "output_linear.weight": "experts.down_proj"}
 _STACKED_BY_MLX = re.compile(r"(?P<block>.*)\.switch_mlp\.(?P<part>\w+\.weight)")
+
+
+def regrouped_experts(matches: Sequence[Match], added: Iterable[Weight]) -> frozenset[str]:
+    """Name the source's expert weights that the model seems to hold in an arrangement that is not known here.
+
+    That is so where none of a block's experts has a counterpart, and the model has experts of its own in that block.
+    """
+    experts = [match for match in matches if _belongs_to_experts(match.source)]
+    understood = {_block_number(match.name) for match in experts if match.stored}
+    regrouped = {_block_number(weight.name) for weight in added if _belongs_to_experts(weight)} - understood
+    return frozenset(match.name for match in experts if _block_number(match.name) in regrouped)
+
+
+def _belongs_to_experts(weight: Weight) -> bool:
+    if ".experts." in weight.name:
+        return not weight.name.endswith("bias")  # which keeps its form where the matrices do not
+    return len(weight.tensor.shape) == 3 and min(weight.tensor.shape) > 1
+
+
+def _block_number(name: str) -> str | None:
+    return next(filter(str.isdigit, name.split(".")), None)
 
 
 def pieces_of_fused_experts(free: Mapping[str, Weight], lacking: Mapping[str, Weight]) -> Iterator[Match]:
     """Match the Linear layers into which quantizers split `experts.gate_up_proj` and `experts.down_proj`."""
     for name, fused in lacking.items():
-        parsed = _FUSED_EXPERTS.fullmatch(name)
+        parsed = _FUSED_EXPERTS.fullmatch(_as_fused_experts(name))
         if parsed is None or not _is_stack(fused, most=len(free)):
             continue
         parts = ("gate_proj", "up_proj") if parsed["part"] == "gate_up_proj" else (parsed["part"],)
@@ -31,6 +54,13 @@ def pieces_of_fused_experts(free: Mapping[str, Weight], lacking: Mapping[str, We
         for part in parts:
             pieces = [free.get(f"{parsed['experts']}.{number}.{part}.{kind}") for number in range(fused.shape[0])]
             yield from _one_part_of_each_expert(fused, part, kind, pieces)
+
+
+def _as_fused_experts(name: str) -> str:
+    for ending, usual in _GRANITE_STACKS.items():
+        if name.endswith(f".{ending}"):
+            return name.removesuffix(ending) + usual
+    return name
 
 
 def _is_stack(weight: Weight, *, most: int) -> bool:
@@ -43,7 +73,7 @@ def _one_part_of_each_expert(fused: Weight, part: str, kind: str, pieces: list[W
     likeness = [_likeness(view, pieces[0]) for view in _ways_to_cut(fused, 0, part)]
     best = likeness.index(max(likeness))
     for number, piece in enumerate(pieces):
-        name = f"{parent(fused.name)}.{number}.{part}.{kind}"
+        name = f"{parent(_as_fused_experts(fused.name))}.{number}.{part}.{kind}"
         yield Match(name, fused, piece, _ways_to_cut(fused, number, part)[best])
 
 

@@ -25,3 +25,5 @@ class Matching:
     matches: list[Match]
     added: list[Weight]
     """The model's weights that no weight of the source accounts for."""
+    regrouped: frozenset[str]
+    """The matches that lack a counterpart only because the model arranges its experts in an unknown way."""

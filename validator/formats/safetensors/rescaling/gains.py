@@ -35,8 +35,10 @@ def is_rounded_as_gain(norm: Match) -> bool:
     if not is_vector or not stored.name.endswith("norm.weight") or norm.source.tensor.same_bytes(stored.tensor):
         return False
     nearest = Grid(stored.tensor.dtype).nearest
-    gain = nearest(1 + norm.expected.array().astype(np.float64))
-    return bool(np.array_equal(nearest(gain - 1), stored.tensor.array()))
+    before = norm.expected.array().astype(np.float64)
+    after = stored.tensor.array()
+    is_only_cast = np.array_equal(nearest(before), after)
+    return not is_only_cast and bool(np.array_equal(nearest(nearest(1 + before) - 1), after))
 
 
 def has_changed(norm: Match) -> bool:

@@ -54,6 +54,8 @@ def method_of(config: Section, default: str | None = None) -> Method:
     """Build the method that a config names, or raise ConfigError."""
     if config.has("load_in_4bit") or config.has("load_in_8bit"):
         default = "bitsandbytes"  # which is older than the key
+    elif config.has("quant_algo"):
+        default = "modelopt"  # which did not always name itself
     name = config.word("quant_method", default)
     if name in METHODS:
         return METHODS[name](config)
