@@ -111,3 +111,11 @@ def test_a_factor_in_each_of_many_narrow_layers_is_not_explained_away(tmp_path, 
     report = check(tmp_path, graph(f"{decoders} {body}", **stored), graph(body, **floats))
 
     assert report.step("weights").ok == (factor == 1)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_wrong_transpose_of_a_weight_is_named(tmp_path, quantized):
+    model = behind_transposes(1, quantized=quantized)
+    models.node(model, "t1").attribute.append(onnx.helper.make_attribute("perm", [0, 1]))
+    (finding,) = check(tmp_path, model, behind_transposes(1, quantized=False)).step("weights").findings
+    assert finding.message.startswith("in y, through t1")

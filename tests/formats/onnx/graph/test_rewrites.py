@@ -266,3 +266,9 @@ def test_the_arithmetic_of_amds_accelerators_is_a_note_if_quark_wrote_it(tmp_pat
     simulated = graph(model, IMAGE, dpu=np.float32(49 * 21 / 1024))
     simulated.producer_name = producer
     assert [finding.rule for finding in step(tmp_path, simulated, graph(source, IMAGE)).findings] == [rule]
+
+
+def test_smaller_values_are_tried_although_all_sizes_are_fixed(tmp_path):
+    body = "s = Mul(x, two) y = LayerNormalization<epsilon={}>(s, gain)"
+    model, source = (graph(body.format(epsilon), "float[4, 8] x", **ARRAYS) for epsilon in (0.003, 0.00001))
+    assert [finding.subject for finding in step(tmp_path, model, source).findings] == ["y"]

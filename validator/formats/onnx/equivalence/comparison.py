@@ -55,7 +55,7 @@ class _Trials:
         return _combined(earlier, later)
 
     def _run(self, trial: Trial) -> Outcome | None:
-        """Align the views, unless an earlier trial had the same sizes and took the same branches."""
+        """Align the views, unless an earlier trial had the same setting."""
         inputs = samples.Inputs(trial, self._declared, self._table_sizes)
         if inputs.setting in self._tried:
             return None

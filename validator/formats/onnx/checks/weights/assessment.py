@@ -8,7 +8,10 @@ from itertools import permutations
 
 import numpy as np
 
+from validator.formats.onnx.file.model import Node
+from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constant
+from validator.formats.onnx.graph.walk import upstream
 from validator.formats.onnx.match.layers import SCALE_SHIFT
 from validator.formats.onnx.match.operands import Operand, Role, ShapeMismatch
 from validator.tensors.dtypes import INT32
@@ -94,7 +97,20 @@ def label_of(operand: Operand) -> Label:
     readers = operand.source.stored.consumers
     if place and operand.role is Role.BIAS and [node.op for node in readers] == ["Add"]:
         place = f"{readers[0].label}, after {place}"
+    if transpose := _last_transpose(operand):
+        place = f"{place}, through {transpose.label}"
     return Label(stored_name=stored_name, place=place)
+
+
+def _last_transpose(operand: Operand) -> Node | None:
+    """Return the Transpose through which the quantized layer reads the tensor. The fault may be in that node."""
+    if operand.match is None or operand.found is None or operand.found.view is None:
+        return None
+    for value in operand.match.target.node.inputs:
+        route = list(upstream(value, traits.KEEP_VALUES))
+        if any(node.input(0) is operand.found.stored for node in route):
+            return next((node for node in route if node.op == "Transpose"), None)
+    return None
 
 
 def assess(operand: Operand, rounding: Rounding) -> Assessment:

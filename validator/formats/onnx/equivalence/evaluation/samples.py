@@ -44,6 +44,7 @@ class Trial:
 
 SHORT = Trial(batch=2, length=7, image=32, spread=1.0, flag=False)
 # Longer than the 128 positions over which relative attention buckets and most local windows change.
+# Its values are smaller, because large ones hide what an epsilon or another small term does.
 LONG = Trial(batch=1, length=136, image=64, spread=0.3, flag=True)
 # For sources that take neither: one step of a decoder or ImageNet's size, then Whisper's 3,000 frames.
 _USUAL_SIZES = (
@@ -158,8 +159,9 @@ class Inputs:
 
     @property
     def setting(self) -> object:
-        """Equal for two trials that have the same sizes and take the same branches."""
-        return self.types, self.trial.flag and any(found.dtype == BOOL for found in self.types.values())
+        """Equal for two trials that have the same sizes and spread, and take the same branches."""
+        has_flag = any(found.dtype == BOOL for found in self.types.values())
+        return self.types, self.trial.spread, self.trial.flag and has_flag
 
     def value_of(self, term: Term) -> Array:
         shape, dtype = self.types[term]
