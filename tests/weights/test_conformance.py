@@ -67,6 +67,10 @@ def nan_scale(layers):
     layers["up"].scales[3, 1] = np.nan
 
 
+def infinite_scale(layers):
+    layers["up"].scales[3, 1] = np.inf
+
+
 def quantized(bits, choose_codes=nearest, drift=0.0):
     """`drift` moves the weights away from the source first, by this share of their size."""
     moved = source_weights(seed=9)
@@ -111,7 +115,7 @@ def test_the_dead_inputs_of_gptq_are_no_error(tmp_path, bits, verdict):
     [(8, nearest, True), (4, nearest, False), (8, adaround, False), (4, gptq, False)],
 )
 @pytest.mark.parametrize(
-    "damage", [zeroed_block, transposed_codes, other_layer, doubled_scales, reversed_scales, nan_scale]
+    "damage", [zeroed_block, transposed_codes, other_layer, doubled_scales, reversed_scales, nan_scale, infinite_scale]
 )
 def test_damage_fails_in_that_layer_alone(tmp_path, bits, choose_codes, signed, damage):
     layers = quantized(bits, choose_codes)

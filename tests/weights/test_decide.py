@@ -121,7 +121,7 @@ class TestLocalDamage:
         stray = {"far": 0, "off": 11, "max_steps": 0.75}
         assert ruling(off_blocks=9, **stray) == "local"
         assert ruling(off_blocks=10, **stray) == "local"
-        assert ruling(off_blocks=11, **stray) == "tuned"
+        assert ruling(off_blocks=11, blocks=1099, **stray) == "tuned"
         assert ruling(blocks=4, off_blocks=1, **stray) == "local"
         assert ruling(blocks=4, off_blocks=2, **stray) == "tuned"
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.weight_pairs import cast, coded, in_blocks, lazy, moved, weight
 from validator.tensors.dtypes import BFLOAT16, FLOAT8E4M3FN, FLOAT16, INT4, INT8, INT16, INT32, UINT4, UINT8
+from validator.tensors.encoded import Encoded, Grid
 from validator.weights.causes import Cause
 from validator.weights.decide import decide
 from validator.weights.diagnose import OtherLayer, diagnose
@@ -83,6 +84,34 @@ def test_only_mistakes_that_the_type_allows_are_tried(dtype, packing, signedness
     assert (Cause.NIBBLES_SWAPPED in tried, Cause.TOP_BIT_FLIPPED in tried) == (packing, signedness)
 
 
+def trials(shape, cause):
+    stored = Encoded(lazy(0, shape), Grid(INT4))
+    return sum(each.cause is cause for each in usual_mistakes(stored))
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    [
+        ((4, 6), 2),
+        ((4, 3), 2),
+        ((3, 3), 0),
+        ((2**20,), 1),
+        ((2**20 + 2,), 0),
+        ((2**20, 1), 2),
+        ((2**19 + 2, 3), 1),
+    ],
+)
+def test_nibbles_are_swapped_along_each_even_axis_and_across_odd_rows_up_to_a_million_values(shape, count):
+    assert trials(shape, Cause.NIBBLES_SWAPPED) == count
+
+
+@pytest.mark.parametrize(
+    ("shape", "pairs"), [((2, 1, 3), 1), ((2, 3, 4, 5, 6), 6), ((64, 64, 64), 3), ((64, 64, 65), 1)]
+)
+def test_the_four_longest_axes_are_exchanged_or_two_of_a_large_tensor(shape, pairs):
+    assert trials(shape, Cause.CODES_TRANSPOSED) == 2 * pairs
+
+
 def is_accepted(right, source=UNRELATED, codes=CODES, promise=Rounding.NEAREST):
     """Whether the diagnosis takes up a format's hypothesis that the codes stand for `right`."""
     offered = Hypothesis(expected=lazy(right), sentence="offered")
@@ -92,10 +121,12 @@ def is_accepted(right, source=UNRELATED, codes=CODES, promise=Rounding.NEAREST):
 class TestHypotheses:
     def test_a_hundredth_of_the_codes_may_stay_far(self):
         assert is_accepted(moved(CODES, 10, 2))
-        assert not is_accepted(moved(CODES, 11, 2))
+        codes = np.resize(CODES, (7, 157))
+        assert not is_accepted(moved(codes, 11, 2), np.resize(UNRELATED, codes.shape), codes)
 
     def test_neighbours_are_not_far(self):
         assert is_accepted(CODES + 0.99)
+        assert is_accepted(np.zeros(CODES.shape), codes=1)
         assert not is_accepted(CODES + 1.01)
 
     def test_half_of_the_codes_may_be_clipped(self):
@@ -109,6 +140,8 @@ class TestHypotheses:
 
     def test_tuned_codes_may_stay_one_step_rms_away(self):
         assert is_accepted(moved(CODES, 250, 2), promise=Rounding.UNKNOWN)
+        zeros = np.zeros(CODES.shape)
+        assert is_accepted(zeros, codes=moved(zeros, 250, 2), promise=Rounding.UNKNOWN)
         assert not is_accepted(moved(CODES, 251, 2), promise=Rounding.UNKNOWN)
         assert not is_accepted(moved(CODES, 250, 2), promise=Rounding.NEAREST)
 
@@ -160,9 +193,10 @@ class TestShifts:
         assert (found.cause, found.detail) == (Cause.SHIFTED, detail)
 
     def test_in_either_order_of_storage_and_at_any_rank(self):
-        assert cause(coded(CODES.T, np.roll(CODES, 3).T)) is Cause.SHIFTED
+        assert diagnosis(coded(CODES.T, np.roll(CODES, 49).T)).detail == "49 values late"
         for shape in [(1000,), (10, 10, 10)]:
             assert cause(cast(CODES.reshape(shape), np.roll(CODES, 3).reshape(shape))) is Cause.SHIFTED
+            assert cause(cast(CODES.reshape(shape), UNRELATED.reshape(shape))) is Cause.UNKNOWN
 
     @pytest.mark.parametrize(("count", "expected"), [(11, Cause.UNKNOWN), (12, Cause.SHIFTED)])
     def test_among_at_least_twelve_values(self, count, expected):
@@ -178,7 +212,8 @@ class TestShifts:
 
 def origin(source, dtype=INT8, *, scale=3.0, **options):
     """`source` is in steps."""
-    return scale_origin(GridComparison(coded(np.multiply(source, scale), 0, dtype, scale=scale, **options)))
+    with np.errstate(all="ignore"):
+        return scale_origin(GridComparison(coded(np.multiply(source, scale), 0, dtype, scale=scale, **options)))
 
 
 class TestScaleOrigin:
@@ -189,6 +224,7 @@ class TestScaleOrigin:
 
     def test_groups_of_zeros_say_nothing(self):
         assert origin([[0.5, 0], [0, 0], [0, 0]]) is ScaleOrigin.THIS_SOURCE
+        assert origin([[127, 0], [0, 0], [0, 0]], scale=[[3], [0], [0]]) is ScaleOrigin.THIS_SOURCE
         assert origin([[100.3, 0], [0, 0], [0, 0]]) is ScaleOrigin.ELSEWHERE
 
     def test_a_narrow_scale_is_less_precise(self):
@@ -198,6 +234,7 @@ class TestScaleOrigin:
 
     def test_scales_that_cannot_tell(self):
         assert origin([[100.3, 0]], scale=0.25) is ScaleOrigin.UNTOLD
+        assert origin([[100.3, 0], [0, 0]], scale=[[0.25], [0]]) is ScaleOrigin.UNTOLD
         assert origin([[100.3, 0]], FLOAT8E4M3FN) is ScaleOrigin.UNTOLD
         assert origin([[127, 0]], group=()) is ScaleOrigin.UNTOLD
         assert scale_origin(GridComparison(cast([1], [1]))) is ScaleOrigin.UNTOLD
@@ -223,3 +260,10 @@ class TestPermutedScales:
     def test_sorting_must_leave_under_a_third_of_the_difference(self):
         assert permuted([1, 1.09], [1.09 + 0.0299, 1 + 0.0299])
         assert not permuted([1, 1.09], [1.09 + 0.0301, 1 + 0.0301])
+
+    @pytest.mark.parametrize(("limit", "needed"), [("CHUNK", 12), ("MAX_SORTED_SCALES", 2)])
+    def test_groups_and_scales_must_fit_in_memory(self, monkeypatch, limit, needed):
+        monkeypatch.setattr(f"validator.weights.scales.{limit}", needed)
+        assert permuted([1, 2], [2, 1])
+        monkeypatch.setattr(f"validator.weights.scales.{limit}", needed - 1)
+        assert not permuted([1, 2], [2, 1])

@@ -69,6 +69,8 @@ class TestTotals:
         facts = concluded(entry("a.1", sqnr_db=20, max_steps=0.5), entry("a.2", sqnr_db=40), entry("b")).facts
         assert facts.sqnr_db == 22.97
         assert [(layer.worst, layer.max_steps) for layer in facts.worst_layers] == [("a.1", 0.5)]
+        unmeasured = [entry(kind.value, kind) for kind in Class]  # of which the identical one has no noise
+        assert concluded(entry(sqnr_db=20), *unmeasured).facts.sqnr_db == 23.01
         assert concluded(entry(sqnr_db=20, elements=1)).facts.sqnr_db == 20
         assert concluded(entry(sqnr_db=20, elements=0)).facts.sqnr_db is None
         assert concluded(entry(sqnr_db=5000)).facts.sqnr_db is None
@@ -99,6 +101,11 @@ class TestRows:
         wrong = [cast([1, 2], [1, 3], name=f"w{number}") for number in range(22)]
         rows = checked(cast([1], [1]), *wrong, tensor_shard=part).facts.tensors
         assert [row.error_map is not None for row in rows] == [False] + [True] * 20 + [False] * 2
+
+    def test_among_equal_layers_the_one_that_failed_too_is_named(self):
+        other = np.rint(weight((4, 8), seed=1))
+        result = checked(coded(other, name="sound"), coded(CODES, other, name="a"), coded(other, CODES, name="b"))
+        assert result.findings[0].message.endswith("those of b")
 
     def test_the_parts_of_a_split_run_share_out_the_work(self):
         sizes = {"a": 90, "b": 50, "c": 40, "d": 30}

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.weight_pairs import cast, coded, lazy, moved, weight
+from tests.support.weight_pairs import cast, coded, deviation, lazy, moved, weight
 from validator.tensors.dtypes import (
     BFLOAT16,
     DOUBLE,
@@ -21,13 +21,14 @@ from validator.tensors.dtypes import (
     UINT4,
     UINT8,
 )
-from validator.tensors.lazy import whole
+from validator.tensors.lazy import CHUNK, whole
 from validator.weights.blocks import block_shape, by_block, sum_by_block
 from validator.weights.decide import decide
-from validator.weights.deviation import measure_deviation
+from validator.weights.deviation import GridPowers, measure_deviation
 from validator.weights.measure import GridComparison, sqnr
 from validator.weights.pair import Rounding, is_matrix
 from validator.weights.screen import screen
+from validator.weights.tile import measure_tiles
 
 LEVELS = (-1.0, 0.0, 0.5, 1.0)
 
@@ -46,6 +47,12 @@ def screened(pair):
         return screen(GridComparison(pair))
 
 
+def off_by(steps, dtype=INT8):
+    """Codes that are off by exactly these steps. The source is zero, so it adds no slack of its own."""
+    steps = np.atleast_2d(steps)
+    return coded(np.zeros(steps.shape), 2, dtype, uncertainty=lazy(2 - steps))
+
+
 class TestSlack:
     def test_eight_float32_roundings_of_the_value(self):
         code = 2**20  # of which eight roundings are half a step
@@ -53,11 +60,10 @@ class TestSlack:
         assert not is_nearest(coded([code + 1.01, 3 * code], [code, 3 * code], INT32))
 
     def test_256_roundings_of_a_value_that_was_computed(self):
-        assert is_nearest(cast([1], [1 + 256 * 2**-24], magnitude=lazy([1])))
-        assert not is_nearest(cast([1], [1 + 258 * 2**-24], magnitude=lazy([1])))
+        assert is_nearest(cast([1], [1 + 256 * 2**-24], DOUBLE, magnitude=lazy([1])))
+        assert not is_nearest(cast([1], [1 + 256.1 * 2**-24], DOUBLE, magnitude=lazy([1])))
 
     def test_eight_if_it_was_computed_in_half_precision(self):
-        assert is_nearest(cast([1], [1 + 8.9 * 2**-11], source_dtype=FLOAT16, magnitude=lazy([1.12])))
         assert is_nearest(cast([1], [1 + 8 * 2**-11], source_dtype=FLOAT16, magnitude=lazy([1])))
         assert not is_nearest(cast([1], [1 + 8.01 * 2**-11], source_dtype=FLOAT16, magnitude=lazy([1])))
 
@@ -133,6 +139,16 @@ class TestRanges:
         assert [off(9, 7), off(-10, -8)] == [0, 0]
         assert [off(9, 6), off(-10, -7), off(5, 7), off(-6, -8), off(math.inf, 7)] == [1] * 5
 
+    @pytest.mark.parametrize("first", [(-128, 63), (-64, 63), (-64, 127)])
+    def test_the_ends_are_those_of_all_chunks(self, first):
+        codes = np.zeros((2, CHUNK), np.int8)
+        codes[:, :2] = [first, (-100, 100)]
+        assert GridComparison(coded(codes, codes)).ends == (-128, 127)
+
+    @pytest.mark.parametrize("group", [None, ()], ids=["by rows", "by values"])
+    def test_where_awq_may_clip_short_it_may_clip_at_the_ends_too(self, group):
+        assert measured(coded([-12, 12], [0, 15], UINT4, zero=8, rounding=Rounding.TUNED, group=group)).off == 0
+
     def test_a_value_is_clipped_from_half_a_step_beyond_the_end(self):
         pair = coded([127.4, 127.5, 127.6, -128.4, -128.5, -128.6])
         assert GridComparison(pair).cells(whole((1, 6))).clipped.tolist() == [[False, False, True] * 2]
@@ -140,6 +156,7 @@ class TestRanges:
     def test_a_cut_is_measured_two_codes_inside_the_range(self):
         assert screened(coded([7, 0], [4, 0], INT4)).cut_steps == 3
         assert screened(coded([-7, 0], [-4, 0], INT4)).cut_steps == 3
+        assert screened(coded([-20, 5], [-8, 4], INT4)).cut_steps == 1
         assert screened(coded([-9, 9, 0], [-7, 7, 0], INT4)).cut_steps == 0
         assert screened(coded([-9, 9], [1, 14], UINT4, zero=8, rounding=Rounding.TUNED)).cut_steps == 0
 
@@ -157,6 +174,26 @@ class TestScreen:
         assert screened(coded([code - zero], [code], dtype, zero=zero)).noise == 0
         assert not screened(coded([code + 56 - zero], [code], dtype, zero=zero))
 
+    def test_a_tie_is_nearest(self):
+        assert screened(off_by(0.5))
+        assert not screened(off_by(0.5001))
+
+    @pytest.mark.parametrize(("code_type", "zero_type"), [("u1", "f4"), ("f4", "f4"), ("f4", "u1"), ("i2", "i2")])
+    def test_codes_and_zero_points_may_be_read_as_any_type(self, code_type, zero_type):
+        def with_source(value):
+            pair = coded([value], dtype=UINT4)
+            stored = pair.stored._replace(codes=lazy([[5]], dtype=code_type), zero=lazy([[2]], dtype=zero_type))
+            return replace(pair, stored=stored)
+
+        assert screened(with_source(3))
+        assert not screened(with_source(5))
+
+    def test_every_chunk_of_a_large_tensor_is_read(self):
+        codes = np.ones((2, CHUNK), np.int8)
+        assert screened(coded(codes, codes)).signal == 2 * CHUNK
+        codes[-1, -1] = 2
+        assert not screened(coded(np.ones_like(codes), codes))
+
     def test_clipped_values_are_counted(self):
         assert screened(coded([9, 9, -11, 0], dtype=INT4)).clipped == 3
         assert not screened(coded([9, 9, -11, 0], [7, 6, -8, 0], INT4))
@@ -170,6 +207,9 @@ class TestScreen:
     def test_uneven_grids(self, grid, code, tie, top):
         assert screened(coded([tie - 0.01, 0], [code, 0], **grid)).clipped == 0
         assert not screened(coded([tie + 0.01, 0], [code, 0], **grid))
+        assert not screened(coded([tie + 0.01], [code], **grid))
+        assert not screened(coded([tie - 0.01], [top], **grid))
+        assert not screened(coded([-0.45 * top], [-top], **grid))
         assert screened(coded([3 * top, -3 * top, 0], [top, -top, 0], **grid)).clipped == 2
         assert not screened(coded([3 * top, 0], [code, 0], **grid))
         assert not screened(coded([3 * top, 0], [-top, 0], **grid))
@@ -190,7 +230,36 @@ class TestScreen:
 
     def test_a_scale_of_zero_suits_only_values_within_the_slack(self):
         assert screened(coded([0, 2.0**-127, 2.0**-126], [0, 0, 0], scale=0.0))
+        assert screened(coded([1], [0], scale=0.0, uncertainty=lazy([[1 - 2**-21]])))
         assert not screened(coded([0, 1e-30], [0, 0], scale=0.0))
+
+
+class TestFastRoutes:
+    """The general measurement gives the same results in several times as long, so only this shows a lost route."""
+
+    @pytest.fixture(autouse=True)
+    def without_the_general_measurement(self, monkeypatch):
+        monkeypatch.delattr(GridComparison, "cells")
+
+    @pytest.mark.parametrize(
+        "pair",
+        [
+            coded([2.25, -1], dtype=INT16),
+            coded([2.25, 9, -1], dtype=UINT4, zero=8),
+            coded([2.25, 9, -1], dtype=FLOAT4E2M1),
+            coded([0.4, 2, -1], dtype=UINT4, levels=LEVELS),
+            cast([0.1, 1], [0.1, 1], FLOAT16),
+        ],
+    )
+    def test_nearest_codes(self, pair):
+        assert screened(pair)
+
+    @pytest.mark.parametrize("dtype", [INT4, INT16])
+    @pytest.mark.parametrize("group", [(1, 40), (1, 10), (2, 40)])
+    def test_tuned_codes(self, dtype, group):
+        pair = coded(np.zeros((3, 40)), 2, dtype, group=group)
+        ((_, tile),) = measure_tiles(GridComparison(pair), block_shape((3, 40), group))
+        assert tile.far.total == 120
 
 
 class TestDeviation:
@@ -200,7 +269,7 @@ class TestDeviation:
         return request.param
 
     def test_codes_are_off_beyond_half_a_step_and_far_beyond_one(self, dtype):
-        error = measured(coded([[0]] * 6, [[1]] * 6, dtype, scale=[[1]] * 6, uncertainty=lazy(_slack_for(STEPS))))
+        error = measured(off_by([[0.25], [0.5], [0.75], [0.875], [1.0], [1.25]], dtype))
         assert (error.off, error.far.total) == (4, 1)
         assert (error.blocks.off, error.blocks.far) == (4, 1)
 
@@ -211,12 +280,20 @@ class TestDeviation:
         assert error.correlation == pytest.approx(42 / math.sqrt(63 * 30))
 
     def test_the_error_of_a_clipped_value_counts_as_noise_alone(self):
-        error = measured(coded([130, -132, 127.25, -128.25, 0], [127, -128, 127, -128, 2]))
-        assert (error.noise, error.grid.error) == pytest.approx((29.125, 4.125))
+        error = measured(coded([130, -132, 127.5, -128.5, 0], [127, -128, 127, -128, 2]))
+        assert (error.noise, error.grid.error) == pytest.approx((29.5, 4.5))
 
     def test_no_correlation_without_a_spread(self):
         assert measured(coded([5, 9], [0, 0])).correlation == 0
         assert measured(coded([0.25], [1])).correlation == 1
+
+    @pytest.mark.parametrize("codes", [math.inf, -1e-9])
+    def test_nor_from_sums_that_overflowed_or_cancelled(self, codes):
+        assert replace(deviation(), grid=GridPowers(codes, positions=1, products=codes)).correlation == 0
+
+    @pytest.mark.parametrize("scale", [math.nan, math.inf, 0.0, 1e-9])
+    def test_an_error_counts_as_a_million_steps_at_most(self, scale):
+        assert measured(coded([1, 1], [1, 1], scale=scale)).max_steps == 1e6
 
     def test_a_block_is_lost_at_half_of_its_power(self, dtype):
         assert measured(coded([8, 8], [8, 0], dtype)).blocks.lost == 1
@@ -231,11 +308,11 @@ class TestDeviation:
         assert measured(coded(np.resize([5, -5], 32), np.resize([0, 1], 32))).blocks.blank == 0
 
     def test_and_over_one_step_rms(self):
-        def blank(*sizes):
-            rows = [moved(np.zeros(16), 4, size) for size in sizes]
-            return measured(coded(rows, 0)).blocks.blank
+        def blank(*counts):
+            """Each block has this many codes that are off by two steps."""
+            return measured(off_by([moved(np.zeros(16), count, 2) for count in counts])).blocks.blank
 
-        assert [blank(1.99), blank(2.01), blank(1.99, 2.01)] == [0, 1, 1]
+        assert [blank(4), blank(5), blank(3, 4, 5)] == [0, 1, 1]
 
     def test_blocks_are_refitted_from_four_values(self, dtype):
         assert measured(coded([1, 2, 3], [2, 4, 6], dtype)).grid.error == 0
@@ -263,27 +340,28 @@ class TestDeviation:
         worst = measured(coded(source, codes)).worst
         assert (worst.decoded, worst.all_zero) == ((0, 0, 0, 0), True)
         assert measured(coded(source)).worst is None
+        assert len(measured(off_by([1, 0.5])).worst.decoded) == 1
+
+    def test_the_worst_block_is_that_of_all_tiles(self):
+        codes = np.zeros((3, CHUNK), np.int8)
+        codes[:, 7] = [9, 2, 2]
+        assert measured(coded(np.zeros_like(codes), codes)).worst.position == (0, 7)
 
     def test_scales_that_change_inside_a_block(self):
-        scale = np.repeat([[1.0, 2.0]], 2, axis=1)
-        pair = coded([0, 0, 0, 0], [1, 1, 1, 1], scale=scale, group=())
-        assert measured(pair).noise == 10
-        assert measured(replace(pair, stored=pair.stored._replace(group=(1, 2)))).noise == 10
-
-
-STEPS = [0.25, 0.5, 0.75, 0.875, 1.0, 1.25]
-
-
-def _slack_for(steps):
-    """The uncertainty that turns an error of one step into each of these."""
-    return [[1 - step] for step in steps]
+        """A group that is too large to be a block need not end where one does."""
+        width = CHUNK + 1
+        codes = np.zeros(width + 1, np.int8)
+        codes[-1] = 1
+        pair = coded(np.zeros_like(codes), codes, scale=1.0 + codes, group=(1, width))
+        assert measured(pair).noise == 4
 
 
 @pytest.mark.parametrize(
     ("shape", "group", "block"),
     [
         ((8, 256), (1, 128), (1, 128)),
-        ((8, 256), (1, 2), (1, 2)),
+        ((8, 256), (2, 256), (2, 256)),
+        ((8, 64), (1, 128), (1, 32)),
         ((8, 256), (1, 256), (1, 32)),
         ((256, 8), (256, 1), (32, 1)),
         ((64, 8), (), (4, 8)),

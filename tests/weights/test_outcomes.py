@@ -50,6 +50,7 @@ class TestPeers:
     def test_most_weights_are_wrong_from_two_and_over_half(self):
         assert peers(WRONG, WRONG, EXACT).mostly_wrong
         assert not peers(WRONG, WRONG, EXACT, EXACT).mostly_wrong
+        assert not peers(EXACT, EXACT).mostly_wrong
         assert not peers(WRONG).mostly_wrong
         assert not peers(WRONG, replace(WRONG, doubt="why")).mostly_wrong
 
@@ -68,7 +69,7 @@ class TestPeers:
         ("values", "verdict", "shared"),
         [
             (np.arange(32) / 64, IDENTICAL, True),
-            (np.arange(33), IDENTICAL, True),
+            (np.arange(33) == 0, IDENTICAL, True),
             (np.arange(31), IDENTICAL, False),
             (np.ones(32), IDENTICAL, False),
             (np.arange(32), EXACT, False),

@@ -1,13 +1,16 @@
 """Fitting a factor to each channel."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from tests.support.weight_pairs import cast, coded, deviation, in_blocks, moved, weight
-from validator.tensors.dtypes import INT4, INT8
+from validator.tensors.dtypes import INT4, INT8, INT16, UINT8
+from validator.tensors.lazy import CHUNK, Mapped
 from validator.weights.factors import Factor, Fit, fit, fit_without_outliers
 from validator.weights.measure import GridComparison
-from validator.weights.pair import Channels
+from validator.weights.pair import Channels, Rounding
 from validator.weights.rescale import _gains_little, _leaves_few_off, fit_channels, may_be_rescaled, with_factors
 from validator.weights.verdict import State
 
@@ -50,12 +53,49 @@ def test_a_second_fit_leaves_out_what_the_first_missed_by_over_three_sigmas():
     assert refitted(3.01) == 1
 
 
-@pytest.mark.parametrize(("dtype", "found"), [(INT8, 1), (INT4._replace(bits=5), 1), (INT4, 0.5)])
+@pytest.mark.parametrize(
+    ("dtype", "found"), [(INT8, 1), (INT4._replace(bits=5), 1), (INT4, 0.5), (INT4._replace(bits=3), 0.5)]
+)
 @pytest.mark.parametrize("end", [0, 1])
-def test_saturated_codes_count_only_at_four_bits(dtype, found, end):
+def test_saturated_codes_count_only_at_four_bits_and_fewer(dtype, found, end):
     code = dtype.range[end]
     comparison = GridComparison(coded([2 * code, 1], [code, 1], dtype))
     assert fit(comparison, ONE_FACTOR).outputs.value == pytest.approx(found, abs=0.04)
+
+
+def test_nor_do_codes_beyond_the_ends_at_which_awq_may_clip():
+    pair = coded([-250, 250, 1], [0, 255, 129], UINT8, zero=128, rounding=Rounding.TUNED)
+    assert fit(GridComparison(pair), ONE_FACTOR).outputs.value == pytest.approx(0.945, abs=0.001)
+
+
+def test_with_one_input_the_output_factor_says_it_all():
+    found = fit(GridComparison(coded([[10, 20]], [[20, 40]])), ONE_FACTOR)
+    assert (found.inputs.value, found.inputs.bound, found.outputs.value) == (1, 0, 2)
+
+
+@pytest.mark.parametrize("limit", ["MAX_KEPT_SUMS", "MAX_KEPT_TENSOR"])
+@pytest.mark.parametrize(("values", "is_reread"), [(1025, False), (1024, False), (1023, True)])
+def test_a_weight_is_read_once_if_its_sums_fit_in_memory(monkeypatch, limit, values, is_reread):
+    monkeypatch.setattr(f"validator.weights.factors.{limit}", values)
+    reads = []
+    pair = coded(SOURCE, RESCALED)
+    counted = Mapped(lambda chunk: reads.append(chunk) or chunk, pair.expected)
+    found = fit(GridComparison(replace(pair, expected=counted)), pair.channels)
+    np.testing.assert_allclose(found.inputs.value * found.outputs.value, INPUTS * OUTPUTS, rtol=0.03)
+    assert (len(reads) > 1) is is_reread
+    assert len(reads) < 1 + 2 * 8  # it settles before its rounds are used up
+
+
+def test_a_flat_factor_is_laid_along_its_channels():
+    pair = with_factors(coded(np.ones((2, 2))), inputs=factor(10, 0), outputs=factor([2, 3], 0))
+    assert pair.expected.array().tolist() == [[20, 20], [30, 30]]
+    spread = Factor(np.array([[1, 2], [3, 4]]), np.zeros(1))
+    assert with_factors(coded(np.ones((2, 2))), outputs=spread).expected.array().tolist() == [[1, 2], [3, 4]]
+
+
+def test_more_channels_than_a_chunk_are_not_fitted():
+    assert may_be_rescaled(coded([1], channels=Channels((1, CHUNK), (1, 1))))
+    assert not may_be_rescaled(coded([1], channels=Channels((1, CHUNK + 1), (1, 1))))
 
 
 def test_a_channel_of_zeros_has_no_known_factor():
@@ -101,6 +141,15 @@ def test_both_factors_are_found():
 def test_damage_in_a_rescaled_weight_stands_out(build):
     found = fit_channels(build(SOURCE, moved(RESCALED if build is coded else SOURCE * INPUTS, 1, 60)))
     assert (found.verdict.state, found.verdict.local, found.pair.fitted) == (State.WRONG, True, True)
+
+
+@pytest.mark.parametrize(("chunk", "is_found"), [(1025, True), (1024, True), (1023, False)])
+def test_damage_that_outweighs_a_rescale_is_trimmed_away_in_a_weight_of_one_chunk(monkeypatch, chunk, is_found):
+    monkeypatch.setattr("validator.weights.rescale.CHUNK", chunk)
+    codes = np.rint(SOURCE * (1 + INPUTS / 8))
+    codes[[0, 1, 2], [0, 5, 10]] += 100
+    found = fit_channels(coded(SOURCE, codes, INT16))
+    assert (found is not None and found.verdict.local) is is_found
 
 
 def test_damage_alone_is_reported_without_factors():

@@ -55,7 +55,8 @@ def _extremes(comparison: GridComparison) -> tuple[Array, Array, bool]:
     are_powers_of_two = True
     for box in boxes(region):
         scale = stored.scale.read(box).astype(np.float64)
-        are_powers_of_two &= bool((np.frexp(np.abs(scale))[0] == 0.5).all())
+        mantissas, _ = np.frexp(np.abs(scale))
+        are_powers_of_two &= bool((mantissas <= 0.5).all())  # a group of zeros may have a scale of 0
         lowest = highest = comparison.expected.full(box) / scale
         groups = []
         for axis, (span, share) in enumerate(zip(box, stored.group, strict=True)):
@@ -107,7 +108,7 @@ def are_permuted(comparison: GridComparison) -> bool:
 def _can_sort_scales(shape: Shape, group: Shape) -> bool:
     if not group or prod(group) > CHUNK:
         return False
-    return 1 < prod(block_counts(shape, group)) <= MAX_SORTED_SCALES
+    return prod(block_counts(shape, group)) <= MAX_SORTED_SCALES
 
 
 def _is_reordering(implied: Array, used: Array, bounds: Array) -> bool:

@@ -111,7 +111,7 @@ def _is_plainly_uniform(comparison: GridComparison, block: Shape) -> bool:
 def _on_uniform_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile | None:
     """Measure the usual case, as GPTQ leaves it, in a third of the time: all in steps, and in two arrays.
 
-    None leaves a tile with a scale of zero, NaN or the like to the general measurement.
+    None leaves a tile with a scale of zero, infinity or NaN to the general measurement.
     """
     stored = comparison.stored
     shape = extent(box)
@@ -123,7 +123,9 @@ def _on_uniform_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile
     error -= position
     clipping_noise = _remove_clipped(comparison.ends, raw.reshape(shape), expected, position, error)
     grid = GridSums.of(position, error, block)
-    if not (grid.errors.max() <= HUGE**2 and math.isfinite(clipping_noise)):
+    square_scales = np.square(_scale_of_each_block(stored, box, block), dtype=np.float64)
+    noise = float(np.vdot(grid.errors, square_scales)) + clipping_noise
+    if not (grid.errors.max() <= HUGE**2 and math.isfinite(noise)):
         return None
     rounding = np.rint(error)
     rounding -= error
@@ -142,10 +144,9 @@ def _on_uniform_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile
     far_steps = np.multiply(steps, is_far, out=slack)
     far_squares = dot_by_block(far_steps, far_steps, block)
 
-    square_scales = np.square(_scale_of_each_block(stored, box, block), dtype=np.float64)
     return Tile(
         signal=power(expected),
-        noise=float(np.vdot(grid.errors, square_scales)) + clipping_noise,
+        noise=noise,
         far=Codes(int(np.count_nonzero(is_far)), float(np.vdot(far_squares, square_scales)), float(far_squares.sum())),
         rounding=power(rounding),
         grid=grid,
