@@ -21,7 +21,7 @@ from validator.tensors.dtypes import (
     UINT4,
     UINT8,
 )
-from validator.tensors.lazy import CHUNK, whole
+from validator.tensors.lazy import CHUNK, Spread, whole
 from validator.weights.blocks import block_shape, by_block, sum_by_block
 from validator.weights.decide import decide
 from validator.weights.deviation import GridPowers, measure_deviation
@@ -395,3 +395,14 @@ def test_sqnr(signal, noise, decibels):
 def test_a_matrix_has_two_long_axes():
     shapes = [(), (5,), (1, 5, 1), (2, 2), (2, 1, 2), (2, 2, 2)]
     assert [is_matrix(shape) for shape in shapes] == [False] * 3 + [True] * 3
+
+
+@pytest.mark.parametrize("group", [(1, 16), (2, 64), (1, 64), (4, 1)])
+def test_scales_that_are_stored_by_group_measure_as_if_each_value_had_its_own(group):
+    source = weight((4, 64))
+    by_group = 1 + np.arange(256 // math.prod(group), dtype=np.float32).reshape(4 // group[0], -1)
+    by_value = np.kron(by_group, np.ones(group))
+    pair = coded(source, np.rint(source / by_value) + 2, scale=by_value, group=group)
+    spread = replace(pair, stored=pair.stored._replace(scale=Spread(lazy(by_group), source.shape, group)))
+    assert measured(spread).noise == pytest.approx(measured(pair).noise)
+    assert measured(spread).off == measured(pair).off
