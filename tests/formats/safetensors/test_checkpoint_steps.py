@@ -383,6 +383,25 @@ class TestNames:
         )
         assert "tensor_missing" in Checked(model, tmp_path / "source").errors
 
+    @pytest.mark.parametrize(
+        ("mistake", "wrong"), [(None, set()), ("cut in halves", {"gate", "up"}), ("not transposed", {"down"})]
+    )
+    def test_a_known_architecture_says_how_experts_are_cut(self, tmp_path, mistake, wrong):
+        rng = np.random.default_rng(0)
+        gate_up = rng.normal(0, 0.02, (1, 64, 128)).astype(BF16)
+        down = rng.normal(0, 0.02, (1, 64, 64)).astype(BF16)
+        parts = {"gate": gate_up[0].T[0::2], "up": gate_up[0].T[1::2], "down": down[0].T}
+        if mistake == "cut in halves":
+            parts["gate"], parts["up"] = np.split(gate_up[0].T, 2)
+        elif mistake == "not transposed":
+            parts["down"] = down[0]
+        experts = f"{BLOCK}.mlp.experts"
+        source = SOURCE | {f"{experts}.gate_up_proj": gate_up, f"{experts}.down_proj": down}
+        stored = SOURCE | {f"{experts}.0.{part}_proj.weight": values for part, values in parts.items()}
+        checked = Checked(*plain_pair(tmp_path, source, stored, model_type="gpt_oss"))
+        assert checked.subjects("weight_mismatch") == {f"{experts}.0.{part}_proj.weight" for part in wrong}
+        assert checked.verified == 1
+
     @pytest.mark.parametrize(("order", "errors"), [((0, 1), set()), ((1, 0), {"weight_mismatch"})])
     def test_granites_fused_experts(self, tmp_path, order, errors):
         gate, up, down = np.random.default_rng(0).normal(0, 0.02, (3, 2, 64, 64)).astype(BF16)

@@ -33,7 +33,8 @@ def match_weights(source: Checkpoint, model: Checkpoint) -> Matching:
     """Match by name, then by the names that transformers and MLX give the same weights, whole or in pieces."""
     originals = layout_of(source).weights
     stored = layout_of(model).weights
-    has_conv1d = ModelConfig(dict(source.config)).model_type in _CONV1D_MODELS
+    model_type = ModelConfig(dict(source.config)).model_type
+    has_conv1d = model_type in _CONV1D_MODELS
     free = {_canonical(name): weight for name, weight in stored.items() if name not in originals}
 
     whole: dict[str, Match] = {}
@@ -44,7 +45,7 @@ def match_weights(source: Checkpoint, model: Checkpoint) -> Matching:
         if counterpart is None:
             lacking.setdefault(_canonical(name), original)
 
-    pieces = [*pieces_of_fused_experts(free, lacking), *pieces_of_stacks(free, lacking)]
+    pieces = [*pieces_of_fused_experts(free, lacking, model_type), *pieces_of_stacks(free, lacking)]
     for piece in pieces:
         whole.pop(piece.source.name, None)
     matches = [*whole.values(), *pieces, *_tied_copies(free.values(), source)]

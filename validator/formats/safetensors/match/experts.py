@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from math import inf, prod
 
 import numpy as np
@@ -15,9 +16,54 @@ from validator.formats.safetensors.weight import Weight
 from validator.tensors.lazy import Box, Lazy, Taken, Window, boxes
 
 _FUSED_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.(?P<part>\w+_proj)(?P<bias>_bias)?")
+_GATED = "gate_up_proj"
+_GATED_PARTS = ("gate_proj", "up_proj")
 # Granite's fused experts, under the names that they have elsewhere.
 _GRANITE_STACKS = {"input_linear.weight": "experts.gate_up_proj", "output_linear.weight": "experts.down_proj"}
 _STACKED_BY_MLX = re.compile(r"(?P<block>.*)\.switch_mlp\.(?P<part>\w+\.weight)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Fusion:
+    """How an architecture keeps all experts in one tensor."""
+
+    transposed: bool = False
+    """Each matrix is [inputs, outputs]."""
+    interleaved: bool = False
+    """The outputs of gate and up alternate, instead of filling a half each."""
+
+    def cut(self, fused: Weight, number: int, part: str) -> Lazy:
+        """Give one expert's matrix or bias for `part`, as a Linear has it."""
+        rest: Box = tuple((0, size) for size in fused.shape[1:])
+        view = Window(fused.tensor, ((number, number + 1), *rest)).reshaped(fused.shape[1:])
+        if self.transposed and len(view.shape) == 2:
+            view = view.transposed(TRANSPOSE)
+        if part not in _GATED_PARTS or _GATED not in _as_fused_experts(fused.name):
+            return view
+        return self._half(view, _GATED_PARTS.index(part))
+
+    def _half(self, view: Lazy, position: int) -> Lazy:
+        half = view.shape[0] // 2
+        if self.interleaved:
+            return Taken(view, 0, np.arange(position, 2 * half, 2, dtype=np.int32))
+        rest = tuple((0, size) for size in view.shape[1:])
+        return Window(view, ((position * half, (position + 1) * half), *rest))
+
+
+# By `model_type`. Values cannot show that a quantizer cut all experts wrongly, so they only choose among these.
+_FUSIONS = {
+    "gpt_oss": (_Fusion(transposed=True, interleaved=True),),
+    "granitemoe": (_Fusion(),),
+    "llama4": (_Fusion(transposed=True),),
+    "llama4_text": (_Fusion(transposed=True),),
+    "qwen3_vl_moe": (_Fusion(), _Fusion(transposed=True)),  # as transformers 5 and 4 save it
+}
+_ANY_FUSION = (
+    _Fusion(),
+    _Fusion(interleaved=True),
+    _Fusion(transposed=True),
+    _Fusion(transposed=True, interleaved=True),
+)
 
 
 def regrouped_experts(matches: Sequence[Match], added: Iterable[Weight]) -> frozenset[str]:
@@ -41,19 +87,22 @@ def _block_number(name: str) -> str | None:
     return next(filter(str.isdigit, name.split(".")), None)
 
 
-def pieces_of_fused_experts(free: Mapping[str, Weight], lacking: Mapping[str, Weight]) -> Iterator[Match]:
+def pieces_of_fused_experts(
+    free: Mapping[str, Weight], lacking: Mapping[str, Weight], model_type: str
+) -> Iterator[Match]:
     """Match the Linear layers into which quantizers split `experts.gate_up_proj` and `experts.down_proj`."""
+    fusions = _FUSIONS.get(model_type, _ANY_FUSION)
     for name, fused in lacking.items():
         parsed = _FUSED_EXPERTS.fullmatch(_as_fused_experts(name))
         if parsed is None or not _is_stack(fused, most=len(free)):
             continue
-        parts = ("gate_proj", "up_proj") if parsed["part"] == "gate_up_proj" else (parsed["part"],)
+        parts = _GATED_PARTS if parsed["part"] == _GATED else (parsed["part"],)
         kind = "bias" if parsed["bias"] else "weight"
         if f"{parsed['experts']}.0.{parts[0]}.{kind}" not in free:
             continue
         for part in parts:
             pieces = [free.get(f"{parsed['experts']}.{number}.{part}.{kind}") for number in range(fused.shape[0])]
-            yield from _one_part_of_each_expert(fused, part, kind, pieces)
+            yield from _one_part_of_each_expert(fused, part, kind, pieces, fusions)
 
 
 def _as_fused_experts(name: str) -> str:
@@ -68,31 +117,14 @@ def _is_stack(weight: Weight, *, most: int) -> bool:
     return weight.is_plain and len(weight.shape) in (2, 3) and 0 < min(weight.shape) <= weight.shape[0] <= most
 
 
-def _one_part_of_each_expert(fused: Weight, part: str, kind: str, pieces: list[Weight | None]) -> Iterator[Match]:
+def _one_part_of_each_expert(
+    fused: Weight, part: str, kind: str, pieces: list[Weight | None], fusions: Sequence[_Fusion]
+) -> Iterator[Match]:
     # The first expert decides how all are cut, so that one that is transposed cannot pass.
-    likeness = [_likeness(view, pieces[0]) for view in _ways_to_cut(fused, 0, part)]
-    best = likeness.index(max(likeness))
+    fusion = max(fusions, key=lambda each: _likeness(each.cut(fused, 0, part), pieces[0]))
     for number, piece in enumerate(pieces):
         name = f"{parent(_as_fused_experts(fused.name))}.{number}.{part}.{kind}"
-        yield Match(name, fused, piece, _ways_to_cut(fused, number, part)[best])
-
-
-def _ways_to_cut(fused: Weight, number: int, part: str) -> list[Lazy]:
-    """List the views that may be one expert's matrix. Architectures transpose, and some interleave gate and up."""
-    rest: Box = tuple((0, size) for size in fused.shape[1:])
-    expert = Window(fused.tensor, ((number, number + 1), *rest)).reshaped(fused.shape[1:])
-    views = [expert, expert.transposed(TRANSPOSE)] if len(expert.shape) == 2 else [expert]
-    if part in ("gate_proj", "up_proj"):
-        position = int(part == "up_proj")
-        views = [half for view in views for half in _halves(view, position)]
-    return views
-
-
-def _halves(view: Lazy, position: int) -> list[Lazy]:
-    half = view.shape[0] // 2
-    rest = tuple((0, size) for size in view.shape[1:])
-    in_one_run = Window(view, ((position * half, (position + 1) * half), *rest))
-    return [in_one_run, Taken(view, 0, np.arange(position, 2 * half, 2, dtype=np.int32))]
+        yield Match(name, fused, piece, fusion.cut(fused, number, part))
 
 
 def _likeness(expected: Lazy, piece: Weight | None) -> float:
