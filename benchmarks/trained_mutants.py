@@ -45,12 +45,16 @@ def seeded_inputs(model: onnx.ModelProto) -> dict[str, np.ndarray]:
 
 
 def effective_mutants(original: Path, path: Path, seed: int) -> Iterator[Mutant]:
-    """Yield the mutants that change the outputs, each after writing it to `path`."""
+    """Yield the distinct mutants that change the outputs, each after writing it to `path`."""
     onnx.save(onnx.load(original), path, save_as_external_data=True, location="weights", size_threshold=SHARED_BYTES)
     model = onnx.load(path, load_external_data=False)
     feeds = seeded_inputs(model)
     expected = outputs(path, feeds)
+    seen = set()
     for mutant in mutants(model, seed):
+        if (mutant.node, mutant.change) in seen:
+            continue
+        seen.add((mutant.node, mutant.change))
         path.write_bytes(mutant.model.SerializeToString())
         if have_changed(outputs(path, feeds), expected):
             yield mutant

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 # Outputs count as changed if the error is this share of their size: ten times what reordering float32 sums leaves.
 CHANGED = 1e-4
 _SMALL = 4096
+# One Gelu for the other is left out: that is a documented approximation, and no fault.
 _ALIKE = [
     group.split()
     for group in (
@@ -22,13 +23,11 @@ _ALIKE = [
         "MaxPool AveragePool",
         "Less Greater LessOrEqual GreaterOrEqual Equal",
         "And Or Xor",
-        "BiasGelu FastGelu",
     )
 ]
 _CHOICES = {
     "mode": ["nearest", "linear", "cubic", "constant", "reflect", "edge"],
     "coordinate_transformation_mode": ["half_pixel", "align_corners", "asymmetric"],
-    "approximate": ["none", "tanh"],
 }
 _UNSTATED = {"Attention": {"unidirectional": 0}, "AveragePool": {"count_include_pad": 0}, "Gemm": {"alpha": 1.0}}
 

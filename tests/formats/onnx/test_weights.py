@@ -275,7 +275,9 @@ def test_fused_attention_is_taken_apart(tmp_path):
     assert_sound(result)
     assert result.facts["explained"] == {"merged": 6}
     models.edit(fused, "qkv.weight", lambda weight: weight[:, np.r_[64:128, :64, 128:192]])
-    assert {finding.subject for finding in weights(tmp_path, fused, source).findings} == {"query.weight", "key.weight"}
+    findings = weights(tmp_path, fused, source).findings
+    assert {finding.subject for finding in findings} == {"query.weight", "key.weight"}
+    assert all(", fused into a" in finding.message for finding in findings)
 
 
 def test_subgraphs_left_float(tmp_path):

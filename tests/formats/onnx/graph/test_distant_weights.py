@@ -119,3 +119,16 @@ def test_a_wrong_transpose_of_a_weight_is_named(tmp_path, quantized):
     models.node(model, "t1").attribute.append(onnx.helper.make_attribute("perm", [0, 1]))
     (finding,) = check(tmp_path, model, behind_transposes(1, quantized=False)).step("weights").findings
     assert finding.message.startswith("in y, through t1")
+
+
+def test_a_shift_that_was_fused_into_a_norm_does_not_excuse_the_next_bias(tmp_path):
+    arrays = {"gain": NORM["gain"], "shift": NORM["shift"], "w": weights(8, 8)}
+    bias = weights(8, seed=6)
+    layer = "p = MatMul(s, w) y = Add(p, bias)"
+    source = graph(f"n = LayerNormalization(x, gain) s = Add(n, shift) {layer}", bias=bias, **arrays)
+    merged = graph(f"s = LayerNormalization(x, gain) {layer}", bias=bias + arrays["shift"] @ arrays["w"], **arrays)
+    fused = f"s = LayerNormalization(x, gain, shift) {layer}"
+
+    assert check(tmp_path, graph(fused, bias=bias, **arrays), source).ok
+    assert not check(tmp_path, graph(fused, bias=-bias, **arrays), source).ok
+    assert "tensor_changed" not in models.rules(check(tmp_path, merged, source))

@@ -76,8 +76,16 @@ def _transposes_before(layers: Layers, layer: Layer) -> list[list[int] | None]:
 
 def is_beside_rewrite(match: Match, matching: Matching) -> bool:
     """Whether elementwise arithmetic next to this layer came or went, and may have been merged into its constant."""
-    neighbours = [*_neighbours(matching.source, match.source), *_neighbours(matching.target, match.target)]
-    return any(layer.kind in traits.ARITHMETIC and layer not in matching.taken for layer in neighbours)
+    neighbours = _neighbours(matching.target, match.target)
+    went = [layer for layer in _neighbours(matching.source, match.source) if not _was_fused(layer, neighbours)]
+    return any(layer.kind in traits.ARITHMETIC and layer not in matching.taken for layer in (*went, *neighbours))
+
+
+def _was_fused(layer: Layer, candidates: list[Layer]) -> bool:
+    """Whether a fused normalization holds the layer's constants, which then were not merged into anything else."""
+    norms = [norm for norm in candidates if norm.kind in traits.NORMALIZATIONS]
+    held = {constant.stored.name for norm in norms for constant in norm.constants}
+    return all(constant.stored.name in held for constant in layer.constants)
 
 
 def _neighbours(layers: Layers, layer: Layer) -> list[Layer]:

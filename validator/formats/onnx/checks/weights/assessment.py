@@ -13,7 +13,9 @@ from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constant
 from validator.formats.onnx.graph.walk import upstream
 from validator.formats.onnx.match.layers import SCALE_SHIFT
+from validator.formats.onnx.match.matching import Match
 from validator.formats.onnx.match.operands import Operand, Role, ShapeMismatch
+from validator.formats.onnx.schemes import float_op
 from validator.tensors.dtypes import INT32
 from validator.tensors.encoded import Encoded, Grid
 from validator.tensors.lazy import InMemory, Mapped, boxes, permuted, release_buffers
@@ -97,9 +99,15 @@ def label_of(operand: Operand) -> Label:
     readers = operand.source.stored.consumers
     if place and operand.role is Role.BIAS and [node.op for node in readers] == ["Add"]:
         place = f"{readers[0].label}, after {place}"
+    if operand.match and _was_fused_into_attention(operand.match):
+        place = f"{place}, fused into {operand.match.target.node.label}"
     if transpose := _last_transpose(operand):
         place = f"{place}, through {transpose.label}"
     return Label(stored_name=stored_name, place=place)
+
+
+def _was_fused_into_attention(match: Match) -> bool:
+    return float_op(match.target.node) in traits.ATTENTIONS and match.source.node.op not in traits.ATTENTIONS
 
 
 def _last_transpose(operand: Operand) -> Node | None:
