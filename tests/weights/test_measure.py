@@ -291,7 +291,7 @@ class TestDeviation:
     def test_nor_from_sums_that_overflowed_or_cancelled(self, codes):
         assert replace(deviation(), grid=GridPowers(codes, positions=1, products=codes)).correlation == 0
 
-    @pytest.mark.parametrize("scale", [math.nan, math.inf, 0.0, 1e-9])
+    @pytest.mark.parametrize("scale", [math.nan, math.inf, 0.0, 1e-7])
     def test_an_error_counts_as_a_million_steps_at_most(self, scale):
         assert measured(coded([1, 1], [1, 1], scale=scale)).max_steps == 1e6
 
@@ -397,12 +397,14 @@ def test_a_matrix_has_two_long_axes():
     assert [is_matrix(shape) for shape in shapes] == [False] * 3 + [True] * 3
 
 
-@pytest.mark.parametrize("group", [(1, 16), (2, 64), (1, 64), (4, 1)])
-def test_scales_that_are_stored_by_group_measure_as_if_each_value_had_its_own(group):
+@pytest.mark.parametrize(
+    ("group", "block"), [((1, 16), (1, 16)), ((1, 32), (1, 16)), ((1, 64), None), ((4, 1), (4, 1))]
+)
+def test_scales_that_are_stored_by_group_measure_as_if_each_value_had_its_own(group, block):
     source = weight((4, 64))
     by_group = 1 + np.arange(256 // math.prod(group), dtype=np.float32).reshape(4 // group[0], -1)
     by_value = np.kron(by_group, np.ones(group))
-    pair = coded(source, np.rint(source / by_value) + 2, scale=by_value, group=group)
+    pair = coded(source, np.rint(source / by_value) + 2, scale=by_value, group=block)
     spread = replace(pair, stored=pair.stored._replace(scale=Spread(lazy(by_group), source.shape, group)))
     assert measured(spread).noise == pytest.approx(measured(pair).noise)
     assert measured(spread).off == measured(pair).off
