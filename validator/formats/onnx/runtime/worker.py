@@ -68,10 +68,10 @@ class Backend:
 
     def require(self) -> None:
         """Raise RunFailure unless the packages are installed."""
-        for package in self.packages:
-            if find_spec(package) is None:
-                message = f"{package}, of the extra quantvet[{self.extra}], is absent: pip install {package}"
-                raise RunFailure(Cause.UNAVAILABLE, message)
+        absent = [package for package in self.packages if find_spec(package) is None]
+        if absent:
+            message = f"{absent[0]}, of the extra quantvet[{self.extra}], is absent: pip install {' '.join(absent)}"
+            raise RunFailure(Cause.UNAVAILABLE, message)
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ def _run_twin(bench: Bench, source: OnnxModel, expected: Run, total: Differences
         from_source = bench.differences(expected, outputs)
         if not any(is_clearly_worse(from_source[name], than=total[name]) for name in from_source):
             return TwinRun(outputs, weights, from_source, caveats)
-        caveats.append("the decoded weights do worse in the source's graph than the quantized model does")
+        caveats.append("the twin strays further from the source than the model does, so its weights were left out")
     except (RunFailure, *DECODE_ERRORS) as error:
         caveats.append(f"the twin cannot be run: {error}")
     return TwinRun(expected, replace(weights, values={}), bench.differences(expected, expected), caveats)
