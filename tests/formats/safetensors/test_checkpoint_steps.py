@@ -427,13 +427,27 @@ class TestNames:
         down = np.random.default_rng(0).normal(0, 0.02, (2, 64, 64)).astype(BF16)
         name = f"{BLOCK}.mlp.experts.{{}}.down_proj.weight".format
         stored = {
-            "one stack": {f"{BLOCK}.mlp.experts.down_proj": down},
+            "one stack": {f"{BLOCK}.mlp.experts.second_layer": down},
             "nothing": {},
             "misnumbered": {name(0): down[0], name(2): down[1]},
         }
         source = SOURCE | {name(0): down[0], name(1): down[1]}
         checked = Checked(*plain_pair(tmp_path, source, SOURCE | stored[stored_as]))
         assert (checked.status, checked.errors) == (status, errors)
+
+    @pytest.mark.parametrize("exchanged", [False, True])
+    def test_float_experts_that_the_model_fuses(self, tmp_path, exchanged):
+        gate, up, down = np.random.default_rng(0).normal(0, 0.02, (3, 2, 64, 64)).astype(BF16)
+        source = {
+            f"{BLOCK}.block_sparse_moe.experts.{number}.{part}.weight": values[number]
+            for number in range(2)
+            for part, values in {"w1": gate, "w3": up, "w2": down}.items()
+        }
+        gate_up = np.hstack([up, gate] if exchanged else [gate, up])
+        stored = {f"{BLOCK}.mlp.experts.gate_up_proj": gate_up, f"{BLOCK}.mlp.experts.down_proj": down}
+        checked = Checked(*plain_pair(tmp_path, SOURCE | source, SOURCE | stored))
+        wrong = {name for name in source if exchanged and ".w2." not in name}
+        assert (checked.subjects("tensor_changed"), checked.warnings, checked.verified) == (wrong, set(), 1)
 
     def test_a_norm_in_a_wider_type_is_not_called_rounded(self, model):
         with edit_tensors(model) as tensors:

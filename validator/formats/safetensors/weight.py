@@ -8,7 +8,7 @@ from validator.formats.safetensors.schemes.base import Layer
 from validator.tensors.dtypes import BFLOAT16, DType
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Lazy, Shape, Window
-from validator.tensors.tensor import Tensor
+from validator.tensors.tensor import FileRange, Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +45,14 @@ class Weight:
     @property
     def is_plain(self) -> bool:
         return self.layer is None and self.obstacle is None
+
+    def part(self, name: str, start: int, shape: Shape) -> Weight:
+        """Cut a run of values, from the one at `start`, out of a plain tensor."""
+        whole = self.tensor
+        assert isinstance(whole.payload, FileRange)
+        place = whole.payload._replace(offset=whole.payload.offset + whole.dtype.nbytes(start))
+        tensor = Tensor(whole.name, whole.dtype, shape, place)
+        return Weight(name, tensor, tensor.nbytes)
 
     def rows(self, start: int, stop: int) -> Weight:
         """Cut one matrix out of a quantized stack."""

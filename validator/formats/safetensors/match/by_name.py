@@ -8,7 +8,12 @@ from math import prod
 from validator.formats.safetensors.dispensable import tied_embedding
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.layout import layout_of
-from validator.formats.safetensors.match.experts import pieces_of_fused_experts, pieces_of_stacks, regrouped_experts
+from validator.formats.safetensors.match.experts import (
+    pieces_of_float_stacks,
+    pieces_of_fused_experts,
+    pieces_of_stacks,
+    regrouped_experts,
+)
 from validator.formats.safetensors.match.types import Match, Matching
 from validator.formats.safetensors.modules import is_tied_copy, leaf, parent, with_llama_parts
 from validator.formats.safetensors.schemes.packing import TRANSPOSE
@@ -45,7 +50,11 @@ def match_weights(source: Checkpoint, model: Checkpoint) -> Matching:
         if counterpart is None:
             lacking.setdefault(_canonical(name), original)
 
-    pieces = [*pieces_of_fused_experts(free, lacking, model_type), *pieces_of_stacks(free, lacking)]
+    pieces = [
+        *pieces_of_fused_experts(free, lacking, model_type),
+        *pieces_of_stacks(free, lacking),
+        *pieces_of_float_stacks(free, lacking),
+    ]
     for piece in pieces:
         whole.pop(piece.source.name, None)
     matches = [*whole.values(), *pieces, *_tied_copies(free.values(), source)]
@@ -55,6 +64,7 @@ def match_weights(source: Checkpoint, model: Checkpoint) -> Matching:
 
 def _unclaimed(stored: Mapping[str, Weight], matches: list[Match]) -> list[Weight]:
     claimed = {match.stored.name for match in matches if match.stored}
+    claimed |= {match.stored.tensor.name for match in matches if match.stored}  # the whole, of a piece
     return [weight for name, weight in stored.items() if name not in claimed]
 
 

@@ -134,15 +134,48 @@ def _likeness(expected: Lazy, piece: Weight | None) -> float:
     return float(np.nan_to_num(np.vdot(expected.full(box), piece.encoded.decode(box))))
 
 
+def _numbered(weights: Mapping[str, Weight], experts: str, part: str) -> list[Weight]:
+    """List one part of experts 0, 1, 2 and so on, up to the first that lacks it."""
+    found: list[Weight] = []
+    while weight := weights.get(f"{experts}.{len(found)}.{part}"):
+        found.append(weight)
+    return found
+
+
+def pieces_of_float_stacks(free: Mapping[str, Weight], lacking: Mapping[str, Weight]) -> Iterator[Match]:
+    """Match each expert of the source with its rows of the [experts, outputs, inputs] tensor that transformers 5 holds.
+
+    A quantizer that leaves the experts float may save them so.
+    """
+    for name, stack in free.items():
+        parsed = _FUSED_EXPERTS.fullmatch(name)
+        is_float_stack = stack.is_plain and stack.tensor.dtype.is_wide_float and len(stack.shape) == 3
+        if parsed and is_float_stack:
+            parts = _GATED_PARTS if parsed["part"] == _GATED else (parsed["part"],)
+            experts = {part: _numbered(lacking, parsed["experts"], f"{part}.weight") for part in parts}
+            yield from _cut_float_stack(stack, experts)
+
+
+def _cut_float_stack(stack: Weight, experts: Mapping[str, list[Weight]]) -> Iterator[Match]:
+    count, rows, columns = stack.shape
+    shape = (rows // len(experts), columns)
+    fills_the_stack = all(len(each) == count for each in experts.values()) and rows % len(experts) == 0
+    if not fills_the_stack or any(expert.shape != shape for each in experts.values() for expert in each):
+        return
+    for position, (part, each) in enumerate(experts.items()):
+        for number, expert in enumerate(each):
+            start = (number * rows + position * shape[0]) * columns
+            piece = stack.part(f"{parent(stack.name)}.{number}.{part}.weight", start, shape)
+            yield Match(expert.name, expert, piece, expert.values)
+
+
 def pieces_of_stacks(free: Mapping[str, Weight], lacking: Mapping[str, Weight]) -> Iterator[Match]:
     """Match each expert of the source with its rows of MLX's stacked `switch_mlp`."""
     for name, stack in free.items():
         stacked = _STACKED_BY_MLX.fullmatch(name)
         if stacked is None or stack.layer is None:
             continue
-        experts: list[Weight] = []
-        while expert := lacking.get(f"{stacked['block']}.experts.{len(experts)}.{stacked['part']}"):
-            experts.append(expert)
+        experts = _numbered(lacking, f"{stacked['block']}.experts", stacked["part"])
         shapes = {expert.shape for expert in experts}
         if len(shapes) != 1 or (len(experts) * experts[0].shape[0], *experts[0].shape[1:]) != stack.shape:
             continue
