@@ -112,3 +112,15 @@ def test_nearly_every_mutant_that_changes_the_outputs_gets_an_error_that_names_i
         if count == 50:
             break
     assert len(missed) <= 1, missed
+
+
+def test_the_rounding_of_a_short_table_is_no_rescale_that_excuses_a_fault(tmp_path):
+    table = weights(2, 64)
+    table[0, -1] = 40  # an outlier makes the steps coarse
+    body = "e = Gather(table, ids) a = Add(e, shift) s = {}(a, two) y = Tanh(s)"
+    arrays = {"table": table, "shift": weights(64, seed=1), "two": np.float32(2)}
+    source, changed = (
+        graph(body.format(op), "int64[N, T] ids", "float[N, T, 64] y", **arrays) for op in ("Add", "Mul")
+    )
+    (finding,) = step(tmp_path, models.dynamic(changed), source).findings
+    assert (finding.rule, finding.subject) == ("graph_differs", "s")

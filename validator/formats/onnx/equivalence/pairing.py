@@ -20,6 +20,7 @@ from validator.formats.onnx.match.counterparts import counterparts
 from validator.formats.onnx.match.layers import Layer, Layers
 from validator.formats.onnx.match.matching import Match
 from validator.formats.onnx.match.operands import Operand, Role
+from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Array, Lazy
 
 # Tensors are told apart by a corner of at most this many elements along each axis.
@@ -208,6 +209,8 @@ def _was_rescaled(operand: Operand) -> bool:
         frame = operand.frame()
         found = corner(frame.found.values())
         expected = corner(frame.expected)
+        if _is_only_rounded(frame.found, np.abs(found - expected)):
+            return False
         is_unchanged = operand.how and _is_as_in_source(operand)
     except DECODE_ERRORS:
         return True
@@ -217,6 +220,13 @@ def _was_rescaled(operand: Operand) -> bool:
     if np.squeeze(found).ndim < 2:
         return True
     return error > _COARSEST_ROUNDING or any(_factors_explain(found, expected, axis) for axis in range(found.ndim))
+
+
+def _is_only_rounded(stored: Encoded, errors: Array) -> bool:
+    """Tell whether no error in a corner is over a step. In a table of few rows, factors would fit such errors too."""
+    if stored.scale is None or not stored.grid.uniform:
+        return False
+    return bool((errors <= np.abs(corner(stored.scale))).all())
 
 
 def _factors_explain(found: Array, expected: Array, axis: int) -> bool:
