@@ -1,10 +1,12 @@
 """Fuzz the checkpoint reader, and the steps on whatever it accepts. Any exception is a bug.
 
     pip install atheris
-    python -m fuzz.safetensors_checkpoint CORPUS_FOLDER -max_total_time=600 -rss_limit_mb=1024 -timeout=20 [--reader]
+    python -m fuzz.safetensors_checkpoint CORPUS_FOLDER -max_total_time=600 -rss_limit_mb=4096 -timeout=20 [--reader]
 
 Each input is a list of choices: which real tool's output to start from, and how to damage its header, index, config
 and data. With --reader the input is the text of a header instead, which is only opened and its tensors read.
+
+Under atheris the process grows by about 1 GB in 6,000 inputs, hence the high limit. Replayed without it, they do not.
 """
 
 from __future__ import annotations
