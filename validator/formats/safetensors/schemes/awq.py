@@ -6,12 +6,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from validator.formats.safetensors.config import Section, SkipList
+from validator.formats.safetensors.config import Section
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
-from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Parts, SkipListMethod
 from validator.formats.safetensors.schemes.groups import Groups
 from validator.formats.safetensors.schemes.packing import TRANSPOSE
 from validator.tensors.dtypes import UINT4
@@ -19,29 +17,15 @@ from validator.tensors.encoded import Encoded, Grid
 from validator.weights.pair import Hypothesis, Rounding
 
 
-class Awq(Method):
+class Awq(SkipListMethod):
     name = "AWQ"
 
     def __init__(self, config: Section) -> None:
-        super().__init__(config)
-        self._skipped = SkipList(config.texts("modules_to_not_convert"), "modules_to_not_convert")
+        super().__init__(config, skip_key="modules_to_not_convert")
 
     def recipe(self, recipe_yaml: str | None) -> Recipe:
         only_borrows_the_layout = self.config.values.get("provider") == "auto-round"
         return Recipe(Rounding.TUNED, rescales=not only_borrows_the_layout)
-
-    @property
-    def exempt_names(self) -> Sequence[str]:
-        return self._skipped.entries
-
-    def is_listed(self, name: str) -> bool:
-        return self._skipped.surely_covers(name)
-
-    def exemption(self, name: str) -> str | None:
-        return "`modules_to_not_convert` lists it" if self.is_listed(name) else None
-
-    def expects_codes(self, name: str) -> bool:
-        return not self._skipped.may_cover(name)
 
     def decode(self, parts: Parts) -> Layer:
         version = self.config.word("version", self.config.word("format", "gemm"))

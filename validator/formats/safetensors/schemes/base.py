@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from validator.formats.safetensors.config import Section
+from validator.formats.safetensors.config import Section, SkipList
 from validator.formats.safetensors.file.header import describe, spelling
 from validator.formats.safetensors.modules import Module
 from validator.formats.safetensors.recipe import Recipe
@@ -172,3 +172,24 @@ class Method(ABC):
     def cache_scales(self, module: Module) -> Sequence[StaticScale]:
         """List what the KV cache needs, if this module computes its keys. The module itself may be float."""
         return ()
+
+
+class SkipListMethod(Method):
+    """A method that quantizes every Linear but those in one list of its config."""
+
+    def __init__(self, config: Section, *, skip_key: str) -> None:
+        super().__init__(config)
+        self._skipped = SkipList(config.texts(skip_key), skip_key)
+
+    @property
+    def exempt_names(self) -> Sequence[str]:
+        return self._skipped.entries
+
+    def is_listed(self, name: str) -> bool:
+        return self._skipped.surely_covers(name)
+
+    def exemption(self, name: str) -> str | None:
+        return f"`{self._skipped.key}` lists it" if self.is_listed(name) else None
+
+    def expects_codes(self, name: str) -> bool:
+        return not self._skipped.may_cover(name)

@@ -6,15 +6,14 @@ block size are in a tensor that holds JSON text. Loaders go by that text and not
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 
 import numpy as np
 
-from validator.formats.safetensors.config import ConfigError, Section, SkipList
+from validator.formats.safetensors.config import ConfigError, Section
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
-from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
+from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Parts, SkipListMethod
 from validator.formats.safetensors.schemes.groups import Groups
 from validator.system.documents import parse_object
 from validator.system.errors import ReadError
@@ -29,29 +28,15 @@ MAX_STATE_BYTES = 4096
 BYTES = (dtypes.UINT8,)
 
 
-class BitsAndBytes(Method):
+class BitsAndBytes(SkipListMethod):
     name = "bitsandbytes"
 
     def __init__(self, config: Section) -> None:
-        super().__init__(config)
-        self._skipped = SkipList(config.texts("llm_int8_skip_modules"), "llm_int8_skip_modules")
+        super().__init__(config, skip_key="llm_int8_skip_modules")
 
     def recipe(self, recipe_yaml: str | None) -> Recipe:
         # Double quantization rounds the scales after the codes were chosen for the exact ones.
         return Recipe(Rounding.TUNED if self.config.has("bnb_4bit_use_double_quant") else Rounding.NEAREST)
-
-    @property
-    def exempt_names(self) -> Sequence[str]:
-        return self._skipped.entries
-
-    def is_listed(self, name: str) -> bool:
-        return self._skipped.surely_covers(name)
-
-    def exemption(self, name: str) -> str | None:
-        return "`llm_int8_skip_modules` lists it" if self.is_listed(name) else None
-
-    def expects_codes(self, name: str) -> bool:
-        return not self._skipped.may_cover(name)
 
     def decode(self, parts: Parts) -> Layer:
         if self.config.has("load_in_8bit"):

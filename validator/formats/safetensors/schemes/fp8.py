@@ -8,36 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from validator.formats.safetensors.config import Section, SkipList
+from validator.formats.safetensors.config import Section
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
-from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts, StaticScale
+from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Parts, SkipListMethod, StaticScale
 from validator.formats.safetensors.schemes.groups import EXPONENTS, Groups, microscaled, scaled_floats
 
 
-class Fp8(Method):
+class Fp8(SkipListMethod):
     name = "FP8"
 
     def __init__(self, config: Section) -> None:
-        super().__init__(config)
         key = "ignored_layers" if config.has("ignored_layers") else "modules_to_not_convert"
-        self._skipped = SkipList(config.texts(key), key)
+        super().__init__(config, skip_key=key)
 
     def recipe(self, recipe_yaml: str | None) -> Recipe:
         return Recipe()
-
-    @property
-    def exempt_names(self) -> Sequence[str]:
-        return self._skipped.entries
-
-    def is_listed(self, name: str) -> bool:
-        return self._skipped.surely_covers(name)
-
-    def exemption(self, name: str) -> str | None:
-        return f"`{self._skipped.key}` lists it" if self.is_listed(name) else None
-
-    def expects_codes(self, name: str) -> bool:
-        return not self._skipped.may_cover(name)
 
     def activation_scales(self, name: str) -> Sequence[StaticScale]:
         if self.config.word("activation_scheme", "dynamic") == "static":
