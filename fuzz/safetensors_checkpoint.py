@@ -6,7 +6,7 @@
 Each input is a list of choices: which real tool's output to start from, and how to damage its header, index, config
 and data. With --reader the input is the text of a header instead, which is only opened and its tensors read.
 
-Under atheris the process grows by about 1 GB in 6,000 inputs, hence the high limit. Replayed without it, they do not.
+The instrumented process grows by gigabytes in ten minutes, hence the high limit. A plain replay of its corpus does not.
 """
 
 from __future__ import annotations
