@@ -13,6 +13,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+from tests.support import checkpoints
 from tests.support.github_stand_in import BOT, TOKEN, Fault, StandIn
 from tests.support.reports import failing, finding, model, passing, save, without_source
 from validator.cli import main
@@ -486,6 +487,21 @@ def test_no_changed_model_is_a_quiet_pass_that_updates_an_old_comment(two_models
     github.add_comment(f"{marker('')}\nFAIL", BOT)
     two_models.run()
     assert ["PASS" in body for body in github.bodies] == [True]
+
+
+def test_a_checkpoint_folder_is_one_model_to_changed_only_and_to_the_baseline(job, github):
+    shutil.copytree(checkpoints.FIXTURES / "source", job.workspace / "Llama")
+    shutil.copytree(checkpoints.FIXTURES / "ct_w4a16", job.workspace / "Llama-W4A16")
+    (job.workspace / ".git").mkdir()
+    with checkpoints.edit_tensors(job.workspace / "Llama-W4A16") as tensors:
+        tensors["model.norm.weight"] = tensors["model.norm.weight"] * 2
+    github.files = changed("Llama-W4A16/model.safetensors")
+    assert job.run(changed_only="true").code == 1
+    assert job.checked() == ["Llama-W4A16"]
+    assert "`model.norm`: 64 of 64 values differ" in github.bodies[0]
+
+    shutil.copy(job.workspace / "validation_report.json", job.workspace / "before.json")
+    assert job.run(changed_only="true", baseline="before.json", fail_on="new").code == 0
 
 
 def test_changed_files_are_found_in_a_checkout_in_a_folder(job, github):
