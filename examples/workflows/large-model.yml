@@ -26,7 +26,7 @@ jobs:
         with:
           persist-credentials: false
           lfs: true
-      - uses: OWNER/quantvet@v0.1.0
+      - uses: OWNER/quantvet@v0.2.0
         with:
           quantized-model-path: model-Q4_K_M.gguf
           source-model-path: checkpoint
@@ -50,6 +50,6 @@ jobs:
         with:
           pattern: quantvet-*
           path: shards
-      - uses: OWNER/quantvet@v0.1.0
+      - uses: OWNER/quantvet@v0.2.0
         with:
           reports: shards
