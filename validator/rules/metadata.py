@@ -7,7 +7,7 @@ PRODUCER_CHANGED = Rule(
     Severity.NOTE,
     "The model names another producer than its source.",
     "Most quantizers stamp their own name and version. No runtime acts on the stamp.",
-    "Nothing needs mending. To keep the source's stamp, set `producer_name` and `producer_version` before saving.",
+    "Nothing needs fixing. To keep the source's stamp, set `producer_name` and `producer_version` before saving.",
 )
 HEADER_CHANGED = Rule(
     "header_changed",
@@ -110,14 +110,14 @@ IO_SHAPE_REFINED = Rule(
     Severity.NOTE,
     "A dimension gained a name or a size.",
     "Quantizers run shape inference, which records what the source left unsaid. The model accepts the same inputs.",
-    "Nothing needs mending.",
+    "Nothing needs fixing.",
 )
 INITIALIZER_INPUTS_DROPPED = Rule(
     "initializer_inputs_dropped",
     Severity.NOTE,
     "Initializers are no longer listed as inputs.",
     "Older exporters list every weight as an input with a default value. Quantizers drop those entries.",
-    "Nothing needs mending, unless callers override these tensors: then exclude their nodes from quantization.",
+    "Nothing needs fixing, unless callers override these tensors: then exclude their nodes from quantization.",
 )
 METADATA_PROPS_LOST = Rule(
     "metadata_props_lost",

@@ -47,7 +47,7 @@ WEIGHTS_UNVERIFIED = Rule(
     "More than 1% of the source's weights could not be judged.",
     "Their counterparts were not found, could not be read, or use an unknown operator. They may well be right, but "
     "work not done is no pass: the run's status is `partial`.",
-    "Mend the reason given, or compare the outputs with `--run`. If an optimizer ran before the quantizer, name its "
+    "Fix the reason given, or compare the outputs with `--run`. If an optimizer ran before the quantizer, name its "
     "output as the source.",
 )
 VERIFIED_FRACTION_LOW = Rule(
@@ -55,7 +55,7 @@ VERIFIED_FRACTION_LOW = Rule(
     Severity.ERROR,
     "Fewer weights were verified than the configuration demands.",
     "Raised only when `min-verified-fraction` is set.",
-    "Mend the reason given for the unverified tensors, or lower the bound.",
+    "Fix the reason given for the unverified tensors, or lower the bound.",
 )
 WEIGHT_SQNR_LOW = Rule(
     "weight_sqnr_low",

@@ -51,11 +51,11 @@ def reproduced(report):
     )
 
 
-@pytest.mark.parametrize("steered", [False, True])
+@pytest.mark.parametrize("with_imatrix", [False, True])
 @pytest.mark.parametrize("kind", ["q4_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "iq3_s"])
-def test_sound_passes_and_damage_fails_with_or_without_libggml(source, imatrix, kind, steered):
-    path = quantize(source, "Q4_K_M", "--tensor-type", f"ffn={kind}", *(("--imatrix", imatrix) if steered else ()))
-    native = {"libggml": g.LIBGGML, "imatrix": imatrix if steered else None}
+def test_sound_passes_and_damage_fails_with_or_without_libggml(source, imatrix, kind, with_imatrix):
+    path = quantize(source, "Q4_K_M", "--tensor-type", f"ffn={kind}", *(("--imatrix", imatrix) if with_imatrix else ()))
+    native = {"libggml": g.LIBGGML, "imatrix": imatrix if with_imatrix else None}
     assert g.said(g.check(path, source)) == set()
     assert reproduced(g.check(path, source, **native))
     blocks = g.blocks(path, g.UP)
