@@ -68,10 +68,7 @@ FAMILIES = {
         sources.photographs,
         {
             "ort_qdq": _static,
-            # With signed weights, QLinearConv saturates on a CPU that has only AVX2.
-            "ort_qoperator_folded": partial(
-                _static, preprocess=True, quant_format=QuantFormat.QOperator, weight_type=QuantType.QUInt8
-            ),
+            "ort_qoperator_folded": partial(_static, preprocess=True, quant_format=QuantFormat.QOperator),
             "quark_a8w8_cle": partial(_equalized, preset="A8W8", per_channel=True),
             "quark_bfp16_cle": partial(_equalized, preset="BFP16"),
             "quark_adaround_cle": partial(_equalized, preset="A8W8_ADAROUND", extra={"FastFinetune": _ADAROUND}),
