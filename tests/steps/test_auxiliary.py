@@ -68,7 +68,7 @@ def test_missing_changed_and_extra_files():
         ("t.model", b"\0\n", b"\0\r\n", True, "3 bytes"),
         ("c.json", '{"a": 1.0, "b": [NaN]}', '{\n "b": [NaN],\n "a": 1\n}', False, "layout"),
         ("c.json", '{"transformers_version": "4"}', '{"transformers_version": "5"}', False, "transformers_version"),
-        ("c.json", "{}", '{"quantization_config": {"bits": 4}}', False, "stamp"),
+        ("c.json", "{}", '{"quantization_config": {"bits": 4}}', False, "(quantization_config)"),
         ("c.json", '{"__version__": 7}', '{"__version__": 8}', True, "__version__ is 8, but 7"),
         ("c.json", '{"a": {"b": [1, 2]}, "c": 1}', '{"a": {"b": [1, 3]}}', True, "a.b[1] is 3, but 2 in the source; c"),
         ("c.json", '{"lower": true}', '{"lower": 1}', True, "lower is 1, but true"),
