@@ -178,8 +178,8 @@ def test_each_of_many_models_finds_its_own_entry():
     def many(prefix):
         return Report(tuple(model(path=f"{prefix}{i}/q.onnx", source=f"{prefix}{i}/f.onnx") for i in range(500)))
 
-    compared = against(many(""), many("/work/base/"))
-    assert [entry.baseline.model for entry in compared.models] == [f"/work/base/{i}/q.onnx" for i in range(500)]
+    compared = against(many(""), many("/runner/base/"))
+    assert [entry.baseline.model for entry in compared.models] == [f"/runner/base/{i}/q.onnx" for i in range(500)]
 
 
 @pytest.mark.parametrize(
