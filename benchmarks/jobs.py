@@ -75,7 +75,7 @@ def hook(pair: Pair) -> Job:
     command = [_quantvet(), *arguments, *staged]
     # The hook prints text, which rounds the fraction; one run that is not timed gives it exactly.
     run(_verified(pair, command))
-    return Job(pair.folder, [command], lambda text: _require("100% verified" in text, f"the hook printed:\n{text}"))
+    return Job(pair.folder, [command], lambda text: _require("100% compared" in text, f"the hook printed:\n{text}"))
 
 
 def quark(pair: Pair) -> Job:
