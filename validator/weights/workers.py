@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import perf_counter
 from typing import TypeVar
 
@@ -59,15 +60,28 @@ def in_parallel(
     while large and not threads_would_pay():
         run(large.popleft())
     if large:
-        _run_on_threads(run, reversed(large), threads)
+        _run_on_threads(run, large, threads)
     return [results[index] if index in results else work(item) for index, item in enumerate(items)]
 
 
-def _run_on_threads(run: Callable[[int], None], indices: Iterable[int], threads: int) -> None:
+def _run_on_threads(run: Callable[[int], None], pending: deque[int], threads: int) -> None:
+    """Take the indices from the end. This thread is one of those that work, since it has its buffers already."""
     from concurrent.futures import ThreadPoolExecutor
 
-    pool = ThreadPoolExecutor(threads)
-    try:
-        list(pool.map(run, indices))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    def next_index() -> int | None:
+        with suppress(IndexError):
+            return pending.pop()
+        return None
+
+    def work_through() -> None:
+        try:
+            for index in iter(next_index, None):
+                run(index)
+        finally:
+            pending.clear()  # after an error or Ctrl-C, the other threads start nothing new
+
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = [pool.submit(work_through) for _ in range(threads - 1)]
+        work_through()
+        for other in others:
+            other.result()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support import gguf_models as g
+from validator.formats.gguf.evidence.plan import CHUNK_VALUES
 
 pytestmark = pytest.mark.filterwarnings("error")
 ROUNDED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4"]
@@ -97,7 +98,7 @@ def test_requantizing(tmp_path):
 
 def test_experts_long_rows_and_empty_tensors(tmp_path):
     rng = np.random.default_rng(0)
-    shapes = {g.UP: (3, 5, 64), g.GATE: (2, 2**20 + 64), g.OUTPUT: (0, 32)}
+    shapes = {g.UP: (3, 5, 64), g.GATE: (2, CHUNK_VALUES + 64), g.OUTPUT: (0, 32)}
     tensors = {name: rng.standard_normal(shape).astype(np.float32) for name, shape in shapes.items()}
     assert passes(against(tmp_path, tensors, tensors, source_kind="F32"))
     swapped = {**tensors, g.UP: tensors[g.UP][[0, 2, 1]]}

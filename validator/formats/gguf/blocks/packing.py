@@ -45,8 +45,14 @@ class Codes(NamedTuple):
 
 
 def repeat_columns(values: Array, times: int) -> Array:
-    """Repeat each column of a matrix. This and a plain operation take less time than broadcasting over short rows."""
-    return values.repeat(times).reshape(len(values), values.shape[1] * times)
+    """Repeat each column of a matrix. This and a plain operation take less time than broadcasting over short rows.
+
+    `np.repeat` holds the interpreter's lock, which stalls the other threads. An assignment releases it.
+    """
+    rows, width = values.shape
+    repeated = np.empty((rows, width, times), values.dtype)
+    repeated[...] = values[:, :, None]
+    return repeated.reshape(rows, width * times)
 
 
 def columns(blocks: Array, start: int, stop: int) -> Array:

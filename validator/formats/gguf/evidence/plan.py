@@ -19,7 +19,7 @@ from validator.tensors.dtypes import BFLOAT16, DType
 from validator.tensors.lazy import Lazy
 
 # Weights that are read at a time. The work on whole blocks takes some hundred numpy calls, whatever their number.
-CHUNK_VALUES = 2**20
+CHUNK_VALUES = 2**21
 # Each block takes up to a hundred bytes of findings, and a float type has a block for each weight.
 CHUNK_BLOCKS = 2**17
 # Weights times Layout.encoding_cost that libggml encodes for one model: about five seconds.
