@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 
 from validator.bridges.onnx.matching import Basis, Match, Matching
@@ -147,7 +147,7 @@ def _ends_the_search(node: Node, layers: Layers) -> bool:
     return has_weight or node.op in traits.SHAPE_ONLY
 
 
-def _part_at(op: str, inputs: list[Value | None], index: int, node: Node) -> Part | None:
+def _part_at(op: str, inputs: Sequence[Value | None], index: int, node: Node) -> Part | None:
     if op in traits.ATTENTIONS:
         return list(Part)[index] if index < len(Part) else None
     if index == 1 and _comes_from_softmax(inputs[0]):

@@ -16,7 +16,6 @@ from validator.tensors.tensor import Tensor
 T = TypeVar("T")
 
 # Shared by all nodes until the reader replaces them.
-_NO_VALUES: list[Value | None] = []
 NO_ATTRIBUTES: Mapping[str, Any] = {}
 
 _QUANTIZED_NAME = re.compile(r"^Q[A-Z]|[Qq]uant|Integer|NBits|Bnb4|FpQ4|Float8|FixNeuron|^(MatMul|Gather|MoE)Packed$")
@@ -75,8 +74,8 @@ class Node:
         self.name = name
         self.graph = graph
         self.index = index
-        self.inputs = _NO_VALUES
-        self.outputs = _NO_VALUES
+        self.inputs: tuple[Value | None, ...] = ()
+        self.outputs: tuple[Value | None, ...] = ()
         self.attributes = NO_ATTRIBUTES
         """Numbers, strings and lists of them; tensors as Tensor. Graphs are in `subgraphs`."""
         self.subgraphs: tuple[Graph, ...] = ()

@@ -166,17 +166,14 @@ class _Indexer:
                 self._operators[spelt] = checked_name(proto.op_type), domain_name(checked_name(proto.domain))
             op, domain = self._operators[spelt]
             node = Node(op, domain, checked_name(proto.name), graph, index)
-            match proto.output[:]:
-                case [name] if name:  # the usual case, whose list then has no spare room
-                    node.outputs = [self._define(name, graph, node)]
-                case names:
-                    node.outputs = [self._define(name, graph, node) if name else None for name in names]
+            node.outputs = tuple([self._define(name, graph, node) if name else None for name in proto.output[:]])
             graph.nodes.append(node)
 
     def _connect_nodes(self, graph: Graph, protos: Iterable[pb.NodeProto], scopes: Scopes) -> None:
         local = graph.values
         for node, proto in zip(graph.nodes, protos, strict=True):
-            node.inputs = [local.get(name) or self._look_up(name, scopes) if name else None for name in proto.input[:]]
+            inputs = [local.get(name) or self._look_up(name, scopes) if name else None for name in proto.input[:]]
+            node.inputs = tuple(inputs)
             for value in node.inputs:
                 if value is None:
                     continue

@@ -139,8 +139,8 @@ class _Inliner:
             self._connect(_CopiedNode("Identity", "", call, outer), [result], [output])
 
     def _connect(self, node: Node, inputs: list[Value | None], outputs: list[Value | None]) -> None:
-        node.inputs = inputs
-        node.outputs = outputs
+        node.inputs = tuple(inputs)
+        node.outputs = tuple(outputs)
         for value in filter(None, inputs):
             if value.graph in self._own_graphs:
                 value.consumers.append(node)

@@ -67,9 +67,10 @@ def ancestors(nodes: Iterable[Node]) -> set[Node]:
     return seen
 
 
-def live_nodes(model: OnnxModel) -> set[Node]:
-    """Return the nodes that an output of some graph depends on. Use through `model.derived`."""
-    return ancestors(value.producer for graph in model.graphs for value in graph.outputs if value.producer)
+def dead_nodes(model: OnnxModel) -> set[Node]:
+    """Return the nodes that no output of any graph depends on. Use through `model.derived`."""
+    live = ancestors(value.producer for graph in model.graphs for value in graph.outputs if value.producer)
+    return {node for node in model.derived(sorted_nodes) if node not in live}
 
 
 def enclosing_nodes(graph: Graph) -> Iterator[Node]:

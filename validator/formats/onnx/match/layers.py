@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph import geometry, traits
 from validator.formats.onnx.graph.constants import Constant, Constants
-from validator.formats.onnx.graph.walk import MAX_HOPS, final_readers, live_nodes, sorted_nodes
+from validator.formats.onnx.graph.walk import MAX_HOPS, dead_nodes, final_readers, sorted_nodes
 from validator.formats.onnx.schemes import OPERATORS, dynamic, float_inputs, sites
 from validator.formats.onnx.schemes.site import Site
 from validator.tensors.lazy import Shape
@@ -45,7 +46,7 @@ class FloatNode(NamedTuple):
     """The float operator that a node stands for, and its inputs as that operator's."""
 
     op: str
-    inputs: list[Value | None]
+    inputs: Sequence[Value | None]
 
 
 @dataclass(slots=True, eq=False)
@@ -125,8 +126,8 @@ class Layers:
     def __init__(self, model: OnnxModel, constants: Constants | None = None) -> None:
         self.model = model
         self.constants = constants or model.derived(Constants)
-        live = model.derived(live_nodes) - self.constants.absorbed
-        self.nodes = [node for node in model.derived(sorted_nodes) if node in live and node.op != "Constant"]
+        left_out = model.derived(dead_nodes) | self.constants.absorbed
+        self.nodes = [node for node in model.derived(sorted_nodes) if node not in left_out and node.op != "Constant"]
         """The nodes that an output depends on, producers first, less those that only prepare a constant."""
         self.plumbing: set[Node] = set()
         """Nodes that pass their input on, at most in another type."""
@@ -144,7 +145,7 @@ class Layers:
                 self.by_node[node] = layers
         self.all = [layer for layers in self.by_node.values() for layer in layers]
 
-    def acts_as(self, node: Node) -> tuple[str, list[Value | None]]:
+    def acts_as(self, node: Node) -> tuple[str, Sequence[Value | None]]:
         """Return the float operator that a node stands for, and its inputs as that operator's."""
         return self._float_nodes.get(node) or (node.op, node.inputs)
 
@@ -223,7 +224,7 @@ class Layers:
         if product and product.producer:
             self.plumbing.add(product.producer)
 
-    def _operands(self, node: Node, inputs: list[Value | None]) -> dict[int, Constant]:
+    def _operands(self, node: Node, inputs: Sequence[Value | None]) -> dict[int, Constant]:
         operands = {}
         for slot, value in enumerate(inputs):
             constant = self.constants.get(value)
@@ -317,7 +318,7 @@ def _may_be_codes(table: Constant) -> bool:
     return not table.is_weight and table.tensor.dtype.bits <= _WIDEST_CODE
 
 
-def _first_variable(inputs: list[Value | None], operands: dict[int, Constant]) -> Value | None:
+def _first_variable(inputs: Sequence[Value | None], operands: dict[int, Constant]) -> Value | None:
     for slot, value in enumerate(inputs):
         if value is not None and slot not in operands:
             return value

@@ -89,6 +89,7 @@ class Matching:
         self._vertices = source_skeleton.of_layer | target_skeleton.of_layer
         self._match_vertices(list(source_skeleton.of_layer), list(target_skeleton.of_layer))
         self._match_others(source_skeleton, target_skeleton)
+        del self._vertices  # a matching lives as long as its model, and needs no skeleton from here on
         weighted = [match for match in self.matches.values() if match.source.weight or match.target.weight]
         for match in weighted:
             self._find_folded(match)

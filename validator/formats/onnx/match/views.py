@@ -21,7 +21,7 @@ def comparable_skeletons(source: OnnxModel, quantized: OnnxModel) -> tuple[Skele
         max_nodes = _MAX_INLINING_GROWTH * (len(source.nodes) + len(quantized.nodes))
         source = inlining.inlined(source, max_nodes)
         quantized = inlining.inlined(quantized, max_nodes)
-    return _folded_like(source, quantized), quantized.derived(_skeleton)
+    return _folded_like(source, quantized), _skeleton(quantized)
 
 
 def _skeleton(model: OnnxModel) -> Skeleton:
@@ -35,7 +35,7 @@ def _folded_like(source: OnnxModel, quantized: OnnxModel) -> Skeleton:
         constants = FoldedConstants(source, keep=_ops_on_constants(quantized))
         if constants.folded_ops:
             return Skeleton(Layers(source, constants))
-    return source.derived(_skeleton)
+    return source.derived(_skeleton)  # a source may serve many models
 
 
 def _may_fold(layers: Layers, layer: Layer) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.schemes import dynamic, linear, qlinear, quark, weight_only
 from validator.formats.onnx.schemes.site import MICROSOFT, Operator, Site
@@ -31,7 +33,7 @@ def float_op(node: Node) -> str:
     return operator.acts_as
 
 
-def float_inputs(node: Node) -> list[Value | None]:
+def float_inputs(node: Node) -> Sequence[Value | None]:
     """Return a node's inputs as those of its `float_op`, without scales and zero points."""
     operator = OPERATORS.get((node.domain, node.op))
     if operator is None:

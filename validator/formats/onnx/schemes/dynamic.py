@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -59,7 +60,7 @@ def _before_casts(value: Value | None) -> Value | None:
     return value
 
 
-def _scale_factors(node: Node) -> list[Value | None]:
+def _scale_factors(node: Node) -> Sequence[Value | None]:
     """Return the factors of the product by which the sums are rescaled."""
     found = rescaling(node)
     if found is None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import Constants
-from validator.formats.onnx.graph.walk import live_nodes
+from validator.formats.onnx.graph.walk import dead_nodes
 from validator.formats.onnx.schemes import float_op, sites
 from validator.formats.onnx.schemes.site import Site
 from validator.tensors import dtypes
@@ -36,7 +36,8 @@ class Survey:
 def survey(model: OnnxModel) -> Survey:
     found = Survey()
     # Quantizers leave dead nodes behind, and those quantize nothing.
-    if not any(node.is_quantized for node in model.derived(live_nodes)):
+    dead = model.derived(dead_nodes)
+    if not any(node.is_quantized for node in model.nodes if node not in dead):
         return found
     known = model.derived(sites)
     constants = model.derived(Constants)

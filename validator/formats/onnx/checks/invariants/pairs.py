@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import isclose
 from typing import NamedTuple
 
@@ -106,7 +106,7 @@ def _compare_wiring(writer: Site, reader: Site) -> Iterator[Finding]:
             return
 
 
-def _rescaling_factors(activation: Site) -> list[Value | None]:
+def _rescaling_factors(activation: Site) -> Sequence[Value | None]:
     """Return the scales that are applied after an integer product of this activation and a stored weight."""
     node = activation.node
     if node.op not in dynamic.INTEGER_OPS or not any(value.tensor for value in filter(None, node.inputs[:2])):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from validator.formats.onnx.checks.target.parts import InputPart, ModelPart, NodePart
 from validator.formats.onnx.checks.target.tensors import TensorPart
 from validator.formats.onnx.file.model import OnnxModel
-from validator.formats.onnx.graph.walk import live_nodes
+from validator.formats.onnx.graph.walk import dead_nodes
 from validator.formats.onnx.schemes import sites
 from validator.job import Job
 from validator.profiles import Scope
@@ -15,8 +15,8 @@ from validator.steps.target import check_targets
 
 def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     model = job.quantized
-    live = model.derived(live_nodes)
-    nodes = [node for node in model.nodes if node in live]
+    dead = model.derived(dead_nodes)
+    nodes = [node for node in model.nodes if node not in dead]
     known_sites = model.derived(sites)
     return check_targets(
         job.settings.targets,

@@ -21,7 +21,7 @@ from validator.formats.onnx.file.native import pb, text
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import Constant
 from validator.formats.onnx.graph.inference import Inference
-from validator.formats.onnx.graph.walk import enclosing_nodes, live_nodes, sorted_nodes
+from validator.formats.onnx.graph.walk import dead_nodes, enclosing_nodes, sorted_nodes
 from validator.formats.onnx.schemes import OPERATORS, float_inputs
 from validator.formats.onnx.schemes.site import Site
 from validator.system import limits
@@ -118,9 +118,9 @@ class _Builder:
         self._stored: dict[Value, Term] = {}
         self._inlined = 0
         self._nodes: dict[Graph, list[Node]] = {graph: [] for graph in model.graphs}
-        live = model.derived(live_nodes)
+        dead = model.derived(dead_nodes)
         for node in model.derived(sorted_nodes):
-            if node in live:
+            if node not in dead:
                 self._nodes[node.graph].append(node)
 
     def build(self, shared_inputs: Mapping[Value, Term]) -> View:
