@@ -19,7 +19,8 @@ from validator.tensors.dtypes import BFLOAT16, DType
 from validator.tensors.lazy import Lazy
 
 # Weights that are read at a time. The work on whole blocks takes some hundred numpy calls, whatever their number.
-CHUNK_VALUES = 2**21
+# Twice as many are a tenth faster on two threads, but a wrong file then takes 200 MiB to inspect.
+CHUNK_VALUES = 2**20
 # Each block takes up to a hundred bytes of findings, and a float type has a block for each weight.
 CHUNK_BLOCKS = 2**17
 # Weights times Layout.encoding_cost that libggml encodes for one model: about five seconds.
