@@ -1,6 +1,49 @@
+import os
+import socket
+import tempfile
+from collections import Counter
+
 import pytest
 
-from tests.support import models
+from tests.support import models, tools
+
+# What a workflow, a hook or a developer's shell sets, and a new user would not have.
+FOREIGN_VARIABLES = ("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "GITHUB_", "GH_", "INPUT_", "GIT_", "PRE_COMMIT")
+MISSING = "is not installed"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-tools", action="store_true", help="fail, and do not skip, a test that lacks its tool")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(tool): see tests/support/tools.py")
+    for name in [name for name in os.environ if name.startswith(FOREIGN_VARIABLES)]:
+        del os.environ[name]
+
+    # The Hub's client reads these when it is imported. Unless a test starts a stand-in, its requests are refused.
+    refusing, home = socket.socket(), tempfile.TemporaryDirectory()
+    refusing.bind(("127.0.0.1", 0))
+    config.add_cleanup(refusing.close)
+    config.add_cleanup(home.cleanup)
+    address = f"http://127.0.0.1:{refusing.getsockname()[1]}"
+    os.environ.update(HF_HOME=home.name, HF_ENDPOINT=address, GITHUB_API_URL=address)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        (tool,) = mark.args
+        if not tools.INSTALLED[tool]:
+            give_up = pytest.fail if item.config.getoption("--require-tools") else pytest.skip
+            give_up(f"{tool} {MISSING}")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in sorted(reasons.items()):
+        remedy = "; .ci/run installs it" if reason.endswith(MISSING) else ""
+        terminalreporter.line(f"{count} skipped: {reason.removeprefix('Skipped: ')}{remedy}", yellow=True)
 
 
 @pytest.fixture(autouse=True)

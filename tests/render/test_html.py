@@ -1,18 +1,17 @@
 """The HTML report in a real browser."""
 
 import re
-import shutil
 from dataclasses import replace
 from itertools import combinations
 
 import pytest
 
 from tests.support.reports import finding, model, quoting, show, tensor, with_outputs, with_tensors, without_source
+from tests.support.tools import CHROMIUM, needs_chromium
 from validator.report import Report
 from validator.report.facts.weights import ErrorMap
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
+pytestmark = needs_chromium
 DESKTOP = {"width": 1200, "height": 800}
 PHONE = {"width": 360, "height": 740}
 KINDS = ("attention/query", "attention/key", "output/dense")

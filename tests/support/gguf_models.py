@@ -1,22 +1,16 @@
 """Small GGUF models, written by the gguf package and quantized by it or by llama.cpp."""
 
-import os
 import subprocess
-from pathlib import Path
 
 import gguf
 import numpy as np
-import pytest
 
 from tests.support.models import settings_of
+from tests.support.tools import LIBGGML, LLAMA, needs_llama  # noqa: F401
 from validator.engine import check_pairs
 from validator.registry import open_model
 from validator.report import Severity
 from validator.settings import Override, Pair
-
-LLAMA = Path(os.environ.get("LLAMA_CPP_PREFIX") or Path(__file__).parents[2] / ".tools")
-LIBGGML = min((LLAMA / "lib").glob("libggml-base.*"), default=None)
-needs_llama = pytest.mark.skipif(LIBGGML is None, reason="llama.cpp is neither in .tools nor in $LLAMA_CPP_PREFIX")
 
 Type = gguf.GGMLQuantizationType
 UP, GATE, NORM = "blk.0.ffn_up.weight", "blk.0.ffn_gate.weight", "blk.0.ffn_norm.weight"

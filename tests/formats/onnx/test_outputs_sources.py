@@ -8,12 +8,11 @@ import pytest
 
 from tests.support import conversions, models
 from tests.support.running import chain, insert_after, verdict
+from tests.support.tools import needs_torch
 from validator import verify_outputs
 from validator.engine import check_pairs
 from validator.formats.onnx.runtime import worker
 from validator.settings import Pair, RunSettings, Settings
-
-needs_torch = pytest.mark.skipif(not (find_spec("torch") and find_spec("transformers")), reason="needs the extra torch")
 
 
 def against_checkpoint(model, checkpoint):
