@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from validator.steps.side_files.config import ModelConfig, Setting, first_number
+from validator.architectures.config import ModelConfig, Setting, first_number
 from validator.steps.side_files.folder import as_list
 from validator.tensors.lazy import Array
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from validator.architectures.config import ModelConfig
 from validator.bridges.gguf import transforms
 from validator.bridges.gguf.transforms import Transform
-from validator.steps.side_files.config import ModelConfig
 
 
 @dataclass(frozen=True)

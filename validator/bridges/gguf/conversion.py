@@ -9,12 +9,12 @@ from math import prod
 
 import numpy as np
 
+from validator.architectures.config import ModelConfig
 from validator.bridges import rope
 from validator.bridges.gguf.architectures import Architecture
 from validator.bridges.gguf.names import place_of, unwrapped
 from validator.bridges.gguf.transforms import Transform
 from validator.bridges.parameters import OTHER_MODALITY
-from validator.steps.side_files.config import ModelConfig
 from validator.tensors.lazy import Array, Joined, Lazy, Shape, Window, whole, with_span
 from validator.tensors.tensor import Tensor
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from validator.architectures.config import ModelConfig
 from validator.bridges.gguf.by_value import ExpertsAsStored, is_decodable
 from validator.bridges.gguf.conversion import Converted
 from validator.bridges.gguf.transforms import ALL_TRANSFORMS, Transform
 from validator.bridges.samples import squeezed
 from validator.formats.gguf.expected import Alternative, Expectation
 from validator.formats.gguf.file.tensor_info import TensorInfo
-from validator.steps.side_files.config import ModelConfig
 from validator.tensors.dtypes import FLOAT, FLOAT16
 from validator.tensors.lazy import Array, InMemory, Lazy
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from validator.architectures.config import Declared, ModelConfig, Setting, first_number
 from validator.bridges.gguf.transforms import reserved_positions
 from validator.bridges.rope import rotary_size
-from validator.steps.side_files.config import Declared, ModelConfig, Setting, first_number
 
 # Each key, less the architecture's name, with the spellings of its setting.
 _COPIED = {

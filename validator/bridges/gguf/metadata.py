@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from validator.architectures.config import Declared, ModelConfig
 from validator.bridges.gguf.architectures import ARCHITECTURES, Architecture
 from validator.bridges.gguf.hyperparameters import expected_numbers
 from validator.bridges.gguf.tokenizer import compare_tokenizer
@@ -17,7 +18,6 @@ from validator.job import Job
 from validator.report import Finding, Severity, StepName, StepResult
 from validator.rules.conversion import HYPERPARAMETER_CHANGED
 from validator.steps.metadata import metadata_result
-from validator.steps.side_files.config import Declared, ModelConfig
 from validator.steps.side_files.differences import quote
 from validator.steps.side_files.folder import SideFiles
 

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from validator.architectures.config import ModelConfig, Setting, token_ids
 from validator.bridges.gguf.architectures import Architecture
 from validator.bridges.gguf.vocabulary import MODEL, TOKENS, Vocabulary, compare_merges, compare_scores, compare_tokens
 from validator.formats.gguf.file.metadata import Metadata
 from validator.report import Finding, Rule, Severity
 from validator.rules.auxiliary import CHAT_TEMPLATE_CHANGED, STOP_TOKENS_CHANGED, TOKENIZER_CHANGED
 from validator.steps.side_files import folder, pipeline
-from validator.steps.side_files.config import ModelConfig, Setting, token_ids
 from validator.steps.side_files.differences import quote
 from validator.steps.side_files.folder import SideFiles
 from validator.steps.side_files.sentencepiece import read_pieces

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from validator.steps.side_files.config import ModelConfig, Setting, first_number
+from validator.architectures.config import ModelConfig, Setting, first_number
 from validator.tensors.lazy import Array, Joined, Lazy, Mapped, Taken, Window, whole, with_span
 
 

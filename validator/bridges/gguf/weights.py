@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from validator.architectures.config import ModelConfig
 from validator.bridges.gguf.architectures import ARCHITECTURES, Architecture
 from validator.bridges.gguf.by_value import match_by_value
 from validator.bridges.gguf.conversion import Conversion, Converted, convert, first_rows, rope_tensors
@@ -20,7 +21,6 @@ from validator.report import Finding, Severity, StepName, StepResult
 from validator.rules.conversion import ARCHITECTURE_UNKNOWN, ROTARY_TABLE_WRONG
 from validator.rules.gguf import TENSOR_ADDED
 from validator.rules.weights import TENSOR_MISSING
-from validator.steps.side_files.config import ModelConfig
 from validator.steps.side_files.differences import quote
 from validator.weights.judge import Ruling
 from validator.weights.ledger import Class, Entry

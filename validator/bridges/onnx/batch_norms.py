@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
+from validator.architectures.config import ModelConfig, first_number
 from validator.bridges.onnx.candidates import Candidate
-from validator.steps.side_files.config import ModelConfig, first_number
 from validator.tensors.lazy import Array, InMemory, Lazy, Mapped
 from validator.tensors.tensor import Tensor
 

@@ -9,11 +9,11 @@ from itertools import accumulate
 
 import numpy as np
 
+from validator.architectures.config import ModelConfig, Setting
 from validator.bridges.gguf.architectures import architecture_of
 from validator.bridges.gguf.transforms import NORM_PLUS_ONE
 from validator.bridges.parameters import OTHER_MODALITY
 from validator.bridges.samples import squeezed
-from validator.steps.side_files.config import ModelConfig, Setting
 from validator.tensors.lazy import InMemory, Joined, Lazy, Mapped, Window, boxes, broadcast_index, whole, with_span
 from validator.tensors.tensor import Tensor
 

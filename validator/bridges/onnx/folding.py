@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from validator.architectures.config import ModelConfig
 from validator.bridges.onnx.batch_norms import BatchNorm, BatchNorms, folded_bias, folded_weight
 from validator.bridges.onnx.candidates import Candidate
 from validator.bridges.onnx.search import Search
 from validator.bridges.onnx.slots import Role, Slot
 from validator.bridges.samples import MAX_DISTANCE
 from validator.formats.onnx.match.layers import Layers
-from validator.steps.side_files.config import ModelConfig
 from validator.tensors.lazy import Array
 from validator.tensors.tensor import Tensor
 

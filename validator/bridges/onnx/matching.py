@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
+from validator.architectures.config import ModelConfig
 from validator.bridges.onnx.candidates import Candidate, find_candidates
 from validator.bridges.onnx.folding import Folds
 from validator.bridges.onnx.names import NameIndex, module_path
@@ -21,7 +22,6 @@ from validator.bridges.parameters import INPUT_EMBEDDING, OUTPUT_HEAD, TASK_HEAD
 from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.match.layers import Layer, Layers
-from validator.steps.side_files.config import ModelConfig
 from validator.tensors.lazy import Shape
 from validator.tensors.tensor import Tensor
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from validator.architectures.config import ModelConfig, Setting, first_number
 from validator.bridges.gguf.architectures import architecture_of
 from validator.bridges.onnx.batch_norms import PYTORCH_EPSILON
 from validator.bridges.onnx.rotary import check_rotary
@@ -21,7 +22,7 @@ from validator.rules.conversion import HYPERPARAMETER_CHANGED
 from validator.steps.auxiliary.listing import folders_of
 from validator.steps.metadata import metadata_result
 from validator.steps.side_files import folder
-from validator.steps.side_files.config import ModelConfig, Setting, config_changes, first_number
+from validator.steps.side_files.config import config_changes
 from validator.steps.side_files.folder import SideFiles, as_list, as_object
 from validator.tensors.dtypes import FLOAT
 

@@ -8,6 +8,7 @@ from math import prod
 
 import numpy as np
 
+from validator.architectures.config import ModelConfig
 from validator.bridges.rope import Rotation, rotations
 from validator.bridges.samples import squeezed
 from validator.formats.onnx.file.model import Node, Value
@@ -16,7 +17,6 @@ from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constant
 from validator.formats.onnx.match.layers import Layers
 from validator.report import Finding, Severity
 from validator.rules.conversion import ROTARY_TABLE_WRONG
-from validator.steps.side_files.config import ModelConfig
 from validator.tensors.dtypes import BFLOAT16
 from validator.tensors.lazy import boxes
 

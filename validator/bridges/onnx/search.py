@@ -9,12 +9,12 @@ from functools import lru_cache
 
 import numpy as np
 
+from validator.architectures.config import ModelConfig
 from validator.bridges.gguf.transforms import NORM_PLUS_ONE
 from validator.bridges.onnx.candidates import Candidate, norm_offset
 from validator.bridges.onnx.slots import Role, Slot
 from validator.bridges.samples import MAX_COMPARISONS, MAX_DISTANCE, MIN_VALUES, SampleIndex, read_corner
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
-from validator.steps.side_files.config import ModelConfig
 from validator.tensors.lazy import Array, Shape, Window, whole, with_span
 
 # A model has a table for each of its towers at most.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from validator.architectures.config import ModelConfig
 from validator.bridges.onnx.leftovers import Leftovers
 from validator.bridges.onnx.matching import Match, Matching
 from validator.bridges.onnx.pairs import weight_pair
@@ -17,7 +18,6 @@ from validator.formats.onnx.match.layers import Layers
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.job import Job
 from validator.report import StepName, StepResult
-from validator.steps.side_files.config import ModelConfig
 from validator.weights.judge import Ruling, check_weights
 from validator.weights.ledger import Class, FileSizes
 from validator.weights.pair import WeightPair

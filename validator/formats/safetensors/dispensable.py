@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
+from validator.architectures.config import ModelConfig, Setting
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.modules import is_tied_copy, is_token_embedding
-from validator.steps.side_files.config import ModelConfig, Setting
 from validator.tensors.tensor import Tensor
 
 # Older versions of transformers saved these. Loaders compute them anew.

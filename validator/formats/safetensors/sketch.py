@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
+from validator.architectures.config import ModelConfig, Setting
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.layout import layout_of
 from validator.formats.sketch import MAX_SAMPLES, Sample, Sketch, sample_of
-from validator.steps.side_files.config import ModelConfig, Setting
 
 # The first expert of each layer stands for the others, which are most of the tensors of such a model.
 _FURTHER_EXPERT = re.compile(r"experts\.[1-9]")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from validator.architectures.config import ModelConfig, token_ids
 from validator.report import Severity
 from validator.rules import auxiliary as rules
-from validator.steps.side_files.config import ModelConfig, token_ids
 from validator.steps.side_files.differences import Change, setting_differences
 from validator.steps.side_files.folder import CONFIG, GENAI_CONFIG, GENERATION_CONFIG, SideFiles, as_object
 

@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from validator.architectures.config import Declared, ModelConfig, Setting, token_ids
 from validator.formats.safetensors.config import shown
 from validator.formats.safetensors.dispensable import ties_embeddings
 from validator.formats.safetensors.file import names
@@ -16,7 +17,6 @@ from validator.formats.safetensors.weight import Weight
 from validator.report import Finding, Severity
 from validator.rules.contents import DECLARED_SIZE_MISMATCH, TOKEN_ID_OUT_OF_RANGE
 from validator.rules.safetensors import TENSOR_ABSENT
-from validator.steps.side_files.config import Declared, ModelConfig, Setting, token_ids
 
 _IN_BLOCK = re.compile(r"(?P<stack>(?:.*?\.)??(?:layers?|h|blocks?))\.(?P<number>[0-9]{1,6})\.(?P<rest>.+)", re.DOTALL)
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")

@@ -8,6 +8,7 @@ from math import prod
 
 import numpy as np
 
+from validator.architectures.config import ModelConfig
 from validator.formats.safetensors.dispensable import Dispensable
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.file.header import describe, spelling
@@ -23,7 +24,6 @@ from validator.job import Job
 from validator.report import Finding, Severity, StepName, StepResult
 from validator.rules import safetensors as rules
 from validator.rules.weights import TENSOR_CHANGED, TENSOR_MISSING, WEIGHT_UNEXPLAINED
-from validator.steps.side_files.config import ModelConfig
 from validator.weights.judge import Ruling, check_weights
 from validator.weights.ledger import Class, Entry, FileSizes
 from validator.weights.pair import Channels, Label, WeightPair, is_matrix

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 
+from validator.architectures.config import ModelConfig
 from validator.formats.safetensors.dispensable import tied_embedding
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.layout import layout_of
@@ -18,7 +19,6 @@ from validator.formats.safetensors.match.types import Match, Matching
 from validator.formats.safetensors.modules import is_tied_copy, leaf, parent, with_llama_parts
 from validator.formats.safetensors.schemes.packing import TRANSPOSE
 from validator.formats.safetensors.weight import Weight
-from validator.steps.side_files.config import ModelConfig
 from validator.tensors.lazy import Lazy
 
 # Parts of a name that only say which class wraps which, and change from one version of transformers to the next.

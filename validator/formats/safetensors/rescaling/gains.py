@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from validator.architectures.config import ModelConfig
 from validator.formats.safetensors.match.types import Match
 from validator.formats.safetensors.rescaling.estimate import Estimate
 from validator.formats.safetensors.rescaling.scaling import Scaling
-from validator.steps.side_files.config import ModelConfig
 from validator.tensors.dtypes import FLOAT16
 from validator.tensors.encoded import Grid
 from validator.tensors.lazy import CHUNK

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from validator.architectures.config import ModelConfig
 from validator.formats.safetensors.match.types import Match, Matching
 from validator.formats.safetensors.modules import leaf, parent
 from validator.formats.safetensors.rescaling.estimate import (
@@ -24,7 +25,6 @@ from validator.formats.safetensors.rescaling.estimate import (
 from validator.formats.safetensors.rescaling.gains import gain_offsets, gain_ratio, has_changed
 from validator.formats.safetensors.rescaling.scaling import Scaling, scaled
 from validator.formats.safetensors.rescaling.wiring import LAST_MATRICES, Block, MatrixLink, NormLink, blocks_of
-from validator.steps.side_files.config import ModelConfig
 from validator.tensors.lazy import CHUNK
 from validator.weights.thresholds import MAX_FACTOR_DOUBT
 

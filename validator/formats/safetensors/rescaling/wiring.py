@@ -14,8 +14,8 @@ from enum import Enum, auto
 
 import numpy as np
 
+from validator.architectures.config import ModelConfig, Setting
 from validator.formats.safetensors.modules import is_embedding, leaf, parent
-from validator.steps.side_files.config import ModelConfig, Setting
 from validator.tensors.lazy import Array, Shape
 
 _IN_BLOCK = re.compile(r"(?P<block>(?:.*\.)?(?:layers?|h|blocks?|resblocks)\.[0-9]+)\.(?P<module>.+)", re.DOTALL)
