@@ -39,6 +39,8 @@ inputs:
     description: The lowest signal to noise ratio that an output may have, in dB.
   min-cosine:
     description: The lowest cosine similarity that an output may have.
+  max-kl:
+    description: For a language model, the largest KL divergence from its source, in nats a token.
   advise:
     description: When the models are run, also rank the nodes that are best left in float.
     default: "false"
@@ -46,6 +48,8 @@ inputs:
     description: The time that ranking the nodes may take, in seconds. By default 120.
   custom-op-library:
     description: A library of custom operators for onnxruntime. It is native code, so never take it from a fork.
+  llama-cpp:
+    description: The folder of llama.cpp's programs, which run GGUF models. By default they are sought on PATH. They are native code, so never take them from a fork.
   libggml:
     description: llama.cpp's ggml library, as the reference encoder for GGUF. It is native code, so never take it from a fork.
   imatrix:

@@ -37,6 +37,8 @@ inputs:
     description: The lowest signal to noise ratio that an output may have, in dB.
   min-cosine:
     description: The lowest cosine similarity that an output may have.
+  max-kl:
+    description: For a language model, the largest KL divergence from its source, in nats a token.
   advise:
     description: When the models are run, also rank the nodes that are best left in float.
     default: "false"
@@ -44,6 +46,8 @@ inputs:
     description: The time that ranking the nodes may take, in seconds. By default 120.
   custom-op-library:
     description: A library of custom operators for onnxruntime. It is native code, so never take it from a fork.
+  llama-cpp:
+    description: The folder of llama.cpp's programs, which run GGUF models. By default they are sought on PATH. They are native code, so never take them from a fork.
   libggml:
     description: llama.cpp's ggml library, as the reference encoder for GGUF. It is native code, so never take it from a fork.
   imatrix:
@@ -158,9 +162,11 @@ runs:
         INPUT_ATOL: ${{ inputs.atol }}
         INPUT_MIN_SQNR: ${{ inputs.min-sqnr }}
         INPUT_MIN_COSINE: ${{ inputs.min-cosine }}
+        INPUT_MAX_KL: ${{ inputs.max-kl }}
         INPUT_ADVISE: ${{ inputs.advise }}
         INPUT_ADVISE_SECONDS: ${{ inputs.advise-seconds }}
         INPUT_CUSTOM_OP_LIBRARY: ${{ inputs.custom-op-library }}
+        INPUT_LLAMA_CPP: ${{ inputs.llama-cpp }}
         INPUT_LIBGGML: ${{ inputs.libggml }}
         INPUT_IMATRIX: ${{ inputs.imatrix }}
         INPUT_CONFIG: ${{ inputs.config }}

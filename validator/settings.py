@@ -43,6 +43,7 @@ class RunSettings:
     atol: float | None = None
     min_sqnr: float | None = None
     min_cosine: float | None = None
+    max_kl: float | None = None
     dims: Mapping[str, int] = field(default_factory=dict)
     advise: bool = False
     """Measure what each quantized site costs, and rank the nodes to leave in float."""
@@ -51,10 +52,13 @@ class RunSettings:
     memory_mib: int | None = None
     custom_op_library: Path | None = None
     """Native code: set from a flag or an Action input only, never from a file."""
+    llama_cpp: Path | None = None
+    """The folder of llama.cpp's programs, which are native code too. None seeks them on PATH."""
 
     def output_bounds(self) -> list[str]:
         """Name the bounds that the user set on the outputs."""
-        return _given({"rtol": self.rtol, "atol": self.atol, "min-sqnr": self.min_sqnr, "min-cosine": self.min_cosine})
+        on_values = {"rtol": self.rtol, "atol": self.atol, "min-sqnr": self.min_sqnr, "min-cosine": self.min_cosine}
+        return _given({**on_values, "max-kl": self.max_kl})
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,14 @@ import numpy as np
 
 from validator.formats.onnx.checks.outputs import bounds, facts
 from validator.formats.onnx.file.model import OnnxModel
-from validator.formats.onnx.runtime.bench import Bench, Blocked, ModelFailed, Runs, SampleSource
+from validator.formats.onnx.runtime.bench import Bench, Runs, SampleSource
 from validator.formats.onnx.runtime.callables import run_against_callable
+from validator.formats.onnx.runtime.inputs import required_inputs
 from validator.formats.onnx.runtime.process import open_runtime
-from validator.formats.onnx.runtime.samples import Sample, as_sample, required_inputs
-from validator.formats.onnx.runtime.side_files import SideFiles
 from validator.registry import open_model
+from validator.runners.failures import Blocked, ModelFailed
+from validator.runners.samples import Sample, as_sample
+from validator.runners.side_files import SideFiles
 from validator.settings import RunSettings
 from validator.system.errors import ReadError, UsageError
 

@@ -304,6 +304,20 @@ class Checking:
             needs_run=True,
         ),
     ] = None
+    max_kl: Annotated[
+        float | None,
+        Option(
+            Kind.NUMBER,
+            "For a language model, the largest KL divergence from its source, in nats a token.",
+            flag="--max-kl",
+            metavar="NATS",
+            key="run.max-kl",
+            input="max-kl",
+            setting="run.max_kl",
+            low=0,
+            needs_run=True,
+        ),
+    ] = None
     advise: Annotated[
         bool,
         Option(
@@ -363,6 +377,19 @@ class Checking:
             flag="--custom-op-library",
             input="custom-op-library",
             setting="run.custom_op_library",
+            native_code=True,
+        ),
+    ] = None
+    llama_cpp: Annotated[
+        str | None,
+        Option(
+            Kind.PATH,
+            "The folder of llama.cpp's programs, which run GGUF models. By default they are sought on PATH. They are "
+            "native code, so never take them from a fork.",
+            flag="--llama-cpp",
+            metavar="DIR",
+            input="llama-cpp",
+            setting="run.llama_cpp",
             native_code=True,
         ),
     ] = None

@@ -11,11 +11,11 @@ from onnx import TensorProto, numpy_helper
 
 from tests.support import models
 from tests.support.running import chain, outputs
-from validator.formats.onnx.runtime import samples
 from validator.formats.onnx.runtime.generated import SIZES, Generator
-from validator.formats.onnx.runtime.samples import Input, read_samples
-from validator.formats.onnx.runtime.side_files import Dimensions
 from validator.registry import open_model
+from validator.runners import samples
+from validator.runners.samples import Input, read_samples
+from validator.runners.side_files import Dimensions
 from validator.system.errors import UsageError
 from validator.tensors import dtypes
 

@@ -15,8 +15,9 @@ from tests.support.cli import json_of
 from tests.support.running import chain, message, outputs, verdict
 from validator import VerificationReport, verify_outputs
 from validator.engine import check_pairs
-from validator.formats.onnx.runtime import process, worker
-from validator.formats.onnx.runtime.child import onnx_backend
+from validator.formats.onnx.runtime import process
+from validator.runners import worker
+from validator.runners.child import onnx_backend
 from validator.settings import Pair, RunSettings, Settings
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")

@@ -11,7 +11,7 @@ from tests.support.running import chain, insert_after, verdict
 from tests.support.tools import needs_torch
 from validator import verify_outputs
 from validator.engine import check_pairs
-from validator.formats.onnx.runtime import worker
+from validator.runners import worker
 from validator.settings import Pair, RunSettings, Settings
 
 

@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from tests.support import models
 from tests.support.running import chain, outputs
-from validator.formats.onnx.runtime.texts import read_texts
+from validator.runners.texts import read_texts
 from validator.system.errors import UsageError
 
 HEADS, HEAD_SIZE, WIDTH = 2, 6, 32

@@ -14,8 +14,8 @@ from tests.support import models
 from tests.support.running import chain, insert_after, message, outputs, verdict
 from tests.support.specimens import fixture
 from validator.formats.onnx.runtime import optimized
-from validator.formats.onnx.runtime.metrics import Difference, Tolerance
 from validator.formats.onnx.runtime.process import open_runtime
+from validator.runners.metrics import Difference, Tolerance
 from validator.settings import RunSettings
 
 QOPERATOR = {"quant_format": "QOperator", "activation_type": "QUInt8", "reduce_range": True}

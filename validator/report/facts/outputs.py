@@ -53,11 +53,26 @@ class OutputsFacts(Facts):
     cosine: float | None = nullable(beside="inputs")
     top1_agreement: float | None = nullable(beside="inputs")
     twin_sqnr_db: float | None = nullable(beside="inputs")
-    kl_divergence: float | None = None
-    """For a language model: the mean, in nats a token."""
     caveats: tuple[str, ...] | None = None
     fusions: Mapping[str, int] | None = None
     onnxruntime: str | None = None
+
+    # For a language model.
+    kl_divergence: float | None = None
+    """The mean of KL(source, quantized), in nats a token."""
+    kl_standard_error: float | None = None
+    runtime_kl_divergence: float | None = None
+    """For GGUF: the part that the rounding of the weights does not explain."""
+    perplexity_ratio: float | None = None
+    """The quantized model's perplexity over the source's."""
+    num_positions: int | None = None
+    """How many next-token distributions were compared."""
+    tokens_digest: str | None = None
+    """Two KL divergences can be compared if this is the same."""
+    first_departing_layer: str | None = None
+    """The first block that adds far more error than the others do."""
+    runners: Mapping[str, str] | None = None
+    """The version of each program that ran a model, onnxruntime aside."""
 
     nodes_to_exclude: tuple[Exclusion, ...] | None = None
     """With `--advise`, best first."""

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
 from validator.formats.onnx.file.model import OnnxModel, Value
-from validator.formats.onnx.runtime.arrays import Arrays
 from validator.formats.onnx.runtime.generated import SIZES, CannotGenerate, Generator
 from validator.formats.onnx.runtime.input_shapes import Sizes
+from validator.formats.onnx.runtime.inputs import required_inputs
 from validator.formats.onnx.runtime.lengths import Pin, find_pins
-from validator.formats.onnx.runtime.metrics import Difference, Differences, Tolerance
 from validator.formats.onnx.runtime.process import Runtime
-from validator.formats.onnx.runtime.samples import Input, Sample, read_samples, required_inputs
-from validator.formats.onnx.runtime.side_files import SideFiles
 from validator.formats.onnx.runtime.staging import Draft, Staged
-from validator.formats.onnx.runtime.texts import is_text, text_samples
-from validator.formats.onnx.runtime.worker import Cause, RunFailure
+from validator.formats.onnx.runtime.texts import text_samples
 from validator.formats.onnx.schemes.linear import QUARK_DOMAINS
+from validator.runners.arrays import Arrays
+from validator.runners.failures import Blocked, Cause, RunFailure, blaming
+from validator.runners.metrics import Difference, Differences, Tolerance
+from validator.runners.samples import Input, Sample, read_samples
+from validator.runners.side_files import SideFiles
+from validator.runners.texts import is_text
 from validator.tensors.lazy import Array, Lazy
 
 # Each value of a flag twice, with and without padding.
@@ -29,19 +31,6 @@ Run = list[Arrays]
 """A model's outputs for each sample."""
 RunSample = Callable[[Arrays], Arrays]
 """Runs a loaded model on one sample, or raises RunFailure."""
-
-
-class Blocked(Exception):
-    """The models cannot be compared, and neither is shown to be at fault. The message says why."""
-
-
-class ModelFailed(Exception):
-    """One of the two models did not run to its end."""
-
-    def __init__(self, message: str, cause: Cause, *, is_source: bool) -> None:
-        super().__init__(message)
-        self.cause = cause
-        self.is_source = is_source
 
 
 class SampleSource(NamedTuple):
@@ -153,22 +142,9 @@ class Bench:
             self._load_plain(staged)
             return Runs(expected, self._run_loaded(), staged)
 
-    @contextmanager
-    def blaming(self, *, is_source: bool) -> Iterator[None]:
-        """Turn a RunFailure into ModelFailed or, where it shows no fault of a model, into Blocked."""
-        try:
-            yield
-        except RunFailure as failure:
-            if failure.cause is Cause.UNAVAILABLE:
-                raise Blocked(str(failure)) from None
-            role = "source" if is_source else "quantized model"
-            verb = {Cause.LOAD: "does not load", Cause.RUN: "fails to run"}.get(failure.cause, "cannot be run")
-            message = f"the {role} {verb}: {failure}"
-            if not is_source or failure.cause not in (Cause.LOAD, Cause.RUN):
-                raise ModelFailed(message, failure.cause, is_source=is_source) from None
-            if self.is_generated and failure.cause is Cause.RUN:
-                message += "; the inputs were made up: give samples with --inputs, or sizes under [run.dims]"
-            raise Blocked(message) from None
+    def blaming(self, *, is_source: bool) -> AbstractContextManager[None]:
+        advice = "; the inputs were made up: give samples with --inputs, or sizes under [run.dims]"
+        return blaming(is_source=is_source, input_advice=advice if self.is_generated else "")
 
     def draft(self, model: OnnxModel, replaced: Mapping[Value, Lazy] | None = None) -> Draft:
         """Make an editable copy of a model, with the pins in it if it is one of the pair."""

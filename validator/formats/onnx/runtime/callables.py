@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from validator.formats.onnx.runtime.arrays import Arrays
-from validator.formats.onnx.runtime.bench import Bench, Blocked, Runs, SampleSource
-from validator.formats.onnx.runtime.samples import Sample
-from validator.formats.onnx.runtime.worker import Cause, RunFailure
+from validator.formats.onnx.runtime.bench import Bench, Runs, SampleSource
 from validator.report import plural
+from validator.runners.arrays import Arrays
+from validator.runners.failures import Blocked, Cause, RunFailure
+from validator.runners.samples import Sample
 from validator.tensors.lazy import Array
 
 

@@ -11,10 +11,11 @@ from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import Constants
 from validator.formats.onnx.runtime.input_shapes import ShapeChooser, Sizes
+from validator.formats.onnx.runtime.inputs import required_inputs
 from validator.formats.onnx.runtime.ranges import Range, fixed_range
-from validator.formats.onnx.runtime.samples import Input, Sample, required_inputs
-from validator.formats.onnx.runtime.side_files import Dimensions
 from validator.formats.onnx.schemes import sites
+from validator.runners.samples import Input, Sample
+from validator.runners.side_files import Dimensions
 from validator.tensors import dtypes
 from validator.tensors.lazy import Array, Shape
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.graph.constants import Constants
-from validator.formats.onnx.runtime.samples import Input
-from validator.formats.onnx.runtime.side_files import Dimensions
+from validator.runners.samples import Input
+from validator.runners.side_files import Dimensions
 from validator.tensors.lazy import Shape
 
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 
 import numpy as np
 
 from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.runtime.generated import table_rows
-from validator.formats.onnx.runtime.metrics import Differences
-from validator.formats.onnx.runtime.samples import required_inputs
-from validator.tensors.lazy import CHUNK, Array
+from validator.formats.onnx.runtime.inputs import required_inputs
+from validator.runners.divergence import NO_TOKEN
+from validator.runners.metrics import Differences
+from validator.tensors.lazy import Array
 
 _CACHE_OUTPUT = re.compile("present|past|cache", re.IGNORECASE)
 # An output layer may be padded past the embedding, or leave out a few added tokens.
@@ -37,29 +37,8 @@ def logits_output(model: OnnxModel, differences: Differences) -> str | None:
     return None
 
 
-def mean_kl_divergence(pairs: Iterable[tuple[Array, Array]]) -> float | None:
-    """Return KL(reference || other) of the next-token distributions, in nats, averaged over all positions."""
-    total = 0.0
-    positions = 0
-    for reference, other in pairs:
-        if reference.shape != other.shape or not reference.size:
-            continue
-        width = reference.shape[-1]
-        reference_rows = reference.reshape(-1, width)
-        other_rows = other.reshape(-1, width)
-        step = max(1, CHUNK // width)
-        for start in range(0, len(reference_rows), step):
-            expected = _log_softmax(reference_rows[start : start + step])
-            found = _log_softmax(other_rows[start : start + step])
-            probability = np.exp(expected)
-            total += float(np.sum(probability * (expected - found), where=probability > 0))
-        positions += len(reference_rows)
-    if not positions:
+def next_tokens(tokens: Array | None, logits: Array) -> Array | None:
+    """Give the token that follows each position, if these are the tokens that the logits were computed from."""
+    if tokens is None or tokens.shape != logits.shape[:-1]:
         return None
-    return total / positions
-
-
-def _log_softmax(rows: Array) -> Array:
-    shifted = rows.astype(np.float64) - rows.max(-1, keepdims=True)
-    result: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return result
+    return np.pad(tokens[:, 1:], ((0, 0), (0, 1)), constant_values=NO_TOKEN)

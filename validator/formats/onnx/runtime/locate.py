@@ -9,12 +9,12 @@ from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constants
 from validator.formats.onnx.graph.walk import sorted_nodes
-from validator.formats.onnx.runtime.arrays import Arrays
 from validator.formats.onnx.runtime.bench import Bench
-from validator.formats.onnx.runtime.metrics import Difference
 from validator.formats.onnx.runtime.staging import Draft
 from validator.formats.onnx.runtime.unrounded import unround
-from validator.formats.onnx.runtime.worker import RunFailure
+from validator.runners.arrays import Arrays
+from validator.runners.failures import RunFailure
+from validator.runners.metrics import Difference
 from validator.tensors.lazy import Array
 
 MERGED_INTO_LAYER = traits.CLAMPS | {"BatchNormalization"}

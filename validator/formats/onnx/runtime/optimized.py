@@ -13,13 +13,13 @@ import numpy as np
 from validator.formats.onnx.file.model import Node, OnnxModel
 from validator.formats.onnx.file.native import pb
 from validator.formats.onnx.file.reader import read_onnx
-from validator.formats.onnx.runtime.arrays import Arrays
 from validator.formats.onnx.runtime.bench import Bench, Run
 from validator.formats.onnx.runtime.process import Runtime
 from validator.formats.onnx.runtime.staging import Staged
-from validator.formats.onnx.runtime.worker import Cause, RunFailure
 from validator.formats.onnx.schemes import operator_of
 from validator.formats.onnx.schemes.site import Family
+from validator.runners.arrays import Arrays
+from validator.runners.failures import Cause, RunFailure
 from validator.system.errors import ReadError
 from validator.system.files import DataFile
 from validator.tensors import dtypes

@@ -10,10 +10,11 @@ from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from validator.formats.onnx.runtime.arrays import Arrays
-from validator.formats.onnx.runtime.child import onnx_backend
 from validator.formats.onnx.runtime.staging import Staged
-from validator.formats.onnx.runtime.worker import MIB, Backend, Cause, Limits, RunFailure, Worker
+from validator.runners.arrays import Arrays
+from validator.runners.child import onnx_backend
+from validator.runners.failures import Cause, RunFailure
+from validator.runners.worker import MIB, Backend, Limits, Worker
 from validator.settings import RunSettings
 
 ONNXRUNTIME = Backend(onnx_backend, ("onnxruntime",), extra="run")

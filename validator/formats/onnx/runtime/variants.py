@@ -9,11 +9,11 @@ import numpy as np
 
 from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
-from validator.formats.onnx.runtime.arrays import Arrays
 from validator.formats.onnx.runtime.bench import Bench, Run
-from validator.formats.onnx.runtime.metrics import RangeUsage
 from validator.formats.onnx.runtime.unrounded import Activation, Unrounded, unround
-from validator.formats.onnx.runtime.worker import RunFailure
+from validator.runners.arrays import Arrays
+from validator.runners.failures import RunFailure
+from validator.runners.metrics import RangeUsage
 
 # What Quark's options for NPUs and for equalization replace, and by what.
 _QUARK_SUBSTITUTES = {"Sigmoid": "HardSigmoid", "Clip": "Relu", "Softmax": "Floor"}

@@ -13,10 +13,12 @@ from validator.formats.onnx.graph.constants import DECODE_ERRORS
 from validator.formats.onnx.runtime.advice.roundings import Roundings
 from validator.formats.onnx.runtime.advice.search import Advice, Prefix, advise
 from validator.formats.onnx.runtime.bench import Bench, Runs
-from validator.formats.onnx.runtime.worker import MIB, RunFailure
 from validator.report import Finding, plural
 from validator.report.facts.outputs import Exclusion
 from validator.rules import outputs as rules
+from validator.runners.failures import RunFailure
+from validator.runners.worker import MIB
+from validator.steps.outputs.step import report_progress
 
 # A list that gains less than this is within what one quantization differs from the next.
 MIN_GAIN_DB = 1.0
@@ -33,7 +35,7 @@ class Exclusions(NamedTuple):
 
 def advise_exclusions(job: shared.OnnxJob, bench: Bench, runs: Runs, breakdown: Breakdown) -> Exclusions:
     def progress(done: float) -> None:
-        shared.report_progress(job, done, ", measuring what each node costs")
+        report_progress(job, done, ", measuring what each node costs")
 
     try:
         roundings = Roundings(breakdown.source, bench.quantized, breakdown.twin.weights.values)

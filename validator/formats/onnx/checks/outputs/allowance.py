@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from validator.formats.onnx.file.model import OnnxModel
-from validator.formats.onnx.runtime.metrics import Difference
+from validator.runners.metrics import Difference
 from validator.tensors import dtypes
 
 # The power ratio of one bit of precision, 6 dB. Two sound runs that round differently have the same expected error.

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from validator.formats.onnx.checks.outputs import wording
-from validator.formats.onnx.checks.outputs.outcome import Outcome
 from validator.formats.onnx.file.model import Node
 from validator.formats.onnx.runtime import locate
 from validator.formats.onnx.runtime.bench import Bench
 from validator.formats.onnx.runtime.lengths import Dependence
-from validator.formats.onnx.runtime.metrics import Difference, Differences, ShapeMismatch, Tolerance
 from validator.report import Finding, Severity
 from validator.rules import outputs as rules
+from validator.runners.metrics import Difference, Differences, ShapeMismatch, Tolerance
 from validator.settings import RunSettings
+from validator.steps.outputs.outcome import Outcome
 
 DEFAULT_TOLERANCE = Tolerance(rtol=1e-5, atol=1e-5)
 

@@ -15,10 +15,10 @@ from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
 from validator.formats.onnx.runtime.bench import Bench, Run, Runs
 from validator.formats.onnx.runtime.decoded import TwinWeights, twin_weights
-from validator.formats.onnx.runtime.metrics import Difference, Differences
 from validator.formats.onnx.runtime.variants import UnroundedRun, run_unrounded
-from validator.formats.onnx.runtime.worker import RunFailure
 from validator.report import plural
+from validator.runners.failures import RunFailure
+from validator.runners.metrics import Difference, Differences
 
 
 class Parts(NamedTuple):

@@ -14,14 +14,14 @@ from validator.formats.onnx.checks.outputs.allowance import (
     is_gross,
     negligible_error,
 )
-from validator.formats.onnx.checks.outputs.outcome import Outcome
 from validator.formats.onnx.runtime.bench import Bench, Run
-from validator.formats.onnx.runtime.metrics import Difference, Differences
 from validator.formats.onnx.runtime.unrounded import unround
 from validator.formats.onnx.runtime.variants import MeasuredRange
-from validator.formats.onnx.runtime.worker import RunFailure
 from validator.report import Finding, Severity
 from validator.rules import outputs as rules
+from validator.runners.failures import RunFailure
+from validator.runners.metrics import Difference, Differences
+from validator.steps.outputs.outcome import Outcome
 
 # The range of least squared error cuts off 5% of normal values and 6% of Laplace ones at two bits, and fewer at more
 # bits; percentile calibration cuts off far fewer still. So no method aims at more than a tenth of the values.

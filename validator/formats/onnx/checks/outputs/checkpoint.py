@@ -19,18 +19,19 @@ from validator.formats.onnx.checks.outputs.allowance import (
 from validator.formats.onnx.checks.outputs.calibration import check_ranges
 from validator.formats.onnx.checks.outputs.collapse import collapsed_slices
 from validator.formats.onnx.checks.outputs.optimizer import check_optimizations
-from validator.formats.onnx.checks.outputs.outcome import Outcome
 from validator.formats.onnx.checks.outputs.twin import ruined_output
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
 from validator.formats.onnx.runtime.bench import Bench, Runs
 from validator.formats.onnx.runtime.checkpoint import run_against_checkpoint
 from validator.formats.onnx.runtime.dither import dither, quantized_weights
 from validator.formats.onnx.runtime.language import is_cache_output
-from validator.formats.onnx.runtime.metrics import Difference, Differences, decibels
 from validator.formats.onnx.runtime.variants import run_unrounded
-from validator.formats.onnx.runtime.worker import RunFailure
 from validator.report import Finding, StepResult, first_few
 from validator.rules import outputs as rules
+from validator.runners.failures import RunFailure
+from validator.runners.metrics import Difference, Differences, decibels
+from validator.steps.outputs.outcome import Outcome
+from validator.steps.outputs.step import STEP, report_progress, weights_step_failed
 
 # A power ratio of two bits, 12 dB. The cost of the weights is one random draw, and quantizers that clip lose more.
 ESTIMATE_MARGIN = ONE_BIT**2
@@ -57,7 +58,7 @@ def _compare(job: shared.OnnxJob, bench: Bench, folder: Path) -> StepResult:
     runs = run_against_checkpoint(bench, folder, shared.sample_source(job, folder))
     total = bench.differences(runs.source, runs.quantized, bounds.tolerance_of(settings))
     outcome = bounds.check_bounds(bench, total, settings)
-    shared.report_progress(job, 1 / 2)
+    report_progress(job, 1 / 2)
 
     unrounded = run_unrounded(bench, runs.quantized)
     weights_cost = _estimate_weights_cost(bench, runs)
@@ -66,7 +67,7 @@ def _compare(job: shared.OnnxJob, bench: Bench, folder: Path) -> StepResult:
     if weights_cost is not None:
         activations_cost = bench.differences(unrounded.outputs, runs.quantized)
         default += Outcome.of(_check_distances(bench, total, activations_cost, weights_cost))
-    default += Outcome.of(_ruined_outputs(total, default, weights_failed=shared.weights_step_failed(job)))
+    default += Outcome.of(_ruined_outputs(total, default, weights_failed=weights_step_failed(job)))
     outcome += default.as_warnings() if has_bounds else default
 
     optimizer = check_optimizations(bench, runs, total)
@@ -88,7 +89,7 @@ def _compare(job: shared.OnnxJob, bench: Bench, folder: Path) -> StepResult:
     if settings.advise:
         reasons.append("--advise names the nodes of an ONNX source, so give the float export as the source")
     undone = "; ".join(filter(None, reasons)) or None
-    return StepResult(shared.STEP, outcome.findings, figures, undone, incomplete=undone is not None)
+    return StepResult(STEP, outcome.findings, figures, undone, incomplete=undone is not None)
 
 
 def _estimate_weights_cost(bench: Bench, runs: Runs) -> Differences | None:

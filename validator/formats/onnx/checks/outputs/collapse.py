@@ -12,9 +12,9 @@ from validator.formats.onnx.file.model import Value
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.walk import upstream
 from validator.formats.onnx.runtime.bench import Bench, Run
-from validator.formats.onnx.runtime.metrics import Difference, Differences, SliceSpans
 from validator.report import Finding, Severity, first_few
 from validator.rules import outputs as rules
+from validator.runners.metrics import Difference, Differences, SliceSpans
 from validator.tensors.lazy import Array
 
 # Channels come last, or right after the batch.

@@ -7,17 +7,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from validator.formats.onnx.checks.outputs.breakdown import Parts
-from validator.formats.onnx.checks.outputs.outcome import Outcome
 from validator.formats.onnx.runtime import language
 from validator.formats.onnx.runtime.bench import Bench, Runs
-from validator.formats.onnx.runtime.metrics import Difference, Differences
 from validator.report.facts.outputs import OutputDetail, OutputsFacts
-
-SIGNIFICANT_KL_DIGITS = 4
-
-
-def not_run(error_message: str) -> OutputsFacts:
-    return OutputsFacts(max_diff=math.inf, mean_diff=math.inf, error_message=error_message)
+from validator.runners.divergence import Divergence
+from validator.runners.metrics import Difference, Differences
+from validator.steps.outputs.figures import with_divergence
+from validator.steps.outputs.outcome import Outcome
 
 
 def basic_facts(bench: Bench, differences: Differences, outcome: Outcome) -> OutputsFacts:
@@ -69,12 +65,13 @@ def with_language_measures(facts: OutputsFacts, bench: Bench, runs: Runs, differ
     logits = language.logits_output(bench.interface, differences)
     if logits is None:
         return facts
+    divergence = Divergence()
     pairs = (pair for pair in bench.pairs(runs.source, runs.quantized) if pair.name == logits)
-    divergence = language.mean_kl_divergence((pair.reference, pair.other) for pair in pairs)
-    if divergence is None or not math.isfinite(divergence):
-        return facts
-    rounded = float(f"{max(0.0, divergence):.{SIGNIFICANT_KL_DIGITS}g}")
-    return replace(facts, kl_divergence=rounded, top1_agreement=_top1(differences[logits]))
+    for sample, pair in zip(bench.samples, pairs, strict=False):
+        if pair.reference.shape == pair.other.shape:
+            tokens = None if bench.is_generated else dict(sample.items()).get("input_ids")
+            divergence.add(pair.reference, pair.other, language.next_tokens(tokens, pair.reference))
+    return with_divergence(facts, divergence)
 
 
 def sqnr_db(difference: Difference | None) -> float | None:

@@ -13,14 +13,14 @@ from validator.formats.onnx.checks.outputs.allowance import (
     is_gross,
     negligible_error,
 )
-from validator.formats.onnx.checks.outputs.outcome import Outcome
 from validator.formats.onnx.runtime import locate
-from validator.formats.onnx.runtime.bench import Bench, Blocked, Runs
-from validator.formats.onnx.runtime.metrics import Difference, Differences
+from validator.formats.onnx.runtime.bench import Bench, Runs
 from validator.formats.onnx.runtime.optimized import Optimized, kind_of, may_saturate, run_optimized
-from validator.formats.onnx.runtime.worker import Cause, RunFailure
 from validator.report import Finding, Severity
 from validator.rules import outputs as rules
+from validator.runners.failures import Blocked, Cause, RunFailure
+from validator.runners.metrics import Difference, Differences
+from validator.steps.outputs.outcome import Outcome
 from validator.system.errors import ReadError
 
 # A power ratio. The runs with and without saturation differ in nothing else, so it is enough that the error doubles.

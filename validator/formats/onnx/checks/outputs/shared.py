@@ -7,42 +7,36 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from validator.formats.onnx.checks.outputs import facts, wording
-from validator.formats.onnx.checks.outputs.outcome import Outcome
+from validator.formats.onnx.checks.outputs import wording
 from validator.formats.onnx.file.model import OnnxModel
-from validator.formats.onnx.runtime.bench import Bench, Blocked, ModelFailed, SampleSource
-from validator.formats.onnx.runtime.metrics import Differences
+from validator.formats.onnx.runtime.bench import Bench, SampleSource
 from validator.formats.onnx.runtime.process import open_runtime
-from validator.formats.onnx.runtime.side_files import SideFiles
-from validator.formats.onnx.runtime.worker import Cause
 from validator.job import Job, Model
 from validator.profiles import needs_fixed_shapes
-from validator.report import Finding, Severity, StepName, StepResult, plural
+from validator.report import Finding, Severity, StepResult, plural
 from validator.rules import outputs as rules
-from validator.system.errors import ReadError
-
-STEP = StepName.OUTPUTS
-_RULE_BY_CAUSE = {Cause.LOAD: rules.MODEL_DOES_NOT_LOAD, Cause.LIMIT: rules.INFERENCE_LIMIT_EXCEEDED}
+from validator.runners.metrics import Differences
+from validator.runners.side_files import SideFiles
+from validator.steps.outputs.outcome import Outcome
+from validator.steps.outputs.step import run_step
 
 OnnxJob = Job[OnnxModel, Model]
 
 
 def run_on_bench(job: OnnxJob, source: OnnxModel | None, compare: Callable[[Bench], StepResult]) -> StepResult:
-    """Call `compare` with a bench for the job, and turn whatever stops it into the step's result."""
-    try:
+    """Call `compare` with a bench for the job."""
+    notes: list[Finding] = []
+
+    def on_bench() -> StepResult:
         with open_runtime(job.settings.run) as runtime:
             bench = Bench(runtime, source, job.quantized)
             try:
-                result = compare(bench)
-            except ModelFailed as failure:
-                result = _did_not_run(job, failure)
-            return replace(result, findings=(*result.findings, *_note_generated_inputs(bench)))
-    except Blocked as blocked:
-        return StepResult.blocked(STEP, str(blocked))
-    except ReadError as error:
-        return StepResult.blocked(STEP, f"a model's data cannot be read: {error.message}")
-    except OSError as error:
-        return StepResult.blocked(STEP, f"temporary files cannot be written: {error.strerror}")
+                return compare(bench)
+            finally:
+                notes.extend(_note_generated_inputs(bench))
+
+    result = run_step(job, on_bench)
+    return result if result.skipped else replace(result, findings=(*result.findings, *notes))
 
 
 def sample_source(job: OnnxJob, source_folder: Path) -> SampleSource:
@@ -50,14 +44,6 @@ def sample_source(job: OnnxJob, source_folder: Path) -> SampleSource:
     folders = [settings.quantized_model_dir, job.quantized.path.parent, settings.source_model_dir, source_folder]
     side_files = SideFiles.beside(list(filter(None, folders)), settings.workspace)
     return SampleSource(settings.run.inputs, settings.run.dims, side_files, needs_fixed_shapes(settings.targets))
-
-
-def report_progress(job: OnnxJob, done: float, detail: str = "") -> None:
-    job.progress(f"{job.pair.quantized.as_posix()}: {STEP}{detail}", done)
-
-
-def weights_step_failed(job: OnnxJob) -> bool:
-    return any(step.step == StepName.WEIGHTS and step.ok is False for step in job.earlier)
 
 
 def without_what_saturation_explains(outcome: Outcome) -> Outcome:
@@ -89,12 +75,6 @@ def note_pins(bench: Bench, differences: Differences) -> Iterator[Finding]:
             f"the source's result; before the rounding, those values are {distance} from the source's"
         )
         yield rules.OUTPUT_LENGTH_PINNED.at(node.label, message)
-
-
-def _did_not_run(job: OnnxJob, failure: ModelFailed) -> StepResult:
-    model = job.reference if failure.is_source else job.quantized
-    rule = _RULE_BY_CAUSE.get(failure.cause, rules.INFERENCE_FAILED)
-    return StepResult(STEP, (rule.at(model.path.as_posix(), str(failure)),), facts.not_run(str(failure)))
 
 
 def _note_generated_inputs(bench: Bench) -> Iterator[Finding]:

@@ -8,12 +8,13 @@ from validator.formats.onnx.checks.outputs import bounds, facts, shared
 from validator.formats.onnx.checks.outputs.advice import advise_exclusions
 from validator.formats.onnx.checks.outputs.breakdown import Breakdown, break_down
 from validator.formats.onnx.checks.outputs.optimizer import check_optimizations
-from validator.formats.onnx.checks.outputs.outcome import Outcome
 from validator.formats.onnx.checks.outputs.twin import TwinVerdict, check_against_twin
 from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.runtime.bench import Bench
 from validator.job import Job
 from validator.report import StepResult
+from validator.steps.outputs.outcome import Outcome
+from validator.steps.outputs.step import STEP, report_progress, weights_step_failed
 
 
 def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
@@ -23,17 +24,17 @@ def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
 def _compare(job: Job[OnnxModel, OnnxModel], bench: Bench) -> StepResult:
     settings = job.settings.run
     has_bounds = bounds.has_bounds(settings)
-    weights_failed = shared.weights_step_failed(job)
+    weights_failed = weights_step_failed(job)
 
     runs = bench.run_both(shared.sample_source(job, job.reference.path.parent), may_pin=True)
     total = bench.differences(runs.source, runs.quantized, bounds.tolerance_of(settings))
     outcome = bounds.check_bounds(bench, total, settings)
-    shared.report_progress(job, 1 / 3)
+    report_progress(job, 1 / 3)
 
     breakdown = break_down(bench, job.reference, runs, total)
     twin = check_against_twin(bench, breakdown, runs.quantized, weights_failed=weights_failed)
     outcome += twin.outcome.as_warnings() if has_bounds else twin.outcome
-    shared.report_progress(job, 2 / 3)
+    report_progress(job, 2 / 3)
 
     optimizer = check_optimizations(bench, runs, total)
     outcome = shared.without_what_saturation_explains(outcome + optimizer.outcome)
@@ -53,7 +54,7 @@ def _compare(job: Job[OnnxModel, OnnxModel], bench: Bench) -> StepResult:
         outcome += Outcome(advice.findings)
         figures = replace(figures, nodes_to_exclude=advice.rows)
         undone = undone or advice.undone
-    return StepResult(shared.STEP, outcome.findings, figures, undone, incomplete=undone is not None)
+    return StepResult(STEP, outcome.findings, figures, undone, incomplete=undone is not None)
 
 
 def _left_unjudged(twin: TwinVerdict, breakdown: Breakdown, outcome: Outcome, *, weights_failed: bool) -> str | None:

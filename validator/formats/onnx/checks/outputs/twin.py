@@ -18,19 +18,19 @@ from validator.formats.onnx.checks.outputs.allowance import (
 from validator.formats.onnx.checks.outputs.breakdown import Breakdown, Parts
 from validator.formats.onnx.checks.outputs.calibration import check_ranges
 from validator.formats.onnx.checks.outputs.collapse import collapsed_slices
-from validator.formats.onnx.checks.outputs.outcome import Outcome
 from validator.formats.onnx.file.model import Node, OnnxModel
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
 from validator.formats.onnx.runtime import locate
 from validator.formats.onnx.runtime.bench import Bench, Run
 from validator.formats.onnx.runtime.decoded import uncorrected_biases
-from validator.formats.onnx.runtime.metrics import Difference, Differences, decibels
 from validator.formats.onnx.runtime.unrounded import unround
-from validator.formats.onnx.runtime.worker import RunFailure
 from validator.formats.onnx.schemes import operator_of
 from validator.formats.onnx.schemes.site import Family
 from validator.report import Finding, Severity
 from validator.rules import outputs as rules
+from validator.runners.failures import RunFailure
+from validator.runners.metrics import Difference, Differences, decibels
+from validator.steps.outputs.outcome import Outcome
 from validator.tensors.dtypes import DType
 
 # A residual under this share of the weights' error moves the output's SQNR by less than half a decibel, and whether it

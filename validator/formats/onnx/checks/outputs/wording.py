@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from validator.formats.onnx.file.model import Node
-from validator.formats.onnx.runtime.metrics import Difference
+from validator.runners.metrics import Difference
 
 
 def distance(difference: Difference) -> str:

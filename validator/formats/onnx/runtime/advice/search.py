@@ -13,7 +13,7 @@ from validator.formats.onnx.runtime.advice.roundings import Roundings
 from validator.formats.onnx.runtime.advice.simulation import Simulation, Switch
 from validator.formats.onnx.runtime.bench import Bench, Runs
 from validator.formats.onnx.runtime.language import is_cache_output
-from validator.formats.onnx.runtime.metrics import Difference, Differences, decibels
+from validator.runners.metrics import Difference, Differences, decibels
 
 # Every trial runs all samples, and a ranking settles with a few.
 MAX_SAMPLES = 16

@@ -7,14 +7,14 @@ import os
 import re
 import time
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from validator.formats.onnx.runtime.arrays import Arrays
-from validator.formats.onnx.runtime.child import server
+from validator.runners.arrays import Arrays
+from validator.runners.child import server
+from validator.runners.failures import MAX_MESSAGE_CHARACTERS, Cause, RunFailure
 from validator.system.children import (
     Child,
     ChildFailed,
@@ -29,32 +29,11 @@ MIB = 2**20
 CHILD_MEMORY_SHARE = 3 / 4
 # This process has no limit of its own, and holds two models' outputs at once while the child is alive.
 OUTPUT_MEMORY_SHARE = 3 / 16
-MAX_MESSAGE_CHARACTERS = 500
 # onnxruntime's status codes, and the places in its own source with their C++ signatures.
 _NOISE = re.compile(
     r"^\w+: \[ONNXRuntimeError\] : \d+ : \w+ : |\S{1,200}\.(?:cc|cpp|h):\d+ (?:[^()\n]{0,300}\(.{0,600}?\)"
     r"(?: const)?(?: \[with .{0,300}?\])? |\w+ )"
 )
-
-
-class Cause(Enum):
-    UNAVAILABLE = auto()
-    """A package, the custom operator library or room on disk cannot be had. No model is at fault."""
-    LOAD = auto()
-    RUN = auto()
-    CRASH = auto()
-    LIMIT = auto()
-
-
-class RunFailure(Exception):
-    """The message may quote the model, and is one printable line."""
-
-    def __init__(self, cause: Cause, message: str) -> None:
-        line = "".join(char if char.isprintable() else "?" for char in " ".join(message.split()))
-        if len(line) > MAX_MESSAGE_CHARACTERS:
-            line = f"{line[:MAX_MESSAGE_CHARACTERS]}..."
-        super().__init__(line)
-        self.cause = cause
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,6 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import DTypeLike
 
-from validator.formats.onnx.file.model import OnnxModel
-from validator.formats.onnx.file.native import pb, text
 from validator.report import first_few
 from validator.system.errors import ReadError, UsageError
 from validator.system.files import open_model_file
@@ -69,25 +67,6 @@ class Input(NamedTuple):
         if len(shape) != len(self.shape):
             return False
         return all(isinstance(dim, str) or dim == length for dim, length in zip(self.shape, shape, strict=True))
-
-
-def required_inputs(model: OnnxModel) -> list[Input]:
-    """Return the inputs that have no initializer to fall back on, and are not optional."""
-    inputs = []
-    for value, info in zip(model.graph.inputs, model.proto.graph.input, strict=True):
-        has_default = value.tensor is not None or value.is_sparse
-        if has_default or info.type.HasField("optional_type"):
-            continue
-        stated = info.type.tensor_type
-        shape = tuple(map(_dim, stated.shape.dim)) if stated.HasField("shape") else None
-        inputs.append(Input(value.name, dtypes.by_code(stated.elem_type), shape))
-    return inputs
-
-
-def _dim(dim: pb.TensorShapeProto.Dimension) -> int | str:
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return dim.dim_value
-    return text(dim.dim_param)
 
 
 def as_sample(given: Mapping[str, Any], inputs: Sequence[Input], label: str) -> Sample:
@@ -174,7 +153,7 @@ class _Reader:
             real_path = self._real_path(path)
             self._spend(real_path.stat().st_size)
             proto = TensorProto.FromString(real_path.read_bytes())
-            if proto.data_location == pb.TensorProto.EXTERNAL:
+            if proto.data_location == TensorProto.EXTERNAL:
                 raise ValueError(f"{path.name} keeps its data in another file")
             name = proto.name
             if name not in names and index < len(names):

@@ -31,8 +31,8 @@ class Backend:
         self._model: Any = None
         self._arguments: dict[str, str] = {}
         self._outputs: list[str] = []
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        self._transformers.logging.set_verbosity_error()
+        self._transformers.logging.disable_progress_bar()
 
     def load(self, folder: str, inputs: list[str], outputs: list[str]) -> None:
         """Load the part of the checkpoint that an export with these inputs and outputs was made from."""

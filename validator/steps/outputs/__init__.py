@@ -1,0 +1,1 @@
+"""The `outputs` step: do both models compute the same thing?"""
