@@ -113,15 +113,18 @@ def _yarn(config: ModelConfig, frequencies: Array) -> list[Rotation]:
     if factor < 1 or not trained or len(frequencies) < 2 or "mscale" in config.rope:
         return []
     decay = math.log(frequencies[0] / frequencies[1])
+    if not decay:
+        return []
+    # Each logarithm is finite, where that of the quotient need not be.
     first, last = (
-        math.log(trained / (2 * math.pi * turns)) / decay
+        (math.log(trained) - math.log(2 * math.pi) - math.log(turns)) / decay
         for turns in (_setting(config, "beta_fast", 32), _setting(config, "beta_slow", 1))
     )
     if config.rope.get("truncate", True):
         first = math.floor(first)
         last = math.ceil(last)
-    first = max(first, 0)
-    last = min(last, 2 * len(frequencies) - 1)
+    first = float(max(first, 0))
+    last = float(min(last, 2 * len(frequencies) - 1))
     slowed = np.clip((np.arange(len(frequencies)) - first) / max(last - first, 1e-3), 0, 1)
     gain = _setting(config, "attention_factor", 1 + 0.1 * math.log(factor))
     return [Rotation(frequencies * (1 - slowed + slowed / factor), gain)]

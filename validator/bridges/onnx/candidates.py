@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
 
 from validator.architectures.config import ModelConfig, Setting
-from validator.bridges.gguf.architectures import architecture_of
-from validator.bridges.gguf.transforms import NORM_PLUS_ONE
-from validator.bridges.parameters import OTHER_MODALITY
+from validator.architectures.families import Family, family_of
 from validator.bridges.samples import squeezed
 from validator.tensors.lazy import InMemory, Joined, Lazy, Mapped, Window, boxes, broadcast_index, whole, with_span
 from validator.tensors.tensor import Tensor
@@ -29,8 +27,8 @@ _JOINS = (
 )
 _FUSED_QKV = re.compile(r"(qkv_proj|qkv|Wqkv|c_attn|in_proj)(?=[._](weight|bias)$)")
 _FUSED_GATE_UP = re.compile(r"gate_up_proj(?=\.(weight|bias)$)")
-# GPT-2's projections, which are transformers' Conv1D: [inputs, outputs]. GPT-BigCode has the same names for Linear.
-_CONV1D = re.compile(r"\.(c_attn|c_proj|c_fc|q_attn)\.weight$")
+_NORM_WEIGHT = re.compile(r"norm\.weight$")
+PLUS_ONE = "offset"
 # The endings of weight normalization's magnitude and direction, in PyTorch's two spellings.
 _WEIGHT_NORMS = (
     (".weight_g", ".weight_v"),
@@ -62,13 +60,15 @@ class Candidate:
 
 
 def find_candidates(parameters: Mapping[str, Tensor], config: ModelConfig) -> list[Candidate]:
-    uses_conv1d = any(name.endswith(".c_fc.weight") and _widens(tensor) for name, tensor in parameters.items())
-    copies = {name: _copy(tensor, uses_conv1d=uses_conv1d) for name, tensor in parameters.items()}
+    family = family_of(config)
+    if not family.is_known and any(_widens(tensor) for name, tensor in parameters.items() if ".c_fc." in name):
+        family = replace(family, has_conv1d=True)
+    copies = {name: _copy(tensor, family) for name, tensor in parameters.items()}
     derived = [
         *_joins(copies),
         *_splits(copies, config),
         *_normalized_weights(parameters),
-        *_offset_gains(copies, config),
+        *_offset_gains(copies, family),
     ]
     return [*copies.values(), *derived]
 
@@ -78,9 +78,9 @@ def _widens(tensor: Tensor) -> bool:
     return len(tensor.shape) == 2 and tensor.shape[1] > tensor.shape[0]
 
 
-def _copy(tensor: Tensor, *, uses_conv1d: bool) -> Candidate:
+def _copy(tensor: Tensor, family: Family) -> Candidate:
     values: Lazy = tensor.reshaped(squeezed(tensor.shape))
-    if uses_conv1d and len(values.shape) == 2 and _CONV1D.search(tensor.name):
+    if len(values.shape) == 2 and family.is_conv1d(tensor.name):
         values = values.transposed((1, 0))
     return Candidate(tensor.name, values, (tensor,))
 
@@ -130,20 +130,14 @@ def _split(fused: Candidate, shares: Mapping[str, int]) -> Iterator[Candidate]:
         yield Candidate(name, Window(fused.values, box), fused.sources, "split")
 
 
-def norm_offset(name: str, config: ModelConfig) -> bool | None:
-    """Tell whether the model multiplies by 1 + this tensor, as Gemma's norms do; None if that is not known."""
-    if not re.search(NORM_PLUS_ONE.applies_to, name):
-        return False
-    known = architecture_of(config)
-    if known is None or OTHER_MODALITY.search(name):
-        return None
-    return NORM_PLUS_ONE in known.transforms
-
-
-def _offset_gains(copies: Mapping[str, Candidate], config: ModelConfig) -> Iterator[Candidate]:
+def _offset_gains(copies: Mapping[str, Candidate], family: Family) -> Iterator[Candidate]:
+    """Gemma's norms multiply by 1 + their weight, and exporters fold the 1 in."""
     for name, copy in copies.items():
-        if norm_offset(name, config) is not False and (values := NORM_PLUS_ONE.apply(copy.values, config)):
-            yield Candidate(name, values, copy.sources, NORM_PLUS_ONE.how, magnitude=values)
+        is_norm = len(copy.values.shape) == 1 and (family.is_known or _NORM_WEIGHT.search(name))
+        if is_norm and 1 in family.gain_offsets(name):
+            values = Mapped(lambda weight: weight.astype(np.float32) + 1, copy.values)
+            omitted = [("norms lack the + 1", copy.values)]
+            yield Candidate(name, values, copy.sources, PLUS_ONE, magnitude=values, mistakes=omitted.copy)
 
 
 def _normalized_weights(parameters: Mapping[str, Tensor]) -> Iterator[Candidate]:

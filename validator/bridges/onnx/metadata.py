@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from validator.architectures.config import ModelConfig, Setting, first_number
-from validator.bridges.gguf.architectures import architecture_of
+from validator.architectures.families import family_of
 from validator.bridges.onnx.batch_norms import PYTORCH_EPSILON
 from validator.bridges.onnx.rotary import check_rotary
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
@@ -121,7 +121,7 @@ def _severity_of_epsilons(found: set[float], allowed: set[float], config: ModelC
     if found & allowed or "vision_config" in config.values:
         return Severity.NOTE
     all_at_default = found == {float(np.float32(PYTORCH_EPSILON))}
-    reads_the_setting = "rms_norm_eps" in config.values or architecture_of(config) is not None
+    reads_the_setting = "rms_norm_eps" in config.values or family_of(config).is_known
     if all_at_default and not reads_the_setting:
         return Severity.WARNING
     return Severity.ERROR

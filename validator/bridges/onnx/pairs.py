@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from validator.bridges.gguf.transforms import NORM_PLUS_ONE
 from validator.bridges.onnx.candidates import Candidate
 from validator.bridges.onnx.matching import Basis, Match, Matching
 from validator.bridges.onnx.slots import Role, Slot
@@ -83,9 +82,6 @@ def _input_factors(slot: Slot, matching: Matching) -> Array | None:
 
 
 def _hypotheses(candidate: Candidate) -> Iterator[Hypothesis]:
-    first = candidate.sources[0]
-    if candidate.how == NORM_PLUS_ONE.how:
-        yield Hypothesis(expected=first.reshaped(candidate.values.shape), sentence=NORM_PLUS_ONE.omission)
     for sentence, values in candidate.mistakes():
         yield Hypothesis(expected=values, sentence=sentence)
 

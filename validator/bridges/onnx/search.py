@@ -10,8 +10,8 @@ from functools import lru_cache
 import numpy as np
 
 from validator.architectures.config import ModelConfig
-from validator.bridges.gguf.transforms import NORM_PLUS_ONE
-from validator.bridges.onnx.candidates import Candidate, norm_offset
+from validator.architectures.families import family_of
+from validator.bridges.onnx.candidates import PLUS_ONE, Candidate
 from validator.bridges.onnx.slots import Role, Slot
 from validator.bridges.samples import MAX_COMPARISONS, MAX_DISTANCE, MIN_VALUES, SampleIndex, read_corner
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
@@ -36,7 +36,7 @@ class Found:
 
 class Search:
     def __init__(self, candidates: Sequence[Candidate], config: ModelConfig) -> None:
-        self._config = config
+        self._family = family_of(config)
         self._by_shape: dict[Shape, list[Candidate]] = {}
         for candidate in candidates:
             self._by_shape.setdefault(candidate.values.shape, []).append(candidate)
@@ -52,10 +52,10 @@ class Search:
 
     def _suits_role(self, candidate: Candidate, slot: Slot) -> bool:
         """Where a norm multiplies by 1 + its weight, the graph either adds the one or has it folded in."""
-        is_offset = candidate.how == NORM_PLUS_ONE.how
+        is_offset = candidate.how == PLUS_ONE
         if slot.role is not Role.GAIN:
             return not is_offset
-        return is_offset or not norm_offset(candidate.name, self._config)
+        return is_offset or 0 in self._family.gain_offsets(candidate.name)
 
     def of_shape(self, slot: Slot) -> list[Candidate]:
         return self._pool(slot)[0]

@@ -18,6 +18,7 @@ from validator.formats.onnx.equivalence.probes import MAX_ROUNDING, Probes
 from validator.formats.onnx.equivalence.terms import Term, key_of
 from validator.formats.onnx.equivalence.verdicts import Verdicts
 from validator.formats.onnx.equivalence.view.builder import Views
+from validator.formats.onnx.schemes.producer import Producer, producer_of
 
 # Optimizers move a factor, a slice or a bias across one layer, and seldom across two. A mismatch that has passed
 # through this many layers in a row is taken as final, and so is one that reaches an output.
@@ -204,7 +205,7 @@ class Alignment:
 
     @cached_property
     def _is_from_quark(self) -> bool:
-        return approximations.is_from_quark(self._views.target.model)
+        return producer_of(self._views.target.model) is Producer.QUARK
 
     def _distances(self, probe: Term, limit: float) -> Iterator[tuple[float, Term]]:
         """Yield the source's terms that a probe may equal, with their distances, up to the first that it does."""

@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from validator.formats.onnx.equivalence.terms import Term, scalar_of
-from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.graph import traits
-from validator.formats.onnx.schemes.linear import QUARK_DOMAINS
 
 
 class Allowance(NamedTuple):
@@ -23,10 +21,6 @@ _DPU_SIGMOID = Allowance(0.5, "stands in for a Sigmoid, as on AMD's DPU")
 _DPU_SLOPE = Allowance(0.02, "has its slope rounded to a multiple of 1/256, as on AMD's DPU")
 _DPU_FACTOR = Allowance(0.04, "applies the rounded factor with which AMD's DPU divides")
 _DPU_DIVIDING = traits.AVERAGE_POOLS | {"ReduceMean", "HardSigmoid"}
-
-
-def is_from_quark(model: OnnxModel) -> bool:
-    return any(domain in model.opsets for domain in QUARK_DOMAINS) or model.proto.producer_name == "quark.onnx"
 
 
 def allowance(term: Term, *, from_quark: bool) -> Allowance | None:

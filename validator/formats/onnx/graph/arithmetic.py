@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from validator.formats.onnx.file.model import Node, OnnxModel
-from validator.formats.onnx.graph import geometry, resize
+from validator.formats.onnx.graph import geometry, operators, resize, traits
 from validator.formats.onnx.graph.constants import MAX_LINKS, Constant, Constants
 from validator.formats.onnx.schemes.site import Undecodable
 from validator.tensors.dtypes import FLOAT
@@ -23,26 +23,12 @@ from validator.tensors.lazy import Array, InMemory, Shape
 # These are computed in memory, so larger ones are left alone.
 MAX_VALUES = 2**23
 
-_ELEMENTWISE: dict[str, np.ufunc] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "Pow": np.power,
-    "Neg": np.negative,
-    "Abs": np.abs,
-    "Exp": np.exp,
-    "Log": np.log,
-    "Sqrt": np.sqrt,
-    "Tanh": np.tanh,
-    "Reciprocal": np.reciprocal,
+# The arithmetic that exporters leave on weights, with its number of terms.
+_ELEMENTWISE = {
+    **dict.fromkeys(traits.ARITHMETIC, 2),
+    **dict.fromkeys(("Neg", "Abs", "Exp", "Log", "Sqrt", "Tanh", "Reciprocal"), 1),
 }
-_REDUCTIONS: dict[str, Callable[..., Array]] = {
-    "ReduceSum": np.sum,
-    "ReduceMean": np.mean,
-    "ReduceL2": lambda values, axis, keepdims: np.sqrt(np.sum(values * values, axis, keepdims=keepdims)),
-}
-ONE_TERM = frozenset({*_REDUCTIONS, "Expand", "Tile", "Resize"})
+ONE_TERM = frozenset({*traits.SUM_REDUCTIONS, "Expand", "Tile", "Resize"})
 """Their other inputs give axes or sizes."""
 OPERATORS = ONE_TERM | {*_ELEMENTWISE, "Concat", "MatMul", "Gather"}
 
@@ -104,8 +90,8 @@ class FoldedConstants(Constants):
         shapes = [term.shape for term in terms]
         if node.op in ONE_TERM:
             return self._plan_one_term(node, shapes[0])
-        if node.op in _ELEMENTWISE and len(terms) == _ELEMENTWISE[node.op].nin:
-            return _Plan(np.broadcast_shapes(*shapes), _ELEMENTWISE[node.op])
+        if len(terms) == _ELEMENTWISE.get(node.op):
+            return _Plan(np.broadcast_shapes(*shapes), operators.ELEMENTWISE[node.op])
         match node.op, shapes:
             case "Concat", _:
                 return _plan_concat(shapes, node.integer("axis", 0))
@@ -129,8 +115,8 @@ class FoldedConstants(Constants):
             tiled = tuple(size * max(0, count) for size, count in zip(shape, stated, strict=True))
             return _Plan(tiled, partial(np.tile, reps=stated))
         axes = tuple(range(len(shape))[axis] for axis in stated)
-        reduce = partial(_REDUCTIONS[node.op], axis=axes, keepdims=bool(node.integer("keepdims", 1)))
-        return _Plan(_reduced(shape, axes, keep_axes=bool(node.integer("keepdims", 1))), reduce)
+        reduced = _reduced(shape, axes, keep_axes=bool(node.integer("keepdims", 1)))
+        return _Plan(reduced, lambda values: operators.REDUCTIONS[node.op](values, axes))
 
     def _plan_resize(self, node: Node, shape: Shape) -> _Plan | None:
         scales = self._shape_arithmetic.numbers(node.input(2))

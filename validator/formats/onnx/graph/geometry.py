@@ -55,14 +55,14 @@ def _stated_shape(node: Node, shape: Shape, integers: Integers) -> Shape | None:
     stated = stated_integers(node, 1, "axes", integers, default)
     if stated is None:
         return None
-    return {"Reshape": _reshaped, "Squeeze": _squeezed, "Unsqueeze": _unsqueezed}[node.op](shape, stated)
+    return {"Reshape": reshaped, "Squeeze": _squeezed, "Unsqueeze": _unsqueezed}[node.op](shape, stated)
 
 
-def _reshaped(shape: Shape, stated: list[int]) -> Shape:
-    """A size of 0 keeps that of the input, and -1 takes what is left."""
+def reshaped(shape: Shape, stated: list[int], *, allow_zero: bool = False) -> Shape:
+    """Resolve Reshape's sizes, which may not fit. A 0 keeps the input's size, and -1 takes what is left."""
     sizes = list(stated)
     for axis, size in enumerate(shape[: len(sizes)]):
-        if sizes[axis] == 0:
+        if sizes[axis] == 0 and not allow_zero:
             sizes[axis] = size
     known = prod(size for size in sizes if size != -1)
     if -1 in sizes and known:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
-from validator.formats.onnx.graph import geometry, traits
+from validator.formats.onnx.graph import geometry, operators, traits
 from validator.formats.onnx.graph.inference import Inference
 from validator.system.limits import MAX_RANK
 from validator.tensors import dtypes
@@ -22,14 +22,8 @@ from validator.tensors.tensor import Tensor
 _MAX_DEPTH = 64
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "Pow": np.power,
-    "Sqrt": np.sqrt,
-    "Floor": np.floor,
-    "Ceil": np.ceil,
+    **{op: operators.ELEMENTWISE[op] for op in (*traits.ARITHMETIC, "Sqrt", "Floor", "Ceil")},
+    # These two keep an unknown size unknown.
     "Equal": lambda first, second: 1 - np.abs(np.sign(first - second)),
     "Where": lambda condition, first, second: np.select([condition == 1, condition == 0], [first, second], np.nan),
 }

@@ -11,6 +11,7 @@ from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
 from validator.formats.onnx.runtime.bench import Bench, Run
 from validator.formats.onnx.runtime.unrounded import Activation, Unrounded, unround
+from validator.formats.onnx.schemes.producer import Producer, producer_of
 from validator.runners.arrays import Arrays
 from validator.runners.failures import RunFailure
 from validator.runners.metrics import RangeUsage
@@ -77,7 +78,7 @@ def _no_usage(activation: Activation) -> RangeUsage:
 
 
 def _quark_substitute(source: OnnxModel, quantized: OnnxModel) -> str | None:
-    if not quantized.proto.producer_name.startswith("quark"):
+    if producer_of(quantized) is not Producer.QUARK:
         return None
     before = Counter(node.op for node in source.nodes)
     after = Counter(node.op for node in quantized.nodes)

@@ -5,7 +5,7 @@ onnx's reference evaluator has the rest. It takes a second to import, and loops 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import reduce
 from math import prod
 from typing import Any
@@ -16,93 +16,24 @@ from validator.formats.onnx.equivalence import terms
 from validator.formats.onnx.equivalence.evaluation import attention, windows
 from validator.formats.onnx.equivalence.evaluation.call import Call, DoesNotFit, Kernel, NotEvaluated
 from validator.formats.onnx.graph import traits
+from validator.formats.onnx.graph.operators import BINARY, REDUCTIONS, UNARY, erf
 from validator.tensors import dtypes
 from validator.tensors.lazy import Array
 
 
-def _erf(x: Array) -> Array:
-    """Abramowitz and Stegun's formula 7.1.26, which is off by at most 1.5e-7."""
-    t = 1 / (1 + 0.3275911 * np.abs(x))
-    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
-    result: Array = np.copysign(1 - series * np.exp(-x * x), x)
-    return result
-
-
-def _sigmoid(x: Array) -> Array:
-    result: Array = 1 / (1 + np.exp(-x))
-    return result
-
-
-def _divide(x: Array, y: Array) -> Array:
-    """Integer division rounds toward zero."""
-    quotient: Array = x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
-    return quotient
-
-
-_UNARY: Mapping[str, Callable[[Array], Array]] = {
-    "Abs": np.abs,
-    "Ceil": np.ceil,
-    "Cos": np.cos,
-    "Erf": _erf,
-    "Exp": np.exp,
-    "Floor": np.floor,
-    "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
-    "IsNaN": np.isnan,
-    "Log": np.log,
-    "Neg": np.negative,
-    "Not": np.logical_not,
-    "Reciprocal": np.reciprocal,
-    "Relu": lambda x: np.maximum(x, 0),
-    "Round": np.rint,
-    "Sigmoid": _sigmoid,
-    "Sign": np.sign,
-    "Sin": np.sin,
-    "Softplus": lambda x: np.logaddexp(x, 0),
-    "Sqrt": np.sqrt,
-    "Tanh": np.tanh,
-}
-_BINARY: Mapping[str, Callable[[Array, Array], Array]] = {
-    "Add": np.add,
-    "And": np.logical_and,
-    "Div": _divide,
-    "Equal": np.equal,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Max": np.maximum,
-    "Min": np.minimum,
-    "Mul": np.multiply,
-    "Or": np.logical_or,
-    "Pow": lambda x, y: x * x if y.ndim == 0 and y == 2 else np.power(x, y, dtype=np.float64),
-    "PRelu": lambda x, slope: np.where(x < 0, x * slope, x),
-    "Sub": np.subtract,
-    "Sum": np.add,
-    "Xor": np.logical_xor,
-}
-_REDUCTIONS: Mapping[str, Callable[..., Array]] = {
-    "ReduceL2": lambda x, axis: np.sqrt(np.square(x).sum(axis)),
-    "ReduceMax": np.max,
-    "ReduceMean": np.mean,
-    "ReduceMin": np.min,
-    "ReduceProd": np.prod,
-    "ReduceSum": np.sum,
-}
-
-
 def _unary(call: Call) -> Array:
-    return _UNARY[call.form.op](call[0])
+    return UNARY[call.form.op](call[0])
 
 
 def _binary(call: Call) -> Array:
-    return reduce(_BINARY[call.form.op], call.arrays)
+    return reduce(BINARY[call.form.op], call.arrays)
 
 
 def _reduction(call: Call) -> Array:
     axes = call.setting("axes", 1)
     if not axes and call.attribute("noop_with_empty_axes"):
         return call[0]
-    return np.reshape(_REDUCTIONS[call.form.op](call[0], tuple(axes or range(call[0].ndim))), call.shape)
+    return np.reshape(REDUCTIONS[call.form.op](call[0], tuple(axes or range(call[0].ndim))), call.shape)
 
 
 def _gelu(call: Call) -> Array:
@@ -110,7 +41,7 @@ def _gelu(call: Call) -> Array:
     if call.attribute("approximate") == "tanh":
         curve = np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))
     else:
-        curve = _erf(x * 0.5**0.5)
+        curve = erf(x * 0.5**0.5)
     result: Array = 0.5 * x * (1 + curve)
     return result
 
@@ -242,13 +173,13 @@ def _first_output(kernel: Kernel) -> Kernel:
     return checked
 
 
-BROADCASTING = frozenset({*_BINARY, "Where", "Mod"})
+BROADCASTING = frozenset({*BINARY, "Where", "Mod"})
 """The result has the shape that the inputs broadcast to."""
 
 _STANDARD: Mapping[str, Kernel] = {
-    **dict.fromkeys(_UNARY, _unary),
-    **dict.fromkeys(_BINARY, _binary),
-    **dict.fromkeys(_REDUCTIONS, _reduction),
+    **dict.fromkeys(UNARY, _unary),
+    **dict.fromkeys(BINARY, _binary),
+    **dict.fromkeys(REDUCTIONS, _reduction),
     **dict.fromkeys(traits.RESHAPES, _reshape),
     **dict.fromkeys(traits.SOFTMAXES, _softmax),
     **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _first_output(_layer_normalization)),

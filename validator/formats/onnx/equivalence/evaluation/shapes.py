@@ -14,7 +14,7 @@ from validator.formats.onnx.equivalence.evaluation.call import DoesNotFit, NotEv
 from validator.formats.onnx.equivalence.evaluation.kernels import BROADCASTING
 from validator.formats.onnx.equivalence.terms import BOOL, FLOAT, INTEGER, Form, TensorType
 from validator.formats.onnx.file.native import cpp, infer_node_outputs, pb
-from validator.formats.onnx.graph import traits
+from validator.formats.onnx.graph import geometry, traits
 from validator.formats.onnx.graph.signatures import schema_of
 from validator.formats.onnx.graph.value_types import TENSOR_NAMES, ValueType, from_proto, to_proto
 from validator.system.limits import MAX_RANK
@@ -88,16 +88,11 @@ def _broadcast_type(form: Form, types: Sequence[TensorType]) -> TensorType:
 
 
 def _reshaped(shape: Shape, wanted: list[int], form: Form) -> Shape:
-    sizes = list(wanted)
-    if not form.attributes.get("allowzero"):
-        sizes[: len(shape)] = [size or kept for size, kept in zip(wanted, shape, strict=False)]
-    known = prod(size for size in sizes if size != -1)
-    if sizes.count(-1) == 1 and known:
-        sizes[sizes.index(-1)] = prod(shape) // known
+    sizes = geometry.reshaped(shape, wanted, allow_zero=bool(form.attributes.get("allowzero")))
     if min(sizes, default=0) < 0 or prod(sizes) != prod(shape):
         unshared = tuple(size for size in wanted if size not in shape)
         raise DoesNotFit(f"a tensor of the shape {list(shape)} cannot be reshaped to {wanted}", unshared)
-    return tuple(sizes)
+    return sizes
 
 
 def _inferred(form: Form, types: Types, values: Mapping[int, Array], slot: int) -> TensorType:
