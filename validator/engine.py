@@ -7,11 +7,12 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from validator import registry
-from validator.formats import Checks, Format
+from validator.formats import Check, Checks, Format
 from validator.job import Job, Model, Progress, quiet
 from validator.report import Finding, ModelReport, Report, Severity, StepResult
 from validator.rules import reading, sources
@@ -54,7 +55,7 @@ def _check_group(
 ) -> dict[int, ModelReport]:
     if source_path is None:
         return _check_against(None, group, steps, progress)
-    with _opened(source_path, workspace) as source:
+    with _opened(source_path, workspace, as_source=True) as source:
         return _check_against(source, group, steps, progress)
 
 
@@ -92,10 +93,11 @@ def _report(pair: Pair, results: list[StepResult], obstacles: list[Finding]) -> 
 
 
 @contextmanager
-def _opened(path: Path, workspace: Path) -> Iterator[Side]:
+def _opened(path: Path, workspace: Path, *, as_source: bool = False) -> Iterator[Side]:
     try:
         format = registry.format_of(path, workspace)
-        model = format.open(path, workspace)
+        open_model = format.open_source if as_source and format.open_source else format.open
+        model = open_model(path, workspace)
     except ReadError as error:
         yield error
     else:
@@ -197,11 +199,12 @@ class _Run:
         format = self.quantized.format
         comparisons = _comparisons(self.quantized, self.source) if self.source else None
         if self.source and comparisons and step.name in comparisons:
-            return _run_check(step, comparisons, replace(job, source=self.source.model))
+            check = partial(self.source.format.as_source, step.name, comparisons[step.name])
+            return _run_check(step, check, replace(job, source=self.source.model))
         if step.name not in format.checks():
             return StepResult.not_applicable(step.name, f"it does not apply to {format.name} files")
         if not step.needs_source:
-            return _run_check(step, format.checks(), job)
+            return _run_check(step, format.checks()[step.name], job)
         if comparisons:
             return self.left_undone(step, f"it needs a source in {format.name} format")
         return self.without_source(step)
@@ -272,12 +275,12 @@ def _same_contents(one: Opened, other: Opened) -> bool:
         return False
 
 
-def _run_check(step: Step, checks: Checks[Any, Any], job: Job[Model, Model]) -> StepResult:
+def _run_check(step: Step, check: Check, job: Job[Model, Model]) -> StepResult:
     import numpy as np
 
     try:
         with np.errstate(all="ignore"):  # NaN and overflow are findings, not warnings on standard error
-            return checks[step.name](job)
+            return check(job)
     except ReadError as error:  # a file changed or failed under us
         finding = reading.BY_DAMAGE[error.damage].at(error.file or job.pair.quantized.as_posix(), error.message)
         return StepResult(step.name, (finding,), reason="a file could not be read", incomplete=True)

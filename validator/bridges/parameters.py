@@ -34,8 +34,6 @@ def parameters(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 def obstacle_to_conversion(checkpoint: Checkpoint) -> str | None:
     """Say why no converted model can be compared with this checkpoint, if none can."""
-    if checkpoint.is_quantized:
-        return "the source checkpoint is quantized itself; name the float checkpoint that it came from"
     if checkpoint.gap:
         return f"the source checkpoint is incomplete: {checkpoint.gap}"
     for tensor in checkpoint.tensors.values():

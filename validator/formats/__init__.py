@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from validator.job import Job, Model
 from validator.report import StepName, StepResult
@@ -16,12 +16,17 @@ if TYPE_CHECKING:
 Quantized = TypeVar("Quantized", bound=Model)
 Source = TypeVar("Source", bound=Model)
 
+Check = Callable[[Job[Any, Any]], StepResult]
 Checks = Mapping[StepName, Callable[[Job[Quantized, Source]], StepResult]]
 """The function that does each step's work. A step without an entry does not apply."""
 
 
 def _unknown(model: Model) -> None:
     return None
+
+
+def _as_it_is(step: str, check: Check, job: Job[Model, Any]) -> StepResult:
+    return check(job)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,3 +44,7 @@ class Format(Generic[Quantized]):
     """Reads a few values of each tensor, by which a source is found when names fail. It may raise ReadError."""
     base_model: Callable[[Quantized], str | None] = _unknown
     """The id or the URL of the repository that the model says it was made from."""
+    open_source: Callable[[Path, Path], Quantized] | None = None
+    """Opens a model as the float weights that it stands for, if it may hold others. The default is `open`."""
+    as_source: Callable[[str, Check, Job[Model, Quantized]], StepResult] = _as_it_is
+    """Runs a step's check of a model of any format against a source of this one."""

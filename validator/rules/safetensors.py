@@ -91,3 +91,12 @@ RESCALING_MISMATCH = Rule(
     "Save the norms from the model that the quantizer returned, and list every reader of a norm in its mappings, "
     "routers and ignored layers too.",
 )
+ADAPTER_NOT_MERGED = Rule(
+    "adapter_not_merged",
+    Severity.ERROR,
+    "The source has a PEFT adapter, and the model holds the weights of its base.",
+    "Converters and quantizers read the base's files and pass over the adapter without a word. The model loads and "
+    "runs, and has lost all of the fine-tuning.",
+    "Call `merge_and_unload()`, save the result and quantize that. If the base is what you meant, or its weights are "
+    "merged already, name its model.safetensors as the source.",
+)

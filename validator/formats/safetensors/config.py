@@ -84,6 +84,12 @@ class Section:
             raise self.error(key, f"between {low} and {high:,}")
         return value
 
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.values.get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= MAX_NUMBER:
+            raise self.error(key, "a number")
+        return value
+
     def group_size(self, key: str = "group_size", default: int | None = None) -> int | None:
         """Read how many weights of a row share a scale. -1, for the whole row, gives None."""
         if self.values.get(key) == -1:

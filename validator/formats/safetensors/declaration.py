@@ -18,6 +18,8 @@ OLDER_CONFIG_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"
 
 def declared_method(checkpoint: Checkpoint) -> tuple[Method | None, str]:
     """Find the method, and the file that declares it."""
+    if checkpoint.is_decoded:
+        return None, names.CONFIG
     declaration = checkpoint.declaration
     if isinstance(declaration, dict):
         is_mlx = isinstance(checkpoint.config.get("quantization"), dict)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from validator.formats import Checks, Format
+from validator.formats import Check, Checks, Format
 from validator.formats.safetensors.file import names
 
 if TYPE_CHECKING:
     from validator.formats.safetensors.file.checkpoint import Checkpoint
     from validator.formats.sketch import Sketch
+    from validator.job import Job, Model
+    from validator.report import StepResult
 
 # An ONNX file starts with its ir_version, and may be called model.bin.
 _ONNX_START = b"\x08"
@@ -30,6 +32,18 @@ def _open(path: Path, workspace: Path) -> Checkpoint:
     return read_checkpoint(path, workspace)
 
 
+def _open_source(path: Path, workspace: Path) -> Checkpoint:
+    from validator.formats.safetensors.source import open_source
+
+    return open_source(path, workspace)
+
+
+def _as_source(step: str, check: Check, job: Job[Model, Checkpoint]) -> StepResult:
+    from validator.formats.safetensors.checks import as_source
+
+    return as_source.run(step, check, job)
+
+
 def _checks() -> Checks[Checkpoint, Checkpoint]:
     from validator.formats.safetensors.checks.table import CHECKS
 
@@ -42,4 +56,6 @@ def _sketch(model: Checkpoint) -> Sketch:
     return sketch(model)
 
 
-SAFETENSORS = Format("safetensors", _recognizes, _open, _checks, _sketch)
+SAFETENSORS = Format(
+    "safetensors", _recognizes, _open, _checks, _sketch, open_source=_open_source, as_source=_as_source
+)

@@ -24,6 +24,7 @@ _RESPELLINGS = (
     (re.compile(r"^model\.layers\."), "model.language_model.layers."),
     (re.compile(r"^(?!model\.|lm_head)"), "model."),
 )
+_WRAPPERS = frozenset({"model", "language_model", "transformer", "vision_model"})
 _MIXTRAL_PARTS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
@@ -106,6 +107,11 @@ def with_llama_parts(name: str) -> str:
     if "block_sparse_moe" not in name:
         return name
     return ".".join(_MIXTRAL_PARTS.get(part, part) for part in name.split("."))
+
+
+def unwrapped(name: str) -> str:
+    """Drop the parts of a name that only say which class wraps which. They change with transformers' version."""
+    return ".".join(part for part in with_llama_parts(name).split(".") if part not in _WRAPPERS)
 
 
 def spellings(name: str) -> list[str]:

@@ -53,7 +53,10 @@ class Survey:
 
     def _add(self, module: Module) -> None:
         codes = module.codes
-        if self.method and _SPARSE_MASK in module.parts:
+        if self.checkpoint.is_decoded:
+            for part, tensor in module.parts.items():
+                self._add_plain(part, tensor)
+        elif self.method and _SPARSE_MASK in module.parts:
             self._add_unsupported(module, self.method)
         elif codes and not self._is_cast(codes):
             self._add_quantized(module, codes)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from math import prod
 
 from validator.formats.safetensors.schemes.base import Layer
+from validator.tensors.computed import Computed
 from validator.tensors.dtypes import BFLOAT16, DType
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Lazy, Shape, Window
@@ -38,9 +40,16 @@ class Weight:
         return self.layer.encoded.shape if self.layer else self.tensor.shape
 
     @property
+    def float_shape(self) -> Shape:
+        """Its shape in a float checkpoint, where the matrices of a stack have an axis of their own."""
+        stack = self.tensor.shape[:-1]
+        is_flattened = len(self.shape) == 2 and len(stack) > 1 and prod(stack) == self.shape[0]
+        return (*stack, self.shape[1]) if is_flattened else self.shape
+
+    @property
     def value_type(self) -> DType:
         """The type that its values were computed in. Loaders decode quantized weights to bfloat16."""
-        return BFLOAT16 if self.layer else self.tensor.dtype
+        return BFLOAT16 if self.layer or isinstance(self.tensor, Computed) else self.tensor.dtype
 
     @property
     def is_plain(self) -> bool:

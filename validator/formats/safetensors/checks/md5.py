@@ -22,6 +22,8 @@ from validator.rules import md5 as rules
 from validator.settings import QuantConfig
 from validator.steps.md5 import NO_RULES, Mismatch, check_sample, digest, unmatched
 from validator.system.patterns import tensor_matcher
+from validator.tensors.computed import Computed
+from validator.tensors.tensor import Tensor
 from validator.weights.pair import Rounding
 
 HINT = "Add the layer to the quantizer's ignore list, keep the source's dtype, and quantize again."
@@ -37,6 +39,16 @@ def _matches(job: Job[Checkpoint, Checkpoint]) -> list[Match]:
     return [match for match in match_weights(job.reference, job.quantized).matches if not match.is_copy]
 
 
+def _as_stored(source: Weight) -> Tensor:
+    """A layer that is quantized in the source, and excluded, keeps its codes."""
+    tensor = source.tensor
+    return (tensor.codes or tensor) if isinstance(tensor, Computed) else tensor
+
+
+def _is_merged(match: Match) -> bool:
+    return isinstance(_as_stored(match.source), Computed)
+
+
 def _by_given_rules(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     config = job.settings.quant_config
     is_excluded = tensor_matcher(config.exclude)
@@ -45,7 +57,8 @@ def _by_given_rules(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     if not (chosen or unused):
         return StepResult.not_applicable(StepName.MD5, "the excluded head is tied, so the source does not store it")
     findings = [] if job.reference.gap else unmatched(unused, bool(chosen))
-    return _hash(job, chosen, config, findings)
+    merged = {match.name for match in chosen if _is_merged(match) and match.stored and match.stored.is_plain}
+    return _hash(job, chosen, config, findings, uncompared=merged)
 
 
 def _unused_globs(globs: Sequence[str], matched: list[str], source: Checkpoint) -> list[str]:
@@ -76,10 +89,12 @@ def _by_ignore_list(job: Job[Checkpoint, Checkpoint]) -> StepResult:
 
 
 def _permitted_change(match: Match, stored: Weight, recipe: Recipe) -> str | None:
-    before = match.source.tensor
+    before = _as_stored(match.source)
     after = stored.tensor
     if before.problem or after.problem:
         return None
+    if _is_merged(match):
+        return "the source's adapter was merged into it"
     if match.expected is not before:
         return f"the source has it in another form, as {describe(before)}"
     if before.dtype != after.dtype:
@@ -126,7 +141,7 @@ def _without_excused_absences(chosen: Sequence[Match], job: Job[Checkpoint, Chec
 
 def _header_mismatch(match: Match) -> Mismatch | None:
     name = match.name
-    before = match.source.tensor
+    before = _as_stored(match.source)
     if match.stored is None:
         finding = rules.EXCLUDED_TENSOR_MISSING.at(name, f"the source has it as {describe(before)}", HINT)
         return Mismatch(name, "missing_in_output", finding)
@@ -143,7 +158,7 @@ def _header_mismatch(match: Match) -> Mismatch | None:
 def _content_mismatch(match: Match) -> Mismatch | None:
     """Compare the bytes, which is several times faster than hashing them, and hash only to report a difference."""
     assert match.stored is not None
-    before = match.source.tensor
+    before = _as_stored(match.source)
     after = match.stored.tensor
     if before.same_bytes(after):
         return None

@@ -78,10 +78,12 @@ class Checkpoint:
 
     @property
     def data_paths(self) -> list[Path]:
-        """The shards, present or not, their index and config.json."""
+        """The shards, present or not, their index, config.json and an adapter."""
         parts = [shard.name for shard in self.shards]
         if self.index:
             parts.append(self.index.name)
+        if names.ADAPTER_CONFIG in self.file_names:
+            parts += [name for name in (names.ADAPTER_CONFIG, names.ADAPTER_WEIGHTS) if name not in parts]
         paths = [self.folder / name for name in (*parts, names.CONFIG)]
         return [path for path in paths if path != self.path]
 
@@ -97,6 +99,15 @@ class Checkpoint:
     @cached_property
     def is_quantized(self) -> bool:
         return self.declaration is not None or any(map(holds_quantized_data, self.tensors.values()))
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.shards[0].name == names.ADAPTER_WEIGHTS and names.ADAPTER_CONFIG in self.file_names
+
+    @property
+    def is_decoded(self) -> bool:
+        """Its `tensors` are float weights, whatever its files hold."""
+        return False
 
     def close(self) -> None:
         for header in self.headers:

@@ -10,6 +10,8 @@ from pathlib import Path
 from validator.system import limits
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 WEIGHTS_SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
@@ -45,7 +47,7 @@ def holds_checkpoint(names: Collection[str]) -> bool:
 def is_checkpoint(folder: Path) -> bool:
     try:
         return holds_checkpoint(os.listdir(folder))
-    except OSError:
+    except (OSError, ValueError):
         return False
 
 
@@ -55,7 +57,7 @@ def entry_file(names: Collection[str]) -> str | None:
         if standard in names:
             return standard
     # The shortest name is the plain one: `x.safetensors` before `x.fp16.safetensors`.
-    ordered = sorted(names, key=lambda name: (len(name), name))
+    ordered = sorted(names, key=lambda name: (name == ADAPTER_WEIGHTS, len(name), name))
     candidates = [*filter(is_index, ordered), *filter(is_weights, ordered)]
     return next(iter(candidates), None)
 
