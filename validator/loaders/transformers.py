@@ -1,0 +1,131 @@
+"""What transformers makes of a config.json: the file's keys over the defaults of its `model_type`'s class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from validator.loaders.facts import facts
+from validator.loaders.formulas import Undetermined, evaluate
+
+JsonObject = Mapping[str, Any]
+
+ROPE = "rope_parameters"
+TEXT = "text_config"
+# No model is this deep. It bounds the lists by layer that a config can make us build.
+MAX_LAYERS = 4096
+# A thinker holds a text model, which is as far as real configs nest.
+MAX_NESTING = 4
+# What stays of a class's rotary defaults when the file names a scaling of its own.
+_ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
+
+
+@dataclass(frozen=True)
+class ConfigClass:
+    defaults: JsonObject = field(default_factory=dict)
+    derived: Mapping[str, str] = field(default_factory=dict)
+    """Formulas for the defaults that follow other keys."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Other names for keys, each with the class's own name."""
+    parts: Mapping[str, str] = field(default_factory=dict)
+    """The configs nested in it, each with its usual model type."""
+    rope_keys: Mapping[str, list[list[str]]] = field(default_factory=dict)
+    """Older keys, each with the paths in `rope_parameters` to which it is moved."""
+    optional: JsonObject = field(default_factory=dict)
+    """Keys that the class lacks and its model looks for, each with what it takes otherwise."""
+
+
+def version() -> str:
+    return f"transformers {facts('transformers')['version']}"
+
+
+def config_class(model_type: object) -> ConfigClass | None:
+    entry = facts("transformers")["configs"].get(model_type) if isinstance(model_type, str) else None
+    return ConfigClass(**entry) if entry else None
+
+
+def effective_config(values: JsonObject) -> dict[str, Any]:
+    """Fill in what transformers takes for each absent key, in nested configs too.
+
+    Every key of the file stays, and the rotary settings are also given as `rope_parameters`. A default that cannot be
+    worked out stays absent. A config whose `model_type` transformers lacks comes back as it is.
+    """
+    return _effective(values, values.get("model_type"), MAX_NESTING)
+
+
+def _effective(values: JsonObject, model_type: object, depth: int) -> dict[str, Any]:
+    known = config_class(model_type)
+    if known is None or not depth:
+        return dict(values)
+    renamed = {own: values[alias] for alias, own in known.aliases.items() if values.get(alias) is not None}
+    config = {**known.defaults, **values, **renamed}
+    for key, formula in known.derived.items():
+        if config.get(key) is None:
+            with suppress(Undetermined):
+                config[key] = evaluate(formula, _Settings({**known.optional, **config}))
+    if isinstance(known.defaults.get(ROPE), dict):
+        config[ROPE] = _rope_parameters(values, known)
+    for name, usual_type in known.parts.items():
+        part = values.get(name)
+        if isinstance(part, Mapping):
+            filled = _effective(part, part.get("model_type") or usual_type, depth - 1)
+            # What the file says at the top of its text model outweighs a default below.
+            overruled = set(values).difference(part, [ROPE]) if name == TEXT else ()
+            config[name] = {key: value for key, value in filled.items() if key not in overruled}
+        elif name == TEXT:  # earlier versions kept the text model's keys at the top
+            config = {**_effective(values, usual_type, depth - 1), **known.defaults, **values}
+    return config
+
+
+def _rope_parameters(values: JsonObject, known: ConfigClass) -> dict[str, Any]:
+    stated = values.get(ROPE) if isinstance(values.get(ROPE), Mapping) else None
+    keeps_scaling = not stated and not values.get("rope_scaling")
+    rope = _rope_defaults(known.defaults[ROPE], keeps_scaling=keeps_scaling)
+    for key, paths in {**{key: [[key]] for key in _ROPE_BASICS}, **known.rope_keys}.items():
+        for *kinds, name in paths if values.get(key) is not None else ():
+            (rope.setdefault(kinds[0], {}) if kinds else rope)[name] = values[key]
+    if stated and _is_by_layer_type(stated) != _is_by_layer_type(rope):
+        return dict(stated)
+    for key, value in (stated or {}).items():
+        are_objects = isinstance(value, Mapping) and isinstance(rope.get(key), dict)
+        rope[key] = {**rope[key], **value} if are_objects else value
+    return rope
+
+
+def _is_by_layer_type(rope: JsonObject) -> bool:
+    return any(isinstance(value, Mapping) for value in rope.values())
+
+
+def _rope_defaults(defaults: JsonObject, *, keeps_scaling: bool) -> dict[str, Any]:
+    return {
+        key: _rope_defaults(value, keeps_scaling=keeps_scaling) if isinstance(value, dict) else value
+        for key, value in defaults.items()
+        if keeps_scaling or key in _ROPE_BASICS or isinstance(value, dict)
+    }
+
+
+def _layers(count: int) -> range:
+    if count > MAX_LAYERS:
+        raise Undetermined
+    return range(count)
+
+
+def _cycle(count: int, *items: object) -> list[object]:
+    return [items[layer % len(items)] for layer in _layers(count)]
+
+
+def _every(count: int, step: int, last: object, other: object) -> list[object]:
+    return [other if (layer + 1) % step else last for layer in _layers(count)]
+
+
+@dataclass(frozen=True)
+class _Settings:
+    values: JsonObject
+    functions: ClassVar[Mapping[str, Callable[..., Any]]] = {"cycle": _cycle, "every": _every}
+
+    def value(self, name: str) -> Any:
+        if name not in self.values or name == "unknown":
+            raise Undetermined
+        return self.values[name]
