@@ -42,7 +42,7 @@ def _severity_rule(settings: Settings) -> Callable[[Finding], Severity | None]:
 
     def severity_of(finding: Finding) -> Severity | None:
         for override, covers in last_first:
-            if override.rule == finding.rule and covers(finding.subject):
+            if override.rule in (finding.rule, finding.formerly) and covers(finding.subject):
                 return override.severity
         return finding.severity
 

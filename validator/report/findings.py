@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -38,6 +38,8 @@ class Finding:
     """An error that the baseline has too, lowered to a warning by `--fail-on new`."""
     related: tuple[str, ...] = ()
     """All items of a list that the message shortens to "and 9 more". They do not count as findings."""
+    formerly: str | None = field(default=None, compare=False)
+    """The rule under which earlier releases reported this. A config that names that rule still reaches it."""
 
     @property
     def subjects(self) -> tuple[str, ...]:
