@@ -39,8 +39,8 @@ GRAPH_NOT_COMPARED = Rule(
     "graph_not_compared",
     Severity.NOTE,
     "A part of the graph was rewritten, and could be shown neither equal nor different.",
-    "It holds an unknown operator, is too large to evaluate, or lies between rescaled weights. If such parts have "
-    "more than 1% of the source's nodes, the run's status is `partial`.",
+    "It holds an unknown operator, is too large to evaluate, or lies between rescaled weights. One such node "
+    "makes the run's status `partial`.",
     "Compare the outputs with `--run`. If an optimizer ran before the quantizer, name its output as the source.",
 )
 GRAPH_APPROXIMATED = Rule(

@@ -80,6 +80,14 @@ def test_functions_are_inlined_with_their_attributes(tmp_path):
     assert "LeakyRelu a has alpha 0.5" in difference(tmp_path, graph(inlined.format(0.5), **arrays), source).message
 
 
+def test_a_constant_of_a_function_takes_the_callers_number(tmp_path):
+    functions = """<domain: "local", opset_import: ["": 21]>
+        Scale <by> (data) => (out) { c = Constant<value_float: float = @by>() out = Mul(data, c) }"""
+    source = graph("y = local.Scale<by=0.25>(x)", functions=functions)
+    assert_equal(tmp_path, graph("y = Div(x, four)", four=np.float32(4)), source)
+    assert difference(tmp_path, graph("y = Div(x, two)", two=np.float32(2)), source).subject == "y"
+
+
 def test_a_recursive_function_leaves_the_step_undone(tmp_path):
     functions = '<domain: "local", opset_import: ["": 21, "local": 1]> Again (a) => (b) { b = local.Again(a) }'
     result = step(tmp_path, graph("y = local.Again(x)", functions=functions), graph("y = Relu(x)"))

@@ -1,13 +1,17 @@
 """The float view and its kernels give what onnxruntime gives."""
 
+import re
+
 import numpy as np
 import pytest
 
 from tests.support import graph_mutations, models
 from tests.support.graph_pairs import IMAGE, TOKENS, graph, weights
 from validator.formats.onnx.equivalence.evaluation import samples
+from validator.formats.onnx.equivalence.evaluation.attributes import FOLLOWED
+from validator.formats.onnx.equivalence.evaluation.cost import Budget
 from validator.formats.onnx.equivalence.evaluation.kernels import KERNELS
-from validator.formats.onnx.equivalence.evaluation.simulation import Budget, Simulation
+from validator.formats.onnx.equivalence.evaluation.simulation import Simulation
 from validator.formats.onnx.equivalence.view.builder import Views
 
 ARRAYS = {
@@ -48,6 +52,20 @@ ARRAYS = {
     "rows": np.int32([[1, 1, 1, 1, 0, 0, 0], [1] * 7]),
     "past": weights(2, 2, 2, 3, 4),
     "score_bias": weights(1, 2, 7, 7),
+    **{f"in{gates}": weights(2, 3 * gates, 8) for gates in (1, 3, 4)},
+    **{f"back{gates}": weights(2, 3 * gates, 3, seed=1) for gates in (1, 3, 4)},
+    **{f"bias{gates}": weights(2, 6 * gates) for gates in (1, 3, 4)},
+    "steps": np.int32([2, 1, 2, 1, 1, 2, 2]),
+    "state": weights(2, 7, 3),
+    "peepholes": weights(2, 9),
+    "grid": weights(2, 2, 3, 2, spread=1),
+    "picks": np.array([[[1], [0]], [[1], [1]]]),
+    "updates": weights(2, 2, 1),
+    "slabs": weights(2, 2, 7, 8),
+    "off_on": np.float32([0, 1]),
+    "kept": np.array([False, True]),
+    "turns": weights(2, 7, 1),
+    "spatial": np.array([9, 4]),
 }
 UNARY = "Abs Ceil Cos Erf Exp Floor HardSwish Neg Reciprocal Relu Round Sigmoid Sign Sin Softplus Tanh Gelu Mish"
 ON_TOKENS = [
@@ -110,7 +128,61 @@ ON_TOKENS = [
     "y = com.microsoft.RotaryEmbedding<interleaved=1>(x, one, cos, sin)",
     "y, m = com.microsoft.EmbedLayerNormalization(rows, rows, table, places, table, gain, shift, rows)",
 ]
+BOTH_WAYS = 'hidden_size=3, direction="bidirectional"'
+ON_TOKENS += [
+    f"y = LSTM<{BOTH_WAYS}, clip=0.7>(x, in4, back4, bias4, steps, state, state, peepholes)",
+    f"a, b, y = LSTM<{BOTH_WAYS}, input_forget=1>(x, in4, back4)",
+    f'a, y = LSTM<{BOTH_WAYS}, activations=["Sigmoid", "Relu", "Tanh", "Tanh", "Tanh", "Relu"]>(x, in4, back4)',
+    f"y = GRU<{BOTH_WAYS}, linear_before_reset=1, clip=0.7>(x, in3, back3, bias3, steps, state)",
+    f'a, y = GRU<{BOTH_WAYS}, activations=["Sigmoid", "Relu", "Tanh", "Tanh"]>(x, in3, back3, bias3)',
+    f'y = RNN<{BOTH_WAYS}, activations=["Relu", "Tanh"], clip=0.7>(x, in1, back1, bias1)',
+    *(
+        f"r = Round(x) a = {op}<axis=1, keepdims=0, select_last_index=1>(r) y = Cast<to=1>(a)"
+        for op in ("ArgMax", "ArgMin")
+    ),
+    *(f"y = {op}<alpha=0.3>(x)" for op in ("Celu", "Elu", "LeakyRelu", "ThresholdedRelu")),
+    "y = Selu<alpha=0.3, gamma=2.0>(x)",
+    "y = HardSigmoid<beta=0.3>(x)",
+    "y = Hardmax<axis=1>(x)",
+    "y = Compress<axis=0>(x, kept)",
+    "y = GatherElements<axis=1>(x, picks)",
+    "y = GatherND<batch_dims=1>(x, picks)",
+    'y = ScatterElements<axis=1, reduction="add">(x, picks, updates)',
+    'y = ScatterND<reduction="add">(x, picks, slabs)',
+    "y = OneHot<axis=0>(ids, three, off_on)",
+    "y = CumSum<exclusive=1, reverse=1>(x, zero)",
+    "y = LpNormalization<axis=1, p=2>(x)",
+    "y = LpNormalization<p=1>(x)",
+    "y, a = TopK<axis=1, largest=0>(x, one)",
+    "y = Mod<fmod=1>(x, two)",
+    "y = Reshape<allowzero=1>(x, last)",
+    "y = Transpose<perm=[1, 0, 2]>(x)",
+    "y = LayerNormalization<axis=1>(x, gain)",
+    "y = ReduceSum<noop_with_empty_axes=1>(x)",
+    "a = Abs(x) y = ReduceLogSum<keepdims=0>(a, one)",
+    *(f"y = {op}<keepdims=0>(x, one)" for op in ("ReduceLogSumExp", "ReduceSumSquare")),
+    "y = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1, scale=0.1>(x, x, x)",
+    "y = com.microsoft.MultiHeadAttention<num_heads=2, mask_filter_value=-2.0>(x, x, x, , rows)",
+    "y = com.microsoft.RotaryEmbedding<num_heads=1, rotary_embedding_dim=4>(x, one, cos, sin)",
+]
+IN_OPSET_23 = [
+    "y = Attention<q_num_heads=2, kv_num_heads=2, is_causal=1, scale=0.3>(x, x, x)",
+    "y = Attention<q_num_heads=2, kv_num_heads=2, softcap=0.5>(x, x, x)",
+    "y = RotaryEmbedding<num_heads=2, interleaved=1, rotary_embedding_dim=2>(x, turns, turns)",
+    "y = RMSNormalization<axis=1, epsilon=0.5>(x, gain)",
+]
 ON_IMAGES = [
+    'y = GridSample<mode="nearest", align_corners=1, padding_mode="border">(x, grid)',
+    "y = GroupNormalization<num_groups=2, epsilon=0.5>(x, positive, four)",
+    "y = InstanceNormalization<epsilon=0.5>(x, positive, four)",
+    "y = LRN<size=3, alpha=0.5, beta=0.6, bias=2.0>(x)",
+    'y = DepthToSpace<blocksize=2, mode="CRD">(x)',
+    "y = SpaceToDepth<blocksize=2>(x)",
+    'y = AveragePool<kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_LOWER">(x)',
+    "y = AveragePool<kernel_shape=[2, 2], dilations=[2, 2]>(x)",
+    'y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_LOWER">(x)',
+    "y = ConvTranspose<strides=[2, 2], dilations=[1, 2], output_shape=[12, 12]>(x, grouped)",
+    "y = Resize<axes=[3, 2]>(x, , , spatial)",
     "y = Conv<pads=[1, 0, 2, 1], strides=[2, 1]>(x, kernel, six)",
     "y = Conv<group=2, dilations=[2, 1]>(x, grouped)",
     'y = Conv<group=4, auto_pad="SAME_LOWER", strides=[2, 2]>(x, depthwise)',
@@ -138,6 +210,8 @@ ON_IMAGES = [
     'y = Resize<mode="cubic", exclude_outside=1, cubic_coeff_a=-0.5>(x, , up)',
 ]
 IN_OLD_OPSETS = [
+    (11, "a = Unsqueeze<axes=[0, 2]>(x) y = Squeeze<axes=[2]>(a)"),
+    (7, "y = Upsample<scales=[1.0, 1.0, 2.0, 3.0]>(x)"),
     (11, "y = Softmax<axis=1>(x)"),
     (11, "y = ReduceMean<axes=[1, 2]>(x)"),
     (11, "a, y = Split<axis=1, split=[1, 3]>(x)"),
@@ -148,6 +222,7 @@ IN_OLD_OPSETS = [
 ]
 CASES = [
     *((TOKENS, 21, body) for body in ON_TOKENS),
+    *((TOKENS, 23, body) for body in IN_OPSET_23),
     *((IMAGE, 21, body) for body in ON_IMAGES),
     *((IMAGE, opset, body) for opset, body in IN_OLD_OPSETS),
 ]
@@ -172,5 +247,14 @@ def test_a_view_evaluates_to_what_onnxruntime_gives(tmp_path, inputs, opset, bod
 def test_every_kernel_of_a_real_operator_has_a_case():
     bodies = " ".join(body for _, _, body in CASES)
     written = {word.rpartition(".")[2] for word in bodies.replace("<", " ").replace("(", " ").split()}
-    own = {"a dynamic scale", "MatrixTranspose", "RMSNormalization"}
+    own = {"a dynamic scale", "MatrixTranspose"}
     assert {op for _, op in KERNELS} - written == own
+
+
+def test_every_attribute_that_is_followed_has_a_case():
+    stated = set()
+    for _, _, body in CASES:
+        for op, attributes in re.findall(r"(\w+)<([^>]*)>", body):
+            stated |= {(re.sub("^Reduce.*", "Reduce", op), name) for name in re.findall(r"(\w+)=", attributes)}
+    followed = {(re.sub("^Reduce.*", "Reduce", op), name) for op, names in FOLLOWED.items() for name in names}
+    assert followed - stated == set()

@@ -1,14 +1,17 @@
 """What cannot be compared is said, and no file makes the step take long or run anything unknown."""
 
+import itertools
 import subprocess
 import sys
+import time
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from tests.support import models
 from tests.support.graph_pairs import IMAGE, graph, step, weights
-from validator.formats.onnx.equivalence.evaluation.simulation import Budget
+from validator.formats.onnx.equivalence.evaluation.cost import MAX_ELEMENTS, Budget
 
 W = {"w": weights(8, 8), "w2": weights(8, 8, seed=1)}
 
@@ -32,7 +35,7 @@ def test_an_unknown_fusion_is_not_compared_and_the_rest_is(tmp_path):
     assert rules(result) == ["graph_differs", "graph_not_compared"]
     assert result.findings[1].message == "t, u could not be compared: the operator local.Fused is not known"
     assert (result.facts["compared_fraction"], result.incomplete) == (0.6, True)
-    assert result.reason == "40.0% of the source's nodes were not compared"
+    assert result.reason == "2 of 5 nodes could not be compared"
 
 
 def test_other_settings_of_an_unknown_operator_are_a_warning(tmp_path):
@@ -59,6 +62,12 @@ def test_with_nothing_compared_the_step_is_skipped(tmp_path):
         "y = MaxPool<kernel_shape=[99999, 99999], pads=[49999, 49999, 49999, 49999]>(x)",
         "y = MaxPool<kernel_shape=[1, 1], strides=[99999, 99999], pads=[99999, 99999, 99999, 99999]>(x)",
         'y = Einsum<equation="abcd,efgh,ijkl,mnop,qrst->a">(x, x, x, x, x)',
+        "y = Pad(x, grown_and_cut)",
+        "y = Resize(x, , , tall)",
+        "e = ConstantOfShape(empty) y = ReduceSum(e)",
+        "e = ConstantOfShape(empty) r = Trilu(e) y = ReduceSum(r)",
+        "r = Tile(x, often_and_never) y = ReduceSum(r)",
+        "a, b, c = Split<axis=3, num_outputs=3>(x) g = Tile(a, many) y = GridSample(x, g)",
     ],
 )
 def test_a_huge_computation_is_not_attempted(tmp_path, body):
@@ -67,10 +76,66 @@ def test_a_huge_computation_is_not_attempted(tmp_path, body):
         "zero": np.array(0),
         "one": np.array(1),
         "count": np.array(10**11),
+        "grown_and_cut": np.array([2**31, 0, 0, 0, -(2**31), 0, 0, 0]),
+        "tall": np.array([1, 1, 2**23, 1]),
+        "empty": np.array([0, 1, 10**6, 10**6]),
+        "often_and_never": np.array([2**31, 0, 1, 1]),
+        "many": np.array([1, 30, 30, 1]),
     }
-    source = graph(body.replace("y =", "t =") + " y = Tanh(t)", IMAGE, **arrays)
-    model = graph(body.replace("y =", "t =") + " y = Erf(t)", IMAGE, **arrays)
-    assert rules(step(tmp_path, model, source)) == ["graph_not_compared"]
+    model = graph(body.replace("y =", "t =") + " s = ReduceSum<keepdims=0>(t) y = Add(x, s)", IMAGE, **arrays)
+    source = graph("y = Relu(x)", IMAGE)
+
+    tracemalloc.start()
+    result = step(tmp_path, model, source)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    assert rules(result) == ["graph_not_compared"]
+    assert peak < 4 * MAX_ELEMENTS
+
+
+def test_kernels_that_are_slower_than_their_work_says_are_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "thread_time", itertools.count(step=1000).__next__)
+    (finding,) = step(tmp_path, graph("a = Neg(x) y = Erf(a)"), graph("y = Tanh(x)")).findings
+    assert finding.message.endswith("the limit on evaluation was reached")
+
+
+LARGE = "float[1, 19, 1024, 1024] x"
+
+
+@pytest.mark.parametrize(
+    ("found", "expected", "rule"),
+    [
+        ("y = Softmax<axis=-3>(c)", "y = Softmax<axis=1>(c)", None),
+        ("y = Softmax<axis=3>(c)", "y = Softmax<axis=2>(c)", "graph_differs"),
+        ("y = Identity(c)", "y = Sigmoid(c)", "graph_differs"),
+        ("r = Relu(c) y = Relu(r)", "r = Relu(c) y = Identity(r)", None),
+        ("s = ReduceSum(c, last) y = Div(s, count)", "y = ReduceMean(c, last)", "graph_not_compared"),
+    ],
+)
+def test_a_tensor_that_is_too_large_is_compared_at_a_smaller_size(tmp_path, found, expected, rule):
+    arrays = {"w": weights(19, 19, 1, 1), "last": np.array([3]), "count": np.float32(1024)}
+    model, source = (graph(f"c = Conv(x, w) {end}", LARGE, **arrays) for end in (found, expected))
+    assert rules(step(tmp_path, model, source)) == ([rule] if rule else [])
+
+
+def test_one_node_that_is_not_compared_leaves_the_step_incomplete(tmp_path):
+    body = " ".join(f"v{i + 1} = Tanh(v{i})" for i in range(200))
+    model, source = (graph(f"v0 = {op}(x) {body} y = Neg(v200)") for op in ("local.Fused", "Erf"))
+    result = step(tmp_path, model, source)
+    assert (result.incomplete, result.reason) == (True, "1 of 202 nodes could not be compared")
+
+
+def test_an_attribute_that_no_evaluator_reads_is_not_thereby_equal(tmp_path):
+    arrays = {"w": weights(1, 4, 8), "r": weights(1, 4, 4)}
+    body = 'y = RNN<hidden_size=4, activations=["LeakyRelu"], activation_alpha=[{}]>(x, w, r)'
+    (finding,) = step(tmp_path, graph(body.format(0.5), **arrays), graph(body.format(0.1), **arrays)).findings
+    assert finding.message == "y could not be compared: a RNN with this activation_alpha cannot be evaluated"
+
+
+def test_a_dropout_that_is_switched_on_is_no_identity(tmp_path):
+    model, source = (graph("y = Dropout(x, half, on)", half=np.float32(0.5), on=np.array(on)) for on in (True, False))
+    assert step(tmp_path, model, source).incomplete
 
 
 @pytest.mark.parametrize(

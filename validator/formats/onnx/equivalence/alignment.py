@@ -193,10 +193,19 @@ class Alignment:
         tolerance = self._probes.tolerance(term, closeness.FLOAT32_ERROR if is_behind_layer else closeness.NEGLIGIBLE)
         allowance = approximations.allowance(term, from_quark=self._is_from_quark)
         limit = max(tolerance, allowance.tolerance if allowance else 0.0)
-        distance, twin = min(self._distances(probe, limit), key=lambda entry: entry[0], default=(inf, None))
-        if distance > limit:
+        within_reach = (
+            (distance, twin)
+            for distance, twin in self._distances(probe, limit)
+            if distance <= tolerance or (distance <= limit and allowance and allowance.covers(twin))
+        )
+        distance, twin = min(within_reach, key=lambda entry: entry[0], default=(inf, None))
+        if twin is None:
             return None
-        if distance > self._probes.tolerance(term, closeness.FLOAT32_ERROR / 10) and allowance is not None:
+        if (
+            distance > self._probes.tolerance(term, closeness.FLOAT32_ERROR / 10)
+            and allowance
+            and allowance.covers(twin)
+        ):
             self._approximations[term] = Approximation(term, allowance.description)
         elif distance > closeness.FLOAT32_ERROR:
             # The twin may be a neighbour of the true counterpart. What follows must not be blamed for that.

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from validator.formats.onnx.equivalence.alignment import Alignment
 from validator.formats.onnx.equivalence.evaluation import samples
+from validator.formats.onnx.equivalence.evaluation.cost import Budget
 from validator.formats.onnx.equivalence.evaluation.samples import Trial
-from validator.formats.onnx.equivalence.evaluation.simulation import Budget, Simulation
+from validator.formats.onnx.equivalence.evaluation.simulation import Simulation
 from validator.formats.onnx.equivalence.outcome import Outcome
 from validator.formats.onnx.equivalence.view.builder import Views
 from validator.formats.onnx.file.model import Node, OnnxModel
@@ -36,7 +37,7 @@ class _Trials:
         self._views = views
         self._declared = samples.declared_inputs(views)
         self._table_sizes = samples.table_sizes(views)
-        self._budget = Budget()
+        self._budget = Budget(len(views.source.terms) + len(views.target.terms))
         self._tried: list[object] = []
 
     def run_all(self) -> Outcome:

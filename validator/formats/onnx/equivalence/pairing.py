@@ -48,6 +48,8 @@ class Use(NamedTuple):
 class Side:
     """How to read one of the two models."""
 
+    model: OnnxModel
+    """With its functions inlined, where that is possible."""
     constants: Constants
     weights: dict[Use, Constant] = field(default_factory=dict)
     """The source's weight for each matched layer, a matrix as [K, N]."""
@@ -69,8 +71,8 @@ class Pairing:
         pairs = counterparts(source, quantized)
         self._source_layers = pairs.matching.source
         self._target_layers = pairs.matching.target
-        self.source = Side(self._source_layers.constants)
-        self.target = Side(self._target_layers.constants)
+        self.source = Side(self._source_layers.model, self._source_layers.constants)
+        self.target = Side(self._target_layers.model, self._target_layers.constants)
         self._by_target: dict[Value, list[Operand]] = {}
         self._operands = pairs.operands
         derived: dict[Match, list[Operand]] = {}

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from math import inf
 
 from validator.formats.onnx.equivalence import closeness
-from validator.formats.onnx.equivalence.evaluation.call import DoesNotFit, NotEvaluated
+from validator.formats.onnx.equivalence.evaluation.call import DoesNotFit, NotEvaluated, TooLargeToEvaluate
+from validator.formats.onnx.equivalence.evaluation.miniature import small_values
 from validator.formats.onnx.equivalence.evaluation.simulation import Simulation
 from validator.formats.onnx.equivalence.outcome import Counterexample, Misfit, OtherShape
 from validator.formats.onnx.equivalence.terms import Form, Term, cone
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
+from validator.tensors.lazy import Array
 
 # With constants rounded more coarsely than this, nearly any two values would pass for equal.
 MAX_ROUNDING = 0.03
@@ -96,11 +99,20 @@ class Probes:
             return inf
         if self.rounding_of(found) > MAX_ROUNDING:
             raise NotEvaluated("it reads a coarsely quantized constant that was not matched to one of the source")
-        wanted = self.simulation.value_of(expected)
+        with suppress(TooLargeToEvaluate):
+            self.simulation.value_of(expected)
         try:
-            return closeness.distance(self.simulation.value_of(found), wanted)
+            return closeness.distance(*self._values(found, expected))
         except DoesNotFit:
             return inf
+
+    def _values(self, found: Term, expected: Term) -> tuple[Array, Array]:
+        try:
+            return self.simulation.value_of(found), self.simulation.value_of(expected)
+        except TooLargeToEvaluate:
+            with suppress(NotEvaluated):
+                return small_values(self.simulation, found, expected)
+            raise
 
     def are_equal(self, found: Term | None, expected: Term | None) -> bool | None:
         """Tell whether two terms have the same value, or return None if that cannot be evaluated."""
@@ -118,6 +130,6 @@ class Probes:
             shape = self.simulation.type_of(found).shape
             if shape != expected_shape:
                 return OtherShape(shape, expected_shape)
-            return closeness.worst_element(self.simulation.value_of(found), self.simulation.value_of(expected))
+            return closeness.worst_element(*self._values(found, expected))
         except DoesNotFit as failure:
             return Misfit(failure.term.node if failure.term else None, str(failure))

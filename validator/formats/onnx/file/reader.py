@@ -227,11 +227,8 @@ class _Indexer:
             value: Any = self._index_messages(node, proto, output.name, scopes)
         else:
             value = PLAIN_ATTRIBUTES[proto.type](proto)
-        if proto.name in _CONSTANT_TYPES and proto.type in _NUMERIC_ATTRIBUTES:
-            dtype = _CONSTANT_TYPES[proto.name]
-            with np.errstate(all="ignore"):
-                array = np.array(value).astype(dtype.numpy)
-            value = Tensor(output.name, dtype, array.shape, array.tobytes())
+        if proto.type in _NUMERIC_ATTRIBUTES and (tensor := numbers_as_tensor(output, text(proto.name), value)):
+            value = tensor
             self._model.tensors.append(value)
         if isinstance(value, Tensor) and output.tensor is None:
             output.tensor = value
@@ -260,6 +257,16 @@ class _Indexer:
         tensor = self._tensor_reader.read(proto, name)
         self._model.tensors.append(tensor)
         return tensor
+
+
+def numbers_as_tensor(output: Value, attribute: str, numbers: Any) -> Tensor | None:
+    """Return the tensor of a Constant node that gives numbers in its place, as by `value_floats`."""
+    dtype = _CONSTANT_TYPES.get(attribute)
+    array = np.array(numbers)
+    if dtype is None or array.dtype.kind not in "if":
+        return None
+    with np.errstate(all="ignore"):
+        return Tensor(output.name, dtype, array.shape, array.astype(dtype.numpy).tobytes())
 
 
 def _constant_output(node: Node) -> Value | None:

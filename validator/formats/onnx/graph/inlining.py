@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
-from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value
+from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value, opset_versions
 from validator.formats.onnx.file.native import pb, text
-from validator.formats.onnx.file.reader import PLAIN_ATTRIBUTES
+from validator.formats.onnx.file.reader import PLAIN_ATTRIBUTES, numbers_as_tensor
 from validator.system.limits import MAX_NESTING
 from validator.tensors.tensor import Tensor
 
@@ -75,6 +75,8 @@ class _Inliner:
         self._own_graphs: set[Graph] = set()
         """Those of the copy. A value of any other graph is shared with the original, and is left as it is."""
         self.copy = OnnxModel(model.proto, model.path, model.file, model.external)
+        for function in model.proto.functions:
+            self.copy.opsets = {**opset_versions(function.opset_import), **self.copy.opsets}
         self.copy.tensors = model.tensors
         self.copy.constants = list(model.constants)
         self._copy_graph(model.graph, _Context(self.copy.graph, {}, prefix="", attributes={}))
@@ -123,11 +125,12 @@ class _Inliner:
 
     def _copy_constant(self, node: Node, context: _Context) -> None:
         """A Constant's output is shared with the original, unless the caller gives its tensor."""
-        tensor = _resolved_attributes(node, context.attributes).get("value")
-        for value in filter(None, context.bound(node.outputs)):
-            if value.tensor is None and isinstance(tensor, Tensor):
-                value.tensor = tensor
-                self.copy.constants.append(value)
+        value = next(iter(context.bound(node.outputs)), None)
+        for name, given in _resolved_attributes(node, context.attributes).items():
+            if value is not None and value.tensor is None:
+                value.tensor = given if isinstance(given, Tensor) else numbers_as_tensor(value, name, given)
+                if value.tensor is not None:
+                    self.copy.constants.append(value)
 
     def _expand_call(self, call: Node, function: Graph, outer: _Context) -> None:
         arguments: Bindings = dict.fromkeys(function.inputs)

@@ -11,16 +11,16 @@ from validator.formats.onnx.graph.arithmetic import FoldedConstants
 from validator.formats.onnx.match.layers import Layer, Layers
 from validator.formats.onnx.match.skeleton import Skeleton
 
-# An inlined model is paired with the other, so it is of use only if it has about as many nodes. Optimizers remove
-# three in four at most. Past this ratio functions call each other without end, and are left as they are.
+# A model that calls one function for each of its blocks grows with its depth. Past both of these bounds, functions
+# call each other without end, and are left as they are.
 _MAX_INLINING_GROWTH = 16
+_SMALL_MODEL_NODES = 2**16
 
 
 def comparable_skeletons(source: OnnxModel, quantized: OnnxModel) -> tuple[Skeleton, Skeleton]:
-    if inlining.calls(source) != inlining.calls(quantized):
-        max_nodes = _MAX_INLINING_GROWTH * (len(source.nodes) + len(quantized.nodes))
-        source = inlining.inlined(source, max_nodes)
-        quantized = inlining.inlined(quantized, max_nodes)
+    max_nodes = max(_MAX_INLINING_GROWTH * (len(source.nodes) + len(quantized.nodes)), _SMALL_MODEL_NODES)
+    source = inlining.inlined(source, max_nodes)
+    quantized = inlining.inlined(quantized, max_nodes)
     return _folded_like(source, quantized), _skeleton(quantized)
 
 

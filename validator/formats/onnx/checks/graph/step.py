@@ -16,8 +16,8 @@ from validator.report import Finding, StepName, StepResult, first_few
 from validator.report.facts.graph import GraphFacts
 from validator.rules import graph as rules
 
-# The share of the source's nodes that may go uncompared before the step counts as incomplete.
-UNCOMPARED_SHARE = 0.01
+# With less than this share of the nodes compared, "ok" would read as a pass, and the step counts as skipped.
+_SLIVER = 0.01
 _LISTED_NODES = 3
 
 
@@ -48,11 +48,10 @@ def _conclude(comparison: Comparison, findings: tuple[Finding, ...]) -> StepResu
         node_count=comparison.node_count,
         uncompared_count=uncompared,
     )
-    if compared >= 1 - UNCOMPARED_SHARE:
+    if not uncompared:
         return StepResult(StepName.GRAPH, findings, facts)
-    reason = f"{1 - compared:.1%} of the source's nodes were not compared"
-    # With all but a sliver left out, "ok" would read as a pass.
-    return StepResult(StepName.GRAPH, findings, facts, reason, skipped=compared < UNCOMPARED_SHARE, incomplete=True)
+    reason = f"{uncompared:,} of {max(uncompared, comparison.node_count):,} nodes could not be compared"
+    return StepResult(StepName.GRAPH, findings, facts, reason, skipped=compared < _SLIVER, incomplete=True)
 
 
 def _difference(difference: Difference) -> Finding:

@@ -110,11 +110,17 @@ def rotary_embedding(call: Call) -> Array:
     x = call[0]
     positions = call[1]
     rotated_width = 2 * call[2].shape[1]
+    if call.attribute("rotary_embedding_dim") not in (None, 0, rotated_width):
+        raise NotEvaluated("a RotaryEmbedding that turns another width than its tables have cannot be evaluated")
     if x.ndim == 3:
         heads = call.attribute("num_heads") or x.shape[2] // rotated_width
         x = _by_head(x, heads)
     if positions.size == 1:
         positions = positions.reshape(1, 1) + np.arange(x.shape[2])
+    if positions.shape != (len(x), x.shape[2]) and positions.shape != (1, x.shape[2]):
+        raise NotEvaluated("this RotaryEmbedding has not one position for each token")
+    if rotated_width > x.shape[3]:
+        raise DoesNotFit(f"its tables turn {rotated_width} dimensions, but a head has {x.shape[3]}")
     cos, sin = (call[index][positions][:, None] for index in (2, 3))
     if call.attribute("interleaved"):
         first, second = slice(0, rotated_width, 2), slice(1, rotated_width, 2)

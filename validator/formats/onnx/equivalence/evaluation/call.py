@@ -1,4 +1,4 @@
-"""What a kernel is given, and the two ways in which an evaluation ends without a value."""
+"""What a kernel is given, and the ways in which an evaluation ends without a value."""
 
 from __future__ import annotations
 
@@ -15,6 +15,10 @@ class NotEvaluated(Exception):
 
     term: Term | None = None
     """Where it began."""
+
+
+class TooLargeToEvaluate(NotEvaluated):
+    """It may be evaluated at a smaller size."""
 
 
 class DoesNotFit(NotEvaluated):

@@ -8,12 +8,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import reduce
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from validator.formats.onnx.equivalence import terms
-from validator.formats.onnx.equivalence.evaluation import attention, windows
+from validator.formats.onnx.equivalence.evaluation import attention, recurrences, windows
 from validator.formats.onnx.equivalence.evaluation.call import Call, DoesNotFit, Kernel, NotEvaluated
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.operators import BINARY, REDUCTIONS, UNARY, erf
@@ -125,25 +124,6 @@ def _gather(call: Call) -> Array:
     return np.asarray(call[0].take(checked_indices(call[1], call[0].shape[axis]), axis))
 
 
-def _pad(call: Call) -> Array:
-    x = call[0]
-    pads = call.setting("pads", 1) or [0] * 2 * x.ndim
-    axes = call.setting("axes", 3) or range(x.ndim)
-    widths = np.zeros((x.ndim, 2), np.int64)
-    widths[list(axes)] = np.reshape(pads, (2, -1)).T
-    x = x[
-        tuple(
-            slice(max(0, -before), size - max(0, -after)) for size, (before, after) in zip(x.shape, widths, strict=True)
-        )
-    ]
-    mode = call.attribute("mode")
-    options: dict[str, Any] = {}
-    if mode == "constant":
-        options["constant_values"] = np.reshape(call.setting("value", 2) or 0, ())
-    padded: Array = np.pad(x, np.maximum(widths, 0), mode, **options)
-    return padded
-
-
 def _trilu(call: Call) -> Array:
     (diagonal,) = call.setting("k", 1) or [0]
     return (np.triu if call.attribute("upper") else np.tril)(call[0], diagonal)
@@ -186,6 +166,7 @@ _STANDARD: Mapping[str, Kernel] = {
     **dict.fromkeys(("BatchNormalization", "InstanceNormalization"), _first_output(_channel_normalization)),
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), _global_pool),
     **dict.fromkeys(traits.RESIZES, windows.resize),
+    **dict.fromkeys(traits.RECURRENCES, recurrences.recurrence),
     "AveragePool": windows.average_pool,
     "Cast": _cast,
     "CastLike": lambda call: call[0].astype(call[1].dtype),
@@ -201,7 +182,7 @@ _STANDARD: Mapping[str, Kernel] = {
     "MatMul": lambda call: np.matmul(call[0], call[1]),
     "MaxPool": _first_output(windows.max_pool),
     "Mod": _modulo,
-    "Pad": _pad,
+    "Pad": windows.pad,
     "Range": lambda call: call[0].reshape(()) + call[2].reshape(()) * np.arange(call.shape[0]),
     "Slice": _slice,
     "Split": _split,

@@ -13,14 +13,18 @@ from validator.formats.onnx.equivalence.terms import Form
 from validator.tensors.lazy import Array
 
 _VECTORIZED = """
-    Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Attention BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu
+    Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Attention BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu
     Compress Cosh CumSum DepthToSpace Einsum Elu EyeLike GatherElements GroupNormalization Hardmax IsInf LpNormalization
     Mean MeanVarianceNormalization Mish NonZero OneHot ReduceL1 ReduceLogSum ReduceLogSumExp ReduceSumSquare
-    RotaryEmbedding Selu Shrink Sinh Softsign SpaceToDepth Swish Tan ThresholdedRelu TopK Unique
+    RotaryEmbedding Selu Shrink Sinh Softsign SpaceToDepth Swish Tan ThresholdedRelu TopK
 """
-_LOOPING = "GatherND GridSample GRU LRN LSTM ReverseSequence RNN Scatter ScatterElements ScatterND"
 
-WORK_PER_ELEMENT: Mapping[str, int] = {**dict.fromkeys(_VECTORIZED.split(), 8), **dict.fromkeys(_LOOPING.split(), 500)}
+WORK_PER_ELEMENT: Mapping[str, int] = {
+    **dict.fromkeys(_VECTORIZED.split(), 8),
+    # These loop in Python, over elements or slices.
+    **dict.fromkeys(("GatherND", "LRN", "ReverseSequence", "Scatter", "ScatterElements", "ScatterND", "Unique"), 500),
+    "GridSample": 50_000,
+}
 """The operators whose time follows from the size of their tensors, with its factor. No others are evaluated."""
 
 SHAPED_BY_VALUES = frozenset({"Compress", "NonZero", "Unique"})

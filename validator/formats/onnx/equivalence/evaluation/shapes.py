@@ -28,6 +28,7 @@ _SHAPING_INPUTS: Mapping[str, tuple[int, ...]] = {
     **dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze", "Expand", "Tile", "Split", "TopK", "OneHot", "Upsample"), (1,)),
     **dict.fromkeys(("Slice", "Resize"), (1, 2, 3, 4)),
     "Pad": (1, 3),
+    "STFT": (1, 3),
     "Range": (0, 1, 2),
     "ConstantOfShape": (0,),
 }
@@ -58,6 +59,10 @@ def result_type(form: Form, types: Types, values: Mapping[int, Array], slot: int
         return TensorType((), FLOAT)
     if form.op == "Reshape" and 1 in values:
         return first._replace(shape=_reshaped(first.shape, values[1].reshape(-1).tolist(), form))
+    if form.op in traits.RECURRENCES:  # its lengths must be int32, and no other input bears on the shape
+        types = types[:3]
+    if form.op == "STFT" and len(first.shape) == 2:  # onnxruntime takes a real signal without its last axis
+        types = [first._replace(shape=(*first.shape, 1)), *types[1:]]
     return _inferred(form, types, values, slot)
 
 

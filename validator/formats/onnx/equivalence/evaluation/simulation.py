@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Container, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from math import prod
 
 import numpy as np
 
 from validator.formats.onnx.equivalence import terms
-from validator.formats.onnx.equivalence.evaluation import attention, reference, samples, shapes
-from validator.formats.onnx.equivalence.evaluation.call import Call, NotEvaluated
+from validator.formats.onnx.equivalence.evaluation import attributes, reference, samples, shapes
+from validator.formats.onnx.equivalence.evaluation.call import Call, NotEvaluated, TooLargeToEvaluate
+from validator.formats.onnx.equivalence.evaluation.cost import WORK_PER_CALL, Budget, check_size
 from validator.formats.onnx.equivalence.evaluation.kernels import KERNELS, checked_indices
 from validator.formats.onnx.equivalence.evaluation.samples import Inputs
-from validator.formats.onnx.equivalence.terms import FLOAT, INTEGER, Literal, TensorType, Term
+from validator.formats.onnx.equivalence.terms import FLOAT, INTEGER, Form, Literal, TensorType, Term
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
 from validator.system.limits import MAX_RANK
 from validator.tensors.lazy import Array, whole
 
-# The largest value that is computed, in elements: 64 MiB of floats.
-MAX_ELEMENTS = 2**24
 # How many bytes of values are kept. Older ones are computed again if they are needed.
 _KEPT_BYTES = 96 * 2**20
-# Work is counted in elements written, each about 2 ns. It is not timed, so that the same files give the same report.
-MAX_WORK = 2**32
-_WORK_PER_TERM = 25_000
-_PRODUCTS_PER_WORK = 16
 # A shared matrix with more elements than this is not read. Both sides multiply by one seeded matrix of low rank.
 _LARGEST_READ_MATRIX = 2**16
 _STAND_IN_RANK = 16
@@ -35,18 +29,6 @@ _STAND_IN_RANK = 16
 _LARGEST_READ_TABLE = 2**18
 # What numpy raises for attributes or inputs that a kernel was not written for.
 _KERNEL_ERRORS = (ValueError, IndexError, KeyError, TypeError, AttributeError, ArithmeticError)
-
-
-@dataclass
-class Budget:
-    """The work that is left for all trials of one comparison."""
-
-    work: int = MAX_WORK
-
-    def spend(self, work: int) -> None:
-        if work > self.work:
-            raise NotEvaluated("the limit on evaluation was reached")
-        self.work -= work
 
 
 class Simulation:
@@ -64,6 +46,23 @@ class Simulation:
         self._kept_bytes = 0
         self._failures: dict[Term, NotEvaluated] = {}
         self._made_up: dict[Term, bool] = {}
+        self._starts: dict[Term, Array] = {}
+
+    def from_corners(self, corners: Mapping[Term, TensorType]) -> Simulation:
+        """Return a simulation that starts from these terms, at these sizes: their corners, or else noise."""
+        small = Simulation(self._inputs, (), self._budget)
+        small._types = dict(corners)
+        for term, corner in corners.items():
+            small._made_up[term] = False
+            if term.literal is not None:
+                continue
+            try:
+                small._starts[term] = self.value_of(term)[tuple(map(slice, corner.shape))]
+            except TooLargeToEvaluate:
+                if corner.dtype != FLOAT:
+                    raise
+                small._made_up[term] = True
+        return small
 
     def type_of(self, term: Term) -> TensorType:
         if term not in self._types:
@@ -128,21 +127,22 @@ class Simulation:
             return self._control_flow_type(term)
         types = tuple([self.type_of(given) if given else None for given in term.inputs])
         if term.op in reference.SHAPED_BY_VALUES and not term.form.domain:
+            if not term.input(0):
+                raise NotEvaluated(f"this {term.op} cannot be evaluated")
             inputs = [self.value_of(given) if given else None for given in term.inputs]
-            self._budget.spend(_WORK_PER_TERM + sum(prod(given.shape) for given in types if given))
-            result = reference.evaluate(term.form, inputs, term.slot)
+            result = self._run(Call(term.form, inputs, term.slot, ()))
             return TensorType(result.shape, FLOAT if result.dtype.kind == "f" else INTEGER)
         values = {
             index: self._setting(given) for index in shapes.shaping_inputs(term.form) if (given := term.input(index))
         }
         key = (term.form, term.slot, types, *(array.tobytes() for array in values.values()))
         if key not in self._inferred:
-            self._budget.spend(_WORK_PER_TERM)
+            self._budget.spend(WORK_PER_CALL)
             self._inferred[key] = _bounded(shapes.result_type(term.form, types, values, term.slot))
         return self._inferred[key]
 
     def _setting(self, term: Term) -> Array:
-        if prod(self.type_of(term).shape) > _WORK_PER_TERM:
+        if prod(self.type_of(term).shape) > WORK_PER_CALL:
             raise NotEvaluated(f"{term.label} is too long for a shape")
         return self.value_of(term)
 
@@ -160,7 +160,7 @@ class Simulation:
         raise NotEvaluated(f"this {term.form.attributes.get('owner', term.op)} cannot be evaluated")
 
     def _computed_from(self, term: Term) -> Iterable[Term | None]:
-        if term.op in traits.SHAPE_ONLY or self._is_made_up(term):
+        if term.op in traits.SHAPE_ONLY or term in self._starts or self._is_made_up(term):
             return ()
         if term.op in (terms.BODY_INPUT, *traits.CONTROL_FLOW):
             return self._typed_from(term)
@@ -190,9 +190,7 @@ class Simulation:
     def _settle_value(self, term: Term) -> None:
         try:
             found = self.type_of(term)
-            if prod(found.shape) > MAX_ELEMENTS:
-                raise NotEvaluated(f"a tensor of the shape {list(found.shape)} is too large to evaluate")
-            self._budget.spend(_WORK_PER_TERM + prod(found.shape))
+            check_size(found.shape)
             self._keep(term, self._checked(term, found))
         except NotEvaluated as failure:
             failure.term = failure.term or term
@@ -216,12 +214,19 @@ class Simulation:
         self._kept_bytes += value.nbytes
 
     def _compute(self, term: Term, found: TensorType) -> Array:
+        if term in self._starts:
+            return self._starts[term]
+        if not prod(found.shape):
+            return np.zeros(found.shape)
+        if not term.inputs or self._is_made_up(term):
+            self._budget.spend(WORK_PER_CALL + prod(found.shape))
         if term.literal is not None:
-            return term.literal.open().array() if prod(found.shape) else np.zeros(found.shape)
-        if term.op == terms.INPUT:
-            return self._inputs.value_of(term)
+            values = term.literal.open()
+            return values.array() if found == term.literal.type else values.full(whole(found.shape))
         if self._is_made_up(term):
             return samples.floats(found.shape, term.index, self._inputs.trial.spread)
+        if term.op == terms.INPUT:
+            return self._inputs.value_of(term)
         if term.op in (terms.BODY_INPUT, *traits.CONTROL_FLOW):
             return self._control_flow_value(term, found)
         if term.op in traits.SHAPE_ONLY:
@@ -248,29 +253,38 @@ class Simulation:
         rows, *rest = literal.type.shape
         if term.op == "MatMul":
             data = self._held(term.operands[0])
+            check_size((max(rows, *rest), _STAND_IN_RANK))
+            check_size((data.size // rows, _STAND_IN_RANK))
             generator = np.random.default_rng(constant.index)
             down = generator.standard_normal((rows, _STAND_IN_RANK), np.float32) / np.float32(rows**0.5)
             up = generator.standard_normal((_STAND_IN_RANK, *rest), np.float32) / np.float32(_STAND_IN_RANK**0.5)
-            self._budget.spend(data.size + down.size + up.size)
+            self._budget.spend(WORK_PER_CALL + data.size + down.size + up.size + data.size // rows * prod(rest))
             product: Array = data @ down @ up
             return product
         indices = checked_indices(self._held(term.operands[1]), rows)
         wanted, places = np.unique(indices, return_inverse=True)
-        self._budget.spend(_WORK_PER_TERM * len(wanted))
+        self._budget.spend(WORK_PER_CALL * len(wanted) + indices.size * prod(rest))
         table = literal.open()
         picked = [table.full(((row, row + 1), *whole(tuple(rest)))) for row in wanted.tolist()]
         return np.concatenate(picked).take(places.reshape(indices.shape), 0)
 
     def _run(self, call: Call) -> Array:
         form = call.form
-        kernel = KERNELS.get((form.domain, form.op))
-        if kernel is not None:
-            self._budget.spend(_kernel_work(call))
-            return kernel(call)
-        if form.domain or form.op not in reference.WORK_PER_ELEMENT:
-            raise NotEvaluated(f"the operator {form.op} cannot be evaluated")
-        self._budget.spend(_reference_work(call))
-        return reference.evaluate(form, call.inputs, call.slot)
+        if obstacle := _obstacle(form):
+            raise NotEvaluated(obstacle)
+        with self._budget.running(call):
+            if kernel := KERNELS.get((form.domain, form.op)):
+                return kernel(call)
+            return reference.evaluate(form, call.inputs, call.slot)
+
+
+def _obstacle(form: Form) -> str | None:
+    """Say why an operator is never evaluated, if it is not."""
+    if (form.domain, form.op) not in KERNELS and (form.domain or form.op not in reference.WORK_PER_ELEMENT):
+        return f"the operator {form.op} cannot be evaluated"
+    if name := attributes.unfollowed(form):
+        return f"a {form.op} with this {name} cannot be evaluated"
+    return None
 
 
 def _resolve(
@@ -299,8 +313,7 @@ def _bounded(found: TensorType) -> TensorType:
 def _is_costly_or_unknown(term: Term) -> bool:
     if term.op == "If" or term.op in traits.SHAPE_ONLY or not term.inputs:
         return False
-    is_known = (term.form.domain, term.op) in KERNELS or term.op in reference.WORK_PER_ELEMENT
-    return not is_known or term.weight is not None or term.op in traits.RECURRENCES
+    return term.weight is not None or term.op in traits.RECURRENCES or _obstacle(term.form) is not None
 
 
 def _stand_in(term: Term) -> Term | None:
@@ -318,40 +331,3 @@ def _stand_in(term: Term) -> Term | None:
 def _is_scanned(term: Term) -> bool:
     scanned = term.form.attributes.get("num_scan_inputs", 0)
     return term.op == terms.BODY_INPUT and term.slot >= term.form.output_count - scanned
-
-
-def _kernel_work(call: Call) -> int:
-    """Count the work beyond writing the result once."""
-    op = call.form.op
-    size = prod(call.shape)
-    if op == "MatMul":
-        return size * int(call[0].shape[-1]) // _PRODUCTS_PER_WORK
-    if op in traits.CONVOLUTIONS:
-        offsets = prod(call[1].shape[2:])
-        larger = max(size, call[0].size)
-        return offsets * (_WORK_PER_TERM + larger + larger * int(call[1].shape[1]) // _PRODUCTS_PER_WORK)
-    if op == "MultiHeadAttention":
-        sizes = attention.sizes(call.form, [None if array is None else array.shape for array in call.inputs])
-        if prod(sizes.scores) > MAX_ELEMENTS:
-            raise NotEvaluated("the attention scores are too large to evaluate")
-        return prod(sizes.scores) * (8 + sizes.key_width // _PRODUCTS_PER_WORK)
-    offsets = prod(call.attribute("kernel_shape", [1]))
-    return offsets * (_WORK_PER_TERM + size) + sum(array.size for array in call.arrays)
-
-
-def _reference_work(call: Call) -> int:
-    sizes = [prod(call.shape), *(array.size for array in call.arrays)]
-    work = sum(sizes) * reference.WORK_PER_ELEMENT[call.form.op]
-    if call.form.op == "Einsum":  # at worst it loops over every combination of its indices
-        operands = str(call.attribute("equation")).replace(" ", "").partition("->")[0].split(",")
-        lengths: dict[str, int] = {}
-        for letters, array in zip(operands, call.arrays, strict=True):
-            before, _, after = letters.partition("...")
-            lengths.update(zip(before, array.shape, strict=False))
-            lengths.update(zip(after[::-1], array.shape[::-1], strict=False))
-        work += prod(lengths.values())
-    if call.form.op == "Attention":
-        scores = call[0].size * call[1].size // max(1, call[0].shape[-1] * call[1].shape[-1])
-        if scores > MAX_ELEMENTS:
-            raise NotEvaluated("the attention scores are too large to evaluate")
-    return work

@@ -1,4 +1,4 @@
-"""Kernels for convolution, pooling and resizing. Each works on a whole tensor for one offset of the window."""
+"""Kernels for convolution, pooling, padding and resizing. Each works on a whole tensor for one offset of the window."""
 
 from __future__ import annotations
 
@@ -12,9 +12,6 @@ import numpy as np
 
 from validator.formats.onnx.equivalence.evaluation.call import Call, DoesNotFit, NotEvaluated
 from validator.tensors.lazy import Array, Shape
-
-# With a huge stride or dilation a small result can need a huge padded input. This many elements is 256 MiB.
-_MAX_PADDED = 2**26
 
 
 class _Axis(NamedTuple):
@@ -39,7 +36,16 @@ class _Axis(NamedTuple):
         return slice(start, start + (self.steps - 1) * self.stride + 1, self.stride)
 
 
-def _axes(call: Call, kernel: Sequence[int], lengths: Shape, steps: Shape) -> list[_Axis]:
+def _sides(call: Call) -> tuple[Shape, Shape]:
+    """Return the shape of the tensor that the window moves over, and of the one with an element for each place."""
+    if call.form.op == "ConvTranspose":
+        return call.shape, call[0].shape
+    return call[0].shape, call.shape
+
+
+def _axes(call: Call) -> list[_Axis]:
+    kernel = call.attribute("kernel_shape") or call[1].shape[2:]
+    lengths, steps = (shape[2:] for shape in _sides(call))
     rank = len(kernel)
     strides = call.attribute("strides", [1] * rank)
     dilations = call.attribute("dilations", [1] * rank)
@@ -57,14 +63,18 @@ def _axes(call: Call, kernel: Sequence[int], lengths: Shape, steps: Shape) -> li
     return axes
 
 
-def _canvas(leading: Shape, axes: Sequence[_Axis], lengths: Shape, fill: float) -> tuple[Array, tuple[slice, ...]]:
-    """Return an array that holds a tensor with its padding, and where in it the tensor lies."""
-    pairs = list(zip(axes, lengths, strict=True))
-    shape = (*leading, *(max(axis.reach, axis.before + length) for axis, length in pairs))
-    if prod(shape) > _MAX_PADDED:
-        raise NotEvaluated("its padded input is too large to evaluate")
-    inside = (slice(None), slice(None), *(slice(axis.before, axis.before + length) for axis, length in pairs))
-    return np.full(shape, fill, np.float32), inside
+def canvas_shape(call: Call) -> Shape:
+    """Return the shape of the tensor that the window moves over, with its padding."""
+    shape, _ = _sides(call)
+    pairs = zip(_axes(call), shape[2:], strict=True)
+    return (*shape[:2], *(max(axis.reach, axis.before + length) for axis, length in pairs))
+
+
+def _canvas(call: Call, fill: float) -> tuple[Array, tuple[slice, ...]]:
+    """Return an array that holds that tensor with its padding, and where in it the tensor lies."""
+    shape, _ = _sides(call)
+    spans = (slice(axis.before, axis.before + length) for axis, length in zip(_axes(call), shape[2:], strict=True))
+    return np.full(canvas_shape(call), fill, np.float32), (slice(None), slice(None), *spans)
 
 
 def _offsets(axes: Sequence[_Axis]) -> Iterator[tuple[Any, tuple[slice, ...]]]:
@@ -73,9 +83,9 @@ def _offsets(axes: Sequence[_Axis]) -> Iterator[tuple[Any, tuple[slice, ...]]]:
         yield (..., *offset), (slice(None), slice(None), *map(_Axis.positions, axes, offset))
 
 
-def _padded(x: Array, axes: Sequence[_Axis], fill: float) -> Array:
-    canvas, inside = _canvas(x.shape[:2], axes, x.shape[2:], fill)
-    canvas[inside] = x
+def _padded(call: Call, fill: float) -> Array:
+    canvas, inside = _canvas(call, fill)
+    canvas[inside] = call[0]
     return canvas
 
 
@@ -85,8 +95,8 @@ def convolution(call: Call) -> Array:
     groups = call.attribute("group")
     if x.shape[1] != weight.shape[1] * groups or len(weight) % groups:
         raise DoesNotFit(f"its input has {x.shape[1]} channels, but it takes {groups} groups of {weight.shape[1]}")
-    axes = _axes(call, weight.shape[2:], x.shape[2:], call.shape[2:])
-    padded = _padded(x, axes, 0)
+    axes = _axes(call)
+    padded = _padded(call, 0)
     total = np.zeros((len(x), groups, len(weight) // groups, prod(call.shape[2:])), np.float32)
     for offset, positions in _offsets(axes):
         taps = np.ascontiguousarray(weight[offset]).reshape(groups, -1, weight.shape[1])
@@ -101,8 +111,8 @@ def transposed_convolution(call: Call) -> Array:
     groups = call.attribute("group")
     if x.shape[1] != len(weight):
         raise DoesNotFit(f"its input has {x.shape[1]} channels, but it takes {len(weight)}")
-    axes = _axes(call, weight.shape[2:], call.shape[2:], x.shape[2:])
-    canvas, inside = _canvas(call.shape[:2], axes, call.shape[2:], 0)
+    axes = _axes(call)
+    canvas, inside = _canvas(call, 0)
     grouped = x.reshape(len(x), groups, len(weight) // groups, -1)
     for offset, positions in _offsets(axes):
         taps = np.ascontiguousarray(weight[offset].reshape(groups, -1, weight.shape[1]).swapaxes(1, 2))
@@ -121,20 +131,47 @@ def _pooled(padded: Array, axes: Sequence[_Axis], combine: Callable[[Array, Arra
 
 
 def max_pool(call: Call) -> Array:
-    axes = _axes(call, call.attribute("kernel_shape"), call[0].shape[2:], call.shape[2:])
-    return _pooled(_padded(call[0], axes, -np.inf), axes, np.maximum)
+    axes = _axes(call)
+    return _pooled(_padded(call, -np.inf), axes, np.maximum)
 
 
 def average_pool(call: Call) -> Array:
     x = call[0]
-    axes = _axes(call, call.attribute("kernel_shape"), x.shape[2:], call.shape[2:])
-    counted, inside = _canvas((1, 1), axes, x.shape[2:], 0)
+    axes = _axes(call)
+    counted, inside = _canvas(call, 0)
     if call.attribute("count_include_pad"):  # but not what `ceil_mode` adds beyond it
         ends = [axis.before + length + axis.after for axis, length in zip(axes, x.shape[2:], strict=True)]
         inside = (slice(None), slice(None), *map(slice, ends))
     counted[inside] = 1
-    mean: Array = _pooled(_padded(x, axes, 0), axes, np.add) / _pooled(counted, axes, np.add)
+    mean: Array = _pooled(_padded(call, 0), axes, np.add) / _pooled(counted[:1, :1], axes, np.add)
     return mean
+
+
+def _pad_widths(call: Call) -> Array:
+    rank = call[0].ndim
+    widths = np.zeros((rank, 2), np.int64)
+    widths[list(call.setting("axes", 3) or range(rank))] = np.reshape(
+        call.setting("pads", 1) or [0] * 2 * rank, (2, -1)
+    ).T
+    return widths
+
+
+def uncut_shape(call: Call) -> Shape:
+    """Return the shape that a Pad would give without its negative widths."""
+    added = np.maximum(_pad_widths(call), 0).tolist()
+    return tuple(size + sum(widths) for size, widths in zip(call[0].shape, added, strict=True))
+
+
+def pad(call: Call) -> Array:
+    widths = _pad_widths(call)
+    cuts = zip(call[0].shape, np.maximum(-widths, 0), strict=True)
+    kept = call[0][tuple(slice(before, size - after) for size, (before, after) in cuts)]
+    mode = call.attribute("mode")
+    options: dict[str, Any] = {}
+    if mode == "constant":
+        options["constant_values"] = np.reshape(call.setting("value", 2) or 0, ())
+    padded: Array = np.pad(kept, np.maximum(widths, 0), mode, **options)
+    return padded
 
 
 _ROUNDINGS: Mapping[str, Callable[[Array], Array]] = {
@@ -147,8 +184,6 @@ _ROUNDINGS: Mapping[str, Callable[[Array], Array]] = {
 
 def resize(call: Call) -> Array:
     """Resize one axis after another."""
-    if call.attribute("antialias") or call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise NotEvaluated("a Resize with antialiasing or a kept aspect ratio cannot be evaluated")
     result = call[0]
     for axis, scale in enumerate(_scales(call)):
         if scale != 1:

@@ -11,14 +11,13 @@ import numpy as np
 
 from validator.formats.onnx.equivalence import terms
 from validator.formats.onnx.equivalence.pairing import Pairing, Side, Use
-from validator.formats.onnx.equivalence.terms import Form, Term, key_of
+from validator.formats.onnx.equivalence.terms import Form, Term, key_of, scalar_of
 from validator.formats.onnx.equivalence.view.codes import INTEGER_PRODUCTS, Codes, Rescaling
-from validator.formats.onnx.equivalence.view.forms import Forms, known_attributes, plain_value
+from validator.formats.onnx.equivalence.view.forms import Forms, known_attributes
 from validator.formats.onnx.equivalence.view.fusions import EXPANSIONS, MICROSOFT, Operand
 from validator.formats.onnx.equivalence.view.literals import Literals
 from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value
-from validator.formats.onnx.file.native import pb, text
-from validator.formats.onnx.graph import traits
+from validator.formats.onnx.graph import inlining, traits
 from validator.formats.onnx.graph.constants import Constant
 from validator.formats.onnx.graph.inference import Inference
 from validator.formats.onnx.graph.walk import dead_nodes, enclosing_nodes, sorted_nodes
@@ -31,11 +30,10 @@ from validator.tensors.tensor import Tensor
 # The opset in which expansions are written. Operators take their axes and bounds as inputs there.
 _EXPANSION_OPSET = 18
 _CONTRIB_ONLY = frozenset({"Attention", "EmbedLayerNormalization"})
-_NO_ATTRIBUTES: Mapping[str, Any] = {}
 
 
 class TooLarge(Exception):
-    """Inlining the model's functions gives more nodes than a file may have."""
+    """The functions of a model call themselves, or each other too often to be inlined."""
 
 
 @dataclass
@@ -57,11 +55,14 @@ class Views:
 
     def __init__(self, source: OnnxModel, quantized: OnnxModel, rejected: Container[str]) -> None:
         self.pairing = Pairing(source, quantized, rejected)
+        source, quantized = self.pairing.source.model, self.pairing.target.model
+        if inlining.calls(source) or inlining.calls(quantized):
+            raise TooLarge
         self.indices = count()
         self.forms = Forms()
         self.literals = Literals(self.pairing, self.forms, self.indices)
-        self.source = _Builder(self, source, self.pairing.source, in_source=True).build({})
-        self.target = _Builder(self, quantized, self.pairing.target, in_source=False).build(self._shared(quantized))
+        self.source = _Builder(self, self.pairing.source, in_source=True).build({})
+        self.target = _Builder(self, self.pairing.target, in_source=False).build(self._shared(quantized))
         self.shared_weights = self.literals.substituted
 
     def paired_outputs(self) -> Iterator[tuple[str, Term, Term | None]]:
@@ -89,45 +90,34 @@ def _fed_inputs(model: OnnxModel) -> list[Value]:
     return [value for value in model.graph.inputs if value.tensor is None]
 
 
-@dataclass
-class _Scope:
-    """The main graph, or one call of a function."""
-
-    opsets: Mapping[str, int]
-    attributes: Mapping[str, Any]
-    values: dict[Value, Operand]
-    depth: int = 0
-
-
 class _Builder:
     """It is also the `Writer` of the node at hand."""
 
     node: Node
     attributes: Mapping[str, Any]
 
-    def __init__(self, views: Views, model: OnnxModel, side: Side, *, in_source: bool) -> None:
+    def __init__(self, views: Views, side: Side, *, in_source: bool) -> None:
         self._views = views
-        self._model = model
+        self._model = model = side.model
         self._side = side
         self._in_source = in_source
         self._view = View(model, Codes(model, side.constants))
-        self._scope = _Scope(model.opsets, {}, {})
+        self._values: dict[Value, Operand] = {}
         self._operands: Sequence[Operand] = ()
         self._rescalings: dict[Node, Rescaling] = {}
         """By their Mul."""
         self._stored: dict[Value, Term] = {}
-        self._inlined = 0
         self._nodes: dict[Graph, list[Node]] = {graph: [] for graph in model.graphs}
         dead = model.derived(dead_nodes)
         for node in model.derived(sorted_nodes):
-            if node not in dead:
+            if node not in dead and node.graph in self._nodes:  # an inlined copy shares its Constant nodes
                 self._nodes[node.graph].append(node)
 
     def build(self, shared_inputs: Mapping[Value, Term]) -> View:
         view = self._view
         for value in _fed_inputs(self._model):
             view.inputs[value] = shared_inputs.get(value) or self._leaf(terms.INPUT, value.name)
-        self._scope.values.update(view.inputs)
+        self._values.update(view.inputs)
         self._add_graph(self._model.graph)
         for value in self._model.graph.outputs:
             view.outputs[value.name] = self._result(value)
@@ -135,7 +125,7 @@ class _Builder:
         return view
 
     def _add_graph(self, graph: Graph) -> None:
-        values = self._scope.values
+        values = self._values
         constants = self._side.constants
         for node in self._nodes[graph]:
             first = node.output
@@ -149,7 +139,7 @@ class _Builder:
 
     def _read_node(self, node: Node) -> Sequence[Operand]:
         self.node = node
-        self.attributes = self._attributes(node)
+        self.attributes = node.attributes
         if (node.domain, node.op) in OPERATORS:
             return self._quantized(node)
         self._operands = [self._read(node, value) for value in node.inputs]
@@ -159,32 +149,21 @@ class _Builder:
             return [next((operand for operand in self._operands if isinstance(operand, Term)), self.input(0))]
         if node.subgraphs:
             return self._control_flow(node)
-        if self._model.proto.functions and (function := self._model.function_of(node)) is not None:
-            return self._inline(function)
         if not node.domain and node.op in traits.PASS_THROUGH:
             return [self._passed_through(node)]
-        if not node.domain and node.op == "Constant":
-            return [self._attribute_constant()]
         return self._operator(node.domain, node.op)
 
     def _operator(self, domain: str, op: str) -> Sequence[Operand]:
         expansion = EXPANSIONS.get((domain, op))
         if expansion is not None and (expanded := expansion(self)) is not None:
             return expanded
-        opset = self._scope.opsets.get(domain, 1)
+        opset = self._model.opsets.get(domain, 1)
         attributes = self.attributes
         if op != self.node.op and not domain:
             opset = self.node.integer("opset", opset)  # QLinearSoftmax says which Softmax it means
             attributes = known_attributes(op, opset, attributes)
         form = self._views.forms.get(op, domain, opset, attributes, len(self.node.outputs))
         return self._apply(form, self._operands)
-
-    def _attributes(self, node: Node) -> Mapping[str, Any]:
-        if not self._scope.depth:
-            return node.attributes
-        given = self._scope.attributes
-        references = {text(attribute.name): text(attribute.ref_attr_name) for attribute in node.proto.attribute}
-        return {**node.attributes, **{name: given[passed] for name, passed in references.items() if passed in given}}
 
     def _read(self, node: Node, value: Value | None) -> Operand:
         if value is None:
@@ -195,8 +174,8 @@ class _Builder:
         return operand
 
     def _lookup(self, value: Value) -> Operand:
-        if value in self._scope.values:
-            return self._scope.values[value]
+        if value in self._values:
+            return self._values[value]
         return self._side.constants.get(value) or self._leaf(terms.UNDEFINED, value.name)
 
     def _result(self, value: Value) -> Term:
@@ -206,6 +185,8 @@ class _Builder:
         """The product was read as a float one, so the scales that belong to it are applied already."""
         assert rescaling.product.output is not None
         product = self._lookup(rescaling.product.output)
+        if rescaling.bias is not None and Use(rescaling.product) not in self._side.bare:
+            return self.term("Add", product, rescaling.bias)
         if rescaling.foreign is None:
             return product
         self.node, used, own = rescaling.foreign
@@ -215,6 +196,8 @@ class _Builder:
 
     def _passed_through(self, node: Node) -> Operand:
         data = self.input(0)
+        if node.op == "Dropout" and self._may_be_true(self.input(2)):
+            return self.term("Dropout", *self._operands)
         if node.op in traits.COPIES:
             return data
         types = self._model.derived(Inference)
@@ -229,12 +212,8 @@ class _Builder:
             return data
         return self.term("Cast", data, to=widened.code)
 
-    def _attribute_constant(self) -> Operand:
-        """Read a Constant node of a function, whose value the caller gives."""
-        for value in self.attributes.values():
-            if isinstance(value, Tensor) or np.asarray(value).dtype.kind in "if":
-                return self.constant(value)
-        return None
+    def _may_be_true(self, flag: Operand) -> bool:
+        return flag is not None and scalar_of(self._term_of(flag)) != 0
 
     def _quantized(self, node: Node) -> Sequence[Operand]:
         op = OPERATORS[node.domain, node.op].acts_as
@@ -249,7 +228,7 @@ class _Builder:
         else:
             results = self._operator(MICROSOFT if op in _CONTRIB_ONLY else "", op)
         for site in self._view.codes.sites[node]:
-            held = results[0] if site.writes else self._scope.values.get(site.data)
+            held = results[0] if site.writes else self._values.get(site.data)
             if isinstance(held, Term):
                 self._view.quantizations.setdefault(held, []).append(site)
         if node.op in INTEGER_PRODUCTS and node in self._side.skipped:
@@ -303,23 +282,7 @@ class _Builder:
         for slot, value in enumerate(fed):
             is_counter_or_flag = self.node.op == "Loop" and slot < 2
             start = () if is_counter_or_flag else given[slot : slot + 1]
-            self._scope.values[value] = self._output(form, start, slot)
-
-    def _inline(self, function: Graph) -> Sequence[Operand]:
-        proto = function.proto
-        assert isinstance(proto, pb.FunctionProto)
-        caller = self._scope
-        self._inlined += len(self._nodes[function]) + 1
-        if caller.depth >= limits.MAX_NESTING or self._inlined > limits.MAX_NODES:
-            raise TooLarge
-        opsets = {**caller.opsets, **{text(entry.domain): entry.version for entry in proto.opset_import}}
-        defaults = {text(attribute.name): plain_value(attribute) for attribute in proto.attribute_proto}
-        arguments = {value: self.input(slot) for slot, value in enumerate(function.inputs)}
-        self._scope = _Scope(opsets, {**defaults, **self.attributes}, arguments, caller.depth + 1)
-        self._add_graph(function)
-        results = [self._lookup(value) for value in function.outputs]
-        self._scope = caller
-        return results
+            self._values[value] = self._output(form, start, slot)
 
     def _leaf(self, op: str, name: str) -> Term:
         form = self._views.forms.get(op, "", 0, {"name": name})

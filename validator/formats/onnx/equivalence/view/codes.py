@@ -10,9 +10,9 @@ import numpy as np
 from validator.formats.onnx.equivalence.terms import FLOAT, Literal, TensorType
 from validator.formats.onnx.equivalence.view.literals import read_small
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
-from validator.formats.onnx.graph import traits
+from validator.formats.onnx.graph import geometry, traits
 from validator.formats.onnx.graph.constants import Constant, Constants
-from validator.formats.onnx.graph.walk import downstream, origin
+from validator.formats.onnx.graph.walk import downstream, origin, upstream
 from validator.formats.onnx.schemes import dynamic, sites
 from validator.formats.onnx.schemes.site import Site
 from validator.tensors import dtypes
@@ -20,6 +20,7 @@ from validator.tensors.lazy import Array, InMemory, Lazy, Mapped
 
 INTEGER_PRODUCTS = frozenset({"MatMulInteger", "ConvInteger"})
 PASS_CODES = traits.KEEP_CODES | traits.CONCATS | traits.CHOICES
+_ROUNDS_A_BIAS = traits.RESHAPES | {"Cast", "Floor", "Round"}
 # Real graphs dequantize within a few nodes of where they pick codes from a table.
 _MAX_HOPS = 8
 # The relative error of weights that were rounded to 8 bits with one scale, and have some outliers.
@@ -46,6 +47,8 @@ class Rescaling(NamedTuple):
     product: Node
     mul: Node
     foreign: ForeignScale | None = None
+    bias: Constant | None = None
+    """Floats that the graph turns into steps of the Mul's factor, and adds to the integer sums."""
 
 
 class Codes:
@@ -58,8 +61,13 @@ class Codes:
     def rescaling(self, product: Node) -> Rescaling | None:
         """Find the Mul that turns an integer product into floats, if it applies a product of two scales."""
         found = dynamic.rescaling(product)
-        if found is None or [*downstream(product.output, traits.CASTS)][-1:] != [found.mul]:
+        if found is None:
             return None
+        *_, last = downstream(product.output, traits.CASTS)
+        if last is not found.mul:
+            bias = self._bias_in_steps(last, found)
+            is_scaled = all(site.scale for site in self.sites[product])
+            return Rescaling(product, found.mul, bias=bias) if bias and is_scaled else None
         scales = origin(found.factor, traits.PASS_THROUGH).producer
         if scales is None or scales.op != "Mul":
             return None
@@ -69,6 +77,24 @@ class Codes:
         computed = [value for value in scales.inputs if value and self._constants.get(value) is None]
         if len(computed) == 1 and operands[0].scale is not None:
             return Rescaling(product, found.mul, ForeignScale(scales, computed[0], operands[0].scale))
+        return None
+
+    def _bias_in_steps(self, add: Node, rescaling: dynamic.Rescaling) -> Constant | None:
+        """Read the addend of the sums, if it is Reshape(Cast(Floor(bias / factor))) as older quantizers write it."""
+        if add.op != "Add" or [*downstream(add.output, traits.CASTS)][-1:] != [rescaling.mul]:
+            return None
+        for addend in add.inputs:
+            *between, division = [*upstream(addend, _ROUNDS_A_BIAS)] or [add]
+            if division.op != "Div" or division.input(1) is not rescaling.factor:
+                continue
+            bias = self._constants.get(division.input(0))
+            for node in reversed(between):
+                if bias and node.op in traits.RESHAPES:
+                    shape = geometry.new_shape(node, bias.shape, self._constants.integers)
+                    bias = bias.reshaped(shape) if shape else None
+                elif node.op == "Cast" and dtypes.by_code(node.integer("to", 0)).bits < dtypes.INT32.bits:
+                    return None
+            return bias
         return None
 
     def decoded(self, node: Node, value: Value, codes: Constant) -> Constant:

@@ -55,7 +55,7 @@ class Forms:
 
 def normalized(op: str, domain: str, opset: int, attributes: Mapping[str, Any]) -> dict[str, Any]:
     """Return the attributes by name, with the defaults filled in and without those that say nothing."""
-    filled = {**_defaults(op, domain, opset), **attributes}
+    filled = {**default_attributes(op, domain, opset), **attributes}
     if op == "Pad":
         return dict(sorted(filled.items()))
     if op in traits.CONVOLUTIONS:  # it repeats the weight's shape
@@ -84,7 +84,7 @@ def _attribute_names(op: str, opset: int) -> frozenset[str]:
 
 
 @cache
-def _defaults(op: str, domain: str, opset: int) -> dict[str, Any]:
+def default_attributes(op: str, domain: str, opset: int) -> dict[str, Any]:
     schema = schema_of(op, domain, opset)
     if schema is None:
         return {}
