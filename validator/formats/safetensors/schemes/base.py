@@ -11,7 +11,7 @@ from validator.formats.safetensors.config import Section, SkipList
 from validator.formats.safetensors.file.header import describe, spelling
 from validator.formats.safetensors.modules import Module
 from validator.formats.safetensors.recipe import Recipe
-from validator.tensors.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, DType
+from validator.tensors.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT8E4M3FN, FLOAT16, DType
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Lazy, Shape
 from validator.tensors.tensor import Tensor
@@ -70,6 +70,17 @@ class StaticScale:
 
     name: str
     is_per_tensor: bool = True
+
+
+@dataclass(frozen=True)
+class ActivationFormat:
+    """What a runtime rounds an activation to, once it has divided it by its static scale, if it has one."""
+
+    dtype: DType
+    group: int | None = None
+    """So many neighbouring values share a scale that is computed at run time; 0 or -1 for a whole token."""
+    scale_type: DType | None = None
+    """What that scale is rounded to."""
 
 
 class Parts:
@@ -168,6 +179,14 @@ class Method(ABC):
     def activation_scales(self, name: str) -> Sequence[StaticScale]:
         """List what a quantized module needs to round its inputs and outputs."""
         return ()
+
+    def input_format(self, name: str) -> ActivationFormat | None:
+        """Say how a quantized module rounds its inputs, if it does. Raises ConfigError."""
+        return None
+
+    def cache_format(self) -> ActivationFormat:
+        """Say how keys and values are rounded, if they have scales."""
+        return ActivationFormat(FLOAT8E4M3FN)
 
     def cache_scales(self, module: Module) -> Sequence[StaticScale]:
         """List what the KV cache needs, if this module computes its keys. The module itself may be float."""

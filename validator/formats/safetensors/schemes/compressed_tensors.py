@@ -15,7 +15,15 @@ from validator.formats.safetensors.config import NameTable, Section, expression_
 from validator.formats.safetensors.modules import Module, is_embedding, parent, serves_another_modality, spellings
 from validator.formats.safetensors.recipe import Recipe, llmcompressor_recipe
 from validator.formats.safetensors.schemes import packing
-from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts, StaticScale
+from validator.formats.safetensors.schemes.base import (
+    FLOATS,
+    ActivationFormat,
+    Fault,
+    Layer,
+    Method,
+    Parts,
+    StaticScale,
+)
 from validator.formats.safetensors.schemes.groups import Groups, microscaled
 from validator.tensors import dtypes
 from validator.tensors.encoded import Encoded, Grid
@@ -26,6 +34,12 @@ from validator.weights.pair import Hypothesis, Rounding
 EXPRESSION = "re:"
 _CLASS_NAME = re.compile(r"[A-Z]\w*")
 _CACHED_KEYS = re.compile(r"(?<!encoder)\.layers\.[0-9]+\.self_attn\.(?:k|qkv)_proj$")
+_ACTIVATION_TYPES = {
+    ("int", 8): dtypes.INT8,
+    ("int", 4): dtypes.INT4,
+    ("float", 8): dtypes.FLOAT8E4M3FN,
+    ("float", 4): dtypes.FLOAT4E2M1,
+}
 _UNPACKED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized")
 
 
@@ -138,6 +152,13 @@ class CompressedTensors(Method):
             parts.append("input_zero_point")
         return [StaticScale(f"{name}.{part}", _is_per_tensor(scheme.inputs)) for part in parts]
 
+    def input_format(self, name: str) -> ActivationFormat | None:
+        scheme = self._scheme(name)
+        return _activation_format(scheme.inputs) if scheme and scheme.inputs else None
+
+    def cache_format(self) -> ActivationFormat:
+        return _activation_format(self._cache) if self._cache else super().cache_format()
+
     def cache_scales(self, module: Module) -> Sequence[StaticScale]:
         if not self._cache or self._cache.has("dynamic") or not _CACHED_KEYS.search(module.name):
             return []
@@ -161,6 +182,20 @@ class CompressedTensors(Method):
         if scheme.format == "dense":
             raise parts.error(Fault.PACKING, "weight", "it is stored quantized, but format `dense` declares floats")
         raise parts.unsupported(f"the format {scheme.format}")
+
+
+def _activation_format(settings: Section) -> ActivationFormat:
+    dtype = _ACTIVATION_TYPES.get((settings.word("type", "int"), settings.integer("num_bits", 8)))
+    if dtype is None:
+        raise settings.error("num_bits", "4 or 8, to be simulated")
+    if not settings.has("dynamic"):
+        return ActivationFormat(dtype)
+    scale_type = None
+    if settings.values["dynamic"] == "local":
+        scale_type = dtypes.FLOAT8E4M3FN
+    elif settings.word("scale_dtype", "").endswith("uint8"):
+        scale_type = dtypes.FLOAT8E8M0
+    return ActivationFormat(dtype, settings.integer("group_size", 0, low=-1), scale_type)
 
 
 def _is_per_tensor(arguments: Section) -> bool:

@@ -11,8 +11,17 @@ from collections.abc import Sequence
 from validator.formats.safetensors.config import Section
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
-from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Parts, SkipListMethod, StaticScale
+from validator.formats.safetensors.schemes.base import (
+    FLOATS,
+    ActivationFormat,
+    Fault,
+    Layer,
+    Parts,
+    SkipListMethod,
+    StaticScale,
+)
 from validator.formats.safetensors.schemes.groups import EXPONENTS, Groups, microscaled, scaled_floats
+from validator.tensors.dtypes import FLOAT8E4M3FN
 
 
 class Fp8(SkipListMethod):
@@ -29,6 +38,12 @@ class Fp8(SkipListMethod):
         if self.config.word("activation_scheme", "dynamic") == "static":
             return [StaticScale(f"{name}.input_scale")]
         return []
+
+    def input_format(self, name: str) -> ActivationFormat:
+        if self.activation_scales(name):
+            return ActivationFormat(FLOAT8E4M3FN)
+        has_blocks = self.config.has("weight_block_size")
+        return ActivationFormat(FLOAT8E4M3FN, self.config.block("weight_block_size")[1] if has_blocks else 0)
 
     def decode(self, parts: Parts) -> Layer:
         codes = parts.matrix("weight", packing.FP8, "quant_method `fp8`")

@@ -16,7 +16,15 @@ from validator.formats.safetensors.config import NameTable, Section, expression_
 from validator.formats.safetensors.modules import spellings
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
-from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts, StaticScale
+from validator.formats.safetensors.schemes.base import (
+    FLOATS,
+    ActivationFormat,
+    Fault,
+    Layer,
+    Method,
+    Parts,
+    StaticScale,
+)
 from validator.formats.safetensors.schemes.groups import Groups, microscaled, scaled_floats
 from validator.formats.safetensors.schemes.packing import TRANSPOSE
 from validator.tensors import dtypes
@@ -93,6 +101,18 @@ class Quark(Method):
                 case {"is_dynamic": False, "qscheme": str(qscheme)}:
                     needed.append(StaticScale(f"{name}.{side}_scale", is_per_tensor=qscheme == "per_tensor"))
         return needed
+
+    def input_format(self, name: str) -> ActivationFormat | None:
+        inputs = self._settings(name).section("input_tensors")
+        if not inputs or inputs.word("dtype") in ("bfloat16", "float16"):
+            return None
+        dtype = {**_INTEGERS, **_FLOAT8S, "fp4": dtypes.FLOAT4E2M1}.get(inputs.word("dtype"))
+        if dtype is None:
+            raise inputs.error("dtype", "a type that can be simulated")
+        if not inputs.has("is_dynamic"):
+            return ActivationFormat(dtype)
+        scale_type = dtypes.FLOAT8E8M0 if inputs.word("scale_format", "") == "e8m0" else None
+        return ActivationFormat(dtype, inputs.integer("group_size", 0, low=-1), scale_type)
 
     def decode(self, parts: Parts) -> Layer:
         settings = self._settings(parts.module.name)
