@@ -13,7 +13,7 @@ from typing import Any
 
 from validator import registry
 from validator.formats import Check, Checks, Format
-from validator.job import Job, Model, Progress, quiet
+from validator.job import Job, Model, Progress, Shared, quiet
 from validator.report import Finding, ModelReport, Report, Severity, StepResult
 from validator.rules import reading, sources
 from validator.rules.weights import SOURCE_ALREADY_QUANTIZED
@@ -63,14 +63,15 @@ def _check_against(
     source: Side | None, group: dict[int, Pair], steps: list[Step], progress: Progress
 ) -> dict[int, ModelReport]:
     reports: dict[int, ModelReport] = {}
-    for index, pair in group.items():
-        if reports:
-            free_closed_models()
-        reports[index] = _check_pair(pair, source, steps, progress)
+    with Shared() as shared:
+        for index, pair in group.items():
+            if reports:
+                free_closed_models()
+            reports[index] = _check_pair(pair, source, steps, progress, shared)
     return reports
 
 
-def _check_pair(pair: Pair, source: Side | None, steps: list[Step], progress: Progress) -> ModelReport:
+def _check_pair(pair: Pair, source: Side | None, steps: list[Step], progress: Progress, shared: Shared) -> ModelReport:
     if pair.unavailable:
         results = [StepResult.blocked(step.name, pair.unavailable) for step in steps]
         return _report(pair, results, [sources.PATH_NOT_CHECKED.at(pair.quantized.as_posix(), pair.unavailable)])
@@ -79,7 +80,7 @@ def _check_pair(pair: Pair, source: Side | None, steps: list[Step], progress: Pr
             results = [_without_model(step) for step in steps]
         else:
             readable_source = source if isinstance(source, Opened) else None
-            results = _Run(pair, quantized, readable_source, progress).results(steps)
+            results = _Run(pair, quantized, readable_source, progress, shared).results(steps)
         return _report(pair, results, list(_obstacles(pair, quantized, source)))
 
 
@@ -172,6 +173,7 @@ class _Run:
     quantized: Opened
     source: Opened | None
     progress: Progress
+    shared: Shared
 
     @property
     def name(self) -> str:
@@ -194,7 +196,7 @@ class _Run:
         if step.unless_requested and not step.is_requested(self.pair.settings):
             return StepResult.not_applicable(step.name, step.unless_requested)
         job: Job[Model, Model] = Job(
-            self.pair, self.quantized.model, None, registry.data_paths_of, earlier, self.progress
+            self.pair, self.quantized.model, None, registry.data_paths_of, earlier, self.progress, self.shared
         )
         format = self.quantized.format
         comparisons = _comparisons(self.quantized, self.source) if self.source else None

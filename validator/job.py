@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from validator.report import StepResult
 from validator.settings import Pair, Settings
@@ -28,6 +29,7 @@ class Model(Protocol):
     def close(self) -> None: ...
 
 
+Kept = TypeVar("Kept")
 Quantized_co = TypeVar("Quantized_co", bound=Model, covariant=True)
 Source_co = TypeVar("Source_co", bound=Model, covariant=True)
 
@@ -42,6 +44,20 @@ def quiet(what: str, done: float) -> None:
     """The progress callback of a caller who shows none."""
 
 
+class Shared(ExitStack):
+    """What the jobs of one source have in common, such as its outputs. It is closed after the last of them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], Kept]) -> Kept:
+        if key not in self._made:
+            self._made[key] = make()
+        made: Kept = self._made[key]
+        return made
+
+
 @dataclass(frozen=True)
 class Job(Generic[Quantized_co, Source_co]):
     pair: Pair
@@ -52,6 +68,7 @@ class Job(Generic[Quantized_co, Source_co]):
     earlier: tuple[StepResult, ...] = ()
     """The steps that already ran, before any severity was overridden."""
     progress: Progress = quiet
+    shared: Shared = field(default_factory=Shared)
 
     @property
     def settings(self) -> Settings:
@@ -65,4 +82,4 @@ class Job(Generic[Quantized_co, Source_co]):
 
     def without_source(self) -> Job[Quantized_co, Quantized_co]:
         """The same job, for a check that would know only a source of the model's own format."""
-        return Job(self.pair, self.quantized, None, self.data_paths_of, self.earlier, self.progress)
+        return Job(self.pair, self.quantized, None, self.data_paths_of, self.earlier, self.progress, self.shared)

@@ -23,6 +23,7 @@ from validator.runners.failures import Blocked, ModelFailed
 from validator.runners.samples import Sample, as_sample
 from validator.runners.side_files import SideFiles
 from validator.settings import RunSettings
+from validator.steps.outputs.bounds import tolerance_of
 from validator.system.errors import ReadError, UsageError
 
 PathName = str | os.PathLike[str]
@@ -82,7 +83,7 @@ def _verify(source: Source, quantized: Path, inputs: Inputs | None, settings: Ru
 
 
 def _report(bench: Bench, runs: Runs, settings: RunSettings) -> VerificationReport:
-    differences = bench.differences(runs.source, runs.quantized, bounds.tolerance_of(settings))
+    differences = bench.differences(runs.source, runs.quantized, tolerance_of(settings))
     outcome = bounds.check_bounds(bench, differences, settings)
     error = "; ".join(f"{finding.subject}: {finding.message}" for finding in outcome.findings)
     if error and bench.is_generated:

@@ -37,19 +37,39 @@ def is_text(path: Path) -> bool:
 
 def read_texts(path: Path, workspace: Path) -> list[Text]:
     """Read a .txt or a .jsonl file, passing over empty lines. Raises UsageError."""
+    samples = _samples(_read(path, workspace), path)
+    if len(samples) > MAX_TEXTS:
+        raise unreadable_inputs(
+            path, f"the number of its samples is {len(samples):,}, above the limit of {MAX_TEXTS:,}"
+        )
+    return samples
+
+
+def read_prose(path: Path, workspace: Path) -> str:
+    """Read a .txt file as one text, or join the samples of a .jsonl file. Raises UsageError."""
+    text = _read(path, workspace)
+    if path.suffix.lower() == ".txt":
+        return text.strip()
+    return "\n".join(part for sample in _samples(text, path) for part in sample)
+
+
+def _read(path: Path, workspace: Path) -> str:
     try:
         with closing(open_model_file(path, workspace)) as file:
             enforce("its size in bytes", file.size, MAX_TEXT_BYTES)
             data = file.read(0, file.size)
-        stripped = [line.strip() for line in io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data))]
-        lines = {number: line for number, line in enumerate(stripped, 1) if line}
-        enforce("the number of its samples", len(lines), MAX_TEXTS)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except ReadError as error:
         raise unreadable_inputs(path, error.message) from None
     except UnicodeDecodeError:
         raise unreadable_inputs(path, "the text is neither UTF-8 nor UTF-16; save it as UTF-8") from None
-    if not lines:
+    if not text.strip():
         raise unreadable_inputs(path, "it holds no text")
+    return text
+
+
+def _samples(text: str, path: Path) -> list[Text]:
+    lines = {number: line for number, line in enumerate(map(str.strip, text.split("\n")), 1) if line}
     if path.suffix.lower() == ".txt":
         return [[line] for line in lines.values()]
     return [_parse_line(line, f"{path.as_posix()}, line {number}") for number, line in lines.items()]

@@ -10,7 +10,8 @@ from validator.report import StepName, StepResult
 from validator.report.facts.outputs import OutputsFacts
 from validator.rules import outputs as rules
 from validator.runners.failures import Blocked, Cause, ModelFailed
-from validator.steps.outputs.figures import check_max_kl, not_run
+from validator.steps.outputs.bounds import check_max_kl
+from validator.steps.outputs.figures import not_run
 from validator.system.errors import ReadError
 
 STEP = StepName.OUTPUTS

@@ -6,10 +6,11 @@ import math
 
 from validator.formats.onnx.file.model import OnnxModel
 from validator.runners.metrics import Difference
+from validator.steps.outputs.thresholds import (
+    ONE_BIT,
+)
 from validator.tensors import dtypes
 
-# The power ratio of one bit of precision, 6 dB. Two sound runs that round differently have the same expected error.
-ONE_BIT = 4
 # A share of the output's own power, 3 dB: from here on the output is as much noise as signal.
 RUINED_SHARE = 0.5
 # The power ratio of 20 dB. Made-up inputs can cost a sound model a bit or two more than real ones, but not this.

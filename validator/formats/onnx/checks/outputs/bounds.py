@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from validator.formats.onnx.checks.outputs import wording
@@ -12,23 +11,10 @@ from validator.formats.onnx.runtime.bench import Bench
 from validator.formats.onnx.runtime.lengths import Dependence
 from validator.report import Finding, Severity
 from validator.rules import outputs as rules
-from validator.runners.metrics import Difference, Differences, ShapeMismatch, Tolerance
+from validator.runners.metrics import Difference, Differences, ShapeMismatch
 from validator.settings import RunSettings
+from validator.steps.outputs.bounds import exceeded_bounds, has_bounds
 from validator.steps.outputs.outcome import Outcome
-
-DEFAULT_TOLERANCE = Tolerance(rtol=1e-5, atol=1e-5)
-
-
-def tolerance_of(settings: RunSettings) -> Tolerance | None:
-    """Return the user's allclose test, if there is one."""
-    given = {"rtol": settings.rtol, "atol": settings.atol}
-    if stated := {name: value for name, value in given.items() if value is not None}:
-        return DEFAULT_TOLERANCE._replace(**stated)
-    return None
-
-
-def has_bounds(settings: RunSettings) -> bool:
-    return any(bound is not None for bound in (settings.rtol, settings.atol, settings.min_sqnr, settings.min_cosine))
 
 
 def check_bounds(bench: Bench, differences: Differences, settings: RunSettings) -> Outcome:
@@ -52,7 +38,7 @@ def _check_output(bench: Bench, name: str, difference: Difference, settings: Run
         return rules.OUTPUT_NOT_FINITE.at(name, message)
     if difference.shape_mismatch:
         return _changed_shape(bench, name, difference.shape_mismatch, settings)
-    if exceeded := list(_exceeded_bounds(difference, settings)):
+    if exceeded := list(exceeded_bounds(difference, settings)):
         return rules.OUTPUT_OUT_OF_BOUNDS.at(name, "; ".join(exceeded))
     return None
 
@@ -72,16 +58,3 @@ def _data_dependent_node(bench: Bench, output: str) -> Node | None:
     model = bench.interface
     dependence = Dependence(model, {pin.nodes[model] for pin in bench.pins})
     return dependence.reshaped_by.get(model.graph.values[output])
-
-
-def _exceeded_bounds(difference: Difference, settings: RunSettings) -> Iterator[str]:
-    if difference.tolerance and difference.not_close:
-        rtol, atol = difference.tolerance
-        yield (
-            f"{difference.not_close:,} values differ by more than rtol {rtol:g} and atol {atol:g} allow "
-            f"(the largest difference is {difference.max_diff:.3g})"
-        )
-    if settings.min_sqnr is not None and not difference.sqnr >= settings.min_sqnr:
-        yield f"its SQNR is {difference.sqnr:.2f} dB, below the bound of {settings.min_sqnr:g} dB"
-    if settings.min_cosine is not None and not difference.cosine >= settings.min_cosine:
-        yield f"its cosine is {difference.cosine:.6f}, below the bound of {settings.min_cosine:g}"

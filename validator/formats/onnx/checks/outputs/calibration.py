@@ -22,24 +22,20 @@ from validator.rules import outputs as rules
 from validator.runners.failures import RunFailure
 from validator.runners.metrics import Difference, Differences
 from validator.steps.outputs.outcome import Outcome
+from validator.steps.outputs.thresholds import (
+    MAJORITY,
+    MAX_CLIPPED_AT_8_BITS,
+    MAX_CLIPPED_VALUES,
+    MIN_USED_RANGE,
+    NOTICEABLE,
+)
 
-# The range of least squared error cuts off 5% of normal values and 6% of Laplace ones at two bits, and fewer at more
-# bits; percentile calibration cuts off far fewer still. So no method aims at more than a tenth of the values.
-MAX_CLIPPED_VALUES = 0.1
-# At eight bits and more, least squares cuts off under 0.1%, and the lowest percentile in use, 99, cuts off 1% at each
-# end. Percentiles count zeros too. This share of all values leaves room for samples that differ from the calibration's.
-MAX_CLIPPED_AT_8_BITS = 0.05
 # The share of their power that normal values lose when a tenth of them is cut off, at 1.645 standard deviations.
 MAX_CLIPPED_POWER = 0.03
 # A few outliers that hold this share of the power leave the layer 10 dB when they are cut off.
 OUTLIER_POWER = 0.1
-# Calibration ends a range at a value that it saw. This leaves half of eight bits to values that never come.
-MIN_USED_RANGE = 1 / 16
 # In a range that is mostly unused, it is suspect if this share of the values round to zero or the next code.
 MAX_ERASED_VALUES = 0.1
-MAJORITY = 0.5
-# A power ratio of one decibel. A range that is wrong by itself, but not the main loss, is a warning from here on.
-NOTICEABLE = 1.26
 
 
 class _Limit(NamedTuple):

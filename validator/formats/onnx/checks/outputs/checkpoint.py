@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from validator.formats.onnx.checks.outputs import bounds, facts, shared, wording
 from validator.formats.onnx.checks.outputs.allowance import (
-    ONE_BIT,
     arithmetic_error,
     chance_factor,
     computes_in_half,
@@ -30,8 +29,12 @@ from validator.report import Finding, StepResult, first_few
 from validator.rules import outputs as rules
 from validator.runners.failures import RunFailure
 from validator.runners.metrics import Difference, Differences, decibels
+from validator.steps.outputs.bounds import has_bounds, tolerance_of
 from validator.steps.outputs.outcome import Outcome
 from validator.steps.outputs.step import STEP, report_progress, weights_step_failed
+from validator.steps.outputs.thresholds import (
+    ONE_BIT,
+)
 
 # A power ratio of two bits, 12 dB. The cost of the weights is one random draw, and quantizers that clip lose more.
 ESTIMATE_MARGIN = ONE_BIT**2
@@ -52,11 +55,11 @@ def compare_with_checkpoint(job: shared.OnnxJob, folder: Path) -> StepResult:
 
 def _compare(job: shared.OnnxJob, bench: Bench, folder: Path) -> StepResult:
     settings = job.settings.run
-    has_bounds = bounds.has_bounds(settings)
+    is_bounded = has_bounds(settings)
     declared = [name for name in bench.outputs if not is_cache_output(name)]
 
     runs = run_against_checkpoint(bench, folder, shared.sample_source(job, folder))
-    total = bench.differences(runs.source, runs.quantized, bounds.tolerance_of(settings))
+    total = bench.differences(runs.source, runs.quantized, tolerance_of(settings))
     outcome = bounds.check_bounds(bench, total, settings)
     report_progress(job, 1 / 2)
 
@@ -68,7 +71,7 @@ def _compare(job: shared.OnnxJob, bench: Bench, folder: Path) -> StepResult:
         activations_cost = bench.differences(unrounded.outputs, runs.quantized)
         default += Outcome.of(_check_distances(bench, total, activations_cost, weights_cost))
     default += Outcome.of(_ruined_outputs(total, default, weights_failed=weights_step_failed(job)))
-    outcome += default.as_warnings() if has_bounds else default
+    outcome += default.as_warnings() if is_bounded else default
 
     optimizer = check_optimizations(bench, runs, total)
     outcome = shared.without_what_saturation_explains(outcome + optimizer.outcome)
@@ -82,7 +85,7 @@ def _compare(job: shared.OnnxJob, bench: Bench, folder: Path) -> StepResult:
     figures = replace(figures, caveats=tuple(caveats))
 
     reasons = [shared.uncompared_samples(bench, total, outcome)]
-    if weights_cost is None and not has_bounds:
+    if weights_cost is None and not is_bounded:
         reasons.append(f"rounding cannot be told from a fault: {caveats[-1]}")
     if unmatched := [name for name in declared if name not in bench.outputs]:
         reasons.append(f"the checkpoint has no output to compare with {first_few(unmatched)}")

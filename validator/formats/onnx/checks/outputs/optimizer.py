@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from validator.formats.onnx.checks.outputs import wording
 from validator.formats.onnx.checks.outputs.allowance import (
-    ONE_BIT,
     chance_factor,
     is_clearly_worse,
     is_gross,
@@ -21,6 +20,9 @@ from validator.rules import outputs as rules
 from validator.runners.failures import Blocked, Cause, RunFailure
 from validator.runners.metrics import Difference, Differences
 from validator.steps.outputs.outcome import Outcome
+from validator.steps.outputs.thresholds import (
+    ONE_BIT,
+)
 from validator.system.errors import ReadError
 
 # A power ratio. The runs with and without saturation differ in nothing else, so it is enough that the error doubles.

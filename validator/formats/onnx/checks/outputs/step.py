@@ -13,6 +13,7 @@ from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.runtime.bench import Bench
 from validator.job import Job
 from validator.report import StepResult
+from validator.steps.outputs.bounds import has_bounds, tolerance_of
 from validator.steps.outputs.outcome import Outcome
 from validator.steps.outputs.step import STEP, report_progress, weights_step_failed
 
@@ -23,17 +24,17 @@ def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
 
 def _compare(job: Job[OnnxModel, OnnxModel], bench: Bench) -> StepResult:
     settings = job.settings.run
-    has_bounds = bounds.has_bounds(settings)
+    is_bounded = has_bounds(settings)
     weights_failed = weights_step_failed(job)
 
     runs = bench.run_both(shared.sample_source(job, job.reference.path.parent), may_pin=True)
-    total = bench.differences(runs.source, runs.quantized, bounds.tolerance_of(settings))
+    total = bench.differences(runs.source, runs.quantized, tolerance_of(settings))
     outcome = bounds.check_bounds(bench, total, settings)
     report_progress(job, 1 / 3)
 
     breakdown = break_down(bench, job.reference, runs, total)
     twin = check_against_twin(bench, breakdown, runs.quantized, weights_failed=weights_failed)
-    outcome += twin.outcome.as_warnings() if has_bounds else twin.outcome
+    outcome += twin.outcome.as_warnings() if is_bounded else twin.outcome
     report_progress(job, 2 / 3)
 
     optimizer = check_optimizations(bench, runs, total)
@@ -47,7 +48,7 @@ def _compare(job: Job[OnnxModel, OnnxModel], bench: Bench) -> StepResult:
     figures = replace(figures, caveats=tuple(breakdown.caveats))
 
     undone = shared.uncompared_samples(bench, total, outcome)
-    if undone is None and not has_bounds:
+    if undone is None and not is_bounded:
         undone = _left_unjudged(twin, breakdown, outcome, weights_failed=weights_failed)
     if settings.advise:
         advice = advise_exclusions(job, bench, runs, breakdown)

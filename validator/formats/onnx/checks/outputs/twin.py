@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from validator.formats.onnx.checks.outputs import wording
 from validator.formats.onnx.checks.outputs.allowance import (
-    ONE_BIT,
     RUINED_SHARE,
     arithmetic_error,
     computes_in_half,
@@ -31,6 +30,9 @@ from validator.rules import outputs as rules
 from validator.runners.failures import RunFailure
 from validator.runners.metrics import Difference, Differences, decibels
 from validator.steps.outputs.outcome import Outcome
+from validator.steps.outputs.thresholds import (
+    ONE_BIT,
+)
 from validator.tensors.dtypes import DType
 
 # A residual under this share of the weights' error moves the output's SQNR by less than half a decibel, and whether it
