@@ -2,6 +2,7 @@
 
 It is started by path and imports only the standard library. The script defines `start(*arguments)`, which returns the
 function that turns a request's bytes into the reply's. `children.py` is the other end.
+Given arguments, it runs a native program instead.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from typing import IO
 OUT_OF_MEMORY_STATUS = 77
 """The exit status once the memory limit is passed, on systems that let the allocation itself succeed."""
 WATCH_INTERVAL_SECONDS = 0.1
+PR_SET_PDEATHSIG = 1
 _LENGTH = struct.Struct("<Q")
 
 
@@ -80,10 +82,22 @@ def _exit_with_parent(parent: int) -> None:
     os._exit(1)
 
 
+def _become(memory_bytes: str, *command: str) -> None:
+    """On Linux: turn into a native program that keeps our limits, and is killed if the parent dies."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if int(memory_bytes):
+        _limit_memory(int(memory_bytes))
+    os.execv(command[0], command)
+
+
 def main() -> None:
     # A terminal sends Ctrl-C to the whole group. The parent ends us, and must not take our exit for a crash.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _forbid_core_files()
+    if sys.argv[1:]:
+        _become(*sys.argv[1:])
     requests = sys.stdin.buffer
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what libraries print must not pass for a reply

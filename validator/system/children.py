@@ -14,8 +14,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -152,7 +152,7 @@ class Child:
 
     def _explain_exit(self) -> ChildFailed:
         code = self._process.returncode
-        status = next((name.name for name in signal.Signals if name == -code), f"status {code}")
+        status = exit_status(code)
         log_size = self._log.seek(0, os.SEEK_END)
         self._log.seek(max(0, log_size - LAST_WORDS_BYTES))
         last_words = self._log.read().decode(errors="replace").strip()
@@ -179,6 +179,41 @@ def machine_memory_bytes() -> int | None:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError, OSError):
         return None
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # a container or `taskset` may allow fewer than the machine has
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@contextmanager
+def native_program(
+    command: Sequence[str], folder: Path, environment: Mapping[str, str], memory_bytes: int | None
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a program in `folder`, confined as a child is, until the block ends. Raises OSError.
+
+    What it prints goes to the files `stdout` and `stderr` there.
+    """
+    if sys.platform == "linux":
+        command = [sys.executable, "-I", "-B", "-S", child_main.__file__, str(memory_bytes or 0), *command]
+    variables = _environment(Program(child_main, environment=environment, folder=folder))
+    with (
+        (folder / "stdout").open("wb") as stdout,
+        (folder / "stderr").open("wb") as stderr,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, cwd=folder, env=variables
+        ) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def exit_status(code: int) -> str:
+    """Say how a process ended, as `SIGSEGV` or `status 3`."""
+    return next((name.name for name in signal.Signals if name == -code), f"status {code}")
 
 
 def _command(program: Program) -> list[str]:
