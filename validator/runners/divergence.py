@@ -52,8 +52,9 @@ class Divergence:
         return float(np.maximum(0, np.mean(self._by_position))) if self._by_position else math.nan
 
     @property
-    def median(self) -> float:
-        return float(np.maximum(0, np.median(self._by_position)))
+    def upper_quartile(self) -> float:
+        """A figure that a few positions cannot move, as those do at which a near tie picks another expert."""
+        return float(np.maximum(0, np.quantile(self._by_position, 0.75)))
 
     @property
     def standard_error(self) -> float:

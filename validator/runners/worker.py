@@ -65,6 +65,14 @@ class Limits:
             return self.memory_mib * MIB
         return _share_of_memory(CHILD_MEMORY_SHARE)
 
+    def out_of_time(self) -> RunFailure:
+        return RunFailure(Cause.LIMIT, f"it takes longer than the limit of {self.seconds:g} s")
+
+    def out_of_memory(self) -> RunFailure:
+        if self.memory_bytes is None:
+            return RunFailure(Cause.LIMIT, "it needs more memory than there is")
+        return RunFailure(Cause.LIMIT, f"it needs more memory than the limit of {self.memory_bytes // MIB:,} MiB")
+
 
 def _share_of_memory(share: float) -> int | None:
     total = machine_memory_bytes()
@@ -136,23 +144,17 @@ class Worker:
             return reply["result"]
         if tells_of_failed_allocation(reply["error"]):
             self.stop()
-            raise self._out_of_memory()
+            raise self._limits.out_of_memory()
         if reply["system"]:
             cause = Cause.UNAVAILABLE
         message = reply["error"].replace(f"{self._folder}{os.sep}", "")
         raise RunFailure(cause, _NOISE.sub("", message[: 8 * MAX_MESSAGE_CHARACTERS]))
 
-    def _out_of_memory(self) -> RunFailure:
-        limit = self._limits.memory_bytes
-        if limit is None:
-            return RunFailure(Cause.LIMIT, "it needs more memory than there is")
-        return RunFailure(Cause.LIMIT, f"it needs more memory than the limit of {limit // MIB:,} MiB")
-
     def _explain(self, failure: ChildFailed) -> RunFailure:
         if failure.ending is Ending.TIMED_OUT:
-            return RunFailure(Cause.LIMIT, f"it takes longer than the limit of {self._limits.seconds:g} s")
+            return self._limits.out_of_time()
         if failure.ending is Ending.OUT_OF_MEMORY:
-            return self._out_of_memory()
+            return self._limits.out_of_memory()
         if failure.ending is Ending.KILLED:
             return RunFailure(Cause.LIMIT, "the system killed the process, as it does when memory runs out")
         return RunFailure(Cause.CRASH, f"{self._backend.packages[0]} crashed with {failure}")
