@@ -12,6 +12,14 @@ GRAPH_DIFFERS = Rule(
     "Find the optimizer pass, fusion or converter that rewrote this node, and turn it off. Checking each tool's "
     "output against its input shows which one it is.",
 )
+CLAMP_REMOVED = Rule(
+    "clamp_removed",
+    Severity.ERROR,
+    "A Relu or Clip of the source is gone, and the quantized range does not clamp in its place.",
+    "Quantizers drop these nodes because a range that starts at zero does the same. A symmetric or float8 range "
+    "does not, so negative values pass and the network loses its nonlinearity.",
+    'Set `extra_options={"QDQKeepRemovableActivations": True}`, or use asymmetric integer activations.',
+)
 EPSILON_FLUSHED = Rule(
     "epsilon_flushed",
     Severity.ERROR,

@@ -145,13 +145,15 @@ PROBABILITIES_COLLAPSED = Rule(
     "nothing is detected. Under 4 steps between 0 and 1 is an error, and under 16 a warning.",
     "Put the Concat and the nodes after it in `nodes_to_exclude`, or give scores and boxes separate outputs.",
 )
-CLAMP_REMOVED = Rule(
-    "clamp_removed",
-    Severity.ERROR,
-    "A Relu or Clip of the source is gone, and the quantized range does not clamp in its place.",
-    "Quantizers drop these nodes because a range that starts at zero does the same. A symmetric or float8 range "
-    "does not, so negative values pass and the network loses its nonlinearity.",
-    'Set `extra_options={"QDQKeepRemovableActivations": True}`, or use asymmetric integer activations.',
+NORM_IN_FLOAT16 = Rule(
+    "norm_in_float16",
+    Severity.WARNING,
+    "A LayerNorm or RMSNorm is spelt out as separate nodes that compute in float16.",
+    "The square of 256 is past float16's largest value, and trained transformers have activations in the thousands. "
+    "The norm then gives zeros on a GPU. onnxruntime's CPU provider computes these nodes in float32, which hides it. "
+    "With `--run` the values are measured instead.",
+    "Fuse the norms before converting to float16, or keep their nodes in float32 with the converter's "
+    "`op_block_list` (`Pow`, `ReduceMean`, `Add`, `Sqrt`, `Div`) or `node_block_list`.",
 )
 INVARIANT_UNCHECKED = Rule(
     "invariant_unchecked",

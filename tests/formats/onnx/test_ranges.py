@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto
 
 from tests.support import graphs, models
-from tests.support.graphs import message, parse, verdicts
+from tests.support.graphs import parse, verdicts
 from tests.support.specimens import attention, detector
 
 FORMATS = [{"quant_format": "QDQ"}, {"quant_format": "QOperator", "activation_type": "QUInt8"}]
@@ -13,7 +13,8 @@ SYMMETRIC = {"ActivationSymmetric": True}
 
 
 def check(folder, model, source=None):
-    return models.check(folder, model, source, only=["invariants"]).steps[0]
+    """With a source, it is the graph step that holds a range against the Relu that it stands in for."""
+    return models.check(folder, model, source, only=["graph" if source else "invariants"]).steps[0]
 
 
 @pytest.mark.parametrize("options", FORMATS)
@@ -133,11 +134,29 @@ def test_the_upper_bound_of_a_clip(tmp_path, scale, expected):
     assert (verdicts(result), result.incomplete) == (expected, False)
 
 
-def test_a_clamp_that_was_rewritten_is_unchecked(tmp_path):
+def test_a_clamp_is_missed_although_no_seeded_value_reaches_its_bounds(tmp_path):
+    body = "g (float[2] x) => (float[2] y) {{ t = {} y = Exp({}) }}"
+    bounds = {"low": np.float32(-1000), "high": np.float32(1000)}
+    for before, expected in (("Neg(x)", {"clamp_removed"}), ("Tanh(x)", set())):
+        source = parse(body.format(f"{before} c = Clip(t, low, high)", "c"), **bounds)
+        assert verdicts(check(tmp_path, parse(body.format(before, "t")), source)) == expected
+
+
+@pytest.mark.parametrize(
+    ("to", "square", "expected"),
+    [(10, "Pow(h, two)", {"norm_in_float16?"}), (10, "Mul(h, h)", {"norm_in_float16?"}), (1, "Mul(h, h)", set())],
+)
+def test_a_norm_that_is_spelt_out_in_float16(tmp_path, to, square, expected):
+    body = f"h = Cast<to={to}>(x) s = {square} m = ReduceMean(s) a = Add(m, tiny) r = Sqrt(a) d = Div(h, r)"
+    kind = np.float16 if to == TensorProto.FLOAT16 else np.float32
+    model = parse(f"g (float16[8] x) => (float[8] y) {{ {body} y = Cast<to=1>(d) }}", two=kind(2), tiny=kind(1e-4))
+    assert verdicts(check(tmp_path, model)) == expected
+
+
+def test_a_clamp_that_was_rewritten_passes(tmp_path):
     model = clipped("a = Max(t, low) b = Min(a, high) e = Exp(b) q = QuantizeLinear(e, s) y = DequantizeLinear(q, s)")
     result = check(tmp_path, model, clipped(CLIP))
-    assert verdicts(result) == set()
-    assert "other operators stand in its place" in message(result, "invariant_unchecked")
+    assert (result.findings, result.incomplete) == ((), False)
 
 
 @pytest.mark.parametrize(("pixels", "expected"), [(1, set()), (640, {"probabilities_collapsed"})])

@@ -54,7 +54,6 @@ def _fuzzy(facts: FuzzyFacts) -> Iterator[str]:
     yield facts.scheme
     if operators := facts.op_type_counts:
         yield f"{plural(sum(operators.values()), 'node')} of {plural(len(operators), 'type')}"
-    yield _counted(facts.qdq_op_count, "QDQ op")
     yield _counted(facts.quark_custom_op_count, "Quark op")
     if facts.quantization_signal:
         yield f"quantization {facts.quantization_signal}"

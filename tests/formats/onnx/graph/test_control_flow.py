@@ -49,6 +49,24 @@ def test_exchanged_branches_are_named(tmp_path):
     assert {(finding.rule, finding.subject) for finding in result.findings} == {("graph_differs", "y")}
 
 
+def test_a_fault_that_makes_one_branch_like_the_other_is_named(tmp_path):
+    """As in a merged decoder whose positions ignore the cache. Its branches have the same names."""
+    branch = """{} = b () => (float[] o) {{ end = Add({start}, four) range = Range({start}, end, one)
+        floats = Cast<to=1>(range) column = Unsqueeze(floats, last) h = MatMul(x, w) o = Add(h, column) }}"""
+    arrays = {"zero": np.array(0), "one": np.array(1), "four": np.array(4), "last": np.array([-1]), "w": ARRAYS["w"]}
+    body = "past = Size(x) y = If(flag) <{}, {}>"
+    model, source = (
+        graph(
+            body.format(branch.format("then_branch", start=start), branch.format("else_branch", start="zero")),
+            "float[3, 4, 8] x, bool flag",
+            **arrays,
+        )
+        for start in ("zero", "past")
+    )
+    messages = {finding.subject: finding.message for finding in step(tmp_path, model, source).findings}
+    assert messages["range"].startswith("Range range reads the constant 0; the source reads the result of Size past")
+
+
 def test_another_number_of_turns_is_named(tmp_path):
     body = BODIES["loop"].replace("AXIS", "2")
     model = graph(body, FLAGGED, **{**ARRAYS, "turns": np.array(2)})

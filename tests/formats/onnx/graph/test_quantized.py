@@ -54,7 +54,7 @@ def test_other_padding_is_seen_through_each_quantizer(tmp_path, quantizer):
 def test_a_range_that_lets_negative_values_through_is_no_relu(tmp_path):
     model = models.edit(models.static(models.cnn()), "/conv2/Relu_out_zero_point", lambda zero: zero + 20)
     (finding,) = step(tmp_path, model, models.cnn()).findings
-    assert "the source first passes it through Relu /conv2/Relu" in finding.message
+    assert "the source's Relu /conv2/Relu is gone" in finding.message
 
 
 def test_a_range_stands_in_for_a_relu_in_a_rewritten_region(tmp_path):

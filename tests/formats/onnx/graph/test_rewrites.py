@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from tests.support import models
 from tests.support.graph_pairs import IMAGE, TOKENS, assert_equal, difference, graph, step, weights
 
 W = weights(8, 8)
@@ -79,10 +80,10 @@ REWRITES = {
         "Sub y takes its inputs in another order than the source",
     ),
     "node removed": Rewrite(
-        "r = Relu(x) a = Abs(r) y = Exp(a)",
-        "r = Relu(x) y = Exp(r)",
+        "r = Softplus(x) a = Abs(r) y = Exp(a)",
+        "r = Softplus(x) y = Exp(r)",
         "a = Abs(x) y = Exp(a)",
-        "Abs a reads the input x; the source first passes it through Relu r",
+        "Abs a reads the input x; the source first passes it through Softplus r",
     ),
     "node inserted": Rewrite(
         "t = Tanh(x) y = MatMul(t, w)",
@@ -193,6 +194,12 @@ def test_a_wrong_rewrite_is_named(tmp_path, name):
     finding = difference(tmp_path, model, graph(rewrite.source, rewrite.inputs, **ARRAYS))
     assert rewrite.said in finding.message
     assert "On seeded inputs" in finding.message
+
+
+def test_a_constant_that_the_weights_step_rejects_is_one_error(tmp_path):
+    model, source = (graph("y = Mul(x, c)", c=np.float32(factor)) for factor in (2, 3))
+    report = models.check(tmp_path, model, source, only=("weights", "graph"))
+    assert [finding.severity for step in report.steps for finding in step.findings] == ["error", "note"]
 
 
 def test_softmax_changed_its_meaning_in_opset_13(tmp_path):

@@ -34,8 +34,8 @@ class Alignment:
         self._views = views
         self._simulation = simulation
         self._probes = Probes(simulation, views.indices)
-        self._verdicts = Verdicts(views, self._probes)
         self._clamps = Clamps(views)
+        self._verdicts = Verdicts(views, self._probes, self._clamps)
         self._images = self._probes.images
         self._unclamped: dict[Term | None, Term] = {}
         """The second reading of a term whose range stands in for a clamp."""
@@ -138,6 +138,7 @@ class Alignment:
         if term.op == "If" and (choice := self._same_choice(probe)) is not None:
             return Couple(probe, choice)
         if (twin := self._twin_by_value(term, probe)) is not None:
+            self._verdicts.check_clamps(Couple(probe, twin))
             self._match(term, twin)
             return None
         if partner is not None and self._is_final(probe, partner):

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from math import inf
 
+from validator.formats.onnx.equivalence.outcome import Place, RemovedClamp
 from validator.formats.onnx.equivalence.terms import Term, scalar_of
 from validator.formats.onnx.equivalence.view.builder import Views
-from validator.formats.onnx.equivalence.view.codes import Span
 from validator.formats.onnx.graph import traits
+from validator.formats.onnx.graph.ranges import NO_CLAMP, RELU, Clamp, Range, stated_range
+from validator.formats.onnx.schemes.site import Site
+from validator.tensors import dtypes
 
-# A range is shifted by up to a step to put zero on a code, and its scale may have been rounded to float16.
-_SLACK_STEPS = 1 + 2**-10
+_NATURAL_BOUNDS = {
+    **dict.fromkeys(traits.PROBABILITIES, Clamp(0, 1)),
+    **dict.fromkeys(("Abs", "Exp", "Softplus", "Sqrt"), RELU),
+    "Tanh": Clamp(-1, 1),
+}
 
 
 class Clamps:
@@ -35,31 +42,67 @@ class Clamps:
         """Return the first of the source's clamps that changes nothing within the range of `term`."""
         if term not in self._target.quantizations:
             return None
-        spans = [self._target.codes.span(site) for site in self._target.quantizations[term]]
-        known = [span for span in (*spans, _bounds(term) if own_bounds else None) if span is not None]
+        ranges = [fixed for _, fixed in self._ranges(term)]
+        own = _bounds(term) if own_bounds else None
         for clamp in clamps:
             bounds = _bounds(clamp)
-            if bounds is not None and _stays_within(known, bounds):
+            if bounds is not None and _is_enforced(
+                bounds, [own or NO_CLAMP, *(each.enforced(bounds) for each in ranges)]
+            ):
                 return clamp
         return None
+
+    def removed(self, place: Place, originals: Mapping[Term, Term]) -> RemovedClamp | None:
+        """Describe a difference, if all that the quantized model lacks there is a clamp."""
+        bypass = next((change for change in place.changed_inputs if change.bypassed), None)
+        if bypass is not None and len(place.changed_inputs) == 1:
+            expected, found, unclamped = bypass.bypassed, (), [bypass.found]
+        else:
+            expected, found = place.expected_region, place.found_region
+            unclamped = [*(originals[probe] for probe in found), *(change.found for change in place.changed_inputs)]
+        clamp = next(filter(is_clamp, expected), None)
+        bounds = clamp and _bounds(clamp)
+        others = Counter(term.form.meaning for term in expected if term is not clamp)
+        if clamp is None or bounds is None or others != Counter(term.form.meaning for term in found):
+            return None
+        site, fixed = next((held for term in unclamped for held in self._ranges(term)), (None, None))
+        return RemovedClamp(clamp, bounds, site, fixed)
+
+    def _ranges(self, term: Term | None) -> list[tuple[Site, Range]]:
+        """Without a zero point, only the node that writes the codes tells their type."""
+        sites = self._target.quantizations.get(term, ()) if term else ()
+        typed = (site for site in sites if site.writes or site.zero_point)
+        return [(site, fixed) for site in typed if (fixed := stated_range(site, self._target.model))]
 
 
 def is_clamp(term: Term) -> bool:
     return term.op in traits.CLAMPS and not term.form.domain
 
 
-def _bounds(clamp: Term) -> Span | None:
+def is_redundant(clamp: Term) -> bool:
+    """Tell whether a clamp can cut nothing, by the operator that it follows."""
+    bounds = _bounds(clamp)
+    before = clamp.input(0)
+    while before is not None and before.op in traits.PICK_VALUES:
+        before = before.input(0)
+    if bounds is None or before is None:
+        return False
+    held = _bounds(before) if is_clamp(before) else _NATURAL_BOUNDS.get(before.op)
+    return _is_enforced(bounds, [held or NO_CLAMP])
+
+
+def _bounds(clamp: Term) -> Clamp | None:
     if clamp.op == "Relu":
-        return Span(0.0, inf)
+        return RELU
     low = scalar_of(clamp.input(1)) if clamp.input(1) else -inf
     high = scalar_of(clamp.input(2)) if clamp.input(2) else inf
     if low is None or high is None:
         return None
-    return Span(low, high)
+    return Clamp(low, high)
 
 
-def _stays_within(spans: list[Span], bounds: Span) -> bool:
-    """A scale of NaN is for the `invariants` step to report, and passes here."""
-    leaks_below = all(span.low + _SLACK_STEPS * span.step < bounds.low for span in spans)
-    leaks_above = all(span.high - _SLACK_STEPS * span.step > bounds.high for span in spans)
-    return not leaks_below and not leaks_above
+def _is_enforced(bounds: Clamp, clamps: list[Clamp]) -> bool:
+    """Exporters write float32's largest value for no bound."""
+    holds_below = bounds.low <= -dtypes.FLOAT.largest or any(clamp.low >= bounds.low for clamp in clamps)
+    holds_above = bounds.high >= dtypes.FLOAT.largest or any(clamp.high <= bounds.high for clamp in clamps)
+    return holds_below and holds_above

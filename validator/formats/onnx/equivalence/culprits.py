@@ -195,6 +195,9 @@ def _likeness(found: list[Term | None], expected: list[Term | None]) -> int:
 def _is_namesake(found: Term, expected: Term) -> bool:
     if found.node is None or expected.node is None:
         return False
+    graphs = found.node.graph, expected.node.graph
+    if all(graph.owner for graph in graphs) and graphs[0].name != graphs[1].name:
+        return False  # the two branches of a merged decoder use the same names
     if found.node.output and expected.node.output and found.node.output.name == expected.node.output.name:
         return True
     return bool(found.node.name) and node_stem(found.node.name) == node_stem(expected.node.name)

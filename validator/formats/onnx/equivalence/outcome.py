@@ -8,6 +8,8 @@ from typing import NamedTuple
 from validator.formats.onnx.equivalence.closeness import Mismatch
 from validator.formats.onnx.equivalence.terms import Term
 from validator.formats.onnx.file.model import Node
+from validator.formats.onnx.graph.ranges import Clamp, Range
+from validator.formats.onnx.schemes.site import Site
 from validator.tensors.lazy import Shape
 
 
@@ -48,9 +50,18 @@ class Place:
     """The name of the graph output, if the place is one and no node of the quantized model is at fault."""
 
 
+class RemovedClamp(NamedTuple):
+    """A Relu or Clip of the source, and the quantization that lets through what it cut, if there is one."""
+
+    clamp: Term
+    bounds: Clamp
+    site: Site | None
+    range: Range | None
+
+
 class Difference(NamedTuple):
     place: Place
-    counterexample: Counterexample
+    evidence: Counterexample | RemovedClamp
 
 
 class Gap(NamedTuple):

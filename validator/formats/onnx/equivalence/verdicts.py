@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from validator.formats.onnx.equivalence.clamps import Clamps, is_clamp, is_redundant
 from validator.formats.onnx.equivalence.culprits import Couple, Tracer
 from validator.formats.onnx.equivalence.doubts import Doubts
 from validator.formats.onnx.equivalence.evaluation.call import DoesNotFit, NotEvaluated
@@ -13,12 +14,13 @@ from validator.formats.onnx.graph import traits
 
 
 class Verdicts:
-    def __init__(self, views: Views, probes: Probes) -> None:
+    def __init__(self, views: Views, probes: Probes, clamps: Clamps) -> None:
         self.assumed: dict[Term, Term] = {}
         """Terms of the quantized model that were judged, with the source's. From there on the two count as equal,
         so only the first difference on a path is reported."""
         self._views = views
         self._probes = probes
+        self._clamps = clamps
         self._tracer = Tracer(probes)
         self._doubts = Doubts(views, probes)
         self._differences: dict[tuple[Term, ...], Difference] = {}
@@ -40,6 +42,7 @@ class Verdicts:
             return self._judge_bodies(goal, results)
         equal = self._probes.are_equal(*goal)
         if equal:
+            self.check_clamps(goal, output)
             return [goal]
         if equal is not None:
             return self._judge_unequal(goal, output)
@@ -80,9 +83,22 @@ class Verdicts:
         if doubt is not None:
             self._gaps[place.expected] = Gap(self._terms_at(place), doubt, place)
             return
-        # A node that was removed is missed by each of its readers, and is reported for the first.
-        removed = next((change.bypassed for change in place.changed_inputs if change.bypassed), None)
-        self._differences.setdefault(removed or cause, Difference(place, self._probes.counterexample(*cause)))
+        clamp = self._clamps.removed(place, self._probes.originals)
+        self._add_difference(cause, Difference(place, clamp or self._probes.counterexample(*cause)))
+
+    def check_clamps(self, equal: Couple, output: str | None = None) -> None:
+        """Two values are also equal if one lacks a clamp whose bounds the trial did not reach."""
+        matched = self._probes.simulation.matched
+        nearby = (equal.expected, *equal.expected.operands)
+        if any(is_clamp(term) and term not in matched and not is_redundant(term) for term in nearby):
+            place = self._tracer.place(equal, output)
+            if clamp := self._clamps.removed(place, self._probes.originals):
+                self._add_difference(equal, Difference(place, clamp))
+
+    def _add_difference(self, cause: Couple, difference: Difference) -> None:
+        """A node that was removed is missed by each of its readers, and is reported for the first."""
+        removed = next((change.bypassed for change in difference.place.changed_inputs if change.bypassed), None)
+        self._differences.setdefault(removed or cause, difference)
 
     def _add_gap(self, couple: Couple, place: Place) -> None:
         gap = Gap(self._terms_at(place), "what is computed from it cannot be evaluated", place)

@@ -10,9 +10,9 @@ import numpy as np
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import Constants
+from validator.formats.onnx.graph.ranges import Range, fixed_range
 from validator.formats.onnx.runtime.input_shapes import ShapeChooser, Sizes
 from validator.formats.onnx.runtime.inputs import required_inputs
-from validator.formats.onnx.runtime.ranges import Range, fixed_range
 from validator.formats.onnx.schemes import sites
 from validator.runners.samples import Input, Sample
 from validator.runners.side_files import Dimensions

@@ -15,8 +15,9 @@ from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value
 from validator.formats.onnx.file.native import pb
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constants
+from validator.formats.onnx.graph.ranges import Clamp, Range, fixed_range
 from validator.formats.onnx.graph.walk import sorted_nodes
-from validator.formats.onnx.runtime.ranges import Clamp, Origin, Origins, Range, fixed_range
+from validator.formats.onnx.runtime.ranges import Origin, Origins
 from validator.formats.onnx.runtime.staging import Draft
 from validator.formats.onnx.runtime.writer import Writer, sort_nodes
 from validator.formats.onnx.schemes import linear, operator_of, sites

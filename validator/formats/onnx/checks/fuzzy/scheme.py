@@ -44,7 +44,8 @@ class Scheme(NamedTuple):
 def describe(found: Survey, narrowed: list[DType], constants: Constants) -> Scheme:
     weights = _by_encoding(found.weights)
     others = Counter({encoding: len(listed) for encoding, listed in _by_encoding(found.others).items()})
-    others.update(_of_type(dtype, Family.QDQ.value) for dtype in found.tables)
+    if not weights:
+        others.update(_of_type(dtype, Family.QDQ.value) for dtype in found.tables)
     others.update(Encoding("", op) for op in found.unknown_ops)
     floats = [_of_type(dtype) for dtype in narrowed]
     if weights:
@@ -52,7 +53,7 @@ def describe(found: Survey, narrowed: list[DType], constants: Constants) -> Sche
     else:
         parts = [str(encoding) for encoding, _ in others.most_common(_MAX_ENCODINGS)]
     words = " + ".join(dict.fromkeys([*parts, *map(str, floats)]))
-    return Scheme(words, {encoding.storage for encoding in (*weights, *others, *floats)})
+    return Scheme(words, {encoding.storage for encoding in (*weights, *others, *floats, *map(_of_type, found.tables))})
 
 
 def _weight_words(weights: dict[Encoding, list[Site]], others: Counter[Encoding], constants: Constants) -> list[str]:
@@ -61,6 +62,9 @@ def _weight_words(weights: dict[Encoding, list[Site]], others: Counter[Encoding]
     details = [str(main), _granularity(weights[main], constants)]
     if _has_reduced_range(weights[main]):
         details.append("7-bit range")
+    if main.form == Family.DYNAMIC and not any(encoding.form == Family.QDQ for encoding in others):
+        # It stores the tables that are not looked up behind a DequantizeLinear, which is no second scheme.
+        rest = [encoding for encoding in rest if encoding.form != Family.QDQ]
     for activations, _ in others.most_common(1):
         # Dynamic quantization has no choice of type for them.
         if activations.form == main.form != Family.DYNAMIC and activations.codes != main.codes:

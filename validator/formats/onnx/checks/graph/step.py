@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from validator.formats.onnx.checks.graph import wording
 from validator.formats.onnx.equivalence.comparison import Comparison, compare
 from validator.formats.onnx.equivalence.half import Loss, LostConstant, lost_constants
-from validator.formats.onnx.equivalence.outcome import Approximation, Difference, Gap, Place
+from validator.formats.onnx.equivalence.outcome import Approximation, Difference, Gap, Place, RemovedClamp
 from validator.formats.onnx.equivalence.view.builder import TooLarge
 from validator.formats.onnx.file.model import OnnxModel
 from validator.job import Job
-from validator.report import Finding, StepName, StepResult, first_few
+from validator.report import Finding, Severity, StepName, StepResult, first_few
 from validator.report.facts.graph import GraphFacts
 from validator.rules import graph as rules
 
@@ -23,21 +24,34 @@ _LISTED_NODES = 3
 
 def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     try:
-        comparison = compare(job.reference, job.quantized, _rejected_tensors(job))
+        comparison = compare(job.reference, job.quantized, _subjects_of_weights(job, *Severity))
     except TooLarge:
         return StepResult.blocked(StepName.GRAPH, "the functions are recursive, or too large once they are inlined")
     outcome = comparison.outcome
+    wrong = _subjects_of_weights(job, Severity.ERROR)
     findings = (
         *map(_lost_constant, lost_constants(job.reference, job.quantized)),
-        *dict.fromkeys(map(_difference, outcome.differences)),
+        *dict.fromkeys(_difference(difference, wrong) for difference in outcome.differences),
         *_gaps(outcome.gaps),
         *_approximations(outcome.approximations),
     )
     return _conclude(comparison, findings)
 
 
-def _rejected_tensors(job: Job[OnnxModel, OnnxModel]) -> set[str]:
-    return {finding.subject for result in job.earlier if result.step == StepName.WEIGHTS for finding in result.findings}
+def _subjects_of_weights(job: Job[OnnxModel, OnnxModel], *severities: Severity) -> set[str]:
+    findings = (finding for result in job.earlier if result.step == StepName.WEIGHTS for finding in result.findings)
+    return {finding.subject for finding in findings if finding.severity in severities}
+
+
+def _is_only_in(constants: set[str], place: Place) -> bool:
+    """Tell whether a node differs in nothing but these constants of the source, which have their error already."""
+    expected = [change.expected for change in place.changed_inputs]
+    is_same_operator = place.found.form.meaning == place.expected.form.meaning
+    return (
+        is_same_operator
+        and bool(expected)
+        and all(term and term.literal and term.label in constants for term in expected)
+    )
 
 
 def _conclude(comparison: Comparison, findings: tuple[Finding, ...]) -> StepResult:
@@ -54,10 +68,15 @@ def _conclude(comparison: Comparison, findings: tuple[Finding, ...]) -> StepResu
     return StepResult(StepName.GRAPH, findings, facts, reason, skipped=compared < _SLIVER, incomplete=True)
 
 
-def _difference(difference: Difference) -> Finding:
-    place = difference.place
-    message = f"{wording.describe(place)}. {wording.demonstration(difference.counterexample)}"
-    return rules.GRAPH_DIFFERS.at(wording.subject_of(place), message, related=_names(place))
+def _difference(difference: Difference, wrong_constants: set[str]) -> Finding:
+    place, evidence = difference
+    if isinstance(evidence, RemovedClamp):
+        return rules.CLAMP_REMOVED.at(evidence.clamp.label, wording.missing_clamp(evidence, place))
+    message = f"{wording.describe(place)}. {wording.demonstration(evidence)}"
+    finding = rules.GRAPH_DIFFERS.at(wording.subject_of(place), message, related=_names(place))
+    if _is_only_in(wrong_constants, place):
+        return replace(finding, severity=Severity.NOTE)
+    return finding
 
 
 def _names(place: Place) -> list[str]:

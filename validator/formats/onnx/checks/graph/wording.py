@@ -7,7 +7,14 @@ from math import prod
 from typing import Any
 
 from validator.formats.onnx.equivalence.closeness import Mismatch
-from validator.formats.onnx.equivalence.outcome import Counterexample, InputChange, Misfit, OtherShape, Place
+from validator.formats.onnx.equivalence.outcome import (
+    Counterexample,
+    InputChange,
+    Misfit,
+    OtherShape,
+    Place,
+    RemovedClamp,
+)
 from validator.formats.onnx.equivalence.terms import Term
 from validator.formats.onnx.equivalence.view.forms import normalized
 from validator.formats.onnx.file.model import Node
@@ -59,9 +66,22 @@ def describe(place: Place) -> str:
     if found.op == expected.op and place.changed_inputs and (is_one_node or len(found.operands) == 1):
         change = place.changed_inputs[0]
         read = _value(change.found) + _route(found.node, change.found)
+        if _value(change.found) == _value(change.expected):
+            return f"{ours} reads {read}, which is computed otherwise than in the source"
         return f"{ours} reads {read}; {_instead(change, f'{theirs} reads')}"
     region = _listed(place.found_region, settings=_settings(found.node))
     return f"the model has {region} where the source has {_listed(place.expected_region)}"
+
+
+def missing_clamp(removed: RemovedClamp, place: Place) -> str:
+    passed = "nothing clamps"
+    if removed.site and removed.range:
+        passed = f"{removed.site.data.name} spans {removed.range.low:.4g} to {removed.range.high:.4g}"
+    reader = f"the output {place.output}" if place.output else place.found.label
+    return (
+        f"the source's {removed.clamp.op} {removed.clamp.label} is gone, and {passed} on the way to {reader}; "
+        f"expected no more than {removed.bounds.low:g} to {removed.bounds.high:g}"
+    )
 
 
 def _route(reader: Node, term: Term | None) -> str:

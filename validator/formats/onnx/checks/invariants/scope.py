@@ -75,12 +75,6 @@ class Scope:
         operands = counterparts(self.source, self.model).operands
         return {operand.found.stored: operand for operand in operands if operand.found}
 
-    @cached_property
-    def results(self) -> dict[Value | None, Value | None]:
-        """For the result of each layer of the source, that of the layer that it was matched with by wiring."""
-        matches = filter(None, (operand.match for operand in self.originals.values()))
-        return {match.result: match.target.output for match in matches if match.certain}
-
     def skip(self, subject: str, reason: str) -> None:
         self.unchecked.setdefault(subject, reason)
 

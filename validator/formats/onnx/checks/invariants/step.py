@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from validator.formats.onnx.checks.invariants import axes, bias, blanks, clamps, floats, layout, pairs, ranges, scales
+from validator.formats.onnx.checks.invariants import (
+    axes,
+    bias,
+    blanks,
+    floats,
+    half_norms,
+    layout,
+    pairs,
+    ranges,
+    scales,
+)
 from validator.formats.onnx.checks.invariants.scope import Scope
 from validator.formats.onnx.file.model import OnnxModel
 from validator.job import Job
@@ -14,13 +24,15 @@ from validator.rules.invariants import INVARIANT_UNCHECKED
 
 MAX_LISTED = 50
 # The layout comes first: the others pass over the sites that it rejects.
-_CHECKS = (layout, scales, pairs, axes, bias, floats, ranges, clamps, blanks)
+_CHECKS = (layout, scales, pairs, axes, bias, floats, ranges, blanks)
 
 
 def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     scope = Scope(job.quantized, job.source)
     _skip_unknown_operators(scope)
     findings = [finding for module in _CHECKS for finding in module.check(scope)]
+    if not (job.settings.run.enabled and job.source):  # the `outputs` step then measures the values
+        findings += half_norms.check(scope)
     unchecked = [Unchecked(subject=subject, reason=reason) for subject, reason in scope.unchecked.items()]
     findings += [INVARIANT_UNCHECKED.at(entry.subject, entry.reason) for entry in unchecked]
     facts = InvariantsFacts(

@@ -27,14 +27,6 @@ _MAX_HOPS = 8
 _INT8_ROUNDING = 0.015
 
 
-class Span(NamedTuple):
-    """The values that a quantized activation can take."""
-
-    low: float
-    high: float
-    step: float = 0.0
-
-
 class ForeignScale(NamedTuple):
     """A Mul of two scales that does not read the one with which the activation was quantized."""
 
@@ -136,21 +128,6 @@ class Codes:
             return Mapped(np.subtract, codes.open().values(), offset)
 
         return Literal(codes.stored.name, TensorType(codes.shape, FLOAT), opened, lambda: _INT8_ROUNDING)
-
-    def span(self, site: Site) -> Span | None:
-        """Return the range of an activation's codes, over all channels, if its scale and zero point are constants."""
-        scale = self._small(site.scale)
-        zero = self._small(site.zero_point) if site.zero_point else np.zeros(())
-        if scale is None or zero is None or not scale.size or zero.size not in (1, scale.size):
-            return None
-        stored_zero = self._constants.get(site.zero_point)
-        dtype = dtypes.by_code(site.node.integer("output_dtype", 0) or dtypes.UINT8.code)
-        if stored_zero is not None:
-            dtype = stored_zero.tensor.dtype
-        elif not site.writes:
-            return None
-        ends = np.array([(end - zero.astype(np.float64)) * scale for end in dtype.range])
-        return Span(float(ends.min()), float(ends.max()), float(np.abs(scale).max()))
 
     def _small(self, value: Value | None) -> Array | None:
         constant = self._constants.get(value)

@@ -9,11 +9,12 @@ from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import Constant, Constants
 from validator.formats.onnx.graph.inference import Inference
+from validator.formats.onnx.graph.ranges import Range, fixed_range
 from validator.formats.onnx.graph.walk import MAX_HOPS, outermost, sorted_nodes
 from validator.formats.onnx.match.counterparts import counterparts
 from validator.formats.onnx.match.names import node_stem
 from validator.formats.onnx.runtime.locate import MERGED_INTO_LAYER
-from validator.formats.onnx.runtime.ranges import Origins, Range, fixed_range
+from validator.formats.onnx.runtime.ranges import Origins
 from validator.formats.onnx.schemes import float_op, linear, operator_of, sites
 from validator.formats.onnx.schemes.site import Family, Site
 from validator.tensors.lazy import Lazy

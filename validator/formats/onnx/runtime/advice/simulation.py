@@ -9,10 +9,10 @@ import numpy as np
 from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.file.native import pb
 from validator.formats.onnx.graph.inference import Inference
+from validator.formats.onnx.graph.ranges import Range
 from validator.formats.onnx.graph.walk import sorted_nodes
 from validator.formats.onnx.runtime.advice.roundings import ActivationRounding, Rounding, WeightRounding
 from validator.formats.onnx.runtime.bench import Bench, Run
-from validator.formats.onnx.runtime.ranges import Range
 from validator.formats.onnx.runtime.staging import Draft
 from validator.formats.onnx.runtime.writer import Writer, sort_nodes
 from validator.formats.onnx.schemes.site import MICROSOFT
