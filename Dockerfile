@@ -5,6 +5,11 @@ FROM ${BASE_IMAGE} AS git
 WORKDIR /tmp
 RUN apt-get update --quiet=2 && apt-get download --quiet=2 git && dpkg-deb --extract git_*.deb /git
 
+FROM ${BASE_IMAGE} AS kernels
+RUN apt-get update --quiet=2 && apt-get install --quiet=2 --no-install-recommends gcc libc6-dev > /dev/null
+COPY validator/kernels /kernels
+RUN python3 -B /kernels/build.py
+
 FROM ${BASE_IMAGE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /opt/quantvet
@@ -20,14 +25,16 @@ RUN python3 -m venv /tmp/pip \
     && rm -rf onnx/backend/test onnxruntime/capi/libonnxruntime.so* onnxruntime/tools onnxruntime/transformers \
     && find . -type d -name tests -prune -exec rm -rf {} + \
     && echo /opt/quantvet/source > quantvet.pth
-# quantvet is pure Python, so it is copied: building a wheel would download a build backend first.
+# quantvet itself is copied: building a wheel would download a build backend first.
 COPY LICENSE entrypoint.py ./
 COPY validator source/validator
+COPY --from=kernels /kernels/*.so source/validator/kernels/
 COPY quant_validation*.py source/
 # Importing what a run needs leaves its bytecode.
 RUN export ORT_DISABLE_TELEMETRY=1 \
     && printf '#!/opt/quantvet/bin/python -I\n' | cat - entrypoint.py > bin/quantvet && chmod +x bin/quantvet \
     && bin/python -m compileall -q source \
+    && bin/quantvet --version | grep "compiled kernels" \
     && bin/python -c "import click, gguf, github, jinja2, ml_dtypes, onnx, onnxruntime, regex, yaml"
 COPY --from=git /git/usr/bin/git bin/
 COPY --from=git /git/usr/share/doc/git/copyright git.copyright

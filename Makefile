@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Installing compiles them.
+KERNELS := $(wildcard validator/kernels/*.[ch])
 
 .PHONY: demo test lint docs bench test-container
 
@@ -27,10 +29,10 @@ test-container:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: pyproject.toml | $(BIN)/python
+.venv/.installed: pyproject.toml $(KERNELS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-.venv/.developer: pyproject.toml | $(BIN)/python
+.venv/.developer: pyproject.toml $(KERNELS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	@touch $@ .venv/.installed

@@ -131,7 +131,7 @@ def test_the_library_raises_value_error_for_a_wrong_call():
 def test_no_arguments_give_the_help_outside_a_workflow():
     result = quantvet()
     assert (result.exit_code, "self-test" in result.stderr) == (2, True)
-    assert quantvet("--version").stdout == f"quantvet {validator.__version__}\n"
+    assert quantvet("--version").stdout.startswith(f"quantvet {validator.__version__} (")
 
 
 def test_names_cannot_send_escapes_or_workflow_commands():

@@ -18,6 +18,7 @@ INSTALLED = {
     "torch": all(map(find_spec, ("torch", "transformers", "peft", "accelerate"))),
     "llama.cpp": LIBGGML is not None,
     "Chromium": CHROMIUM is not None,
+    "a C compiler": shutil.which("cc") is not None,
 }
 
 needs_torch = pytest.mark.needs("torch")

@@ -73,13 +73,28 @@ def _report_unexpected(error: Exception) -> int:
     return BUG
 
 
+def _show_version(ctx: click.Context, option: click.Parameter, is_asked: bool) -> None:
+    if is_asked and not ctx.resilient_parsing:
+        from validator.kernels.library import describe
+
+        click.echo(f"quantvet {__version__} ({describe()})")
+        ctx.exit()
+
+
 @click.group(
     "quantvet",
     cls=_Group,
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-@click.version_option(__version__, message="quantvet %(version)s")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the version, and whether the kernels are compiled.",
+)
 @click.pass_context
 def main(ctx: click.Context) -> int:
     """Stop a broken quantized ONNX, GGUF or safetensors model from being merged.

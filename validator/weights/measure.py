@@ -20,6 +20,8 @@ HALF_STEP = 0.5
 HUGE = 1e6
 # Where no bit may differ, steps are made this much finer, so that one unit in the last place is far off.
 IDENTICAL_FINENESS = 16
+# Values. A float32 sum of so many is good to seven digits, and that of a whole chunk to only four.
+SUMMED_RUN = 2**10
 
 
 def sqnr(signal: float, noise: float) -> float | None:
@@ -32,9 +34,14 @@ def sqnr(signal: float, noise: float) -> float | None:
 
 
 def power(values: Array) -> float:
-    """Sum the squares."""
+    """Sum the squares. Long arrays are summed in runs, which float64 adds up."""
     flat = values.ravel()
-    return float(flat.dot(flat))
+    whole_runs = len(flat) // SUMMED_RUN * SUMMED_RUN
+    rest = flat[whole_runs:]
+    if not whole_runs:
+        return float(rest.dot(rest))
+    runs = flat[:whole_runs].reshape(-1, SUMMED_RUN)
+    return float(np.vecdot(runs, runs).sum(dtype=np.float64)) + float(rest.dot(rest))
 
 
 def finite(values: Array) -> Array:

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 
+from validator.kernels.grids import GridKernels, Kind, Rounding, Screened
 from validator.tensors.dtypes import as_float32
-from validator.tensors.lazy import CHUNK, Array, Box, boxes
+from validator.tensors.lazy import CHUNK, Array, Box, Lazy, Spread, boxes
 from validator.tensors.tensor import aligned_bytes
 from validator.weights.measure import HALF_STEP, HUGE, GridComparison, power
+from validator.weights.workers import in_shares
 
 # Values. A tuned tensor shows within its first few, at a fraction of the cost of a chunk.
 PROBE = 2**14
 # Values that are measured at a time. With one chunk, the calls around the arithmetic cost more than the cache saves.
 BOX = 2 * CHUNK
+# Boxes that one thread takes at a time: more than it reads ahead of packed codes that it has to transpose.
+SHARE_BOXES = 128
 _EXPONENT_BITS = 0x7F800000
 # Cells of the table that stands for a code book. The width of one is slack: a thousandth of NF4's smallest step.
 _TABLE_CELLS = 2**14
@@ -49,13 +54,23 @@ def screen(comparison: GridComparison) -> Rounded | None:
         probe = next(boxes(comparison.shape, PROBE))
         if not (quick.measure(probe) or _measure_cells(comparison, probe)):
             return None
-    total = Rounded()
-    for box in boxes(comparison.shape, BOX):
-        part = quick.measure(box) or _measure_cells(comparison, box)
-        if part is None:
-            return None
-        total = total.plus(part)
-    return total
+    is_refuted = False
+
+    def measure_share(share: Sequence[Box]) -> Rounded:
+        nonlocal is_refuted
+        total = Rounded()
+        for box in share:
+            part = None if is_refuted else quick.measure(box) or _measure_cells(comparison, box)
+            if part is None:
+                is_refuted = True
+                break
+            total = total.plus(part)
+        return total
+
+    all_boxes = list(boxes(comparison.shape, BOX))
+    shares = [all_boxes[start : start + SHARE_BOXES] for start in range(0, len(all_boxes), SHARE_BOXES)]
+    total = reduce(Rounded.plus, in_shares(measure_share, shares), Rounded())
+    return None if is_refuted else total
 
 
 def nearest_limit(comparison: GridComparison) -> float:
@@ -79,42 +94,80 @@ def _measure_cells(comparison: GridComparison, box: Box) -> Rounded | None:
     return Rounded(signal, noise, max_steps, int(cells.clipped.sum()), cut_steps)
 
 
+def _rounding(comparison: GridComparison) -> Rounding | None:
+    """Say what the quick pass holds a tensor's codes to, or None if it is none of the usual cases."""
+    stored = comparison.stored
+    dtype = stored.dtype
+    low, high = stored.grid.range
+    if comparison.pair.must_be_identical or dtype.bits > 16:
+        return None
+    if stored.scale is None:
+        return Rounding(Kind.CAST, limit=dtype.roundoff, floor=comparison.slack.absolute) if stored.is_float else None
+    if stored.grid.uniform:
+        return Rounding(Kind.UNIFORM, low, high, nearest_limit(comparison))
+    if stored.zero and any(zeros.any() for zeros in _distinct(stored.zero).chunks()):
+        return None
+    if levels := stored.grid.levels:
+        rounding = Rounding(Kind.CODE_BOOK, low, high, max(-low, high) * comparison.relative_slack)
+        return rounding.with_distances(_distances_to_nearest(levels), _TABLE_CELLS / (high - low))
+    # A step is a fixed share of the power of two below the position. That is under twice the power, as is its slack.
+    return Rounding(Kind.FLOAT_GRID, low, high, dtype.roundoff + 2 * comparison.relative_slack, 2.0**dtype.min_exponent)
+
+
+def _distinct(array: Lazy) -> Lazy:
+    return array.inner if isinstance(array, Spread) else array
+
+
 class _QuickPass:
     """The usual cases in few passes over a box. None leaves the box to the general measurement."""
 
     def __init__(self, comparison: GridComparison) -> None:
-        self.comparison = comparison
         self.stored = comparison.stored
-        self._scratch: Array | None = None
+        self.expected = comparison.expected
+        self.rounding = _rounding(comparison)
+        self.kernels = GridKernels.of(self.stored, self.expected) if self.rounding else None
 
     def measure(self, box: Box) -> Rounded | None:
-        stored = self.stored
-        if not box or self.comparison.pair.must_be_identical or stored.dtype.bits > 16:
+        if not box or self.rounding is None:
             return None
-        if stored.scale is None:
-            return self._cast(box) if stored.is_float else None
-        codes, scale, zero = stored.parts(box)
+        sums = (self.kernels and self.kernels.screen(box, self.rounding)) or self._screen(box, self.rounding)
+        if sums.unexplained or not (sums.largest <= HUGE and math.isfinite(sums.signal + sums.noise)):
+            return None
+        is_measured = self.rounding.kind == Kind.UNIFORM and not sums.clipped
+        return Rounded(sums.signal, sums.noise, sums.largest if is_measured else HALF_STEP, sums.clipped)
+
+    def _screen(self, box: Box, rounding: Rounding) -> Screened:
+        """Do in numpy what `screen_codes` of kernels/grids.c does."""
+        expected = as_float32(self.expected.full(box))
+        if rounding.kind == Kind.CAST:
+            error = as_float32(self.stored.codes.full(box)) - expected
+            bound = np.abs(expected)
+            bound *= rounding.limit
+            bound += rounding.floor
+            return Screened(power(expected), power(error), unexplained=not (np.abs(error, out=error) <= bound).all())
+        codes, scale, zero = self.stored.parts(box)
         scale = as_float32(scale)
-        if zero is not None and not zero.any():
-            zero = None
-        if zero is not None and not stored.grid.uniform:
-            return None
-        error = self._decoded(codes, zero, scale)
-        expected = as_float32(self.comparison.expected.full(box)).reshape(codes.shape)
-        error -= expected
-        powers = Rounded(power(expected), power(error))
-        error /= scale
-        if stored.grid.uniform:
-            return self._on_uniform_grid(powers, error, codes)
-        if stored.grid.levels:
-            return self._on_code_book(powers, error, codes)
-        return self._on_float_grid(powers, error, codes)
+        error = self._decoded(codes, zero if zero is not None and zero.any() else None, scale)
+        error -= expected.reshape(codes.shape)
+        sums = Screened(power(expected), power(error))
+        error /= scale  # each code less its source's position
+        if rounding.kind == Kind.UNIFORM:
+            return _on_uniform_grid(sums, rounding, error, codes)
+        if rounding.kind == Kind.CODE_BOOK:
+            measure = _beyond_nearest_level(rounding, self.stored.grid.levels, error, codes)
+        else:
+            measure = _share_of_power_of_two(rounding, error, codes)
+        sums.largest = float(measure.max())
+        if sums.largest > rounding.limit:
+            # A scale that was rounded down, as NVFP4's are to float8, clips the largest value of its group.
+            beyond = np.flatnonzero(measure > rounding.limit)
+            end = np.where(error.take(beyond) > 0, rounding.lowest, rounding.highest)
+            sums.clipped = len(beyond)
+            sums.unexplained = bool((codes.take(beyond) != end).any())
+        return sums
 
     def _decoded(self, codes: Array, zero: Array | None, scale: Array) -> Array:
-        """Decode into the scratch buffer, as float32."""
-        if self._scratch is None or len(self._scratch) < codes.size:
-            self._scratch = aligned_bytes(4 * codes.size).view(np.float32)
-        out = self._scratch[: codes.size].reshape(codes.shape)
+        out = aligned_bytes(4 * codes.size).view(np.float32).reshape(codes.shape)
         if zero is None and codes.dtype == np.float32:
             return np.multiply(codes, scale, out=out)
         if zero is None:
@@ -127,79 +180,38 @@ class _QuickPass:
         out *= scale
         return out
 
-    def _on_uniform_grid(self, powers: Rounded, error: Array, codes: Array) -> Rounded | None:
-        """`error` is each code less its source's position, here and below."""
-        above = float(error.max())
-        below = -float(error.min())
-        limit = nearest_limit(self.comparison)
-        if above <= limit and below <= limit:
-            return powers._replace(max_steps=max(above, below))
-        if math.isnan(above) or max(above, below) > HUGE:
-            return None
-        # Symmetric block quantizers put a block's largest value at -8, so its negative saturates at 7.
-        low, high = self.stored.grid.range
-        clipped = 0
-        for overshoot, compare, bound, end in ((above, np.greater, limit, low), (below, np.less, -limit, high)):
-            if overshoot > limit:
-                beyond = compare(error, bound)
-                clipped += int(np.count_nonzero(beyond))
-                beyond &= codes != end
-                if beyond.any():
-                    return None
-        return powers._replace(max_steps=HALF_STEP, clipped=clipped)
 
-    def _on_float_grid(self, powers: Rounded, error: Array, codes: Array) -> Rounded | None:
-        dtype = self.stored.dtype
-        # A step is a fixed share of the power of two below the position, which is its exponent's bits alone.
-        power_of_two = np.subtract(codes, error, dtype=np.float32)
-        bits = power_of_two.view(np.int32)
-        bits &= _EXPONENT_BITS
-        np.clip(power_of_two, 2.0**dtype.min_exponent, dtype.largest, out=power_of_two)
-        shares = np.divide(error, power_of_two, out=power_of_two)
-        # A position is under twice that power, and its slack is a share of it.
-        limit = dtype.roundoff + 2 * self.comparison.relative_slack
-        return self._unless_clipped(powers, np.abs(shares, out=shares), limit, error, codes)
+def _on_uniform_grid(sums: Screened, rounding: Rounding, error: Array, codes: Array) -> Screened:
+    above = float(error.max())
+    below = -float(error.min())
+    sums.largest = max(above, below)
+    # Symmetric block quantizers put a block's largest value at -8, so its negative saturates at 7.
+    ends = (above, np.greater, rounding.limit, rounding.lowest), (below, np.less, -rounding.limit, rounding.highest)
+    for overshoot, compare, bound, end in ends:
+        if overshoot > rounding.limit and not sums.unexplained:
+            beyond = compare(error, bound)
+            sums.clipped += int(np.count_nonzero(beyond))
+            beyond &= codes != int(end)
+            sums.unexplained = bool(beyond.any())
+    return sums
 
-    def _on_code_book(self, powers: Rounded, error: Array, codes: Array) -> Rounded | None:
-        levels = self.stored.grid.levels
-        cell = np.subtract(codes, error, dtype=np.float32)
-        cell -= levels[0]
-        cell *= _TABLE_CELLS / (levels[-1] - levels[0])
-        excess = np.abs(error)
-        excess -= _distances_to_nearest(levels).take(cell.astype(np.intp), mode="clip")
-        limit = max(-levels[0], levels[-1]) * self.comparison.relative_slack
-        return self._unless_clipped(powers, excess, limit, error, codes)
 
-    def _unless_clipped(
-        self, powers: Rounded, measure: Array, limit: float, error: Array, codes: Array
-    ) -> Rounded | None:
-        """Accept a box in which a measure of the error keeps to its limit, but for values that are clipped.
+def _share_of_power_of_two(rounding: Rounding, error: Array, codes: Array) -> Array:
+    power_of_two = np.subtract(codes, error, dtype=np.float32)
+    bits = power_of_two.view(np.int32)
+    bits &= _EXPONENT_BITS
+    np.clip(power_of_two, rounding.floor, rounding.highest, out=power_of_two)
+    shares: Array = np.divide(error, power_of_two, out=power_of_two)
+    return np.abs(shares, out=shares)
 
-        A scale that was rounded down, as NVFP4's are to float8, clips the largest value of its group.
-        """
-        largest = float(measure.max())
-        if largest <= limit:
-            return powers._replace(max_steps=HALF_STEP)
-        if not largest <= HUGE:
-            return None
-        beyond = np.flatnonzero(measure > limit)
-        low, high = self.stored.grid.range
-        end = np.where(error.take(beyond) > 0, low, high)
-        if (codes.take(beyond) != end).any():
-            return None
-        return powers._replace(max_steps=HALF_STEP, clipped=len(beyond))
 
-    def _cast(self, box: Box) -> Rounded | None:
-        expected = as_float32(self.comparison.expected.full(box))
-        error = as_float32(self.stored.codes.full(box)) - expected
-        signal = power(expected)
-        noise = power(error)
-        bound = np.abs(expected)
-        bound *= self.stored.dtype.roundoff
-        bound += self.comparison.slack.absolute
-        if noise < math.inf and (np.abs(error, out=error) <= bound).all():
-            return Rounded(signal, noise, HALF_STEP)
-        return None
+def _beyond_nearest_level(rounding: Rounding, levels: tuple[float, ...], error: Array, codes: Array) -> Array:
+    cell = np.subtract(codes, error, dtype=np.float32)
+    cell -= rounding.lowest
+    cell *= rounding.cells_per_unit
+    excess: Array = np.abs(error)
+    excess -= _distances_to_nearest(levels).take(cell.astype(np.intp), mode="clip")
+    return excess
 
 
 @cache

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from validator.kernels.grids import GridKernels, Tuning
 from validator.tensors.dtypes import FLOAT16, as_float32
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import CHUNK, Array, Box, Shape, Spread, extent
@@ -70,8 +71,25 @@ def measure_tiles(comparison: GridComparison, block: Shape) -> Iterator[tuple[Bo
         for box in tiles(comparison.shape, block):
             yield box, _on_any_grid(comparison, box, block)
         return
+    kernels = None if comparison.pair.uncertainty else GridKernels.of(comparison.stored, comparison.expected)
     for box in tiles(comparison.shape, block, UNIFORM_TILE):
-        yield box, _on_uniform_grid(comparison, box, block) or _on_any_grid(comparison, box, block)
+        tile = kernels and _in_kernel(kernels, comparison, box, block)
+        yield box, tile or _on_uniform_grid(comparison, box, block) or _on_any_grid(comparison, box, block)
+
+
+def _in_kernel(kernels: GridKernels, comparison: GridComparison, box: Box, block: Shape) -> Tile | None:
+    """Have a kernel do what `_on_uniform_grid` does."""
+    absolute_slack = comparison.slack.absolute if comparison.stored.scale_type is FLOAT16 else 0
+    tallied = kernels.tally(box, block, Tuning(*comparison.ends, comparison.relative_slack, absolute_slack))
+    if tallied is None:
+        return None
+    positions, errors, products, offsets, square_steps, max_steps = tallied.by_block
+    signal, noise, rounding, far, far_noise, far_steps = tallied.totals
+    if not (errors.max() <= HUGE**2 and math.isfinite(sum(tallied.totals))):
+        return None
+    grid = GridSums(positions, errors, products, offsets)
+    far_codes = Codes(int(far), far_noise, far_steps)
+    return Tile(signal, noise, far_codes, rounding, grid, max_steps, square_steps, tallied.is_off, tallied.is_live)
 
 
 def _on_any_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile:

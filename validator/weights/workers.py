@@ -1,12 +1,13 @@
-"""Spreads large tensors over threads, once the work proves slow enough to gain from that."""
+"""Spreads tensors over the cores, and the parts of a tensor over those that are left with nothing to do."""
 
 from __future__ import annotations
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from time import perf_counter
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -18,11 +19,8 @@ Result = TypeVar("Result")
 
 # Each thread holds 10 to 20 MiB of buffers, and the more there are the longer they queue for the interpreter's lock.
 MAX_THREADS = 8
-# numpy and file reads release that lock, but passing it on costs about a nanosecond for each value of a chunk. Work
-# that takes little more than that, as checking 8-bit codes from the page cache does, is no faster on two threads.
-SLOW_SECONDS_PER_VALUE = 2e-9
-# The pace is judged after this many values.
-SAMPLE = 2**24
+# Values. They take a few milliseconds, and less is not worth a thread's buffers.
+WORTH_A_THREAD = 2**24
 # Elements. With a buffer that is longer than a row, numpy copies the rows that it broadcasts.
 NUMPY_BUFFER = 1024
 
@@ -33,55 +31,88 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+@cache
+def _idle_cores() -> threading.Semaphore:
+    return threading.Semaphore(min(MAX_THREADS, usable_cores()) - 1)
+
+
 def in_parallel(
     work: Callable[[Item], Result], items: Sequence[Item], sizes: Sequence[int], progress: Callable[[float], None]
 ) -> list[Result]:
     """Call `work` for each item, and give the results in order. `sizes` are the items' numbers of values."""
-    threads = min(MAX_THREADS, usable_cores())
     total = max(1, sum(sizes))
     done = 0
-    results: dict[int, Result] = {}
 
-    def run(index: int) -> None:
+    def run(index: int) -> Result:
         nonlocal done
-        with np.errstate(all="ignore"):  # each thread has its own settings, and this restores both
-            np.setbufsize(NUMPY_BUFFER)
-            results[index] = work(items[index])
+        result = work(items[index])
         release_buffers()
         done += sizes[index]
         progress(done / total)
+        return result
 
-    def threads_would_pay() -> bool:
-        return threads > 1 and done >= SAMPLE and perf_counter() - start >= done * SLOW_SECONDS_PER_VALUE
-
-    # The smallest set the pace, and threads take the largest first, so that they finish together.
-    large = deque(sorted((index for index, size in enumerate(sizes) if size >= CHUNK), key=sizes.__getitem__))
-    start = perf_counter()
-    while large and not threads_would_pay():
-        run(large.popleft())
-    if large:
-        _run_on_threads(run, large, threads)
+    # Small tensors are all Python, which runs on one thread at a time.
+    large = [index for index, size in enumerate(sizes) if size >= CHUNK and total >= WORTH_A_THREAD]
+    results = dict(zip(large, in_shares(run, large), strict=True))
     return [results[index] if index in results else work(item) for index, item in enumerate(items)]
 
 
-def _run_on_threads(run: Callable[[int], None], pending: deque[int], threads: int) -> None:
-    """Take the indices from the end. This thread is one of those that work, since it has its buffers already."""
-    from concurrent.futures import ThreadPoolExecutor
+def in_shares(work: Callable[[Item], Result], shares: Sequence[Item]) -> list[Result]:
+    """Call `work` for each share, and give the results in order. Any core that is or becomes idle joins in."""
+    if len(shares) < 2:
+        return [work(share) for share in shares]
+    pending = deque(enumerate(shares))
+    results: dict[int, Result] = {}
+    errors: list[BaseException] = []
+    helpers: list[threading.Thread] = []
+    idle = _idle_cores()
 
-    def next_index() -> int | None:
+    def next_share() -> tuple[int, Item] | None:
         with suppress(IndexError):
-            return pending.pop()
+            return pending.popleft()
         return None
 
-    def work_through() -> None:
+    def work_through(recruit: Callable[[], None]) -> None:
         try:
-            for index in iter(next_index, None):
-                run(index)
+            with np.errstate(all="ignore"):  # each thread has its own settings, and this restores both
+                np.setbufsize(NUMPY_BUFFER)
+                for index, share in iter(next_share, None):
+                    recruit()
+                    results[index] = work(share)
         finally:
             pending.clear()  # after an error or Ctrl-C, the other threads start nothing new
 
-    with ThreadPoolExecutor(threads - 1) as pool:
-        others = [pool.submit(work_through) for _ in range(threads - 1)]
-        work_through()
-        for other in others:
-            other.result()
+    def help_out() -> None:
+        try:
+            work_through(recruit=lambda: None)
+        except BaseException as error:  # the caller raises it
+            errors.append(error)
+        finally:
+            idle.release()
+
+    def recruit() -> None:
+        for _ in range(len(pending)):
+            if not idle.acquire(blocking=False):
+                return
+            helpers.append(threading.Thread(target=help_out))
+            helpers[-1].start()
+
+    try:
+        work_through(recruit)
+    finally:
+        _wait_for(helpers, idle)
+    if errors:
+        raise errors[0]
+    return [results[index] for index in range(len(shares))]
+
+
+def _wait_for(helpers: list[threading.Thread], idle: threading.Semaphore) -> None:
+    """Lend this thread's core to the others until they are done."""
+    if not helpers:
+        return
+    idle.release()
+    try:
+        for helper in helpers:
+            helper.join()
+    finally:
+        idle.acquire()

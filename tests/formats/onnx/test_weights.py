@@ -310,7 +310,7 @@ def test_rotated_weights_are_unverified_rather_than_wrong(tmp_path):
 
 
 def test_tensors_of_many_chunks_on_two_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr("validator.weights.workers.SAMPLE", 0)
+    monkeypatch.setattr("validator.weights.workers.WORTH_A_THREAD", 0)
     monkeypatch.setattr("validator.tensors.lazy.BAND", 2**14)
     source = models.mlp(widths=(1000, 1100, 300))
     quantized = models.nbits(source)

@@ -33,11 +33,6 @@ def count_per_run(truths: Array, run: int) -> Array:
     return np.asarray(np.einsum("ij->i", truths.view(np.uint8).reshape(-1, run), dtype=np.uint16))
 
 
-def total_of_squares(values: Array) -> float:
-    flat = values.reshape(-1)
-    return float(flat.dot(flat))
-
-
 def _largest_in_groups(integers: Array, group_size: int) -> Array:
     """Find the maximum of each group of a flat array. The size of a group is a power of two.
 

@@ -1,8 +1,9 @@
-"""Some rows of a tensor beside their source, and what has been found out about each of their blocks."""
+"""Some blocks of a tensor beside their source, and what has been found out about each."""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,21 +20,33 @@ from validator.formats.gguf.evidence.tally import Example, ReferenceBlock, Tally
 from validator.tensors.lazy import Array
 
 
-def _read_blocks(plan: Plan, rows: range) -> Blocks:
-    ggml_type = plan.tensor.type
-    stored = plan.tensor.data.blocks(rows.start * plan.blocks_per_row, len(rows) * plan.blocks_per_row)
-    values = plan.source.flat(rows.start * plan.row_length, rows.stop * plan.row_length)
-    return Blocks.unpack(ggml_type, stored, values.reshape(-1, ggml_type.block_values))
+class Batch(NamedTuple):
+    """Blocks that are to be inspected: whole rows, or those that a kernel did not clear. Each has a row here."""
+
+    numbers: Array
+    """Their places in the tensor."""
+    stored: Array
+    source: Array
+    among: int
+    """How many blocks they were picked from."""
+
+    @staticmethod
+    def of_rows(plan: Plan, rows: range) -> Batch:
+        numbers = np.arange(rows.start * plan.blocks_per_row, rows.stop * plan.blocks_per_row)
+        stored = plan.tensor.data.blocks(rows.start * plan.blocks_per_row, len(numbers))
+        values = plan.source.flat(rows.start * plan.row_length, rows.stop * plan.row_length)
+        return Batch(numbers, stored, values.reshape(len(numbers), -1), len(numbers))
 
 
 class Chunk:
     """Its arrays have an entry for each block."""
 
-    def __init__(self, plan: Plan, rows: range) -> None:
-        """Read and scan the rows. A Python encoder clears most blocks by their bytes, so they are not screened."""
+    def __init__(self, plan: Plan, batch: Batch) -> None:
+        """Scan the blocks. A Python encoder clears most by their bytes, so those are not screened."""
         self.plan = plan
-        self.rows = rows
-        self.blocks = _read_blocks(plan, rows)
+        self.numbers = batch.numbers
+        self.among = batch.among
+        self.blocks = Blocks.unpack(plan.tensor.type, batch.stored, batch.source)
         in_python = plan.encoder is Encoder.PYTHON
         self.scanned = scan(self.blocks, encode=in_python, screen=not in_python)
         count = len(self.blocks)
@@ -47,6 +60,12 @@ class Chunk:
         self.reference = self.scanned.reference if in_python else np.empty_like(self.blocks.stored)
         self.is_compared = np.zeros(count, np.bool_)
         self.is_differing = np.zeros(count, np.bool_)
+
+    @property
+    def rows(self) -> range:
+        """Of a chunk that consists of whole rows."""
+        per_row = self.plan.blocks_per_row
+        return range(int(self.numbers[0]) // per_row, int(self.numbers[-1]) // per_row + 1)
 
     @property
     def is_finite(self) -> bool:
@@ -74,12 +93,11 @@ class Chunk:
         self.baseline_error[where] = plain_error
 
     def compare(self, where: Array | slice) -> Array:
-        """Compare whole rows of blocks with `reference`, and list the blocks that differ."""
+        """Compare blocks with `reference`, and list the blocks that differ."""
         differences, differing = compare(self.blocks.stored[where], self.reference[where])
         if not isinstance(where, slice):
             differing = where[differing]
         self.tally.differences += differences
-        self.tally.rows_compared += differences.blocks // self.plan.blocks_per_row
         self.is_compared[where] = True
         self.is_differing[differing] = True
         return differing
@@ -137,7 +155,7 @@ class Chunk:
             if tally.count(flaw):
                 tally.worst[flaw] = self._worst(np.flatnonzero(self.flaws & flaw.value))
         lost = np.flatnonzero(self.flaws & LOST.value)
-        tally.lost_columns.update((lost % self.plan.blocks_per_row).tolist())
+        tally.lost_columns.update((self.numbers[lost] % self.plan.blocks_per_row).tolist())
 
     def _worst(self, indexes: Array) -> Example:
         error = self.error[indexes]
@@ -150,7 +168,7 @@ class Chunk:
             stored = self.reference[worst : worst + 1]
             reference = ReferenceBlock(stored.tobytes(), codecs.decode(self.plan.tensor.type, stored)[0].copy())
         return Example(
-            index=self.rows.start * self.plan.blocks_per_row + worst,
+            index=int(self.numbers[worst]),
             error_ratio=float(np.sqrt(ratios.max())),
             source=self.blocks.source[worst].astype(np.float32),
             decoded=self.blocks[worst : worst + 1].decode()[0],

@@ -32,12 +32,16 @@ SMALLEST_WEIGHT = 1e-15
 LOST_GROUP_SHARE = 1 / 4
 
 
+def error_per_peak(layout: Layout) -> float:
+    """Estimate the squared error of a group whose largest magnitude is 1. A step s leaves s^2 / 12 a weight."""
+    step: float = 2 ** (1 - layout.bits)
+    return layout.group_size * step**2 / 12
+
+
 def plain_rounding_error(layout: Layout, peaks: Array) -> Array:
     """Estimate the squared error that plain rounding gives each block, from the largest magnitude of each group."""
-    # Rounding to a grid of step s leaves s^2 / 12 a weight; a subnormal scale adds an error of its own.
-    steps = peaks * np.float32(2 ** (1 - layout.bits))
-    error = sum_of_squares(steps) * (layout.group_size / 12)
-    error += peaks.shape[1] * layout.group_size * layout.underflow_error**2
+    error = sum_of_squares(peaks) * error_per_peak(layout)
+    error += peaks.shape[1] * layout.group_size * layout.underflow_error**2  # of a subnormal scale
     return error
 
 

@@ -46,6 +46,7 @@ def _compare_rows(chunk: Chunk, library: Libggml, rows: Array) -> None:
     source = chunk.blocks[indexes].widen_source().reshape(len(rows), -1)
     chunk.reference[indexes] = library.encode(plan.tensor.type, source, importance)
     differing = chunk.compare(indexes)
+    chunk.tally.rows_compared += len(rows)
 
     same = indexes[~chunk.is_differing[indexes]]
     chunk.flaws[same] = 0

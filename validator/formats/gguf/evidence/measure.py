@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from validator.formats.gguf.evidence.chunk import Chunk
+from validator.formats.gguf.evidence.clearing import left_to_inspect
 from validator.formats.gguf.evidence.flaws import DEFECTS, Flaw
 from validator.formats.gguf.evidence.libggml_reference import compare_with_libggml
 from validator.formats.gguf.evidence.plan import Encoder, Plan
@@ -14,9 +16,12 @@ from validator.formats.gguf.evidence.python_reference import compare_with_python
 from validator.formats.gguf.evidence.tally import Tally
 from validator.formats.gguf.reference.libggml import LibraryError
 from validator.tensors.lazy import Lazy
+from validator.weights.workers import in_shares
 
 # Weights on which the possible sources of a tensor are tried. Rounding to BF16 moves dozens of so many 4-bit codes.
 PROBE_VALUES = 2**13
+# Chunks that one thread takes at a time. The blocks that a kernel leaves of them are inspected together.
+SHARE_CHUNKS = 16
 
 
 @dataclass(frozen=True)
@@ -80,10 +85,19 @@ def _fitting_best(plans: Sequence[Plan], first_row: int) -> Plan:
 
 
 def _measure_rows(plan: Plan, rows: range) -> Measurement:
-    total = Tally()
-    for chunk_rows in plan.chunks(rows):
-        total.add(_measure_chunk(Chunk(plan, chunk_rows)))
+    chunks = list(plan.chunks(rows))
+    shares = [chunks[start : start + SHARE_CHUNKS] for start in range(0, len(chunks), SHARE_CHUNKS)]
+    total = Tally(rows_compared=len(rows) if plan.encoder is Encoder.PYTHON else 0)
+    for tally in in_shares(partial(_measure_share, plan), shares):
+        total.add(tally)
     return Measurement(plan, total)
+
+
+def _measure_share(plan: Plan, chunks: Sequence[range]) -> Tally:
+    total = Tally()
+    for batch in left_to_inspect(plan, chunks, total):
+        total.add(_measure_chunk(Chunk(plan, batch)))
+    return total
 
 
 def _measure_chunk(chunk: Chunk) -> Tally:

@@ -134,6 +134,8 @@ class Planner:
         # llama-quantize encodes plainly a tensor for which its matrix has no entry.
         has_no_entry = self._imatrix is not None and not is_covered
         lacks_imatrix = self._is_recorded and not has_no_entry
+        if lacks_imatrix and in_python:  # every block would differ from the plain encoder's, and that says nothing
+            return replace(plan, lacks_imatrix=True)
         return replace(plan, encoder=self._plain_encoder(tensor.type), lacks_imatrix=lacks_imatrix)
 
     def _plain_encoder(self, ggml_type: GgmlType) -> Encoder | None:

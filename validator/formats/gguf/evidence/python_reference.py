@@ -35,7 +35,7 @@ def compare_with_python(chunk: Chunk) -> None:
 
 def _is_most_of(chunk: Chunk, indexes: Array) -> bool:
     """Where most blocks differ nothing is demanded exactly, and encoding them again would be wasted."""
-    return len(indexes) > max(len(chunk.blocks) // 2, FEW_BLOCKS)
+    return len(indexes) > max(chunk.among // 2, FEW_BLOCKS)
 
 
 def _allow_underflow(chunk: Chunk) -> None:

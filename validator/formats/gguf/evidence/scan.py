@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from validator.formats.gguf.blocks.encoders import Encoding, start_encoding
-from validator.formats.gguf.blocks.groups import peaks, sum_of_squares, total_of_squares
+from validator.formats.gguf.blocks.groups import peaks, sum_of_squares
 from validator.formats.gguf.evidence.blocks import Blocks
 from validator.formats.gguf.evidence.rounding import with_nearer_level
 from validator.tensors.lazy import Array
+from validator.weights.measure import power
 
 # Weights. Each float32 array takes 1 MiB. Smaller tiles lose more to calls, and to threads queueing between calls.
 TILE_VALUES = 2**18
@@ -56,7 +57,7 @@ def _scan_tile(result: Scan, blocks: Blocks, where: slice, encoding: Encoding | 
     if screen and layout:
         result.peaks[where] = peaks(tile.source, layout.group_size)
     source = tile.widen_source()
-    result.signal += total_of_squares(source)
+    result.signal += power(source)
     if encoding:
         encoding.round(where, source)
 
@@ -64,7 +65,7 @@ def _scan_tile(result: Scan, blocks: Blocks, where: slice, encoding: Encoding | 
     weight_scales = codes.per_weight(codes.scales) if codes else None
     values = codes.decode(weight_scales) if codes else tile.decode()
     if layout and layout.refits_scale:
-        result.decoded_power += total_of_squares(values)
+        result.decoded_power += power(values)
     residual = np.subtract(source, values, out=values)
     del source  # the next array takes its place in the cache
     result.error[where] = sum_of_squares(residual)

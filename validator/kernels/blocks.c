@@ -1,0 +1,275 @@
+/* Clears the GGUF blocks in which numpy would find nothing, adds up their sums, and lists all others.
+ *
+ * formats/gguf/evidence defines what there is to find. Each test here is that one, or a little stricter, and is
+ * written so that NaN fails it.
+ */
+#include "packing.h"
+
+/* Weights that are unpacked at a time: whole blocks of every type, which stay in the first cache. */
+#define RUN 1024
+#define SMALLEST_GROUP 16
+/* A limit on a sum is kept with this share, since numpy adds in another order. */
+#define MARGIN 0.99f
+
+typedef struct { int32_t bytes, weights, group, grid_bytes; } Geometry;
+
+/* What a type's blocks are held to; see `Demands` in blocks.py. */
+typedef struct {
+    int32_t type, test;
+    float lowest, highest;
+    int8_t code_book[16];
+    const int8_t *grid;
+    int32_t refits_scale, sign_changes;
+    float opposed_share, tie_share, tie_slack, error_per_peak, least_error, error_ratio;
+} Demands;
+enum { ENCODED_ABSMAX, ENCODED_PEAK, ENCODED_RANGE, NEAREST, NEAREST_IN_BOOK, SIGNS_KEPT };
+
+typedef struct {
+    double signal, error, decoded_power, sound_error;
+    int64_t zero_blocks, doubtful;
+} Sums;
+
+typedef struct { Floats signal, error, decoded; } Powers;
+
+typedef struct {
+    float source[RUN], scales[RUN / SMALLEST_GROUP], offsets[RUN / SMALLEST_GROUP];
+    int8_t levels[RUN];
+} Run;
+
+EXPORT void describe_blocks(int32_t type, Geometry *found) {
+    switch (type) {
+#define X(number, name, ...) case number: *found = (Geometry){__VA_ARGS__}; break;
+        BLOCK_TYPES(X)
+#undef X
+    default: *found = (Geometry){0};
+    }
+}
+
+/* A type without offsets leaves them as they are. */
+static void unpack(int32_t type, const uint8_t *blocks, int64_t count, Codes out) {
+    switch (type) {
+#define X(number, name, bytes, weights, group, grid_bytes) \
+    case number: \
+        for (int64_t at = 0, groups = weights / group; at < count; at++) \
+            name(blocks + at * bytes, \
+                 (Codes){out.levels + at * weights, out.scales + at * groups, out.offsets + at * groups, out.grid}); \
+        break;
+        BLOCK_TYPES(X)
+#undef X
+    }
+}
+
+INLINE void add_squares(Powers *powers, Floats source, Floats decoded) {
+    Floats residual = source - decoded;
+    powers->signal += source * source;
+    powers->error += residual * residual;
+    powers->decoded += decoded * decoded;
+}
+
+INLINE void add_to(Sums *sums, Powers powers) {
+    sums->signal += sum_of(powers.signal);
+    sums->error += sum_of(powers.error);
+    sums->decoded_power += sum_of(powers.decoded);
+}
+
+/* The five types that Python encodes: are the scale and every code those of blocks/encoders.py? */
+
+#define EACH_VECTOR_OF_BLOCK _Pragma("GCC unroll 8") for (int at = 32 * block; at < 32 * block + 32; at += LANES)
+
+/* Find what the encoder divides into a block's scale, and the value from which it counts steps. */
+INLINE float find_span(int test, const Run *run, int block, float *base) {
+    Floats high = splat(-__builtin_inff()), low = -high;
+    EACH_VECTOR_OF_BLOCK {
+        Floats source = LOAD(Floats, run->source + at);
+        high = larger(high, test == ENCODED_ABSMAX ? magnitude(source) : source);
+        low = smaller(low, source);
+    }
+    float highest = largest_of(high), lowest = -largest_of(-low);
+    *base = test == ENCODED_RANGE ? lowest : 0;
+    if (test == ENCODED_ABSMAX) return highest;
+    if (test == ENCODED_RANGE) return highest - lowest;
+    if (highest == -lowest) /* ggml takes the first of two peaks, and +0 if all are zero */
+        for (int at = 32 * block; at < 32 * block + 32; at++)
+            if (__builtin_fabsf(run->source[at]) == highest) return run->source[at] + 0.0f;
+    return choose(splat(highest) > -lowest, splat(highest), splat(lowest))[0];
+}
+
+INLINE void clear_encoded(int test, Demands demands, Run *run, int blocks, int first, Sums *sums, int32_t *doubtful) {
+    float spans[RUN / 32] = {0}, bases[RUN / 32] = {0}, inverses[RUN / 32];
+    int32_t has_scale[RUN / 32];
+    for (int block = 0; block < blocks; block++) spans[block] = find_span(test, run, block, bases + block);
+    for (int at = 0; at < blocks; at += LANES) {
+        Floats scale = LOAD(Floats, spans + at) / (test == ENCODED_PEAK ? demands.lowest : demands.highest);
+        Floats base = LOAD(Floats, bases + at);
+        Ints is_same = (Ints)to_half(scale) == LOAD(Ints, run->scales + at);
+        /* Which of two zeros is the lower is left to numpy. */
+        if (test == ENCODED_RANGE) is_same &= ((Ints)to_half(base) == LOAD(Ints, run->offsets + at)) & (base != 0);
+        STORE(has_scale + at, is_same);
+        STORE(inverses + at, only(scale != 0, 1 / scale));
+    }
+    Powers total = {0};
+    for (int block = 0; block < blocks; block++) {
+        Powers powers = total;
+        Ints is_same = has_scale[block] - (Ints){0};
+        EACH_VECTOR_OF_BLOCK {
+            Floats source = LOAD(Floats, run->source + at), level = to_floats(load_int8(run->levels + at));
+            Floats decoded = level * run->scales[block];
+            Floats steps = (test == ENCODED_RANGE ? source - bases[block] : source) * inverses[block];
+            if (test == ENCODED_ABSMAX) { /* setting the last bit takes a tie away from zero */
+                is_same &= magnitude((Floats)((Ints)steps | 1) - level) < 0.5f;
+            } else {
+                Floats code = smaller(splat(demands.highest - demands.lowest), steps + (0.5f - demands.lowest));
+                Floats past = code - (level - demands.lowest);
+                is_same &= (past >= 0) & (past < 1) & (steps < demands.highest + 1.25f);
+            }
+            add_squares(&powers, source, test == ENCODED_RANGE ? decoded + run->offsets[block] : decoded);
+        }
+        if (test == ENCODED_ABSMAX) powers.decoded = total.decoded; /* nothing refits its scale */
+        if (all(is_same)) {
+            total = powers;
+            sums->zero_blocks += test != ENCODED_RANGE && spans[block] == 0;
+        } else {
+            doubtful[sums->doubtful++] = first + block;
+        }
+    }
+    add_to(sums, total);
+}
+
+/* The other types: is each code the nearest, as in evidence/rounding.py, and the error usual, as in damage.py? */
+
+/* Whether no weight of a block has a lower value than a smaller weight has. */
+static int is_in_order(const float *source, const int8_t *levels, float scale) {
+    Ints is_inverted = {0};
+    float sign = scale < 0 ? -1 : 1;
+    for (int at = 0; at < 32; at += LANES) {
+        Floats theirs = LOAD(Floats, source + at), their_levels = to_floats(load_int8(levels + at)) * sign;
+        for (int one = 0; one < 32; one++) is_inverted |= (theirs > source[one]) & (their_levels < levels[one] * sign);
+    }
+    return !lane_bits(is_inverted);
+}
+
+/* Whether the signs of a block of a grid type are surely those of its source. */
+INLINE int keeps_signs(Demands demands, const uint8_t *opposed, const uint8_t *agreeing) {
+    int total = 0, changes = 0;
+    for (int at = 0; at < 32; at++) {
+        int against = __builtin_popcount(opposed[at]), with = __builtin_popcount(agreeing[at]);
+        total += against;
+        changes |= against > demands.sign_changes && with > demands.sign_changes;
+    }
+    return !changes && total <= demands.opposed_share * 256;
+}
+
+INLINE void clear_screened(int test, int group_size, Demands demands, Run *run, int weights, int blocks, int first,
+                           Sums *sums, int32_t *doubtful) {
+    int groups = weights / group_size;
+    float inverses[RUN / SMALLEST_GROUP], slacks[RUN / SMALLEST_GROUP];
+    for (int at = 0; at < blocks * groups; at += LANES) {
+        Floats inverse = 1 / LOAD(Floats, run->scales + at);
+        Floats slack = demands.tie_share * magnitude(LOAD(Floats, run->offsets + at)) + demands.tie_slack;
+        STORE(inverses + at, inverse);
+        STORE(slacks + at, slack * magnitude(inverse) + (inverse - inverse)); /* NaN without a scale */
+    }
+    int8_t below[RUN], above[RUN];
+    if (test == NEAREST_IN_BOOK) {
+        Bytes book = LOAD(Bytes, demands.code_book);
+        for (int at = 0; at < blocks * weights; at += 16) {
+            Bytes codes = LOAD(Bytes, run->levels + at) & 15;
+            STORE(below + at, look_up(book, codes + (Bytes)(codes > 0)));
+            STORE(above + at, look_up(book, codes - (Bytes)(codes < 15)));
+            STORE(run->levels + at, look_up(book, codes));
+        }
+    }
+    for (int block = 0; block < blocks; block++) {
+        Powers powers = {0};
+        Ints is_nearest = (Ints){0} - 1;
+        uint8_t opposed[32] = {0}, agreeing[32] = {0};
+        float square_peaks = 0;
+        for (int group = block * groups; group < (block + 1) * groups; group++) {
+            Floats peak = {0};
+            _Pragma("GCC unroll 8") for (int at = group * group_size; at < (group + 1) * group_size; at += LANES) {
+                Floats source = LOAD(Floats, run->source + at), level = to_floats(load_int8(run->levels + at));
+                Floats decoded = level * run->scales[group] + run->offsets[group];
+                add_squares(&powers, source, decoded);
+                peak = larger(peak, magnitude(source));
+                if (test == SIGNS_KEPT) {
+                    opposed[at / 8 % 32] |= lane_bits(source * decoded < 0) << at % 8;
+                    agreeing[at / 8 % 32] |= lane_bits(source * decoded > 0) << at % 8;
+                    continue;
+                }
+                Floats position = (source - run->offsets[group]) * inverses[group];
+                position = smaller(splat(demands.highest), larger(splat(demands.lowest), position));
+                Floats slack = magnitude(position) * demands.tie_share + slacks[group];
+                if (test == NEAREST) {
+                    is_nearest &= magnitude(position - level) <= slack + 0.5f;
+                } else {
+                    is_nearest &= position + slack >= (level + to_floats(load_int8(below + at))) * 0.5f;
+                    is_nearest &= position - slack <= (level + to_floats(load_int8(above + at))) * 0.5f;
+                }
+            }
+            float largest = largest_of(peak);
+            square_peaks += largest * largest;
+        }
+        float error = sum_of(powers.error), decoded_power = sum_of(powers.decoded);
+        float plain_error = square_peaks * demands.error_per_peak + demands.least_error;
+        int is_sound = test == SIGNS_KEPT ? keeps_signs(demands, opposed, agreeing) : all(is_nearest);
+        if (!is_sound && demands.refits_scale && weights == 32)
+            is_sound = is_in_order(run->source + 32 * block, run->levels + 32 * block, run->scales[block]);
+        if (is_sound && decoded_power > 0 && error < MARGIN * demands.error_ratio * plain_error) {
+            sums->signal += sum_of(powers.signal);
+            sums->error += error;
+            sums->decoded_power += decoded_power;
+            sums->sound_error += plain_error;
+        } else {
+            doubtful[sums->doubtful++] = first + block;
+        }
+    }
+}
+
+/* `source` has the weights of `count` blocks, and `doubtful` room for `count` numbers. */
+EXPORT void clear_blocks(const Demands *given, const uint8_t *blocks, const uint8_t *source, int32_t source_type,
+                         int32_t count, Sums *result, int32_t *doubtful) {
+    Demands demands = *given;
+    Sums sums = {0};
+    Geometry shape;
+    describe_blocks(demands.type, &shape);
+    Run run __attribute__((aligned(64))) = {0};
+    for (int first = 0, step = RUN / shape.weights; first < count; first += step) {
+        int taken = count - first < step ? count - first : step;
+        int64_t first_weight = (int64_t)first * shape.weights;
+        widen(source_type, source + first_weight * element_bytes(source_type), taken * shape.weights, run.source);
+        Codes codes = {run.levels, run.scales, run.offsets, demands.grid};
+        unpack(demands.type, blocks + (int64_t)first * shape.bytes, taken, codes);
+        switch (demands.test) {
+#define ENCODED(test) case test: clear_encoded(test, demands, &run, taken, first, &sums, doubtful); break;
+#define SCREENED(test, size) clear_screened(test, size, demands, &run, shape.weights, taken, first, &sums, doubtful)
+#define BY_GROUP(test) case test: if (shape.group == 16) SCREENED(test, 16); else SCREENED(test, 32); break;
+            ENCODED(ENCODED_ABSMAX) ENCODED(ENCODED_PEAK) ENCODED(ENCODED_RANGE)
+            BY_GROUP(NEAREST) BY_GROUP(NEAREST_IN_BOOK) BY_GROUP(SIGNS_KEPT)
+        }
+    }
+    *result = sums;
+}
+
+/* The same for float16, where each weight is a block, and clear if it is its source rounded to the nearest. */
+EXPORT void clear_halves(const uint8_t *halves, const uint8_t *source, int32_t source_type, int32_t count,
+                         Sums *result, int32_t *doubtful) {
+    Sums sums = {0};
+    float wanted[RUN], found[RUN];
+    for (int first = 0; first < count; first += RUN) {
+        int taken = count - first < RUN ? count - first : RUN;
+        widen(source_type, source + (int64_t)first * element_bytes(source_type), taken, wanted);
+        widen(FLOAT16, halves + (int64_t)first * 2, taken, found);
+        Powers powers = {0};
+        Ints zeros = {0};
+        for (int at = 0; at < taken; at += LANES) {
+            Floats theirs = LOAD(Floats, wanted + at), ours = LOAD(Floats, found + at);
+            Ints is_same = ((Ints)to_half(theirs) == (Ints)ours) & (magnitude(ours) <= 65504);
+            add_squares(&powers, only(is_same, theirs), only(is_same, ours));
+            zeros -= is_same & (theirs == 0);
+            if (!all(is_same)) EACH_LANE if (!is_same[lane]) doubtful[sums.doubtful++] = first + at + lane;
+        }
+        add_to(&sums, powers);
+        sums.zero_blocks += count_of(zeros) - (-taken & (LANES - 1)); /* less the zeros that fill the last vector */
+    }
+    *result = sums;
+}
