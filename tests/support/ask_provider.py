@@ -1,4 +1,4 @@
-"""`ask_provider.py qnn|webgpu MODEL...` writes MODEL.taken for each model that the provider takes whole."""
+"""`ask_provider.py qnn|webgpu|openvino MODEL...` writes MODEL.taken for each model that the provider takes whole."""
 
 import sys
 from contextlib import suppress
@@ -42,9 +42,18 @@ def run_on_webgpu(path):
     session.run(None, {info.name: np.zeros(info.shape, types[info.type]) for info in session.get_inputs()})
 
 
+def run_on_openvino(path):
+    import openvino
+
+    compiled = openvino.Core().compile_model(path, "CPU")
+    shapes = [[max(1, dim.min_length) for dim in port.partial_shape] for port in compiled.inputs]
+    types = [port.element_type.to_dtype() for port in compiled.inputs]
+    compiled(list(map(np.zeros, shapes, types)))
+
+
 if __name__ == "__main__":
     target, *paths = sys.argv[1:]
     for path in map(Path, paths):
         with suppress(Exception):
-            {"qnn": compile_for_htp, "webgpu": run_on_webgpu}[target](path)
+            {"qnn": compile_for_htp, "webgpu": run_on_webgpu, "openvino": run_on_openvino}[target](path)
             path.with_suffix(".taken").touch()

@@ -1,5 +1,8 @@
 """Small models of fixed shape in many schemes, to ask a profile and its real provider the same question."""
 
+from functools import partial
+from itertools import product
+
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
@@ -220,3 +223,52 @@ CASES = {
     "loop": lambda: branching("Loop"),
     "negative index": lambda: gather_at(-1),
 }
+
+
+def one_node(op, x, *constants, gives, **attributes):
+    """An operator on an input like `x` and on constants, of which None is left out."""
+    names = ["" if array is None else f"c{index}" for index, array in enumerate(constants)]
+    stored = [onnx.numpy_helper.from_array(np.asarray(array), name) for name, array in zip(names, constants) if name]  # noqa: B905
+    ends = [
+        [helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)]
+        for name, dtype, shape in (("x", x.dtype, x.shape), ("y", gives, [None] * x.ndim))
+    ]
+    graph = helper.make_graph([helper.make_node(op, ["x", *names], ["y"], **attributes)], "g", *ends, stored)
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def integer_layer(op, data, weight, zero_points):
+    """`zero_points` are the weight's: `one`, or for each of four channels `equal` or `varying` ones."""
+    x = np.ones((1, 2, 4, 4) if "Conv" in op else (4, 8), data)
+    codes = np.ones((4, 2, 3, 3) if "Conv" in op else (8, 4), weight)
+    zero = np.array({"one": 3, "equal": [3] * 4, "varying": [0, 1, 2, 3]}[zero_points], weight)
+    step, own_zero = np.float32(0.1), np.array(3, data)
+    if op.endswith("Integer"):
+        return one_node(op, x, codes, own_zero, zero, gives="int32")
+    return one_node(op, x, step, own_zero, codes, np.full(zero.shape, step), zero, step, own_zero, gives=data)
+
+
+def packed_layer(bits, floats, extra, block=32):
+    codes, scales = np.ones((8, 1024 // block, block * bits // 8), np.uint8), np.ones((8, 1024 // block), floats)
+    more = {"plain": [], "float zero points": [scales], "g_idx": [None, np.arange(1024, dtype=np.int32) % 2]}[extra]
+    sizes = {"K": 1024, "N": 8, "bits": bits, "block_size": block}
+    x = np.ones((1, 1024), floats)
+    return one_node("MatMulNBits", x, codes, scales, *more, gives=floats, domain="com.microsoft", **sizes)
+
+
+BYTES = ("uint8", "int8")
+KERNEL_CASES = {
+    " ".join(map(str, (build.__name__, *case))): partial(build, *case)
+    for build, cases in {
+        integer_layer: product(
+            ("QLinearConv", "ConvInteger", "QLinearMatMul", "MatMulInteger"), BYTES, BYTES, ("one", "equal", "varying")
+        ),
+        packed_layer: [
+            *product((2, 4, 8), ("float32", "float16"), ("plain", "float zero points", "g_idx")),
+            *((4, "float32", "plain", block) for block in (16, 256, 512)),
+        ],
+    }.items()
+    for case in cases
+}
+"""Every combination of types and parameters that the kernels of integer layers tell apart."""

@@ -14,7 +14,7 @@ from onnx import TensorProto
 from tests.support import models
 from tests.support import target_models as built
 from tests.support.cli import quantvet, refusal
-from tests.support.target_models import CASES
+from tests.support.target_models import CASES, KERNEL_CASES
 from validator.formats.onnx.checks.target.parts import InputPart, ModelPart, NodePart
 from validator.formats.onnx.checks.target.tensors import TensorPart
 from validator.formats.onnx.file.model import OnnxModel
@@ -47,9 +47,17 @@ def taken_by_webgpu(name):
     return is_candidate and name not in exceptions
 
 
-RECORDED = {"qnn": taken_by_qnn, "webgpu": taken_by_webgpu}
+def taken_by_openvino(name):
+    """As OpenVINO 2026.5 answered, compiling for a CPU and running."""
+    refused = ("qoperator cnn", "qoperator gemm", "blocks u16s8 axis 1", "nbits 4 g_idx", "bnb4", "bnb4 float16")
+    return name not in refused and not (name.startswith("qoperator") and name.endswith("per channel"))
+
+
+RECORDED = {"qnn": taken_by_qnn, "webgpu": taken_by_webgpu, "openvino": taken_by_openvino}
 # The profiles only warn of these, so either answer agrees with them.
-DOUBTFUL = {"qnn": {"if"}, "webgpu": {"if", "loop"}}
+DOUBTFUL = {"qnn": {"if"}, "webgpu": {"if", "loop"}, "openvino": {"nbits 2", "nbits 2 zero points"}}
+# It ends the process.
+FATAL = {"openvino": {"nbits 4 g_idx"}}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -58,6 +66,13 @@ def test_the_profiles_give_the_real_providers_answers(tmp_path, name):
     verdicts = {target["name"]: target["ok"] for target in result.facts["targets"]}
     expected = {target: taken(name) or name in DOUBTFUL[target] for target, taken in RECORDED.items()}
     assert verdicts == expected | {"cpu": runs_on_the_cpu(tmp_path / "q/model.onnx")}
+
+
+@pytest.mark.parametrize("name", KERNEL_CASES)
+def test_the_cpu_profile_gives_the_answer_of_each_kernel(tmp_path, name):
+    result = check(tmp_path, KERNEL_CASES[name](), "cpu")
+    if not any("recent releases" in finding.message for finding in result.findings):
+        assert result.ok == runs_on_the_cpu(tmp_path / "q/model.onnx")
 
 
 def runs_on_the_cpu(path):
@@ -74,16 +89,16 @@ def runs_on_the_cpu(path):
 def has_provider(target):
     import onnxruntime
 
-    if target == "qnn":
-        return importlib.util.find_spec("onnxruntime_qnn") is not None
+    if package := {"qnn": "onnxruntime_qnn", "openvino": "openvino"}.get(target):
+        return importlib.util.find_spec(package) is not None
     return "WebGpuExecutionProvider" in onnxruntime.get_available_providers()
 
 
 @pytest.mark.parametrize("target", RECORDED)
 def test_the_recorded_answers_are_the_providers(tmp_path, target):
     if not has_provider(target):
-        pytest.skip(f"needs onnxruntime-{target}")
-    names = [name for name in CASES if name not in DOUBTFUL[target]]
+        pytest.skip(f"needs the runtime of the target {target}")
+    names = [name for name in CASES if name not in DOUBTFUL[target] | FATAL.get(target, set())]
     paths = [models.save(CASES[name](), tmp_path / f"{name}.onnx") for name in names]
     script = Path(built.__file__).with_name("ask_provider.py")
     subprocess.run([sys.executable, script, target, *paths], check=True, capture_output=True)
@@ -118,10 +133,10 @@ def with_negative_scale():
         ("ryzen-ai", CASES["qdq conv s8s8"], {"target_doubtful"}, "attributes"),
         ("ryzen-ai", CASES["dynamic"], {"target_falls_back"}, "dynamic quantization"),
         ("ryzen-ai", CASES["nbits 8"], {"target_falls_back"}, "4 bits only"),
-        ("openvino", CASES["nbits 2"], set(), ""),
+        ("openvino", CASES["nbits 2"], {"target_doubtful"}, "on some CPUs"),
         ("openvino", CASES["dynamic"], set(), ""),
         ("openvino", CASES["dynamic axis"], {"target_doubtful"}, "not on an NPU"),
-        ("openvino", CASES["qoperator"], {"target_falls_back"}, "QLinearMatMul"),
+        ("openvino", CASES["qoperator"], {"target_doubtful"}, "QLinearMatMul"),
         ("cpu", lambda: models.dynamic(built.matmuls(), reduce_range=True), set(), ""),
         ("cpu", CASES["dynamic"], {"target_doubtful"}, "without VNNI"),
         ("wasm", CASES["qoperator s8s8"], {"target_doubtful"}, "WebAssembly is slow"),
@@ -169,7 +184,7 @@ def test_every_limit_is_well_formed(tmp_path):
         for limit in profile.limits:
             assert all(getattr(limit, field.name) for field in fields(limit) if field.name != "measured")
             assert limit.source.startswith("https://")
-            assert profile.tested or not limit.measured
+            assert profile.tested or not limit.measured or limit in load_profile("cpu").limits
             assert all(hasattr(parts[limit.scope], condition.property) for condition in limit.when)
 
 

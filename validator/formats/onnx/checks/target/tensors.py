@@ -32,6 +32,7 @@ class TensorPart:
         self.op = operator.op
         self.family = operator.family
         self.is_quark = operator.is_quark
+        self.has_group_index = operator.has_group_index
         self.block = site.block
         """0 without blocks."""
         self._site = site
@@ -104,6 +105,21 @@ class TensorPart:
         if not values.any():
             return "zero"
         return "uniform" if values.min() == values.max() else "varying"
+
+    @property
+    def zero_point_count(self) -> int | None:
+        return None if self._zero_points is None else self._zero_points.size
+
+    @property
+    def has_float_zero_points(self) -> bool:
+        dtype = self._types.type_of(self._site.zero_point).dtype
+        return dtype is not None and dtype.is_wide_float
+
+    @property
+    def read_by(self) -> str | None:
+        """The operator that takes the node's result as it is."""
+        reader = sole_reader(self._site.node.output)
+        return reader and reader.op
 
     @property
     def has_positive_scales(self) -> bool | None:
