@@ -122,7 +122,7 @@ class SelfMeasured:
     def encoded(self):
         return self.codes if self.has_codes else None
 
-    def measure(self, expected):
+    def measure(self, pair):
         return self.evidence
 
 

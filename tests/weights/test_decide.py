@@ -9,7 +9,7 @@ import pytest
 from tests.support.weight_pairs import cast, coded, deviation, in_blocks, moved, weight
 from validator.tensors.dtypes import FLOAT8E4M3FN, FLOAT16, UINT4
 from validator.weights.causes import Cause
-from validator.weights.decide import MAY_BE_TUNED, NOT_AS_PROMISED, decide, decide_on_deviation
+from validator.weights.decide import MAY_BE_TUNED, NOT_AS_PROMISED, SHOWS_NO_TUNING, decide, decide_on_deviation
 from validator.weights.deviation import InputChannels, WorstBlock
 from validator.weights.measure import GridComparison
 from validator.weights.pair import Rounding
@@ -29,7 +29,9 @@ ONE_EXACT_INPUT = InputChannels(total=100, exact=1, dead=0)
 
 def in_words(verdict):
     if verdict.state is State.DOUBTFUL:
-        words = {MAY_BE_TUNED: "may be tuned", NOT_AS_PROMISED: "not as promised"}[verdict.doubt]
+        words = {MAY_BE_TUNED: "may be tuned", NOT_AS_PROMISED: "not as promised", SHOWS_NO_TUNING: "noisy"}[
+            verdict.doubt
+        ]
     elif verdict.diagnosis.is_known:
         assert verdict.state is State.WRONG
         words = verdict.diagnosis.cause.name.lower().replace("_", " ")
@@ -243,17 +245,26 @@ class TestPromises:
         assert ruling(OWN_SCALES, Rounding.NEAREST, square_steps=10**5, noise=10**5) == "wrong"
 
     def test_a_quantizer_that_tunes_may_choose_its_scales(self):
-        assert ruling(FOREIGN_SCALES, Rounding.TUNED, square_steps=10_000) == "tuned"
+        assert ruling(FOREIGN_SCALES, Rounding.TUNED, square_steps=2500) == "tuned"
+        assert ruling(FOREIGN_SCALES, Rounding.TUNED, square_steps=10_000) == "noisy"
         assert ruling(FOREIGN_SCALES, Rounding.TUNED, square_steps=10_001) == "other checkpoint"
 
 
 class TestTuning:
-    def test_up_to_one_step_rms(self):
-        assert ruling(square_steps=10_000) == "tuned"
-        assert ruling(square_steps=10_001) == "may be tuned"
+    @pytest.mark.parametrize("promise", [Rounding.UNKNOWN, Rounding.TUNED])
+    def test_beyond_half_a_step_rms_it_needs_an_exact_input(self, promise):
+        assert ruling(promise=promise, square_steps=2500) == "tuned"
+        assert ruling(promise=promise, square_steps=2501) == "noisy"
+        assert ruling(promise=promise, square_steps=10_000, inputs=ONE_EXACT_INPUT) == "tuned"
+        assert ruling(promise=promise, square_steps=10_001, inputs=ONE_EXACT_INPUT) == "may be tuned"
+
+    def test_training_that_nothing_announces_keeps_twenty_decibels(self):
+        assert ruling(promise=Rounding.USUALLY_NEAREST, square_steps=10_001, noise=9999) == "may be tuned"
+        assert ruling(promise=Rounding.USUALLY_NEAREST, square_steps=10_001, noise=10_000) == "wrong"
 
     def test_a_float_grid_counts_in_the_even_steps_that_round_as_well(self):
-        assert ruling(FLOAT8, square_steps=10**6, rounding=800, grid_error=9600) == "tuned"
+        assert ruling(FLOAT8, square_steps=10**6, rounding=800, grid_error=2400) == "tuned"
+        assert ruling(FLOAT8, square_steps=10**6, rounding=800, grid_error=9600) == "noisy"
         assert ruling(FLOAT8, square_steps=1, rounding=800, grid_error=9601) == "may be tuned"
         assert ruling(FLOAT8, square_steps=10_001, rounding=0) == "may be tuned"
 

@@ -9,24 +9,28 @@ import numpy as np
 import pytest
 
 from tests.support.weight_pairs import cast, coded, in_blocks, moved, weight
+from validator.report.facts.weights import TensorRow
+from validator.rules.gguf import TENSOR_ADDED
 from validator.settings import Settings
 from validator.tensors.dtypes import DOUBLE, FLOAT16
+from validator.weights.correspond import Correspondence, Counterpart, Line, Unpaired
 from validator.weights.decide import decide
 from validator.weights.describe import describe, error_map
-from validator.weights.judge import check_weights
-from validator.weights.ledger import Class, Entry, FileSizes, conclude
+from validator.weights.pair import Label
 from validator.weights.parts import is_first, names_in_part
+from validator.weights.step import check_weights
+from validator.weights.summary import Class, FileSizes, summarize
 
 SIZES = FileSizes(0, 0)
 CODES = np.rint(weight((4, 8)))
 
 
 def entry(name="w", kind=Class.QUANTIZED, nbytes=100, **fields):
-    return Entry(name, fields.pop("elements", 100), nbytes, kind, **fields)
+    return TensorRow(name=name, source_bytes=nbytes, verdict=kind.value, **{"elements": 100, **fields})
 
 
 def concluded(*entries, **settings):
-    return conclude(entries, [], Settings(**settings), SIZES)
+    return summarize(entries, Settings(**settings), SIZES)
 
 
 def rules(result):
@@ -39,10 +43,12 @@ def with_unverified(share, **settings):
 
 
 class TestTotals:
-    def test_a_hundredth_may_go_unverified(self):
-        for share, incomplete in [(0.0099, False), (0.01, False), (0.0101, True)]:
+    def test_any_unverified_tensor_is_a_reason_and_over_a_hundredth_a_warning(self):
+        for share, warns in [(0.0001, False), (0.01, False), (0.0101, True)]:
             result = with_unverified(share)
-            assert (result.incomplete, rules(result)) == (incomplete, ["weights_unverified"] * incomplete)
+            assert (result.incomplete, rules(result)) == (True, ["weights_unverified"] * warns)
+        assert with_unverified(0.0001).reason.startswith("u is unverified")
+        assert not concluded(entry()).incomplete
 
     def test_with_under_a_hundredth_verified_the_step_counts_as_skipped(self):
         assert not with_unverified(0.9899).skipped
@@ -54,9 +60,9 @@ class TestTotals:
         assert rules(with_unverified(0.25, min_verified_fraction=0.74)) == ["weights_unverified"]
 
     def test_the_users_bound_on_sqnr_holds_for_matrices(self):
-        entries = [entry(str(db), sqnr_db=db) for db in (19.9, 20, 20.1, None)]
-        result = concluded(*entries, entry("bias", sqnr_db=1, is_matrix=False), min_weight_sqnr=20)
-        assert [finding.subject for finding in result.findings] == ["19.9"]
+        pairs = [coded(np.full((2, 2), 10 - error), name=str(error)) for error in (0.2, 0.1, 0)]
+        result = checked(*pairs, coded([1.4, 1.4], name="bias"), min_weight_sqnr=35)
+        assert [finding.subject for finding in result.findings] == ["0.2"]
 
     def test_each_class_counts_where_it_should(self):
         entries = [entry(kind.value, kind, detail=kind.value, left_float=kind is Class.WRONG) for kind in Class]
@@ -77,11 +83,13 @@ class TestTotals:
         assert concluded(entry(sqnr_db=math.inf)).facts.sqnr_db is None
 
 
-def checked(*pairs, **settings):
+def checked(*pairs, absent=(), added=(), **settings):
     job = SimpleNamespace(
         settings=Settings(**settings), quantized=SimpleNamespace(path=Path("model")), progress=lambda *_: None
     )
-    return check_weights(job, pairs, sizes=SIZES)
+    return check_weights(
+        job, Correspondence(pairs=list(map(Counterpart.of, pairs)), absent=absent, added=added, sizes=SIZES)
+    )
 
 
 class TestRows:
@@ -89,6 +97,20 @@ class TestRows:
     def test_another_shape_is_wrong(self, shape):
         result = checked(replace(coded(CODES), stored=coded(CODES.reshape(shape)).stored))
         assert f"has the shape {list(shape)}" in result.findings[0].message
+
+    @pytest.mark.parametrize(("matters", "kind"), [(True, "wrong"), (None, "unverified"), (False, "removed")])
+    def test_a_tensor_of_one_model_alone_counts_by_whether_it_matters(self, matters, kind):
+        lone = Unpaired(Line("lone", 1, 1), matters, "why")
+        sound = cast(np.ones(99), np.ones(99))
+        absent = checked(sound, absent=[lone])
+        added = checked(sound, added=[replace(lone, rule=TENSOR_ADDED)])
+        for result in (absent, added):
+            assert (result.facts.tensors[1].verdict, result.failed, result.incomplete) == (
+                kind,
+                bool(matters),
+                matters is None,
+            )
+        assert (rules(absent), rules(added)) == (["tensor_missing"] * bool(matters), ["gguf_tensor_added"])
 
     def test_what_is_exact_and_what_was_left_float(self):
         pairs = [cast([1], [1]), cast([1], [1], DOUBLE), cast([1], [1], FLOAT16), coded([1]), coded([9], [0])]
@@ -115,7 +137,7 @@ class TestRows:
 
 class TestMessages:
     def described(self, pair, source_shape=None):
-        return describe(pair, decide(pair), source_shape)
+        return describe(replace(pair, label=Label(source_shape=source_shape)), decide(pair))
 
     def test_one_value_is_shown_in_full(self):
         one = self.described(cast([1, 1, 1], [1, 1 + 2**-23, 1]))

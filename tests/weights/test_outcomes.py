@@ -1,18 +1,19 @@
 """What the rest of a model adds to a tensor's verdict, and the finding that comes of it."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from tests.support.weight_pairs import cast, coded, deviation, in_blocks, moved, weight
+from tests.support.weight_pairs import cast, coded, in_blocks, moved, weight
 from validator.weights.causes import Cause, Diagnosis
+from validator.weights.correspond import Counterpart
 from validator.weights.decide import MAY_BE_TUNED, decide
-from validator.weights.ledger import Class
-from validator.weights.outcomes import GUESSED, ROTATED, outcome_of
+from validator.weights.excuse import Excuse, Grounds
+from validator.weights.outcomes import GUESSED, outcome_of
 from validator.weights.pair import BlockEvidence, Certainty
 from validator.weights.peers import Peers
+from validator.weights.summary import Class
 from validator.weights.verdict import IDENTICAL, State, Verdict
 
 CODES = np.rint(weight((8, 8)))
@@ -26,10 +27,14 @@ WRONG = Verdict(State.WRONG)
 EVIDENCE = BlockEvidence(signal=1, noise=0, blocks=1)
 
 
-def member(verdict, pair=SOUND, *, name="other", is_weight=True):
-    return SimpleNamespace(
-        name=name, size=pair.size, is_weight=is_weight, has_failed=not verdict.sound, pair=pair, verdict=verdict
-    )
+WHY = Excuse(Grounds.REWRITE, "why")
+
+
+def member(verdict, pair=SOUND, *, name="other"):
+    each = Counterpart.of(replace(pair, name=name))
+    each.verdict = verdict
+    each.excuse = pair.doubt
+    return each
 
 
 def peers(*verdicts):
@@ -38,7 +43,7 @@ def peers(*verdicts):
 
 def outcome(pair, verdict=None, among=None):
     with np.errstate(all="ignore"):
-        return outcome_of(pair, verdict or decide(pair), among or peers())
+        return outcome_of(member(verdict or decide(pair), pair, name=pair.name), among or peers())
 
 
 def ruled(*args, **options):
@@ -52,7 +57,7 @@ class TestPeers:
         assert not peers(WRONG, WRONG, EXACT, EXACT).mostly_wrong
         assert not peers(EXACT, EXACT).mostly_wrong
         assert not peers(WRONG).mostly_wrong
-        assert not peers(WRONG, replace(WRONG, doubt="why")).mostly_wrong
+        assert not peers(WRONG, replace(WRONG, doubt=WHY)).mostly_wrong
 
     def test_64_weights_are_sampled_evenly(self):
         assert peers(*[WRONG, EXACT] * 64).mostly_wrong
@@ -99,37 +104,6 @@ class TestPeers:
         assert found(cast([1], [5]), cast([5], [5]), "a") == ""
 
 
-def rotated(first, second, *, correlation=0.0):
-    """Two weights whose rows had the squared lengths 1 and 3, and now have these."""
-    pair = cast(np.sqrt([[1, 0], [3, 0]]), np.sqrt([[0, first], [0, second]]))
-    return Peers([member(Verdict(State.WRONG, deviation=deviation(correlation=correlation)), pair)] * 2)
-
-
-class TestRotation:
-    def test_the_rows_keep_their_lengths_to_a_third_of_their_spread(self):
-        assert rotated(1.33, 2.67).are_rotated
-        assert not rotated(1.335, 2.665).are_rotated
-
-    def test_the_tensor_keeps_its_power_to_a_tenth(self):
-        assert rotated(1.199, 3.199).are_rotated
-        assert not rotated(1.201, 3.201).are_rotated
-        assert not rotated(0.799, 2.799).are_rotated
-
-    def test_the_values_are_unrelated(self):
-        assert rotated(1, 3, correlation=0.499).are_rotated
-        assert not rotated(1, 3, correlation=0.5).are_rotated
-        assert not rotated(1, 3, correlation=0.501).are_rotated
-
-    @pytest.mark.parametrize("shape", [(4,), (1, 2, 2)])
-    def test_only_matrices_show_it(self, shape):
-        values = np.arange(4).reshape(shape)
-        unrelated = Verdict(State.WRONG, deviation=deviation(correlation=0))
-        assert not Peers([member(unrelated, cast(values, -values))] * 2).are_rotated
-
-    def test_it_leaves_a_weight_unverified(self):
-        assert outcome(UNRELATED, among=rotated(1, 3)).detail == ROTATED
-
-
 class TestSoundTensors:
     def test_classes(self):
         assert outcome(SOUND, Verdict(State.IDENTICAL, 50)).sqnr_db is None
@@ -163,22 +137,31 @@ class TestUnsoundTensors:
         assert ruled(cast([1, 2], [5, 7])) == ("wrong", "tensor_changed")
 
     def test_a_guessed_match_needs_exact_parts_to_fail(self):
-        assert outcome(replace(TRANSPOSED, match=Certainty.GUESSED)).detail == GUESSED
+        assert outcome(replace(TRANSPOSED, match=Certainty.GUESSED)).detail == GUESSED.detail
         assert ruled(replace(DAMAGED, match=Certainty.GUESSED)) == ("wrong", "weight_mismatch")
 
     def test_a_reproduced_cause_outweighs_a_doubt(self):
-        assert ruled(replace(UNRELATED, doubt="why")) == ("unverified", "weight_unexplained")
-        assert ruled(replace(TRANSPOSED, doubt="why")) == ("wrong", "weight_mismatch")
+        assert ruled(replace(UNRELATED, doubt=WHY)) == ("unverified", "weight_unexplained")
+        assert ruled(replace(TRANSPOSED, doubt=WHY)) == ("wrong", "weight_mismatch")
+
+    @pytest.mark.parametrize("grounds", Grounds)
+    @pytest.mark.parametrize("value", [0, np.nan, np.inf])
+    def test_no_unproven_excuse_covers_what_the_model_shows_by_itself(self, grounds, value):
+        pair = cast(CODES, np.full((8, 8), value), match=Certainty.GUESSED, doubt=Excuse(grounds, "why"))
+        assert ruled(pair) == ("wrong", "tensor_changed")
+
+    def test_only_a_proven_excuse_verifies(self):
+        assert ruled(replace(UNRELATED, doubt=WHY._replace(proven=True))) == ("explained", None)
 
     def test_a_format_may_know_why_blocks_are_zero(self):
         zeroed = coded(CODES, moved(CODES, 8, -CODES[0]))
-        doubts = {"evidence": replace(EVIDENCE, doubt="why"), "doubt": "why"}
+        doubts = {"doubt": Excuse(Grounds.NO_IMPORTANCE, "why")}
         assert outcome(zeroed, replace(decide(zeroed), **doubts)).kind is Class.UNVERIFIED
         assert outcome(TRANSPOSED, replace(decide(TRANSPOSED), **doubts)).kind is Class.WRONG
 
     def test_a_doubtful_scalar_raises_no_warning(self):
         doubtful = Verdict(State.DOUBTFUL)
-        assert outcome(coded([1]), doubtful).detail == MAY_BE_TUNED
+        assert outcome(coded([1]), doubtful).detail == MAY_BE_TUNED.detail
         assert ruled(coded([1]), doubtful) == ("unverified", None)
         assert ruled(coded([1, 1]), doubtful) == ("unverified", "weight_unexplained")
 

@@ -8,10 +8,10 @@ import pytest
 from tests.support.weight_pairs import cast, coded, deviation, in_blocks, moved, weight
 from validator.tensors.dtypes import INT4, INT8, INT16, UINT8
 from validator.tensors.lazy import CHUNK, Mapped
+from validator.weights.channel_fit import _gains_little, _leaves_few_off, fit_channels, may_be_rescaled, with_factors
 from validator.weights.factors import Factor, Fit, fit, fit_without_outliers
 from validator.weights.measure import GridComparison
 from validator.weights.pair import Channels, Rounding
-from validator.weights.rescale import _gains_little, _leaves_few_off, fit_channels, may_be_rescaled, with_factors
 from validator.weights.verdict import State
 
 SOURCE = weight((32, 32), spread=15)
@@ -145,7 +145,7 @@ def test_damage_in_a_rescaled_weight_stands_out(build):
 
 @pytest.mark.parametrize(("chunk", "is_found"), [(1025, True), (1024, True), (1023, False)])
 def test_damage_that_outweighs_a_rescale_is_trimmed_away_in_a_weight_of_one_chunk(monkeypatch, chunk, is_found):
-    monkeypatch.setattr("validator.weights.rescale.CHUNK", chunk)
+    monkeypatch.setattr("validator.weights.channel_fit.CHUNK", chunk)
     codes = np.rint(SOURCE * (1 + INPUTS / 8))
     codes[[0, 1, 2], [0, 5, 10]] += 100
     found = fit_channels(coded(SOURCE, codes, INT16))

@@ -5,10 +5,7 @@ from __future__ import annotations
 import re
 
 from validator.formats.safetensors.file.checkpoint import Checkpoint
-from validator.report import Finding
 from validator.tensors.tensor import Tensor
-from validator.weights.judge import Ruling
-from validator.weights.ledger import Class, Entry
 
 # Buffers that older versions of transformers saved, and that every runtime computes for itself.
 _BUFFER = re.compile(r"(\.inv_freq|\.(attn|attention)\.(bias|masked_bias)|(^|\.)position_ids)$")
@@ -44,12 +41,3 @@ def obstacle_to_conversion(checkpoint: Checkpoint) -> str | None:
 
 def is_filled_with(tensor: Tensor, value: float) -> bool:
     return all((chunk == value).all() for chunk in tensor.chunks())
-
-
-def settled(tensor: Tensor, verdict: Class, detail: str = "") -> Ruling:
-    """Enter a tensor in the ledger without judging its values."""
-    return Ruling(Entry(tensor.name, tensor.size, tensor.nbytes, verdict, detail))
-
-
-def missing(tensor: Tensor, finding: Finding) -> Ruling:
-    return Ruling(Entry(tensor.name, tensor.size, tensor.nbytes, Class.WRONG), finding)

@@ -33,6 +33,22 @@ WEIGHT_RUINED = Rule(
     "The error has at least half the power of the weight itself (an SQNR under 3 dB).",
     "Give this layer more bits, or a scale for each channel or block, or leave it out of quantization.",
 )
+WEIGHT_RANGE_UNUSED = Rule(
+    "weight_range_unused",
+    Severity.WARNING,
+    "A weight's scales are so large that it uses at most an eighth of its codes.",
+    "Every code is right for those scales, but the tensor takes the room of its type and has lost half of the "
+    "precision. Fewer bits that a quantizer keeps in a wider type do not raise it.",
+    "Quantize again with scales that are taken from this weight's own range.",
+)
+WEIGHT_REQUANTIZED = Rule(
+    "weight_requantized",
+    Severity.WARNING,
+    "A weight was quantized from a Q8_0 copy of the source, not from the source itself.",
+    "It was rounded twice, as by llama-quantize's `--allow-requantize`. Q8_0 loses little, so the tensor counts as "
+    "verified. One that passed through a coarser type is a `weight_mismatch`, which names that type.",
+    "Quantize again from the float model, or name the Q8_0 file as the source.",
+)
 WEIGHT_UNEXPLAINED = Rule(
     "weight_unexplained",
     Severity.WARNING,
@@ -46,7 +62,7 @@ WEIGHTS_UNVERIFIED = Rule(
     Severity.WARNING,
     "More than 1% of the source's weights could not be judged.",
     "Their counterparts were not found, could not be read, or use an unknown operator. They may well be right, but "
-    "work not done is no pass: the run's status is `partial`.",
+    "work not done is no pass. Even one such tensor makes the run `partial`, with a reason and no warning.",
     "Fix the reason given, or compare the outputs with `--run`. If an optimizer ran before the quantizer, name its "
     "output as the source.",
 )

@@ -38,6 +38,7 @@ class Cause(Enum):
     BLOCK_ZEROED = auto()
     LOCAL_DAMAGE = auto()
     CLAMPED = auto()
+    NOT_FINITE = auto()
 
     # Other values than the source's.
     OTHER_LAYER = auto()
@@ -49,7 +50,7 @@ class Cause(Enum):
     BIAS_PARTLY_ZEROED = auto()
     BIAS_SCALED = auto()
     BIAS_REORDERED = auto()
-    BIAS_NOT_CALIBRATED = auto()
+    BIAS_NOT_CORRECTED = auto()
 
 
 # `{}` stands for a diagnosis's detail.
@@ -68,7 +69,7 @@ _SENTENCES = {
     Cause.INVERTED_SCALE: "inverted scale: the file holds the reciprocal of the right one",
     Cause.SCALES_PERMUTED: "scales permuted: they are the right scales in the wrong order",
     Cause.OTHER_SCALES: "the codes are right, but belong to other scales",
-    Cause.SCALE_TOO_SMALL: "the scale is far too small: most values lie beyond the range",
+    Cause.SCALE_TOO_SMALL: "the scale is far too small: {} values lie beyond the range",
     Cause.SCALE_TOO_LARGE: "the whole tensor decodes to zero, though the source is not: its scale is too large",
     Cause.CUT_OFF: "the codes are cut off well inside the range that the scales span",
     Cause.ZERO_POINT_OFF_BY_ONE: "the codes are right, but the zero points are off by one",
@@ -78,6 +79,7 @@ _SENTENCES = {
     Cause.BLOCK_ZEROED: "that block decodes to zero",
     Cause.LOCAL_DAMAGE: "local damage: the rest of the tensor is right",
     Cause.CLAMPED: "clamped to the float16 range",
+    Cause.NOT_FINITE: "it holds NaN or infinity where the source has a number",
     Cause.OTHER_LAYER: "it holds another layer's weights, those of {}",
     Cause.OTHER_CHECKPOINT: "it was quantized from other values, as from another checkpoint",
     Cause.MOST_LAYERS_DIFFER: "most layers differ, as if it was made from another checkpoint",
@@ -85,7 +87,7 @@ _SENTENCES = {
     Cause.BIAS_PARTLY_ZEROED: "part of the bias is zeroed",
     Cause.BIAS_SCALED: "it is {}",
     Cause.BIAS_REORDERED: "its values are the source's in another order",
-    Cause.BIAS_NOT_CALIBRATED: "no bias correction runs without calibration",
+    Cause.BIAS_NOT_CORRECTED: "{}",
 }
 
 _CHECK_THE_SOURCE = "Check that the source is the checkpoint that was quantized; if it is, quantize again from it."

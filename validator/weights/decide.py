@@ -12,27 +12,37 @@ from validator.tensors.tensor import Tensor
 from validator.weights import thresholds
 from validator.weights.causes import Cause, Diagnosis
 from validator.weights.deviation import Deviation, measure_deviation
+from validator.weights.excuse import Excuse, Grounds
 from validator.weights.measure import HALF_STEP, GridComparison, sqnr
 from validator.weights.pair import BlockEvidence, BlockStored, Rounding, WeightPair
-from validator.weights.scales import ScaleOrigin, scale_origin
+from validator.weights.scales import ScaleOrigin, scale_origin, with_range_checked
 from validator.weights.screen import Rounded, screen
 from validator.weights.verdict import IDENTICAL, State, Verdict
 
-MAY_BE_TUNED = "it is near its source, but tuning and a slightly different checkpoint would look alike"
-NOT_AS_PROMISED = (
-    "its quantizer rounds to nearest, so it was made from a slightly different checkpoint, or changed afterwards"
+MAY_BE_TUNED = Excuse(
+    Grounds.TUNING, "it is near its source, but tuning and a slightly different checkpoint would look alike"
+)
+NOT_AS_PROMISED = Excuse(
+    Grounds.TUNING,
+    "its quantizer rounds to nearest, so it was made from a slightly different checkpoint, or changed afterwards",
+)
+SHOWS_NO_TUNING = Excuse(
+    Grounds.TUNING, "its codes are further off than rounding leaves them, and nothing in them shows tuning"
 )
 
 
 def decide(pair: WeightPair) -> Verdict:
-    """Measure a pair whose two sides have one shape, and give its verdict."""
+    """Measure a pair, and give its verdict."""
     stored = pair.stored
+    if stored.shape != pair.expected.shape:
+        shapes = f"{list(stored.shape)} where the source has {list(pair.expected.shape)}"
+        return Verdict(State.MISSHAPEN, remark=f"its counterpart has the shape {shapes}")
     with np.errstate(all="ignore"):
         if not pair.size:
             return IDENTICAL
         if not isinstance(stored, Encoded):
             assert isinstance(stored, BlockStored)
-            return _decide_on_blocks(pair, stored.measure(pair.expected))
+            return _decide_on_blocks(pair, stored.measure(pair))
         if pair.must_be_identical and _is_identical(stored, pair):
             return IDENTICAL
         return decide_on_codes(GridComparison(pair))
@@ -48,8 +58,10 @@ def _is_identical(stored: Encoded, pair: WeightPair) -> bool:
 
 def decide_on_codes(comparison: GridComparison) -> Verdict:
     if rounded := screen(comparison):
-        return decide_on_nearest(comparison, rounded)
-    return decide_on_deviation(comparison, measure_deviation(comparison))
+        verdict = decide_on_nearest(comparison, rounded)
+    else:
+        verdict = decide_on_deviation(comparison, measure_deviation(comparison))
+    return with_range_checked(comparison, verdict) if verdict.sound else verdict
 
 
 def decide_on_nearest(comparison: GridComparison, rounded: Rounded) -> Verdict:
@@ -58,7 +70,7 @@ def decide_on_nearest(comparison: GridComparison, rounded: Rounded) -> Verdict:
     size = comparison.pair.size
     # Of two values, one can be the tail that calibration clipped.
     if size > 2 and rounded.clipped > thresholds.MAX_CLIPPED_SHARE * size:
-        return replace(verdict, state=State.WRONG, diagnosis=Diagnosis(Cause.SCALE_TOO_SMALL))
+        return replace(verdict, state=State.WRONG, diagnosis=Diagnosis(Cause.SCALE_TOO_SMALL, "most"))
     if rounded.cut_steps > thresholds.MAX_CUT_STEPS and scale_origin(comparison) is ScaleOrigin.THIS_SOURCE:
         return replace(verdict, state=State.WRONG, diagnosis=Diagnosis(Cause.CUT_OFF))
     return verdict
@@ -150,7 +162,7 @@ def _decide_on_spread_error(comparison: GridComparison, error: Deviation, wrong:
         if not stored.is_float and _is_held_to_nearest(comparison, error):
             return replace(wrong, state=State.DOUBTFUL, doubt=NOT_AS_PROMISED)
         return replace(wrong, state=State.TUNED)
-    if stored.is_float or error.correlation < thresholds.MIN_CORRELATION:  # nothing tunes a cast
+    if stored.scale is None or error.correlation < thresholds.MIN_CORRELATION:  # nothing tunes a cast
         return wrong
     if error.decodes_to_non_finite:
         return wrong
@@ -204,17 +216,23 @@ def _decide_on_broken_promise(comparison: GridComparison, error: Deviation, wron
 
 def _decide_on_tuning(comparison: GridComparison, error: Deviation, wrong: Verdict) -> Verdict:
     """Some codes are far, all over the tensor. Can a quantizer have tuned them from this source?"""
-    is_close = _typical_steps(comparison, error) <= thresholds.TUNED_RMS_STEPS
-    if is_close and comparison.pair.rounding is Rounding.TUNED:
-        return replace(wrong, state=State.TUNED)
-    if not _is_anchored(comparison, error):
-        return _decide_on_unanchored(comparison, error, wrong)
+    rounding = comparison.pair.rounding
+    rms_steps = _typical_steps(comparison, error)
+    is_close = rms_steps <= thresholds.TUNED_RMS_STEPS
     is_compensated = _starts_exact(error)
-    if comparison.stored.grid.levels and not is_compensated:  # the quantizers of NF4 and FP4 round to nearest
+    is_promised = is_close and rounding is Rounding.TUNED
+    if not is_promised and not _is_anchored(comparison, error):
+        return _decide_on_unanchored(comparison, error, wrong)
+    if comparison.stored.grid.levels and not (is_compensated or is_promised):  # NF4's quantizers round to nearest
         return wrong
-    if is_close:
+    # Whatever a recipe says, only an exact input tells an error that was passed on from plain noise.
+    if is_close and (is_compensated or rms_steps <= thresholds.TWICE_ROUNDED_RMS_STEPS):
         return replace(wrong, state=State.TUNED)
-    if is_compensated or error.noise < thresholds.MAX_FINE_TUNING_POWER * error.signal:
+    if is_close:
+        return replace(wrong, state=State.DOUBTFUL, doubt=SHOWS_NO_TUNING)
+    may_be_trained = rounding in (Rounding.TUNED, Rounding.UNKNOWN) or comparison.pair.fitted
+    most = thresholds.MAX_FINE_TUNING_POWER if may_be_trained else thresholds.MAX_UNANNOUNCED_POWER
+    if is_compensated or error.noise < most * error.signal:
         return replace(wrong, state=State.DOUBTFUL, doubt=MAY_BE_TUNED)
     return wrong
 

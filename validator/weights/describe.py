@@ -29,14 +29,14 @@ def locate(name: str, label: Label) -> str:
     return ", ".join(parts) + ": " if parts else ""
 
 
-def describe(pair: WeightPair, verdict: Verdict, source_shape: Shape | None = None) -> str:
-    """Say how much of a tensor is wrong, and show the worst place, in the coordinates of `source_shape`."""
+def describe(pair: WeightPair, verdict: Verdict) -> str:
+    """Say how much of a tensor is wrong, and show the worst place."""
     if verdict.evidence and verdict.evidence.description:
         return verdict.evidence.description
     error = verdict.deviation
     if error is None or error.worst is None:
         return "it is not a faithful quantization"
-    position = list(_translate(error.worst.position, pair.stored.shape, source_shape))
+    position = list(_translate(error.worst.position, pair.stored.shape, pair.label.source_shape))
     values = f"found {_numbers(error.worst.decoded)}, expected {_numbers(error.worst.expected)}"
     if isinstance(pair.stored, Encoded) and pair.stored.scale is None:
         bits = f" ({plural(_differing_bits(pair), 'bit')})" if pair.must_be_identical else ""

@@ -37,6 +37,8 @@ def diagnose(pair: WeightPair, verdict: Verdict, others: Iterable[OtherLayer] = 
     if verdict.deviation is None and verdict.evidence is None:
         return verdict.diagnosis
     with np.errstate(all="ignore"):
+        if decodes_to_zero(pair.stored):  # under any scale and in any order, so no hypothesis is worth more
+            return Diagnosis(Cause.ZEROED, reproduced=True)
         sample = _Sample(pair)
         if is_clamped(sample.comparison):
             return Diagnosis(Cause.CLAMPED, reproduced=True)
@@ -44,7 +46,7 @@ def diagnose(pair: WeightPair, verdict: Verdict, others: Iterable[OtherLayer] = 
             return found
         if verdict.other_scales and scales.are_permuted(sample.comparison):
             return Diagnosis(Cause.SCALES_PERMUTED, reproduced=True)
-        return _damage(pair, verdict) or verdict.diagnosis
+        return _damage(verdict) or verdict.diagnosis
 
 
 def is_clamped(comparison: GridComparison) -> bool:
@@ -63,9 +65,19 @@ def decodes_to_zero(stored: Stored) -> bool:
     return not any(chunk.any() for chunk in stored.values().chunks())
 
 
-def _damage(pair: WeightPair, verdict: Verdict) -> Diagnosis | None:
-    if decodes_to_zero(pair.stored):
+def evident_fault(pair: WeightPair) -> Diagnosis | None:
+    """Find what the model shows by itself, which no excuse covers: a matrix of zeros, NaN or infinity."""
+    if pair.is_matrix and decodes_to_zero(pair.stored):
         return Diagnosis(Cause.ZEROED, reproduced=True)
+    values = pair.stored.values()
+    for box in boxes(values.shape):
+        is_finite = np.isfinite(values.full(box))
+        if not is_finite.all() and (np.isfinite(pair.expected.full(box)) & ~is_finite).any():
+            return Diagnosis(Cause.NOT_FINITE, reproduced=True)
+    return None
+
+
+def _damage(verdict: Verdict) -> Diagnosis | None:
     worst = verdict.deviation.worst if verdict.deviation else None
     if worst and worst.all_zero:
         return Diagnosis(Cause.BLOCK_ZEROED, reproduced=True)
@@ -74,7 +86,7 @@ def _damage(pair: WeightPair, verdict: Verdict) -> Diagnosis | None:
     return None
 
 
-def _as_codes(stored: Stored) -> Encoded:
+def as_codes(stored: Stored) -> Encoded:
     """A tensor that has no codes is taken as float values, which can still be rearranged."""
     return stored.encoded() or Encoded(stored.values(), Grid(FLOAT))
 
@@ -95,13 +107,13 @@ class _Sample:
     def __init__(self, pair: WeightPair) -> None:
         self.has_codes = pair.stored.encoded() is not None
         self.kept_its_type = pair.kept_its_type
-        self.comparison = GridComparison(replace(pair, stored=_as_codes(pair.stored)))
+        self.comparison = GridComparison(replace(pair, stored=as_codes(pair.stored)))
         self.box = next(boxes(pair.stored.shape))
         self.as_stored = self.trial(Hypothesis())
 
     def trial(self, hypothesis: Hypothesis) -> _Trial:
         pair = self.comparison.pair
-        stored = _as_codes(hypothesis.stored or pair.stored)
+        stored = as_codes(hypothesis.stored or pair.stored)
         expected = hypothesis.expected or pair.expected
         # Without the known ends, each trial would read the whole tensor.
         comparison = GridComparison(replace(pair, stored=stored, expected=expected), self.comparison.ends)

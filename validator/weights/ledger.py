@@ -1,71 +1,134 @@
-"""The ledger: every float tensor of the source ends in exactly one class."""
+"""The ledger: every float tensor of the source, and every one that the model adds, ends in exactly one class."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from validator.report import Finding, StepResult
 from validator.report.facts.weights import ErrorMap, TensorRow
 from validator.rules import weights as rules
 from validator.settings import Settings
-from validator.weights.summary import Class, FileSizes, summarize, summarize_part
+from validator.tensors.lazy import release_buffers
+from validator.weights.correspond import Correspondence, Counterpart, Line, Unpaired
+from validator.weights.describe import error_map
+from validator.weights.outcomes import Outcome
+from validator.weights.parts import names_in_part
+from validator.weights.summary import MAX_ERROR_MAPS, Class, summarize, summarize_part
+from validator.weights.verdict import State, Verdict
 
-__all__ = ["Class", "Entry", "FileSizes", "conclude"]
+_SERIOUSNESS = {kind: rank for rank, kind in enumerate(Class)}
+_UNUSED = Outcome(Class.REMOVED)
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    name: str
-    elements: int
-    source_bytes: int
-    verdict: Class
-    detail: str = ""
-    """For `explained`, how (`folded`, `equalized`, ...); for `unverified`, why."""
-    stored_bits: float = 0
-    """What the counterpart takes in the quantized file, with its scales and zero points."""
-    left_float: bool = False
+@dataclass(slots=True)
+class _Row:
+    """A tensor takes the most serious class, and the lowest precision, of all its uses."""
+
+    line: Line
+    outcome: Outcome = _UNUSED
     sqnr_db: float | None = None
     max_steps: float | None = None
     exact: bool = False
-    """The stored codes are exactly what rounding the source gives."""
-    is_matrix: bool = True
-    """Biases, gains and scalars stay out of the chart of worst layers and of the user's SQNR bound."""
-    layer: str = ""
-    kind: str = ""
-    stored_as: str = ""
     error_map: ErrorMap | None = None
-    position: int | None = None
-    """Its place in the ledger of the whole model. A split run needs that to merge its parts."""
+
+    def add(self, line: Line, outcome: Outcome) -> None:
+        if self.line.is_term and not line.is_term:
+            self.line = line
+        # What became of a term says nothing of the tensor's own use, unless it is amiss.
+        is_amiss = _SERIOUSNESS[outcome.kind] >= _SERIOUSNESS[Class.UNVERIFIED]
+        is_folded = self.line.is_term and outcome.kind is Class.EXPLAINED
+        if line.is_term and not (is_amiss or is_folded):
+            return
+        self.line.left_float &= line.left_float
+        if self.outcome is _UNUSED or _SERIOUSNESS[outcome.kind] > _SERIOUSNESS[self.outcome.kind]:
+            self.outcome = outcome
+
+    def add_precision(self, line: Line, outcome: Outcome, verdict: Verdict) -> None:
+        if self.sqnr_db is None or (outcome.sqnr_db is not None and outcome.sqnr_db < self.sqnr_db):
+            self.sqnr_db = outcome.sqnr_db
+            self.max_steps = verdict.max_steps if line.has_steps else None
+            self.exact = verdict.state is State.EXACT and (verdict.evidence is None or verdict.evidence.exact)
 
 
-def conclude(entries: Sequence[Entry], findings: Iterable[Finding], settings: Settings, sizes: FileSizes) -> StepResult:
-    """Give the step's result. In a split run, `entries` are those of this part."""
-    is_split = settings.tensor_shard is not None
-    rows = [_row(entry, is_split=is_split) for entry in entries]
-    totals = summarize_part(rows, settings, sizes) if is_split else summarize(rows, settings, sizes)
-    return replace(totals, findings=(*findings, *totals.findings, *_below_bound(entries, settings)))
+class Ledger:
+    """Lists the tensors in the order of their first use, and the unpaired ones last."""
+
+    def __init__(self, found: Correspondence, part: tuple[int, int] | None) -> None:
+        self._found = found
+        self._rows: dict[Hashable, _Row] = {}
+        self._findings: dict[Hashable, Finding] = {}
+        self._maps = 0
+        self._names: set[str] | None = None
+        """Those that this job of a split run judges."""
+        self._positions: dict[Hashable, int] = {}
+        if part:
+            lines = {_key(line, each): line for each in found.pairs for line in each.lines()}
+            lines |= {_key(each.line, each): each.line for each in (*found.absent, *found.added)}
+            self._names = names_in_part(((line.name, line.elements) for line in lines.values()), part)
+            self._positions = {key: position for position, key in enumerate(lines)}
+
+    def covers(self, each: Counterpart) -> bool:
+        return self._names is None or any(line.name in self._names for line in each.lines())
+
+    def enter(self, each: Counterpart, outcome: Outcome) -> None:
+        for index, line in enumerate(each.lines()):
+            row = self._enter(line, each, outcome, is_reported=index == 0)
+            if row is None or line.is_term:
+                continue
+            row.add_precision(line, outcome, each.verdict)
+            if outcome.kind is Class.WRONG and each.has_failed and not row.error_map and self._maps < MAX_ERROR_MAPS:
+                self._maps += 1
+                with suppress(*self._found.decode_errors):  # the finding stands without its picture
+                    row.error_map = error_map(each.pair)
+                release_buffers()
+
+    def enter_unpaired(self, each: Unpaired, rule: Callable[[Unpaired], Outcome]) -> None:
+        if self._names is None or each.line.name in self._names:
+            self._enter(each.line, each, rule(each), is_reported=True)
+
+    def _enter(self, line: Line, owner: object, outcome: Outcome, *, is_reported: bool) -> _Row | None:
+        if self._names is not None and line.name not in self._names:
+            return None
+        key = _key(line, owner)
+        row = self._rows.get(key) or self._rows.setdefault(key, _Row(line))
+        row.add(line, outcome)
+        if is_reported and outcome.finding:  # once under each rule, however many layers share the tensor
+            self._findings.setdefault((key, outcome.finding.rule), outcome.finding)
+        return row
+
+    def conclude(self, findings: Iterable[Finding], settings: Settings) -> StepResult:
+        rows = [_as_fact(row, self._positions.get(key)) for key, row in self._rows.items()]
+        totals = (summarize_part if settings.tensor_shard else summarize)(rows, settings, self._found.sizes)
+        below_bound = _below_bound(list(self._rows.values()), settings.min_weight_sqnr)
+        return replace(totals, findings=(*self._findings.values(), *findings, *totals.findings, *below_bound))
 
 
-def _row(entry: Entry, *, is_split: bool) -> TensorRow:
+def _key(line: Line, owner: object) -> Hashable:
+    return id(owner) if line.key is None else line.key
+
+
+def _as_fact(row: _Row, position: int | None) -> TensorRow:
+    line = row.line
     return TensorRow(
-        name=entry.name,
-        layer=entry.layer or None,
-        kind=entry.kind or None,
-        verdict=entry.verdict.value,
-        detail=entry.detail or None,
-        stored_as=entry.stored_as or None,
-        elements=entry.elements,
-        source_bytes=entry.source_bytes,
-        stored_bits=entry.stored_bits,
-        is_matrix=entry.is_matrix,
-        left_float=entry.left_float,
-        exact=entry.exact,
-        sqnr_db=_rounded(entry.sqnr_db),
-        max_steps=_rounded(entry.max_steps),
-        error_map=entry.error_map,
-        position=entry.position if is_split else None,
+        name=line.name,
+        layer=line.layer or None,
+        kind=line.kind or None,
+        verdict=row.outcome.kind.value,
+        detail=row.outcome.detail or None,
+        stored_as=line.stored_as or None,
+        elements=line.elements,
+        source_bytes=line.source_bytes,
+        stored_bits=line.stored_bits,
+        is_matrix=line.is_matrix,
+        left_float=line.left_float,
+        exact=row.exact,
+        sqnr_db=_rounded(row.sqnr_db),
+        max_steps=_rounded(row.max_steps),
+        error_map=row.error_map,
+        position=position,
     )
 
 
@@ -75,10 +138,9 @@ def _rounded(value: float | None) -> float | None:
     return round(value, 2)
 
 
-def _below_bound(entries: Iterable[Entry], settings: Settings) -> Iterable[Finding]:
-    bound = settings.min_weight_sqnr
+def _below_bound(rows: Sequence[_Row], bound: float | None) -> Iterator[Finding]:
     if bound is None:
         return
-    for entry in entries:
-        if entry.is_matrix and entry.sqnr_db is not None and entry.sqnr_db < bound:
-            yield rules.WEIGHT_SQNR_LOW.at(entry.name, f"its SQNR is {entry.sqnr_db:.1f} dB, below {bound:g} dB")
+    for row in rows:
+        if row.line.is_matrix and row.sqnr_db is not None and row.sqnr_db < bound:
+            yield rules.WEIGHT_SQNR_LOW.at(row.line.name, f"its SQNR is {row.sqnr_db:.1f} dB, below {bound:g} dB")

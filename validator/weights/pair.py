@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from math import prod
 from typing import NamedTuple, Protocol, runtime_checkable
 
+from validator.tensors.computed import margin_of
 from validator.tensors.dtypes import DType
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Lazy, Shape
 from validator.weights.causes import Cause
+from validator.weights.excuse import Excuse
 
 
 class Rounding(Enum):
@@ -54,6 +56,12 @@ class Label(NamedTuple):
     """The counterpart's name, if that is another."""
     place: str = ""
     """Where a message says that it is used, if its name leaves that open."""
+    hint: str = ""
+    """The format's advice for a wrong tensor whose cause has none."""
+    doubt_hint: str = ""
+    """Its advice for one that may or may not be wrong."""
+    source_shape: Shape | None = None
+    """The shape in which a message gives positions, if that is not the pair's."""
 
 
 UNLABELLED = Label()
@@ -99,8 +107,10 @@ class BlockEvidence:
     """Set if the tensor as a whole is wrong, whatever its single blocks say."""
     description: str = ""
     """What is wrong, for the finding. Of a sound tensor, what to say if its SQNR is too low."""
-    doubt: str = ""
+    doubt: Excuse | None = None
     """Why the flaws may have an innocent cause."""
+    made_from: str = ""
+    """The quantized type through which the source passed on its way to these blocks, if it did."""
     unjudged: str = ""
     """Why some blocks could not be judged."""
     hint: str = ""
@@ -108,8 +118,8 @@ class BlockEvidence:
 
 @runtime_checkable
 class BlockStored(Stored, Protocol):
-    def measure(self, expected: Lazy) -> BlockEvidence:
-        """Hold every block against the expected values. It may be called on a worker thread."""
+    def measure(self, pair: WeightPair) -> BlockEvidence:
+        """Hold every block against the pair's expected values. It may be called on a worker thread."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,20 +157,27 @@ class WeightPair:
     """By how much each expected value may be off, if it holds an estimated factor."""
     fitted: bool = False
     """The expected values were fitted to this very tensor, so no code need be exactly the nearest."""
-    doubt: str = ""
+    gain: Lazy | None = None
+    """What a rescale multiplied each of the source's values by."""
+    doubt: Excuse | None = None
     """Why a difference may be innocent. It turns an error that is not proven into a warning."""
     hypotheses: Callable[[], Iterable[Hypothesis]] = tuple
     """Mistakes particular to the format. Called only for a tensor that is not sound."""
 
     label: Label = UNLABELLED
-    hint: str = ""
-    """The format's advice for a wrong tensor whose cause has none."""
-    doubt_hint: str = ""
-    """Its advice for one that may or may not be wrong."""
     stored_bits: float = 0
     """What the counterpart takes in the file, with its scales and zero points."""
     source_bytes: int = 0
     """What the source takes, if that does not follow from its shape and type."""
+
+    def expecting(self, values: Lazy, explanation: str) -> WeightPair:
+        """Expect values that were made from the present ones. How large the source was stays as it is."""
+        source_bytes = self.source_bytes or self.source_dtype.nbytes(self.size)
+        changed = replace(self, expected=values, explanation=explanation, source_bytes=source_bytes)
+        if values.shape == self.expected.shape:
+            return changed
+        channels = self.channels and channels_of(values.shape)
+        return replace(changed, channels=channels, magnitude=self.magnitude and values, uncertainty=None)
 
     @property
     def size(self) -> int:
@@ -187,3 +204,17 @@ class WeightPair:
 def is_matrix(shape: Shape) -> bool:
     """Whether a tensor has two axes longer than 1, unlike biases, gains and scalars."""
     return len(shape) - shape.count(1) > 1
+
+
+def channels_of(shape: Shape) -> Channels | None:
+    """Take a row of a matrix for one output. Each expert of a stack has inputs of its own."""
+    if len(shape) < 2:
+        return None
+    *experts, outputs, inputs = shape
+    return Channels(inputs=(*experts, 1, inputs), outputs=(*experts, outputs, 1))
+
+
+def uncertainty_of(sources: Iterable[Lazy], expected: Lazy) -> Lazy | None:
+    """A source that was decoded or merged may have reached the quantizer rounded to half precision."""
+    margin = margin_of(sources)
+    return margin.around(expected) if margin else None

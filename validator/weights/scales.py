@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from enum import Enum, auto
 from math import prod
 
 import numpy as np
 
+from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import CHUNK, Array, Shape, boxes
 from validator.weights import thresholds
 from validator.weights.blocks import block_counts, by_block, tiles
+from validator.weights.causes import Cause, Diagnosis
 from validator.weights.measure import GridComparison
+from validator.weights.verdict import State, Verdict
 
 # Scales. To find out whether they are permuted, all of them are held in memory.
 MAX_SORTED_SCALES = 4 * CHUNK
@@ -83,6 +87,38 @@ def _span_is_fixed(comparison: GridComparison, spans: Array) -> bool:
     if stored.scale_type.is_float and not stored.scale_type.is_wide_float:
         tolerance += stored.scale_type.roundoff
     return bool(np.count_nonzero(np.abs(spans - usual) <= usual * tolerance) > spans.size / 2)
+
+
+def coarse_below(stored: Encoded) -> float:
+    """Give the SQNR under which a tensor has lost half of the bits that its codes have."""
+    return stored.dtype.bits * thresholds.DECIBELS_PER_BIT / 2
+
+
+def with_range_checked(comparison: GridComparison, sound: Verdict) -> Verdict:
+    """Look at the range of a matrix whose codes are right, if they leave far less of it than their type could."""
+    stored = comparison.stored
+    is_coarse = sound.sqnr_db is not None and sound.sqnr_db < coarse_below(stored)
+    has_many_codes = thresholds.MIN_BITS_OF_A_RANGE <= stored.dtype.bits <= 16 and not stored.grid.levels
+    if not (is_coarse and has_many_codes and comparison.pair.is_matrix) or stored.scale is None:
+        return sound
+    clipped = 0
+    lowest, highest = np.inf, -np.inf
+    for box in boxes(comparison.shape):
+        cells = comparison.cells(box)
+        clipped += int(np.count_nonzero(cells.clipped))
+        lowest, highest = min(lowest, cells.codes.min()), max(highest, cells.codes.max())
+    low, high = comparison.ends
+    share = clipped / comparison.pair.size
+    is_wide = high - low + 2 >= 2**thresholds.MIN_BITS_OF_A_RANGE
+    if is_wide and share > thresholds.MAX_TAIL_SHARE and clipped >= thresholds.SAME_VALUES_COUNT:
+        return replace(sound, state=State.WRONG, diagnosis=Diagnosis(Cause.SCALE_TOO_SMALL, f"{share:.0%} of the"))
+    used = int(highest - lowest) + 1
+    is_wasteful = stored.grid.uniform and used <= thresholds.MIN_USED_SHARE * 2**stored.dtype.bits
+    # A quantizer that keeps fewer bits in a wider type takes its scales from the extremes all the same.
+    if is_wasteful and scale_origin(comparison) is not ScaleOrigin.THIS_SOURCE:
+        remark = f"it uses {used:,} of {2**stored.dtype.bits:,} codes, which leaves an SQNR of {sound.sqnr_db:.1f} dB"
+        return replace(sound, remark=remark)
+    return sound
 
 
 def are_permuted(comparison: GridComparison) -> bool:

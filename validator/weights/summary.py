@@ -23,7 +23,7 @@ from validator.rules import weights as rules
 from validator.settings import Settings
 from validator.system.patterns import name_pattern
 
-# Share of the weights' bytes that may go unverified before the step warns and counts as incomplete.
+# Share of the weights' bytes that may go unverified before the step warns. With any, it is incomplete.
 UNVERIFIED_SHARE = 0.01
 # How many name patterns the chart of worst layers has, how many tensors a list, and how many get an error map.
 WORST_PATTERNS = 8
@@ -53,10 +53,14 @@ def summarize(rows: Sequence[TensorRow], settings: Settings, sizes: FileSizes) -
     """Give the totals of a whole model, and the findings about how much of it was verified."""
     facts = _totals(_with_first_maps(rows), sizes)
     verified = _verified_fraction(rows)
-    findings = tuple(_coverage(_unverified(rows), verified, settings))
-    if verified >= 1 - UNVERIFIED_SHARE:
+    unverified = _unverified(rows)
+    findings = tuple(_coverage(unverified, verified, settings))
+    if not unverified:
         return StepResult(StepName.WEIGHTS, findings, facts)
     reason = f"{1 - verified:.1%} of the weights are unverified"
+    if verified >= 1 - UNVERIFIED_SHARE:  # no warning names them
+        others = f", as are {len(unverified) - 1:,} more" if len(unverified) > 1 else ""
+        reason = f"{unverified[0].name} is unverified{others}: {unverified[0].detail}"
     # With all but a sliver left unjudged, "ok" would read as a pass.
     judged_nothing = verified < UNVERIFIED_SHARE
     return StepResult(StepName.WEIGHTS, findings, facts, reason, skipped=judged_nothing, incomplete=True)

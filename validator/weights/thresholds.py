@@ -23,6 +23,15 @@ FLOAT32_FLOOR = 2.0**FLOAT.min_exponent
 
 # Share of the values. Calibration clips a distribution's tails, never its bulk.
 MAX_CLIPPED_SHARE = 0.5
+# Share of the values, and bits. With this many bits the range of least error clips under 1% of a normal or a Laplace
+# distribution, and AWQ's search in groups of 32 a few times that. An eighth cuts at 1.5 standard deviations.
+MAX_TAIL_SHARE = 1 / 8
+MIN_BITS_OF_A_RANGE = 4
+# Share of the codes. `reduce_range` and a scale that is a power of two each halve it, and so may a scale that query,
+# key and value share.
+MIN_USED_SHARE = 1 / 8
+# Decibels: 20 log10(2).
+DECIBELS_PER_BIT = 6.02
 # Steps. Fewer bits kept in a wider type clip too, but by one step if the scales span the weights; this is twice that.
 MAX_CUT_STEPS = 2.0
 # Decibels. At this SQNR the error has half the power of the weight itself.
@@ -76,6 +85,8 @@ TUNED_RMS_STEPS = 1.0
 TWICE_ROUNDED_RMS_STEPS = 0.5
 # Power, relative to the weight's (10 dB). Fine-tuning inside a quantizer refines a weight, and does not replace it.
 MAX_FINE_TUNING_POWER = 0.1
+# The same (20 dB) in a file that points to a tool which only rounds: no more than rounding to four bits would lose.
+MAX_UNANNOUNCED_POWER = 0.01
 # Ratio. An input channel that chance would leave exact once in this many tensors was rounded plainly on purpose.
 EXACT_CHANNEL_ODDS = 100
 # Power, relative to plain rounding's. Drift of the source under this is slight: it costs less than a third of a bit.

@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 from validator.weights.causes import UNDIAGNOSED, Diagnosis
 from validator.weights.deviation import Deviation
+from validator.weights.excuse import Excuse
 from validator.weights.pair import BlockEvidence
 
 
@@ -19,10 +20,14 @@ class State(Enum):
     DOUBTFUL = auto()
     """It is near its source, in a way that both a sound quantizer and a mistake can bring about."""
     WRONG = auto()
+    MISSHAPEN = auto()
+    UNREAD = auto()
+    """In these two states no values were compared."""
 
 
 _UNCHANGED = (State.IDENTICAL, State.EXACT)
 _SOUND = (*_UNCHANGED, State.TUNED)
+_DIFFERING = (State.DOUBTFUL, State.WRONG)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +41,10 @@ class Verdict:
     """What a tensor that measures itself found."""
     diagnosis: Diagnosis = UNDIAGNOSED
     """The cause, as far as the measurement shows it."""
-    doubt: str = ""
-    """Why a tensor that is not sound may yet be right."""
+    doubt: Excuse | None = None
+    """Why a tensor that is not sound may yet be right, as far as its own values tell."""
+    remark: str = ""
+    """Why no values were compared; or, of a sound tensor, how little of its range it uses."""
     local: bool = False
     """Most of the tensor is exact, which proves both that it is the right tensor and that the rest is damage."""
     other_scales: bool = False
@@ -48,6 +55,11 @@ class Verdict:
     @property
     def sound(self) -> bool:
         return self.state in _SOUND
+
+    @property
+    def differs(self) -> bool:
+        """Its values were compared, and are not sound."""
+        return self.state in _DIFFERING
 
     @property
     def exact(self) -> bool:

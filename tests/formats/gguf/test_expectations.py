@@ -14,6 +14,8 @@ from validator.registry import data_paths_of, open_model
 from validator.settings import Pair, Settings
 from validator.tensors.dtypes import BFLOAT16, FLOAT, FLOAT16
 from validator.tensors.lazy import InMemory
+from validator.weights.correspond import Correspondence
+from validator.weights.summary import FileSizes
 
 NUMPY_TYPES = {FLOAT: np.float32, FLOAT16: np.float16, BFLOAT16: bfloat16}
 
@@ -31,7 +33,7 @@ def judge(path, values, dtype=FLOAT, **fields):
     expectation = Expectation(InMemory(values), "up_proj.weight", dtype, dtype.nbytes(values.size), **fields)
     with closing(open_model(path)) as model, np.errstate(all="ignore"):
         job = Job(Pair(path, None, Settings()), model, None, data_paths_of)
-        result = check_tensors(job, {g.UP: expectation}, source_size=1)
+        result = check_tensors(job, {g.UP: expectation}, Correspondence(sizes=FileSizes(1, 1)))
     return result, {finding.rule for finding in result.findings if finding.severity != "note"}
 
 

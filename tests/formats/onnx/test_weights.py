@@ -200,14 +200,17 @@ def test_an_unknown_operator_leaves_its_weight_unverified(tmp_path):
     assert result.facts["unverified"][0]["name"] == "dense2.weight"
 
 
-@pytest.mark.parametrize(("shrink", "rules"), [(2, set()), (200, {"weight_mismatch"})])
-def test_clipping_is_sound_until_it_takes_most_values(tmp_path, shrink, rules):
+@pytest.mark.parametrize(("shrink", "rules"), [(1.5, set()), (4, {"weight_mismatch"}), (200, {"weight_mismatch"})])
+def test_clipping_is_sound_until_it_takes_the_bulk(tmp_path, shrink, rules):
     quantized = with_codes(lambda position: np.rint(position * shrink))
     models.edit(quantized, "dense2.weight_scale", lambda scale: scale / shrink)
     assert models.rules(weights(tmp_path, quantized, models.mlp())) == rules
 
 
-@pytest.mark.parametrize(("grow", "rules"), [(40, set()), (180, {"weight_ruined"}), (1000, {"weight_mismatch"})])
+@pytest.mark.parametrize(
+    ("grow", "rules"),
+    [(4, set()), (40, {"weight_range_unused"}), (180, {"weight_ruined"}), (1000, {"weight_mismatch"})],
+)
 def test_a_scale_that_is_too_large(tmp_path, grow, rules):
     quantized = with_codes(lambda position: np.rint(position / grow))
     models.edit(quantized, "dense2.weight_scale", lambda scale: scale * grow)
@@ -234,6 +237,7 @@ def test_the_users_sqnr_bound(tmp_path):
 )
 def test_bias_correction_and_what_it_cannot_have_done(tmp_path, change, cause):
     calibrated = models.static(models.mlp(), op_types_to_quantize=["MatMul"])
+    calibrated.producer_name = "pytorch"  # as NNCF leaves it
     result = weights(tmp_path, models.edit(calibrated, "dense2.bias", change), models.mlp())
     assert [(f.rule, cause in f.message) for f in result.findings] == [("tensor_changed", True)] * bool(cause)
 
@@ -396,13 +400,24 @@ def test_a_gemms_alpha_and_beta_count(tmp_path):
     assert finding.subject == "fc.bias"
 
 
+@pytest.mark.parametrize(("spread", "rule"), [(0.1, "weight_unexplained"), (0.5, "tensor_changed")])
+def test_onnxruntime_corrects_no_bias(tmp_path, spread, rule):
+    def moved(bias):
+        return bias + np.random.default_rng(0).normal(0, spread * bias.std(), bias.shape)
+
+    calibrated = models.static(models.mlp(), op_types_to_quantize=["MatMul"])
+    result = weights(tmp_path, models.edit(calibrated, "dense2.bias", moved), models.mlp())
+    assert models.rules(result) == {rule}
+    assert "its quantizer corrects no bias" in result.findings[0].message
+
+
 def test_stacked_tiny_weights_are_judged_as_each_would_be_alone(tmp_path, monkeypatch):
     source = models.mlp(widths=(12,) * 21)
     quantized = models.static(source, per_channel=True, op_types_to_quantize=["MatMul"])
     models.edit(quantized, "dense7.weight_quantized", np.transpose)
     stacked = weights(tmp_path, quantized, source)
     assert [finding.subject for finding in stacked.findings] == ["dense7.weight"]
-    monkeypatch.setattr("validator.formats.onnx.checks.weights.stacks.WORTHWHILE", 100)
+    monkeypatch.setattr("validator.weights.stacks.WORTHWHILE", 100)
     assert weights(tmp_path, quantized, source) == stacked
 
 

@@ -309,6 +309,10 @@ class TestValues:
 
     def test_rotated_weights_are_unverified(self, model):
         (model / "recipe.yaml").write_text("stage:\n  SpinQuantModifier: {}\n  QuantizationModifier: {}\n")
+        assert Checked(model).status == "success"  # what is sound needs no excuse
+        with edit_tensors(model) as tensors:
+            noise = np.random.default_rng(0).normal(0, 0.02, tensors["model.embed_tokens.weight"].shape)
+            tensors["model.embed_tokens.weight"][:] = noise
         checked = Checked(model)
         assert (checked.status, checked.errors) == ("partial", set())
         assert "SpinQuant rotated the weights" in checked.message("weights_unverified")

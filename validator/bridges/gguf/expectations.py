@@ -12,6 +12,7 @@ from validator.bridges.gguf.transforms import ALL_TRANSFORMS, Transform
 from validator.bridges.samples import squeezed
 from validator.formats.gguf.expected import Alternative, Expectation
 from validator.formats.gguf.file.tensor_info import TensorInfo
+from validator.tensors.computed import margin_of
 from validator.tensors.dtypes import FLOAT, FLOAT16
 from validator.tensors.lazy import Array, InMemory, Lazy
 
@@ -37,6 +38,7 @@ def expectation(converted: Converted, stored: TensorInfo, config: ModelConfig, *
         explanation=converted.how,
         alternatives=tuple(_alternatives(converted, stored, config, is_known=is_known)),
         tolerance=ROUNDINGS_OF_A_TRANSFORM * working_type.roundoff if computes else 0,
+        margin=margin_of(sources),
     )
 
 

@@ -1,9 +1,9 @@
-"""The `weights` step for a GGUF model and its checkpoint."""
+"""The route from a checkpoint to a GGUF model."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from validator.architectures.config import ModelConfig
 from validator.bridges.gguf.architectures import ARCHITECTURES, Architecture
@@ -11,19 +11,17 @@ from validator.bridges.gguf.by_value import match_by_value
 from validator.bridges.gguf.conversion import Conversion, Converted, convert, first_rows, rope_tensors
 from validator.bridges.gguf.expectations import CONVERT_AGAIN, computed_expectation, expectation
 from validator.bridges.gguf.vocabulary import TOKENS
-from validator.bridges.parameters import is_filled_with, missing, obstacle_to_conversion, parameters, settled
-from validator.formats.gguf.checks.weights.tensors import check_tensors
+from validator.bridges.parameters import is_filled_with, obstacle_to_conversion, parameters
+from validator.formats.gguf.checks.weights.tensors import added_tensor, check_tensors
 from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
 from validator.formats.gguf.file.types import PACKAGE_MISSING, block_types
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.job import Job
 from validator.report import Finding, Severity, StepName, StepResult
 from validator.rules.conversion import ARCHITECTURE_UNKNOWN, ROTARY_TABLE_WRONG
-from validator.rules.gguf import TENSOR_ADDED
-from validator.rules.weights import TENSOR_MISSING
 from validator.steps.side_files.differences import quote
-from validator.weights.judge import Ruling
-from validator.weights.ledger import Class, Entry
+from validator.weights.correspond import Correspondence, Line, Unpaired
+from validator.weights.summary import FileSizes
 
 
 @dataclass(frozen=True)
@@ -101,22 +99,27 @@ def run(job: Job[GgufModel, Checkpoint]) -> StepResult:
     rope = dict(rope_tensors(comparison.config))
     expectations.update((name, computed_expectation(values)) for name, values in rope.items() if name in stored)
     added = [name for name in stored if name not in expectations]
-    return check_tensors(
-        job,
-        expectations,
-        source_size=job.reference.size,
-        settled=[*_without_counterpart(comparison), *_without_source(comparison, added)],
-        findings=[*_unknown_architecture(comparison), *_lost_rope_tensors(comparison, list(rope))],
+    guess = _why_guessed(comparison)
+    rest = Correspondence(
+        absent=list(_without_counterpart(comparison)),
+        added=list(_without_source(comparison, added)),
+        sizes=FileSizes(job.reference.size, job.quantized.size),
+        findings=[
+            *([ARCHITECTURE_UNKNOWN.at("general.architecture", guess)] if guess else []),
+            *_lost_rope_tensors(comparison, list(rope)),
+        ],
+        gap=guess,
     )
+    return check_tensors(job, expectations, rest)
 
 
-def _unknown_architecture(comparison: Comparison) -> Iterator[Finding]:
+def _why_guessed(comparison: Comparison) -> str | None:
     if comparison.architecture is not None:
-        return
+        return None
     cause = f"the converter of {quote(comparison.name)} is not known"
     if not comparison.config.values:
         cause = "the checkpoint has no config.json"
-    yield ARCHITECTURE_UNKNOWN.at("general.architecture", f"{cause}, so the layout of its tensors was not checked")
+    return f"{cause}, so the layout of its tensors was not checked"
 
 
 def _lost_rope_tensors(comparison: Comparison, names: list[str]) -> Iterator[Finding]:
@@ -128,30 +131,30 @@ def _lost_rope_tensors(comparison: Comparison, names: list[str]) -> Iterator[Fin
             yield ROTARY_TABLE_WRONG.at(name, message, severity=severity)
 
 
-def _without_counterpart(comparison: Comparison) -> Iterator[Ruling]:
+def _without_counterpart(comparison: Comparison) -> Iterator[Unpaired]:
     """Rule on the checkpoint's tensors that the file does not hold."""
     conversion = comparison.conversion
-    yield from (settled(tensor, Class.REMOVED) for tensor in conversion.dropped)
+    yield from (Unpaired(Line.of(tensor), matters=False) for tensor in conversion.dropped)
     yield from (
-        settled(tensor, Class.UNVERIFIED, "no tensor of the model was found for it") for tensor in conversion.unplaced
+        Unpaired(Line.of(tensor), None, "no tensor of the model was found for it") for tensor in conversion.unplaced
     )
     for name, converted in conversion.tensors.items():
         if name not in comparison.model.tensors:
             yield from _rule_on_absent(name, converted, comparison)
 
 
-def _rule_on_absent(name: str, converted: Converted, comparison: Comparison) -> Iterator[Ruling]:
+def _rule_on_absent(name: str, converted: Converted, comparison: Comparison) -> Iterator[Unpaired]:
     first, *others = converted.sources
     if gap := comparison.model.gap:
-        yield from (settled(source, Class.UNVERIFIED, gap) for source in converted.sources)
+        yield from (Unpaired(Line.of(source), None, gap) for source in converted.sources)
     elif (name == OUTPUT and _is_tied(converted, comparison)) or (name.endswith(".bias") and is_filled_with(first, 0)):
-        yield settled(first, Class.REMOVED)
+        yield Unpaired(Line.of(first), matters=False)
     else:
         message = f"the checkpoint has {converted.source_name}, but the model has no tensor for it"
         if name == OUTPUT:
             message += f", so llama.cpp would use {EMBEDDING} in its place"
-        yield missing(first, TENSOR_MISSING.at(name, message, CONVERT_AGAIN))
-        yield from (settled(source, Class.WRONG) for source in others)
+        yield Unpaired(Line.of(first), True, message, CONVERT_AGAIN, subject=name)
+        yield from (Unpaired(Line.of(source), matters=True) for source in others)
 
 
 def _is_tied(head: Converted, comparison: Comparison) -> bool:
@@ -163,10 +166,11 @@ def _is_tied(head: Converted, comparison: Comparison) -> bool:
     return embedding is not None and head.sources[0].same_bytes(embedding.sources[0])
 
 
-def _without_source(comparison: Comparison, names: list[str]) -> Iterator[Ruling]:
-    """A tensor that comes from nowhere was not verified, so it counts against the verified share."""
+def _without_source(comparison: Comparison, names: list[str]) -> Iterator[Unpaired]:
+    """It may be what the converter made of a tensor that was not placed, or a rotary table that it computed."""
+    is_accounted = comparison.architecture is not None and not comparison.conversion.unplaced
     for name in names:
         tensor = comparison.model.tensors[name]
-        entry = Entry(name, tensor.size, tensor.nbytes, Class.UNVERIFIED, "it matches no tensor of the checkpoint")
-        finding = TENSOR_ADDED.at(name, f"the checkpoint has nothing for this {tensor.describe()}")
-        yield Ruling(entry, finding if comparison.architecture else None)
+        reason = f"the checkpoint has nothing for this {tensor.describe()}"
+        added = added_tensor(tensor, reason, is_certain=is_accounted and not name.startswith("rope_"))
+        yield added if comparison.architecture else replace(added, rule=None)

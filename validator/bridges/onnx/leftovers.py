@@ -7,17 +7,16 @@ from collections.abc import Iterator, Mapping
 
 from validator.bridges.onnx.matching import Matching
 from validator.bridges.onnx.slots import Slot
-from validator.bridges.parameters import TASK_HEAD, is_filled_with, missing, settled
+from validator.bridges.parameters import TASK_HEAD, is_filled_with
 from validator.bridges.samples import squeezed
 from validator.formats.onnx.match.layers import Layers
 from validator.report import Finding
 from validator.rules.conversion import PART_OF_CHECKPOINT
-from validator.rules.weights import TENSOR_CHANGED, TENSOR_MISSING
+from validator.rules.weights import TENSOR_CHANGED
 from validator.system.patterns import name_pattern
 from validator.tensors.lazy import Shape
 from validator.tensors.tensor import Tensor
-from validator.weights.judge import Ruling
-from validator.weights.ledger import Class, Entry
+from validator.weights.correspond import Line, Unpaired
 
 # The towers of a model that exporters write to separate files.
 _TOWER = re.compile(r"^(?:model\.)?(encoder|decoder|\w+_(?:model|tower|encoder|decoder|projector)|visual)\.")
@@ -45,21 +44,23 @@ class Leftovers:
             _fingerprint(parameters[name]): parameters[name] for name in claimed if parameters[name].shape in shapes
         }
 
-    def rulings(self) -> Iterator[Ruling]:
+    def absent(self) -> Iterator[Unpaired]:
         misshapen = {tensor.name: ruling for tensor, ruling in self._misshapen()}
         for tensor in self._unclaimed:
             yield misshapen.get(tensor.name) or self._rule(tensor)
+
+    def added(self) -> Iterator[Unpaired]:
         for slot in {slot.constant.stored: slot for slot in self._spare if slot.is_layer_weight}.values():
             # It has no source to be weighed by, so it counts as the float32 tensor that it stands for.
             size = slot.constant.size
-            yield Ruling(Entry(slot.name, size, 4 * size, Class.UNVERIFIED, "it matches no tensor of the checkpoint"))
+            yield Unpaired(Line(slot.name, size, 4 * size), matters=None)
 
     def notes(self) -> Iterator[Finding]:
         absent = sorted({_tower(tensor.name) for tensor in self._unclaimed} - self._towers - {""})
         if absent and self._claimed:
             yield PART_OF_CHECKPOINT.at(absent[0], f"the model holds nothing of {', '.join(absent[:8])}")
 
-    def _misshapen(self) -> Iterator[tuple[Tensor, Ruling]]:
+    def _misshapen(self) -> Iterator[tuple[Tensor, Unpaired]]:
         """Find the constants that bear a tensor's very name, but have another size."""
         for slot in self._spare:
             for candidate in self._matching.names.find(slot.name)[:1]:
@@ -68,21 +69,22 @@ class Leftovers:
                     message = (
                         f"its shape is {list(slot.constant.tensor.shape)}, but {list(tensor.shape)} in the checkpoint"
                     )
-                    yield tensor, Ruling(settled(tensor, Class.WRONG).entry, TENSOR_CHANGED.at(tensor.name, message))
+                    yield tensor, Unpaired(Line.of(tensor), True, message, rule=TENSOR_CHANGED)
 
-    def _rule(self, tensor: Tensor) -> Ruling:
+    def _rule(self, tensor: Tensor) -> Unpaired:
+        line = Line.of(tensor)
         if not self._claimed:
-            return settled(tensor, Class.UNVERIFIED, "no tensor of the checkpoint was found in the model")
+            return Unpaired(line, None, "no tensor of the checkpoint was found in the model")
         if self._is_not_needed(tensor):
-            return settled(tensor, Class.REMOVED)
+            return Unpaired(line, matters=False)
         if self._may_be_hidden(tensor):
-            return settled(tensor, Class.UNVERIFIED, "it was not found, but may have gone into another constant")
+            return Unpaired(line, None, "it was not found, but may have gone into another constant")
         module, _, kind = tensor.name.rpartition(".")
         if kind == "bias" and f"{module}.weight" in self._placed:
-            return missing(tensor, TENSOR_MISSING.at(tensor.name, "its layer is in the model, but adds no such bias"))
+            return Unpaired(line, True, "its layer is in the model, but adds no such bias")
         if name_pattern(tensor.name) in self._patterns:
-            return missing(tensor, TENSOR_MISSING.at(tensor.name, "no node holds it, though other layers have theirs"))
-        return settled(tensor, Class.UNVERIFIED, "no node holds it, and whether the model needs it is not known")
+            return Unpaired(line, True, "no node holds it, though other layers have theirs")
+        return Unpaired(line, None, "no node holds it, and whether the model needs it is not known")
 
     def _is_not_needed(self, tensor: Tensor) -> bool:
         name = tensor.name

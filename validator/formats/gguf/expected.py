@@ -7,9 +7,10 @@ from math import prod
 
 from validator.formats.gguf.blocks import codecs
 from validator.formats.gguf.evidence.flaws import Uncertainty
-from validator.formats.gguf.file.types import BF16, F16, GgmlType
+from validator.formats.gguf.file.types import BF16, F16, GgmlType, block_types
+from validator.tensors.computed import Margin
 from validator.tensors.dtypes import BFLOAT16, FLOAT16, DType, as_float32
-from validator.tensors.lazy import Lazy, Mapped, Shape
+from validator.tensors.lazy import Array, Lazy, Mapped, RowMajor, Shape
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Expectation:
     alternatives: tuple[Alternative, ...] = ()
     tolerance: float = 0.0
     """For computed values that stay in float: the share of each by which other arithmetic may move it."""
+    margin: Margin | None = None
+    """How far the converter's own decoding or merging of the source may lie from ours."""
     is_conversion: bool = False
     """The source was itself converted from a checkpoint, which the encoder may have read with more digits."""
     obstacle: str | None = None
@@ -64,7 +67,8 @@ class Expectation:
             absolute = dtype.underflow
         if dtype is BFLOAT16:  # F16 holds each of its weights but the tiniest, so a file cannot show that it was used
             absolute = FLOAT16.underflow
-        return Uncertainty(relative, absolute)
+        margin = self.margin or Margin()
+        return Uncertainty(relative + margin.relative, absolute + margin.absolute)
 
     @property
     def sound_values(self) -> list[Lazy]:
@@ -79,6 +83,26 @@ class Expectation:
         is_computed = bool(self.explanation)
         halves = [half for half in (F16, BF16) if is_computed or half.dtype is not self.source_dtype]
         return inputs + [_rounded(values, half) for values in inputs for half in halves if half != stored_type]
+
+    def requantized(self, type_name: str) -> Lazy | None:
+        """Give the values as a file of a block type would hold them; None if none could."""
+        kind = next(each for each in block_types().values() if each.name == type_name)
+        if self.source_dtype.is_block or self.values.shape[-1] % kind.block_values:
+            return None
+        return _Requantized(self.values, kind)
+
+
+class _Requantized(RowMajor):
+    def __init__(self, values: Lazy, kind: GgmlType) -> None:
+        self.shape = values.shape
+        self._values = values
+        self._kind = kind
+
+    def flat(self, start: int, stop: int) -> Array:
+        block = self._kind.block_values
+        skipped = start % block
+        whole_blocks = self._values.flat(start - skipped, stop + -stop % block)
+        return codecs.round_to(self._kind, as_float32(whole_blocks))[skipped : skipped + stop - start]
 
 
 def _rounded(values: Lazy, half: GgmlType) -> Lazy:

@@ -12,6 +12,7 @@ from validator.formats.gguf.checks.weights.wording import SHOWN_BYTES
 from validator.formats.gguf.expected import Expectation
 from validator.formats.gguf.file.tensor_info import TensorInfo
 from validator.formats.gguf.file.types import GgmlType
+from validator.tensors.computed import Margin
 from validator.tensors.lazy import Array, Lazy
 from validator.tensors.tensor import DecodedBlocks, Tensor
 
@@ -33,8 +34,9 @@ def is_copy(tensor: TensorInfo, expectation: Expectation) -> bool:
 def describe_change(tensor: TensorInfo, expectation: Expectation) -> Change | None:
     """Say how a copy differs from its source; None if it equals that or a sound alternative."""
     changes = []
+    relative, absolute = expectation.margin or Margin()
     for values in expectation.sound_values:
-        change = _change(tensor, values, expectation.tolerance)
+        change = _change(tensor, values, Margin(relative + expectation.tolerance, absolute))
         if change is None:
             return None
         changes.append(change)
@@ -44,14 +46,14 @@ def describe_change(tensor: TensorInfo, expectation: Expectation) -> Change | No
     return Change(least.blocks, f"{tensor.type.name} can hold its source exactly, but {least.description}")
 
 
-def _change(tensor: TensorInfo, values: Lazy, tolerance: float) -> Change | None:
+def _change(tensor: TensorInfo, values: Lazy, margin: Margin) -> Change | None:
     ggml_type = tensor.type
     total = Differences()
     first = ""
     for found in tensor.block_chunks():
         expected = _as_blocks(values, ggml_type, total.blocks, len(found))
-        if tolerance:
-            expected = _accept_close(ggml_type, found, expected, tolerance)
+        if any(margin):
+            expected = _accept_close(ggml_type, found, expected, margin)
         differences, differing = compare(found, expected)
         if len(differing) and not first:
             at = int(differing[0])
@@ -73,8 +75,8 @@ def _as_blocks(values: Lazy, ggml_type: GgmlType, first: int, count: int) -> Arr
     return codecs.encode(ggml_type, values.flat(first, first + count))
 
 
-def _accept_close(ggml_type: GgmlType, found: Array, expected: Array, tolerance: float) -> Array:
-    is_close = np.isclose(codecs.decode(ggml_type, found), codecs.decode(ggml_type, expected), rtol=tolerance, atol=0)
+def _accept_close(ggml_type: GgmlType, found: Array, expected: Array, margin: Margin) -> Array:
+    is_close = np.isclose(codecs.decode(ggml_type, found), codecs.decode(ggml_type, expected), *margin)
     return np.where(is_close, found, expected)
 
 

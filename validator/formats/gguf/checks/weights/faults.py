@@ -10,6 +10,7 @@ from validator.formats.gguf.evidence.flaws import DEFECTS, Flaw
 from validator.formats.gguf.evidence.measure import Measurement
 from validator.formats.gguf.evidence.plan import Encoder
 from validator.formats.gguf.evidence.tally import Example
+from validator.weights.excuse import Excuse, Grounds
 
 # The share of the sample that the reference must reproduce before the other blocks are held to it too. Another
 # encoder, or another importance matrix, leaves about 1% alike. Fused multiply-add changes a few percent.
@@ -22,7 +23,9 @@ IMATRIX_TENSOR_ERROR_RATIO = 4.0
 # A grid of vectors fits some distributions badly, but still keeps this share of their power.
 GRID_KEPT_POWER = 0.5
 
-ZERO_IMPORTANCE = "they lie in the same columns of most rows, as where an importance matrix is zero"
+ZERO_IMPORTANCE = Excuse(
+    Grounds.NO_IMPORTANCE, "they lie in the same columns of most rows, as where an importance matrix is zero"
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Fault:
     """Those found in its blocks; none if it is wrong only as a whole."""
     bad_blocks: int = 0
     worst: Example | None = None
-    doubt: str = ""
+    doubt: Excuse | None = None
     """What else than damage could have caused it."""
 
 
@@ -62,7 +65,7 @@ def find_fault(measurement: Measurement) -> Fault | None:
         flaws=flaws,
         bad_blocks=bad_blocks,
         worst=worst,
-        doubt=ZERO_IMPORTANCE if _lost_whole_columns(measurement) else "",
+        doubt=ZERO_IMPORTANCE if _lost_whole_columns(measurement) else None,
     )
 
 

@@ -1,22 +1,17 @@
-"""The `weights` step for a GGUF source: tensors are matched by name."""
+"""The route from a GGUF source: tensors are matched by name."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
-
 from validator.formats.gguf.blocks import codecs
-from validator.formats.gguf.checks.weights.tensors import check_tensors
+from validator.formats.gguf.checks.weights.tensors import added_tensor, check_tensors
 from validator.formats.gguf.expected import Expectation
 from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
 from validator.formats.gguf.file.tensor_info import TensorInfo
 from validator.job import Job
-from validator.report import Finding, StepName, StepResult
-from validator.rules.gguf import TENSOR_ADDED
-from validator.rules.weights import TENSOR_MISSING
-from validator.weights.judge import Ruling
-from validator.weights.ledger import Class, Entry
+from validator.report import StepName, StepResult
+from validator.weights.correspond import Correspondence, Line, Unpaired
 from validator.weights.pair import is_matrix
+from validator.weights.summary import FileSizes
 
 
 def run(job: Job[GgufModel, GgufModel]) -> StepResult:
@@ -28,12 +23,12 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
     absent = [
         _rule_on_absent(tensor, source, model) for name, tensor in source.tensors.items() if name not in model.tensors
     ]
-    added = _added_tensors(source, model, originals)
+    # What the source seems to lack may be in the part of it that cannot be read.
+    spare = [] if source.gap else [tensor for name, tensor in model.tensors.items() if name not in originals]
+    added = [added_tensor(tensor, f"the source has no such {tensor.describe()}") for tensor in spare]
     expectations = {name: _expect(model.tensors[name], original, job) for name, original in originals.items()}
-    result = check_tensors(job, expectations, source_size=source.size, settled=absent, findings=added)
-    if source.gap:
-        return replace(result, reason=source.gap, incomplete=True)
-    return result
+    sizes = FileSizes(source.size, model.size)
+    return check_tensors(job, expectations, Correspondence(absent=absent, added=added, sizes=sizes, gap=source.gap))
 
 
 def _originals(source: GgufModel, model: GgufModel) -> dict[str, TensorInfo]:
@@ -43,14 +38,6 @@ def _originals(source: GgufModel, model: GgufModel) -> dict[str, TensorInfo]:
     if is_tied and OUTPUT in model.tensors:
         originals[OUTPUT] = source.tensors[EMBEDDING]
     return originals
-
-
-def _added_tensors(source: GgufModel, model: GgufModel, originals: dict[str, TensorInfo]) -> Iterator[Finding]:
-    if source.gap:  # they may be in the part that cannot be read
-        return
-    for name, tensor in model.tensors.items():
-        if name not in originals:
-            yield TENSOR_ADDED.at(name, f"the source has no such {tensor.describe()}")
 
 
 def _source_bytes(original: TensorInfo) -> int:
@@ -79,17 +66,17 @@ def _why_incomparable(tensor: TensorInfo, original: TensorInfo, job: Job[GgufMod
     return None
 
 
-def _rule_on_absent(original: TensorInfo, source: GgufModel, model: GgufModel) -> Ruling:
+def _rule_on_absent(original: TensorInfo, source: GgufModel, model: GgufModel) -> Unpaired:
     name = original.name
-    entry = Entry(name, original.size, _source_bytes(original), Class.WRONG, is_matrix=is_matrix(original.shape))
+    line = Line(name, original.size, _source_bytes(original), is_matrix(original.shape))
     if model.gap:
-        return Ruling(replace(entry, verdict=Class.UNVERIFIED, detail=model.gap))
+        return Unpaired(line, None, model.gap)
     if name == OUTPUT and _is_same(original, source.tensors.get(EMBEDDING)):
-        return Ruling(replace(entry, verdict=Class.REMOVED))  # the runtime uses the embedding
+        return Unpaired(line, matters=False)  # the runtime uses the embedding
     message = f"the source has it as {original.describe()}, but the model has no tensor of this name"
     if name == OUTPUT:
         message += f", so llama.cpp would use {EMBEDDING} in its place"
-    return Ruling(entry, TENSOR_MISSING.at(name, message))
+    return Unpaired(line, True, message)
 
 
 def _is_same(tensor: TensorInfo, other: TensorInfo | None) -> bool:

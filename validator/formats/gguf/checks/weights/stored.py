@@ -4,23 +4,27 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from validator.formats.gguf.blocks import codecs
 from validator.formats.gguf.blocks.views import as_encoded
 from validator.formats.gguf.checks.weights import wording
 from validator.formats.gguf.checks.weights.copies import describe_change
 from validator.formats.gguf.checks.weights.faults import Fault, find_fault, is_reproduced
-from validator.formats.gguf.evidence.flaws import Flaw
+from validator.formats.gguf.evidence.flaws import Flaw, Uncertainty
 from validator.formats.gguf.evidence.measure import Measurement, measure
 from validator.formats.gguf.evidence.plan import Plan
 from validator.formats.gguf.expected import Expectation
 from validator.formats.gguf.file.tensor_info import TensorInfo
 from validator.tensors.dtypes import DType
 from validator.tensors.encoded import Encoded
-from validator.tensors.lazy import Lazy, Shape
+from validator.tensors.lazy import Lazy, Shape, boxes
 from validator.weights.causes import Cause
-from validator.weights.pair import BlockEvidence
+from validator.weights.pair import BlockEvidence, WeightPair
 
 MOVED_CODES = Flaw.FAR | Flaw.NOT_NEAREST
+# A tensor that was quantized from a copy of the source in this type has lost next to nothing for that.
+NEARLY_LOSSLESS = "Q8_0"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +59,7 @@ class _Stored:
 class Copy(_Stored):
     """A tensor whose type holds its source exactly."""
 
-    def measure(self, expected: Lazy) -> BlockEvidence:
+    def measure(self, pair: WeightPair) -> BlockEvidence:
         change = describe_change(self.tensor, self.expectation)
         blocks = self.tensor.block_count
         if change is None:
@@ -71,9 +75,13 @@ class Encoding(_Stored):
     may_be_tuned: bool
     """Something other than llama.cpp's encoders may have chosen the file's codes."""
 
-    def measure(self, expected: Lazy) -> MeasuredEvidence:
-        _, *other_sources = self.expectation.encoder_inputs(self.tensor.type)
-        measurement = measure(self.plan, other_sources)
+    def measure(self, pair: WeightPair) -> MeasuredEvidence:
+        by_way_of_q8 = self._by_way_of_q8()
+        if pair.expected is self.expectation.values:
+            _, *other_sources = self.expectation.encoder_inputs(self.tensor.type)
+            measurement = measure(self.plan, [*other_sources, *by_way_of_q8])
+        else:
+            measurement = measure(_plan_for(self.plan, pair))
         tally = measurement.tally
         fault = find_fault(measurement)
         evidence = MeasuredEvidence(
@@ -84,6 +92,7 @@ class Encoding(_Stored):
             blocks=tally.blocks,
             reproduced=is_reproduced(measurement),
             exact=tally.equals_reference,
+            made_from=NEARLY_LOSSLESS if measurement.plan.source in by_way_of_q8 else "",
             description=wording.describe_ruin(self.tensor.type, tally),
             hint=wording.GIVE_MORE_BITS,
         )
@@ -92,6 +101,11 @@ class Encoding(_Stored):
         if tally.unjudged_blocks:
             return replace(evidence, unjudged=f"the source of {tally.unjudged_blocks:,} blocks is not finite")
         return evidence
+
+    def _by_way_of_q8(self) -> list[Lazy]:
+        if not self.tensor.type.is_quantized or self.tensor.type.name == NEARLY_LOSSLESS:
+            return []
+        return list(filter(None, [self.expectation.requantized(NEARLY_LOSSLESS)]))
 
     def _with_fault(self, evidence: MeasuredEvidence, fault: Fault) -> MeasuredEvidence:
         evidence = replace(evidence, description=fault.description, doubt=fault.doubt, hint=fault.hint)
@@ -107,3 +121,12 @@ class Encoding(_Stored):
             # Where a refitted scale could excuse it, a moved code is no defect. It still shows how far tuning reaches.
             moved = tally.count(MOVED_CODES | Flaw.OFF_REFERENCE)
         return replace(evidence, not_nearest=moved, far=tally.count(Flaw.FAR), damaged=damaged)
+
+
+def _plan_for(plan: Plan, pair: WeightPair) -> Plan:
+    """Expect rescaled or padded values of a type that has no codes for the judge to measure."""
+    relative, absolute = plan.uncertainty.relative, plan.uncertainty.absolute
+    if pair.uncertainty:
+        box = next(boxes(pair.expected.shape))
+        relative += float(np.nanmax(pair.uncertainty.full(box) / np.abs(pair.expected.full(box)), initial=0))
+    return replace(plan, source=pair.expected, uncertainty=Uncertainty(relative, absolute))

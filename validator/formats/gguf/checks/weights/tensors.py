@@ -1,4 +1,4 @@
-"""Judges the tensors of a GGUF model against the values that they should hold, whatever format those come from."""
+"""What both routes to a GGUF model share: its tensors beside the values that they should hold."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from validator.architectures.gguf_links import gguf_links
 from validator.formats.gguf.blocks import codecs
 from validator.formats.gguf.blocks.layouts import LAYOUTS
 from validator.formats.gguf.blocks.views import as_encoded
@@ -25,105 +28,104 @@ from validator.formats.gguf.file.tensor_info import TensorInfo, without_leading_
 from validator.formats.gguf.file.types import PACKAGE_MISSING, block_types
 from validator.formats.gguf.reference.libggml import Libggml
 from validator.job import Job
-from validator.report import Finding, StepName, StepResult
+from validator.report import StepName, StepResult
 from validator.report.facts.weights import WeightsFacts
 from validator.rules import gguf as rules
 from validator.rules.weights import WEIGHT_MISMATCH
 from validator.weights.causes import Cause
-from validator.weights.judge import Ruling, judge_pairs
-from validator.weights.ledger import Class, Entry, FileSizes, conclude
-from validator.weights.pair import Certainty, Channels, Hypothesis, Label, Rounding, WeightPair, is_matrix
+from validator.weights.correspond import Correspondence, Counterpart, Line, Unpaired
+from validator.weights.pair import Certainty, Hypothesis, Label, Rounding, WeightPair, channels_of, is_matrix
+from validator.weights.step import check_weights
+from validator.weights.summary import Class
 
+# The block types that a file can be made from, and that are written here without libggml. Q8_0 is no mistake.
+_COARSE_TYPES = ("Q5_1", "Q5_0", "Q4_1", "Q4_0")
 UNUSED_IMATRIX = (
     "no reference was encoded with it: that takes --libggml, and a tensor that was made with an entry of it"
 )
 
 
 def check_tensors(
-    job: Job[GgufModel, Any],
-    expectations: Mapping[str, Expectation],
-    *,
-    source_size: int,
-    settled: Iterable[Ruling] = (),
-    findings: Iterable[Finding] = (),
+    job: Job[GgufModel, Any], expectations: Mapping[str, Expectation], rest: Correspondence
 ) -> StepResult:
-    """Judge the model's tensors against `expectations`, which go by GGUF name, and give the `weights` step's result.
+    """Pair the model's tensors with `expectations`, which go by GGUF name, and give the `weights` step's result.
 
-    `settled` are the source's tensors that have no counterpart in the model, and `findings` any about tensors that
-    have none in the source. `source_size` is the bytes of the source's files.
+    `rest` has all else that the route found. The pairs are made here, since libggml must run while they are measured.
     """
     if not block_types():
         return StepResult.blocked(StepName.WEIGHTS, PACKAGE_MISSING)
     settings = job.settings
     model = job.quantized
     comparable: dict[str, Expectation] = {}
-    rulings = list(settled)
+    absent = list(rest.absent)
     for name, expectation in expectations.items():
-        if ruling := _rule_from_headers(model.tensors[name], expectation):
-            rulings.append(ruling)
+        tensor = model.tensors[name]
+        if obstacle := tensor.obstacle or expectation.obstacle or _why_incomparable(tensor, expectation):
+            absent.append(_incomparable(tensor, expectation, obstacle))
         else:
-            comparable[name] = expectation.reshaped(model.tensors[name].shape)
+            comparable[name] = expectation.reshaped(without_leading_ones(expectation.values.shape))
 
+    findings = list(rest.findings)
     with contextlib.ExitStack() as stack:
         imatrix = None
         if settings.imatrix:
             imatrix = stack.enter_context(contextlib.closing(open_imatrix(settings.imatrix, settings.workspace)))
         library = stack.enter_context(Libggml(settings.libggml)) if settings.libggml else None
         plans = _plans(model, comparable, Planner(model, library, imatrix))
-        rulings = judge_pairs(job, _pairs(model, comparable, plans), rulings)
-
-    findings = list(findings)
-    if imatrix and not any(plan.imatrix for plan in plans.values()):
-        findings.append(rules.REFERENCE_PARTIAL.at("imatrix", UNUSED_IMATRIX))
+        if imatrix and not any(plan.imatrix for plan in plans.values()):
+            findings.append(rules.REFERENCE_PARTIAL.at("imatrix", UNUSED_IMATRIX))
+        pairs = [Counterpart.of(pair) for pair in _pairs(model, comparable, plans)]
+        found = replace(rest, pairs=pairs, absent=absent, findings=findings)
+        result = _with_block_statistics(check_weights(job, _with_wiring(found, model)), pairs)
     if library is None or library.failure is None:
-        return _conclude(job, rulings, findings, source_size)
-    findings.append(rules.LIBGGML_FAILED.at(library.path.name, library.failure))
-    return replace(_conclude(job, rulings, findings, source_size), reason=library.failure, incomplete=True)
+        return result
+    failure = rules.LIBGGML_FAILED.at(library.path.name, library.failure)
+    return replace(result, findings=(*result.findings, failure), reason=library.failure, incomplete=True)
 
 
-def _conclude(job: Job[GgufModel, Any], rulings: list[Ruling], findings: list[Finding], source_size: int) -> StepResult:
-    statistics = BlockStatistics.of(list(_upheld_evidence(rulings)))
-    notes = () if job.settings.tensor_shard else statistics.notes()  # a merge makes them, from all parts
-    found = [ruling.finding for ruling in rulings if ruling.finding]
-    entries = [ruling.entry for ruling in rulings]
-    sizes = FileSizes(source_size, job.quantized.size)
-    result = conclude(entries, [*found, *notes, *findings], job.settings, sizes)
-    assert isinstance(result.facts, WeightsFacts)
-    return replace(result, facts=statistics.added_to(result.facts))
+def _with_wiring(found: Correspondence, model: GgufModel) -> Correspondence:
+    metadata = model.metadata
+    if metadata is None:
+        return found
+    heads = metadata.integer(f"{metadata.architecture}.attention.head_count")
+    widths = {metadata.integer(key) for key in metadata if key.endswith("feed_forward_length")}
+    return replace(found, links=partial(gguf_links, heads=heads), feed_forward_widths=widths)
 
 
-def _upheld_evidence(rulings: list[Ruling]) -> Iterator[MeasuredEvidence]:
-    """List the evidence of the measured tensors, less the faults that the judge put down to tuning."""
-    for ruling in rulings:
-        if not isinstance(ruling.evidence, MeasuredEvidence):
-            continue
-        if ruling.entry.verdict in (Class.QUANTIZED, Class.EXPLAINED):
-            yield replace(ruling.evidence, fault=None)
-        else:
-            yield ruling.evidence
+def _with_block_statistics(result: StepResult, pairs: Iterable[Counterpart]) -> StepResult:
+    """Add the evidence of the measured tensors, less the faults that the judge put down to tuning."""
+    facts = result.facts
+    assert isinstance(facts, WeightsFacts)
+    classes = {row.name: row.verdict for row in facts.tensors or ()}
+    upheld = []
+    for each in pairs:
+        if each.name in classes and isinstance(evidence := each.verdict.evidence, MeasuredEvidence):
+            is_sound = classes[each.name] in (Class.QUANTIZED, Class.EXPLAINED)
+            upheld.append(replace(evidence, fault=None) if is_sound else evidence)
+    statistics = BlockStatistics.of(upheld)
+    notes = () if facts.part else statistics.notes()  # a merge makes them, from all parts
+    return replace(result, findings=(*result.findings, *notes), facts=statistics.added_to(facts))
 
 
-def _rule_from_headers(tensor: TensorInfo, expectation: Expectation) -> Ruling | None:
-    """Rule on a tensor whose values cannot be compared."""
+def _incomparable(tensor: TensorInfo, expectation: Expectation, obstacle: str) -> Unpaired:
+    """Its values cannot be compared, but its shape can."""
     shape = without_leading_ones(expectation.values.shape)
-    entry = Entry(
-        name=tensor.name,
-        elements=expectation.size,
-        source_bytes=expectation.source_bytes,
-        verdict=Class.UNVERIFIED,
-        stored_bits=8 * tensor.nbytes,
-        is_matrix=is_matrix(shape),
-        stored_as=tensor.type.name,
-    )
-    if shape != tensor.shape:
-        message = f"it is {tensor.describe()}, but its source {expectation.source_name} gives {list(shape)}"
-        if expectation.is_guessed:
-            return Ruling(replace(entry, detail=message))
-        finding = WEIGHT_MISMATCH.at(tensor.name, message, wording.QUANTIZE_AGAIN)
-        return Ruling(replace(entry, verdict=Class.WRONG), finding)
-    if obstacle := tensor.obstacle or expectation.obstacle or _why_incomparable(tensor, expectation):
-        return Ruling(replace(entry, detail=obstacle))
-    return None
+    line = Line(tensor.name, expectation.size, expectation.source_bytes, is_matrix(shape), 8 * tensor.nbytes)
+    line.stored_as = tensor.type.name
+    if shape == tensor.shape or expectation.is_guessed:
+        return Unpaired(line, None, obstacle)
+    message = f"it is {tensor.describe()}, but its source {expectation.source_name} gives {list(shape)}"
+    return Unpaired(line, True, message, wording.QUANTIZE_AGAIN, WEIGHT_MISMATCH)
+
+
+def added_tensor(tensor: TensorInfo, reason: str, *, is_certain: bool = True) -> Unpaired:
+    """Rule on a tensor that comes from none of the source's. llama.cpp applies it, or else refuses the file."""
+    line = Line(tensor.name, tensor.size, tensor.nbytes, is_matrix(tensor.shape))
+    is_readable = not tensor.obstacle and codecs.can_decode(tensor.type)
+    if tensor.name.endswith(".bias") and is_readable and not any(map(np.any, codecs.values_of(tensor).chunks())):
+        return Unpaired(line, False, "it adds zero")
+    is_second_scale = tensor.name.endswith((".scale", ".input_scale"))
+    return Unpaired(line, (is_certain and not is_second_scale) or None, reason, rule=rules.TENSOR_ADDED)
 
 
 def _why_incomparable(tensor: TensorInfo, expectation: Expectation) -> str | None:
@@ -169,7 +171,8 @@ def _promised_rounding(model: GgufModel, embedding: Plan | None) -> Rounding:
         return Rounding.NEAREST
     # A quantizer tunes a matrix to the inputs that it multiplies, and a table of rows has none. If even the
     # embedding's codes are not the nearest, they point to another checkpoint unless a tensor shows otherwise.
-    if embedding and probe(embedding, len(embedding.rows) // 2).tally.count(DEFECTS):
+    is_comparable = embedding is not None and embedding.source.shape == embedding.tensor.shape
+    if embedding and is_comparable and probe(embedding, len(embedding.rows) // 2).tally.count(DEFECTS):
         return Rounding.USUALLY_NEAREST
     return Rounding.UNKNOWN
 
@@ -183,24 +186,17 @@ def _pair(stored: Copy | Encoding, rounding: Rounding) -> WeightPair:
         expected=expectation.values,
         source_dtype=expectation.source_dtype,
         stored=stored,
-        channels=_channels(tensor),
+        channels=channels_of(tensor.shape),
         match=Certainty.GUESSED if expectation.is_guessed else Certainty.CERTAIN,
         rounding=rounding,
         explanation=expectation.explanation,
         hypotheses=partial(_hypotheses, tensor, expectation),
-        label=Label(layer=source_name, scheme=tensor.type.name, place=source_name),
-        doubt_hint=wording.COMPARE_PERPLEXITY,
+        label=Label(
+            layer=source_name, scheme=tensor.type.name, place=source_name, doubt_hint=wording.COMPARE_PERPLEXITY
+        ),
         stored_bits=8 * tensor.nbytes,
         source_bytes=expectation.source_bytes,
     )
-
-
-def _channels(tensor: TensorInfo) -> Channels | None:
-    """A row of a matrix is one output, and each expert has inputs of its own."""
-    if len(tensor.shape) < 2:
-        return None
-    *experts, outputs, inputs = tensor.shape
-    return Channels(inputs=(*experts, 1, inputs), outputs=(*experts, outputs, 1))
 
 
 def _hypotheses(tensor: TensorInfo, expectation: Expectation) -> Iterator[Hypothesis]:
@@ -208,5 +204,8 @@ def _hypotheses(tensor: TensorInfo, expectation: Expectation) -> Iterator[Hypoth
         if not alternative.is_sound:
             yield Hypothesis(expected=alternative.values, sentence=alternative.description, hint=alternative.hint)
     layout = LAYOUTS.get(tensor.type.name)
+    for name in _COARSE_TYPES if layout else ():
+        if name != tensor.type.name and (values := expectation.requantized(name)):
+            yield Hypothesis(expected=values, sentence=f"it was requantized from {name}", hint=wording.QUANTIZE_AGAIN)
     if layout and layout.bits in (3.5, 4):
         yield Hypothesis(cause=Cause.NIBBLES_SWAPPED, stored=as_encoded(tensor, swap_nibbles=True))

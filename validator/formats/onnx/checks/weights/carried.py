@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from validator.formats.onnx.match.operands import Operand
+from validator.formats.onnx.checks.weights.in_graph import InGraph
 from validator.tensors.lazy import Shape
+from validator.weights.channel_fit import ChannelFit
 from validator.weights.factors import UNKNOWN, Factor
+from validator.weights.pair import WeightPair
 from validator.weights.verdict import Verdict
 
 
@@ -19,11 +21,12 @@ from validator.weights.verdict import Verdict
 class Rescale:
     """A weight or gain that is sound once each channel is given a factor, and what is learnt of those factors."""
 
-    operand: Operand
-    verdict: Verdict
-    """With the factors."""
+    counterpart: InGraph
+    factors: tuple[Factor, ...]
+    fit: ChannelFit | None
+    """Of a weight. A gain has as many factors as values, so nothing is left of it to judge."""
     was_sound: bool
-    """Without them."""
+    """Without the factors."""
     confirmed: bool = False
     """Some layer was seen to undo them."""
     refuted: str = ""
@@ -32,8 +35,8 @@ class Rescale:
     """Why it cannot be told whether they are."""
     inherited: tuple[Rescale, ...] = ()
     """The earlier ones whose factor this layer only passes on. They share its fate."""
-    biases: list[tuple[Operand, Verdict]] = field(default_factory=list)
-    """Each with its verdict under the same factors."""
+    biases: list[tuple[InGraph, WeightPair, Verdict]] = field(default_factory=list)
+    """Each with its pair and verdict under the same factors."""
 
 
 class Carried(NamedTuple):

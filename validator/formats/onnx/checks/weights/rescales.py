@@ -5,78 +5,120 @@ Any permutation of scales also looks like such a rescale, so one counts as expla
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from validator.formats.onnx.checks.weights.assessment import Assessment, Measured, Unmeasured
+import numpy as np
+
 from validator.formats.onnx.checks.weights.carried import Rescale
+from validator.formats.onnx.checks.weights.in_graph import InGraph
 from validator.formats.onnx.checks.weights.tracer import Tracer
 from validator.formats.onnx.graph import traits
-from validator.formats.onnx.match.layers import Layer
+from validator.formats.onnx.match.layers import Layer, Layers
 from validator.formats.onnx.match.matching import Matching
-from validator.formats.onnx.match.operands import Operand, Role
+from validator.formats.onnx.match.operands import Role
+from validator.tensors.lazy import Array
+from validator.weights import thresholds
 from validator.weights.causes import Cause, Diagnosis
+from validator.weights.excuse import EQUALIZED, SMOOTHED, Excuse, Grounds
 from validator.weights.verdict import State
 
+# Rescales. With more of them than this, each is taken to have a partner: seeking one takes quadratic time.
+MAX_PARTNERS = 1000
 
-def explain_rescales(matching: Matching, results: Sequence[Assessment]) -> list[Assessment]:
-    """Give the results again, with new verdicts for the tensors that differ from their source by a rescale."""
-    tracer = Tracer(matching, results)
+
+def explain_rescales(layers: Layers, pairs: Sequence[InGraph], matching: Matching | None = None) -> None:
+    """Prove a rescale if:
+
+    1. the tensor is sound under a positive factor for each channel;
+    2. every path from it ends in a layer or Mul that undoes those factors, and its biases have them too.
+
+    If a path ends elsewhere, as in a Sigmoid, a residual sum or an output, the tensor is wrong. If one cannot be
+    followed, the rescale is excused without proof, provided that something else changed which could undo it.
+    `layers` are the source's if there is a `matching` of two graphs, and else the model's own.
+    """
+    if not any(each.has_failed for each in pairs):
+        return
+    tracer = Tracer(layers, pairs, matching)
     tracer.trace()
-    latest = dict(tracer.results)
-    is_lone = _is_only_change(matching, list(latest.values()))
-    for rescale in tracer.rescales:
-        latest.update(_settle(rescale, latest, is_lone=is_lone))
-    return [latest[result.operand] for result in results]
+    partners = _Partners(tracer, pairs)
+    refuted = [rescale.refuted or partners.why_alone(rescale) for rescale in tracer.rescales]
+    for rescale, refutation in zip(tracer.rescales, refuted, strict=True):
+        if rescale.confirmed and not (refutation or rescale.unknown):
+            _prove(rescale)
+        elif not rescale.counterpart.verdict.sound:
+            _leave_unproven(rescale, refutation)
 
 
-def _is_only_change(matching: Matching, results: Sequence[Assessment]) -> bool:
-    """A rescale takes two: a second tensor that changed, or a layer that came or went."""
-    changed = 0
-    for result in results:
-        is_sound = isinstance(result, Measured) and result.verdict.sound
-        changed += not is_sound and result.operand.role is not Role.BIAS and result.operand.source.size > 1
-    unmatched = (layer for side in (matching.source, matching.target) for layer in side.all)
-    return changed < 2 and not any(_scales_channels(layer) for layer in unmatched if layer not in matching.taken)
+class _Partners:
+    """A rescale takes two: a second tensor with the inverse factors, or a layer that came or went."""
+
+    def __init__(self, tracer: Tracer, pairs: Sequence[InGraph]) -> None:
+        self.rescales = tracer.rescales
+        unsound = [each for each in pairs if not each.verdict.sound and each.role is not Role.BIAS]
+        spare = [layer for layer in tracer.unpaired_layers if layer.kind in traits.GAIN_INPUTS or layer.weight]
+        self.is_only_change = sum(each.size > 1 for each in unsound) < 2
+        self.has_spare_channels = any(map(_has_channels, spare))
+        # Factors cannot be fitted to a scalar, to a tensor that was not read, or to one that is wrong in other ways.
+        fitted = {rescale.counterpart for rescale in self.rescales}
+        unfitted = (each for each in unsound if each not in fitted)
+        self.has_unseen_partner = bool(spare) or any(each.verdict.state is not State.DOUBTFUL for each in unfitted)
+
+    def why_alone(self, rescale: Rescale) -> str:
+        if not rescale.unknown or self.has_spare_channels:
+            return ""
+        if self.is_only_change:
+            return "no other tensor has changed to undo that"
+        if self.has_unseen_partner or len(self.rescales) > MAX_PARTNERS:
+            return ""
+        others = (other for other in self.rescales if other is not rescale)
+        theirs = [logs for other in others for logs in _departures(other)]
+        if any(_may_cancel(ours, logs) for ours in _departures(rescale) for logs in theirs):
+            return ""
+        return "no other tensor has the factors that would undo that"
 
 
-def _scales_channels(layer: Layer) -> bool:
-    if layer.kind not in traits.GAIN_INPUTS and not layer.weight:
-        return False
+def _has_channels(layer: Layer) -> bool:
     return any(constant.size != 1 for constant in layer.constants)
 
 
-def _settle(rescale: Rescale, latest: dict[Operand, Assessment], *, is_lone: bool) -> dict[Operand, Assessment]:
-    """Give the new results of a rescaled tensor and of its biases."""
-    result = latest[rescale.operand]
-    if not isinstance(result, Measured):
-        return {}
-    if rescale.confirmed and not (rescale.refuted or rescale.unknown):
-        return _explained(rescale, result, latest)
-    if result.verdict.sound:
-        return {}
+def _departures(rescale: Rescale) -> Iterator[Array]:
+    """Yield the logarithms of the factors that vary by channel, less their mean; and last the sum of the means."""
+    common = 0.0
+    for factor in rescale.factors:
+        logs = np.log(np.where(factor.value > 0, factor.value, 1))
+        common += float(logs.mean())
+        if not factor.agrees(factor.mean(tuple(range(factor.value.ndim)))):
+            yield logs.ravel() - logs.mean()
+    if abs(common) > thresholds.MAX_FACTOR_DOUBT / 2:
+        yield np.array([common])
 
-    refuted = rescale.refuted
-    if rescale.unknown and is_lone:
-        refuted = refuted or "no other tensor has changed to undo that"
-    if refuted:
-        diagnosis = Diagnosis(Cause.RESCALE_NOT_UNDONE, refuted)
-        verdict = replace(result.verdict, state=State.WRONG, diagnosis=diagnosis, doubt="")
+
+def _may_cancel(ours: Array, theirs: Array) -> bool:
+    if ours.size != theirs.size:  # a Concat, a Split or shared heads may lie between
+        return min(ours.size, theirs.size) > 1
+    left = np.sum((ours + theirs) ** 2)
+    return bool(left < thresholds.LEFT_AFTER_REFIT * (np.sum(ours**2) + np.sum(theirs**2)))
+
+
+def _prove(rescale: Rescale) -> None:
+    each = rescale.counterpart
+    explanation = SMOOTHED if each.role is Role.OTHER else EQUALIZED
+    if rescale.fit:
+        each.hold_to(replace(rescale.fit.pair, explanation=explanation), rescale.fit.verdict)
     else:
-        verdict = replace(result.verdict, doubt=rescale.unknown or result.verdict.doubt)
-    changes: dict[Operand, Assessment] = {rescale.operand: replace(result, verdict=verdict)}
-    for operand, _ in rescale.biases:
-        bias = latest[operand]
-        if isinstance(bias, Measured) and bias.has_failed:
-            changes[operand] = Unmeasured(bias.operand, f"it is scaled along with {result.name}, which is not verified")
-    return changes
+        each.excuse = Excuse(Grounds.RESCALE, explanation, proven=True)
+    for bias, pair, verdict in rescale.biases:
+        bias.hold_to(replace(pair, explanation=explanation), verdict)
 
 
-def _explained(rescale: Rescale, result: Measured, latest: dict[Operand, Assessment]) -> dict[Operand, Assessment]:
-    explanation = "smoothed" if rescale.operand.role is Role.OTHER else "equalized"
-    changes: dict[Operand, Assessment] = {
-        rescale.operand: replace(result, verdict=rescale.verdict, explanation=explanation)
-    }
-    for operand, verdict in rescale.biases:
-        changes[operand] = Measured(latest[operand].operand, verdict, explanation)
-    return changes
+def _leave_unproven(rescale: Rescale, refutation: str) -> None:
+    each = rescale.counterpart
+    if refutation:
+        diagnosis = Diagnosis(Cause.RESCALE_NOT_UNDONE, refutation)
+        each.verdict = replace(each.verdict, state=State.WRONG, diagnosis=diagnosis, doubt=None)
+    elif rescale.unknown:
+        each.excuse = Excuse(Grounds.RESCALE, rescale.unknown)
+    for bias, _, _ in rescale.biases:
+        if bias.has_failed:
+            bias.excuse = Excuse(Grounds.RESCALE, f"it is scaled along with {each.name}, which is not verified")

@@ -1,97 +1,124 @@
-"""The `weights` step for ONNX: match, measure, explain, and enter each source tensor in the ledger."""
+"""The route from an ONNX source: layers are matched by their place in the two graphs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property, partial
 
-from validator.formats.onnx.checks.weights import coverage
-from validator.formats.onnx.checks.weights.allowances import may_be_transposed
-from validator.formats.onnx.checks.weights.assessment import Assessment, Measured, assess, assess_transposed
-from validator.formats.onnx.checks.weights.entries import Ledger, Use
-from validator.formats.onnx.checks.weights.promise import rounding_of
-from validator.formats.onnx.checks.weights.rulings import Rulings
-from validator.formats.onnx.checks.weights.stacks import exactly_rounded
-from validator.formats.onnx.file.model import OnnxModel
+from validator.formats.onnx.checks.weights import coverage, surroundings
+from validator.formats.onnx.checks.weights.counterpart import Context, OperandCounterpart, is_setting
+from validator.formats.onnx.checks.weights.promise import quantizer_of
+from validator.formats.onnx.file.model import OnnxModel, Value
+from validator.formats.onnx.graph.constants import DECODE_ERRORS, is_neutral
 from validator.formats.onnx.match.counterparts import Counterparts, counterparts
-from validator.formats.onnx.match.operands import Operand
+from validator.formats.onnx.match.operands import Operand, Role
+from validator.formats.onnx.schemes import sites
 from validator.job import Job
 from validator.report import StepResult
-from validator.weights.ledger import FileSizes, conclude
-from validator.weights.parts import is_first, names_in_part
-from validator.weights.workers import in_parallel
+from validator.tensors.encoded import Encoded
+from validator.tensors.tensor import Tensor
+from validator.weights.correspond import Correspondence, Counterpart, Line, Unpaired
+from validator.weights.pair import WeightPair, is_matrix
+from validator.weights.step import check_weights
+from validator.weights.summary import FileSizes
+
+# Values. A shorter constant of a norm may be a shape or an epsilon rather than a gain.
+MIN_GAIN = 6
 
 
 def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
+    return check_weights(job, correspond(job))
+
+
+def correspond(job: Job[OnnxModel, OnnxModel]) -> Correspondence:
     source = job.reference
-    pairs = counterparts(source, job.quantized)
-    progress = partial(job.progress, f"{job.quantized.path.as_posix()}: weights")
-    names = _names_in_part(source, job.settings.tensor_shard)
-    results = _assess_part(pairs, names, progress)
-    if any(isinstance(result, Measured) and result.has_failed for result in results):
-        from validator.formats.onnx.checks.weights.rescales import explain_rescales
-
-        results = explain_rescales(pairs.matching, results)
-
-    rulings = Rulings(pairs, results)
-    uses = [Use(result, rulings.rule(result)) for result in results]
-    ledger = Ledger(source, pairs.operands, uses, names)
-    findings = list(ledger.findings())
-    if is_first(job.settings.tensor_shard):
-        findings += coverage.check(source, pairs, job.settings.quant_config)
-    entries = list(ledger.entries(job.quantized))
-    return conclude(entries, findings, job.settings, FileSizes(source.size, job.quantized.size))
-
-
-def _names_in_part(source: OnnxModel, part: tuple[int, int] | None) -> set[str] | None:
-    """Name the source tensors that this job of a split run judges. An unsplit run gets None."""
-    if part is None:
-        return None
-    dense = [(value.name, value.tensor.size) for value in source.constants if value.tensor]
-    sparse = [(values.name, values.size) for values, _ in source.sparse]
-    return names_in_part([*dense, *sparse], part)
+    model = job.quantized
+    found = counterparts(source, model)
+    context = Context(found)
+    losses = _Losses(found, context)
+    absent = [each for operand in found.operands if operand.found is None for each in losses.rule_on(operand)]
+    twins = {parts[0].name: parts for parts in model.sparse}
+    sparse = [_sparse(parts, twins.get(parts[0].name)) for parts in source.sparse if _is_readable_float(parts[0])]
+    return Correspondence(
+        pairs=[*context.pairs, *(each for each in sparse if isinstance(each, Counterpart))],
+        absent=[*absent, *_unused(source, found.operands), *(each for each in sparse if isinstance(each, Unpaired))],
+        sizes=FileSizes(source.size, model.size),
+        quantizer=quantizer_of(found.matching.target),
+        trace=partial(_trace, found, context.pairs),
+        findings=list(coverage.check(source, found, job.settings.quant_config)),
+        decode_errors=DECODE_ERRORS,
+    )
 
 
-def _assess_part(
-    pairs: Counterparts, names: Container[str] | None, progress: Callable[[float], None]
-) -> list[Assessment]:
-    """Assess the operands of these tensors. If one is not plainly sound, ruling on it takes all the others too."""
-    if names is None:
-        return _assess_all(pairs, pairs.operands, progress)
-    own = [operand for operand in pairs.operands if any(value.name in names for value in operand.stored)]
-    known = dict(zip(own, _assess_all(pairs, own, progress), strict=True))
-    if all(map(_is_plainly_sound, known.values())):
-        return list(known.values())
-    rest = [operand for operand in pairs.operands if operand not in known]
-    known.update(zip(rest, _assess_all(pairs, rest, progress), strict=True))
-    return [known[operand] for operand in pairs.operands]
+def _trace(found: Counterparts, pairs: Sequence[OperandCounterpart]) -> None:
+    from validator.formats.onnx.checks.weights.rescales import explain_rescales
+
+    explain_rescales(found.matching.source, pairs, found.matching)
 
 
-def _is_plainly_sound(result: Assessment) -> bool:
-    return isinstance(result, Measured) and result.verdict.sound and not result.verdict.unanchored
+class _Losses:
+    """Says of each source constant without a counterpart whether the model can do without it."""
+
+    def __init__(self, found: Counterparts, context: Context) -> None:
+        self.found = found
+        self.context = context
+        self.could_have_moved = cache(self._could_have_moved)
+
+    def rule_on(self, operand: Operand) -> Iterator[Unpaired]:
+        own, *terms = self.context.lines(operand)
+        reader = "" if is_matrix(operand.source.shape) else _reader_of_vector(operand)
+        if (is_setting(operand) and not reader) or (reader and not operand.also and is_neutral(operand.source)):
+            yield from (Unpaired(line, matters=False) for line in (own, *terms))
+        elif reader and not self.could_have_moved(operand.source.size):
+            hosts = self.context.in_layers(surroundings.layers_around(self.found.matching.source, operand))
+            message = f"{reader} reads it in the source, but no tensor of the quantized model can hold it"
+            yield Unpaired(own, matters=True, reason=message, hosts=hosts)
+            yield from (Unpaired(line, matters=True, hosts=hosts) for line in terms)
+        else:
+            yield from (Unpaired(line, None, "no counterpart was found") for line in (own, *terms))
+
+    def _could_have_moved(self, size: int) -> bool:
+        """Whether some constant that nothing accounts for can hold a vector of this size."""
+        return not size or any(spare % size == 0 for spare in self._spare_sizes)
+
+    @cached_property
+    def _spare_sizes(self) -> set[int]:
+        matching = self.found.matching
+        layers = (layer for layer in matching.target.all if layer not in matching.taken)
+        spare = [constant for layer in layers for constant in layer.constants]
+        return {constant.size for constant in (*spare, *self.found.unclaimed)}
 
 
-def _assess_all(
-    pairs: Counterparts, operands: Sequence[Operand], progress: Callable[[float], None]
-) -> list[Assessment]:
-    """Assess each operand. A weight that several layers share is read once."""
+def _reader_of_vector(operand: Operand) -> str:
+    """Name the layer whose bias or gain this is. Other constants, such as bounds and masks, can go without trace."""
+    if operand.match:
+        is_bias = operand.match.certain and operand.role is Role.BIAS
+        return operand.match.source.node.label if is_bias else ""
+    if operand.source.size < MIN_GAIN:
+        return ""
+    return next((node.label for node in operand.source.stored.consumers if node.op.endswith("Normalization")), "")
 
-    def assess_one(operand: Operand) -> Assessment:
-        return assess(operand, rounding_of(pairs.matching.target.model, operand))
 
-    known: dict[Operand, Assessment] = dict(exactly_rounded(operands))
-    by_identity: dict[Hashable, Operand] = {}
-    originals = {each: by_identity.setdefault(each.identity, each) for each in operands if each not in known}
-    fresh = list(by_identity.values())
-    sizes = [operand.source.size for operand in fresh]
-    known.update(zip(fresh, in_parallel(assess_one, fresh, sizes, progress), strict=True))
+def _unused(source: OnnxModel, operands: Sequence[Operand]) -> Iterator[Unpaired]:
+    accounted: set[Value | None] = {value for operand in operands for value in operand.stored}
+    listed = source.derived(sites)
+    accounted.update(value for each in listed.values() for site in each for value in (site.scale, site.zero_point))
+    for value in source.constants:
+        if value not in accounted and value.tensor and _is_readable_float(value.tensor):
+            yield Unpaired(Line.of(value.tensor), matters=False)
 
-    results = []
-    for operand in operands:
-        result = known.get(operand) or replace(known[originals[operand]], operand=operand)
-        is_sound = isinstance(result, Measured) and result.verdict.sound
-        if not is_sound and may_be_transposed(operand, pairs.matching):
-            result = assess_transposed(operand) or result
-        results.append(result)
-    return results
+
+def _is_readable_float(tensor: Tensor) -> bool:
+    return tensor.dtype.is_float and tensor.readable
+
+
+def _sparse(parts: Sequence[Tensor], twin: Sequence[Tensor] | None) -> Counterpart | Unpaired:
+    """No quantizer touches a sparse tensor."""
+    values = parts[0]
+    if twin and all(map(_are_same, parts, twin)):
+        return Counterpart.of(WeightPair(values.name, values, values.dtype, Encoded.plain(values)))
+    return Unpaired(Line.of(values), None, "it is sparse, and has changed")
+
+
+def _are_same(ours: Tensor, theirs: Tensor) -> bool:
+    return ours.readable and theirs.readable and ours.same_bytes(theirs)

@@ -1,29 +1,29 @@
-"""Follows the factors of rescaled channels through the source graph, to the layers that should undo them."""
+"""Follows the factors of rescaled channels through a graph, to the layers that should undo them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from validator.formats.onnx.checks.weights.assessment import Assessment, Measured, coarsened
-from validator.formats.onnx.checks.weights.biases import multiple_of_source
 from validator.formats.onnx.checks.weights.carried import UNTRACEABLE, Carried, Rescale, origins_of
+from validator.formats.onnx.checks.weights.in_graph import InGraph, by_layer
 from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constant
 from validator.formats.onnx.match.layers import HEAVY, Layer, Layers
 from validator.formats.onnx.match.matching import Match, Matching
-from validator.formats.onnx.match.operands import Operand, Role
+from validator.formats.onnx.match.operands import Role
 from validator.tensors.lazy import CHUNK, InMemory, Mapped
 from validator.weights import thresholds
+from validator.weights.channel_fit import ChannelFit, fit_channels, may_be_rescaled
 from validator.weights.decide import decide
+from validator.weights.explain.bias import multiple_of_source
 from validator.weights.factors import ONE, Factor, fit
 from validator.weights.measure import GridComparison
 from validator.weights.pair import Channels, WeightPair
-from validator.weights.rescale import ChannelFit, fit_channels, may_be_rescaled
-from validator.weights.verdict import State, Verdict
+from validator.weights.verdict import State
 
 # These certainly compute something else once one input is scaled.
 _CHANGED_BY_A_FACTOR = traits.NONLINEAR | traits.SUMS | traits.VARIADIC_SUMS | {"Mul", "MatMul", "ArgMax", "TopK"}
@@ -40,28 +40,28 @@ _LARGEST_BOUND = 1e30
 
 
 class Tracer:
-    def __init__(self, matching: Matching, results: Sequence[Assessment]) -> None:
+    def __init__(self, layers: Layers, pairs: Sequence[InGraph], matching: Matching | None) -> None:
+        self.layers = layers
         self.matching = matching
-        self.layers = matching.source
-        self.results = {result.operand: result for result in results}
-        """The latest for each operand: fitting can show a weight's damage better than the first measurement did."""
         self.rescales: list[Rescale] = []
-        self._operands: dict[Layer, list[Operand]] = {}
-        for operand in self.results:
-            if operand.match:
-                self._operands.setdefault(operand.match.source, []).append(operand)
+        self._pairs = by_layer(pairs)
+        self._paired: Container[Layer] = matching.matches if matching else self._pairs
+        self._taken: Container[Layer] = matching.taken if matching else self._pairs
+        sides = (layers, matching.target) if matching else (layers,)
+        self.unpaired_layers = [layer for side in sides for layer in side.all if layer not in self._taken]
         self._carried: dict[Value | None, Carried] = {}
         self._large_and_wrong = 0
 
     def trace(self) -> None:
-        folded = {step.node for match in self.matching.matches.values() for step in match.folded}
+        matches = self.matching.matches.values() if self.matching else ()
+        folded = {step.node for match in matches for step in match.folded}
         for node in self.layers.nodes:
             if node in folded or node in self.layers.owner:
                 continue
             try:
                 self._visit(node)
             except DECODE_ERRORS:
-                continue  # the operands that cannot be read say so themselves
+                continue  # the tensors that cannot be read say so themselves
         for rescale in reversed(self.rescales):
             for earlier in rescale.inherited:
                 earlier.refuted = earlier.refuted or rescale.refuted
@@ -73,20 +73,19 @@ class Tracer:
         layer = self.layers.at(node)
         if op in traits.SHAPE_ONLY or not (layer or any(arriving)):
             return
-        if weights := self._operands_of(self.layers.by_node.get(node, ()), Role.WEIGHT):
-            for operand in weights:
-                match = operand.match
+        if weights := self._pairs_of(self.layers.by_node.get(node, ()), Role.WEIGHT):
+            for weight in weights:
+                match = weight.match
                 assert match is not None
-                last = match.folded[-1] if match.folded else match.source
-                self._send(last.output, self._through_weight(match, operand, self._carried.get(match.source.data)))
+                self._send(match.result, self._through_weight(match, weight, self._carried.get(match.source.data)))
             return
         leaving = self._through_operator(node, op, arriving, layer) if any(arriving) else None
         if layer and layer.kind in traits.GAIN_INPUTS:
             leaving = self._through_gain(layer, leaving)
         self._send(node.output, leaving)
 
-    def _operands_of(self, layers: Iterable[Layer], role: Role) -> list[Operand]:
-        return [operand for layer in layers for operand in self._operands.get(layer, ()) if operand.role is role]
+    def _pairs_of(self, layers: Iterable[Layer], role: Role) -> list[InGraph]:
+        return [each for layer in layers for each in self._pairs.get(layer, ()) if each.role is role]
 
     def _send(self, value: Value | None, carried: Carried | None) -> None:
         if value is None or carried is None:
@@ -105,7 +104,7 @@ class Tracer:
             return passing
         arriving = [carried for carried in by_input if carried]
         # A layer that the quantized model lacks cannot stop anything: it may be where the factors come from.
-        is_gone = layer is not None and layer not in self.matching.matches
+        is_gone = layer is not None and layer not in self._paired
         if op in _CHANGED_BY_A_FACTOR and not is_gone:
             for carried in arriving:
                 carried.refute(node.label)
@@ -130,7 +129,7 @@ class Tracer:
         if op == "Concat":
             return self._joined(node, by_input)
         if op in traits.SUMS and layer is not None:
-            self._scale_biases(self._operands.get(layer, []), first)
+            self._scale_biases(self._pairs.get(layer, []), first)
             return first
         if op in traits.SUMS | traits.VARIADIC_SUMS and all(by_input):
             return _common(first, others)
@@ -156,13 +155,12 @@ class Tracer:
         """Add the factor of a norm's or a Mul's gain that was changed channel by channel."""
         slots = traits.GAIN_INPUTS[layer.kind]
         gains = self._reading(layer, layer.operands.get(slots.gain))
-        result = self.results[gains[0]] if gains else None
-        if not isinstance(result, Measured) or result.verdict.sound:
+        if not gains or not gains[0].has_failed:
             return passing
-        factor = _gain_factor(result, is_divisor=layer.kind == "Div")
+        factor = _gain_factor(gains[0], is_divisor=layer.kind == "Div")
         if factor is None:
             return UNTRACEABLE
-        carried = Carried(factor, (self._record(gains[0], Verdict(State.TUNED)),))
+        carried = Carried(factor, (self._record(gains[0], (factor,)),))
         if slots.shift is not None:
             self._scale_biases(self._reading(layer, layer.operands.get(slots.shift)), carried)
         if passing is None or not passing.fits(carried):
@@ -173,49 +171,43 @@ class Tracer:
         carried.confirm()
         return None
 
-    def _reading(self, layer: Layer, constant: Constant | None) -> list[Operand]:
-        return [operand for operand in self._operands.get(layer, ()) if operand.source is constant]
+    def _reading(self, layer: Layer, constant: Constant | None) -> list[InGraph]:
+        return [each for each in self._pairs.get(layer, ()) if constant and each.read.stored is constant.stored]
 
-    def _record(self, operand: Operand, verdict: Verdict) -> Rescale:
-        result = self.results[operand]
-        self.rescales.append(Rescale(operand, verdict, was_sound=isinstance(result, Measured) and result.verdict.sound))
+    def _record(self, each: InGraph, factors: tuple[Factor, ...], fit: ChannelFit | None = None) -> Rescale:
+        self.rescales.append(Rescale(each, factors, fit, was_sound=each.verdict.sound))
         return self.rescales[-1]
 
-    def _scale_biases(self, operands: Iterable[Operand], carried: Carried) -> WeightPair | None:
+    def _scale_biases(self, biases: Iterable[InGraph], carried: Carried) -> WeightPair | None:
         """Check that biases were scaled along with their channels. Give the pair of one that was not."""
         if not carried.origins:
             return None
         origin = carried.origins[-1]
         unscaled = None
-        for operand in operands:
-            result = self.results[operand]
-            if not isinstance(result, Measured) or (result.verdict.sound and not carried.factor.significant):
+        for bias in biases:
+            is_affected = bias.has_failed or (bias.verdict.sound and carried.factor.significant)
+            if not is_affected or carried.factor.value.size not in (1, bias.pair.size):
                 continue
-            if carried.factor.value.size not in (1, result.pair.size):
-                continue
-            scaled = _scaled_bias(result.pair, carried.factor)
+            scaled = _scaled_bias(bias.pair, carried.factor)
             verdict = decide(scaled)
-            origin.biases.append((operand, verdict))
+            origin.biases.append((bias, scaled, verdict))
             if verdict.sound:
                 continue
             unscaled = scaled
             is_far_off = verdict.deviation is not None and verdict.deviation.far.total > 0
-            if result.verdict.exact and is_far_off and not origin.unknown:
-                origin.refuted = f"the bias {result.name} is not"
+            if bias.verdict.exact and is_far_off and not origin.unknown:
+                origin.refuted = f"the bias {bias.name} is not"
         return unscaled
 
     # Layers with a weight.
 
-    def _through_weight(self, match: Match, operand: Operand, arriving: Carried | None) -> Carried | None:
+    def _through_weight(self, match: Match, weight: InGraph, arriving: Carried | None) -> Carried | None:
         """Check that a layer undoes the factor on its input, and give the one that it puts on its output."""
         label = match.source.node.label
-        result = self.results[operand]
-        is_exact = isinstance(result, Measured) and result.verdict.exact
-        if is_exact and not (arriving and arriving.factor.significant):
+        if weight.verdict.exact and not (arriving and arriving.factor.significant):
             return None
-        found = self._fit(operand)
-        result = self.results[operand]
-        if found is None or not isinstance(result, Measured):
+        found = self._fit(weight)
+        if found is None:
             if arriving:
                 arriving.lose(f"{label}, which could not be verified,")
             return UNTRACEABLE
@@ -226,35 +218,32 @@ class Tracer:
         own = found.outputs.times(mean_input)
         if arriving and not arriving.origins and has_even_inputs and mean_input.value.size == 1:
             arriving = None  # whatever is wrong further up, this layer undoes no rescale of it
-        if result.verdict.sound and has_even_inputs and not own.significant:
+        if weight.verdict.sound and has_even_inputs and not own.significant:
             if arriving:
-                _meet_unchanged_layer(arriving, found, own, label, is_exact=result.verdict.exact)
-            if result.verdict.exact:
+                _meet_unchanged_layer(arriving, found, own, label, is_exact=weight.verdict.exact)
+            if weight.verdict.exact:
                 return None
-            return Carried(own.flat(), (self._record(operand, found.verdict),))
+            return Carried(own.flat(), (self._record(weight, (found.inputs, found.outputs), found),))
 
-        rescale = self._record(operand, found.verdict)
+        rescale = self._record(weight, (found.inputs, found.outputs), found)
         common = _limit_doubt(self._meet_rescaled_layer(match, arriving, found, rescale), own)
         if arriving and has_even_inputs and arriving.factor.significant:
             rescale.inherited = arriving.origins
         return self._leaving(match, Carried(found.outputs.times(common).flat(), (rescale,)))
 
-    def _fit(self, operand: Operand) -> ChannelFit | None:
+    def _fit(self, weight: InGraph) -> ChannelFit | None:
         """Fit factors under which a weight is not wrong. Keep any better verdict that the attempt brings."""
-        result = self.results[operand]
-        if not isinstance(result, Measured):
+        if not (weight.verdict.sound or weight.has_failed):
             return None
         found = None
-        if self._large_and_wrong < ENOUGH_WRONG and may_be_rescaled(result.pair):
-            found = fit_channels(result.pair, result.verdict)
-            if found is None and not result.verdict.local and (coarse := coarsened(result)):
-                result = coarse
-                found = fit_channels(result.pair, result.verdict)
+        if self._large_and_wrong < ENOUGH_WRONG and may_be_rescaled(weight.pair):
+            found = fit_channels(weight.pair, weight.verdict)
+            if found is None and not weight.verdict.local and weight.coarsen():
+                found = fit_channels(weight.pair, weight.verdict)
         if found and found.verdict.state is State.WRONG:
-            result = replace(result, verdict=found.verdict, adjusted=found.pair)
+            weight.hold_to(found.pair, found.verdict)
             found = None
-        self.results[operand] = result
-        if found is None and result.verdict.state is State.WRONG and result.size > CHUNK:
+        if found is None and weight.verdict.state is State.WRONG and weight.size > CHUNK:
             self._large_and_wrong += 1
         return found
 
@@ -286,13 +275,13 @@ class Tracer:
     def _leaving(self, match: Match, carried: Carried) -> Carried:
         """Hold a rescaled weight's biases to its factors, and apply a Mul that was put behind it."""
         rescale = carried.origins[0]
-        unscaled = self._scale_biases(self._operands_of([match.source], Role.BIAS), carried)
+        unscaled = self._scale_biases(self._pairs_of([match.source], Role.BIAS), carried)
         ratio = multiple_of_source(unscaled) if unscaled else None
         if ratio is not None and ratio > 0 and abs(ratio - 1) > BIAS_FACTOR_TOLERANCE and not rescale.unknown:
             rescale.refuted = rescale.refuted or f"by {1 / ratio:.3g} times as much as its bias is"
         if rescale.refuted or rescale.unknown:
             return UNTRACEABLE
-        step = self.matching.undoing(match)
+        step = self.matching.undoing(match) if self.matching else None
         if step is None or not carried.factor.significant:
             return carried
         gain = step.operands[1].array().astype(np.float64).reshape(-1)
@@ -303,13 +292,13 @@ class Tracer:
         return carried
 
     def _may_follow_unseen_factor(self, match: Match) -> bool:
-        sides = ((self.layers, match.source), (self.matching.target, match.target))
+        sides = ((self.layers, match.source), (self.matching.target if self.matching else self.layers, match.target))
         for layers, layer in sides:
             node = _last_computation(layers, layer)
             if node is None:
                 continue
             before = layers.at(node)
-            if before is not None and before not in self.matching.taken and before is not match.smoothing:
+            if before is not None and before not in self._taken and before is not match.smoothing:
                 return True
             if layers.acts_as(node)[0] not in _CHANGED_BY_A_FACTOR | HEAVY | {"Div", "Gemm"}:
                 return True
@@ -364,12 +353,11 @@ def _last_computation(layers: Layers, layer: Layer) -> Node | None:
     return None
 
 
-def _gain_factor(result: Measured, *, is_divisor: bool) -> Factor | None:
+def _gain_factor(gain: InGraph, *, is_divisor: bool) -> Factor | None:
     """Give the positive factors by which a vector of gains changed, if that is how it changed."""
-    gain = result.operand.source
-    if result.verdict.local or not 1 < gain.size == max(gain.shape) <= CHUNK:
+    if gain.verdict.local or not 1 < gain.size == max(gain.read.shape) <= CHUNK:
         return None
-    comparison = GridComparison(result.pair)
+    comparison = GridComparison(gain.pair)
     factor = fit(comparison, Channels((1,) * len(comparison.shape), comparison.shape)).outputs.flat()
     if not (factor.value > 0).all():
         return None

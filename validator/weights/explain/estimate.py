@@ -47,6 +47,14 @@ class Estimate:
     def is_informative(self) -> bool:
         return bool(np.count_nonzero(self.known) > self.log.size / 2)
 
+    @property
+    def is_rescaled(self) -> bool:
+        return self.is_informative and self.distance_from_one > TYPICAL_SIGMAS**2
+
+    @property
+    def has_extremes(self) -> bool:
+        return bool((np.abs(self.log) > EXTREME_SIGMAS * self.error).any())
+
     def inverse(self) -> Estimate:
         return Estimate(-self.log, self.error)
 

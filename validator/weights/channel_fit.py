@@ -52,7 +52,8 @@ def with_factors(
         outputs = _laid_out(outputs, pair.channels.outputs)
     shape = pair.expected.shape
     factors = Fit(inputs, outputs)
-    expected = Mapped(np.multiply, pair.expected, factors.lazy(shape))
+    gain = factors.lazy(shape)
+    expected = Mapped(np.multiply, pair.expected, gain)
     with np.errstate(all="ignore"):
         uncertainty = Mapped(np.multiply, Mapped(np.abs, expected), factors.doubt(shape))
     return replace(
@@ -60,6 +61,7 @@ def with_factors(
         expected=expected,
         magnitude=expected if pair.magnitude in (None, pair.expected) else pair.magnitude,
         uncertainty=uncertainty,
+        gain=Mapped(np.multiply, pair.gain, gain) if pair.gain else gain,
         fitted=fitted or pair.fitted,
         explanation=explanation or pair.explanation,
     )

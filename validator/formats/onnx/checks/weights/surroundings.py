@@ -1,42 +1,78 @@
-"""Differences that sound tools make on purpose, and differences that prove nothing."""
+"""What the graph around a tensor says about it."""
 
 from __future__ import annotations
 
-from validator.formats.onnx.file.model import Value
+from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.graph import traits
+from validator.formats.onnx.graph.walk import upstream
 from validator.formats.onnx.match.layers import HEAVY, KINDS, Layer, Layers
 from validator.formats.onnx.match.matching import Match, Matching
 from validator.formats.onnx.match.operands import Operand, Role
-from validator.tensors.lazy import boxes
-from validator.weights.diagnose import is_clamped
-from validator.weights.measure import GridComparison
+from validator.formats.onnx.schemes import float_op, operator_of
 
-# exp() of anything below this is 0 in float32, so every such number masks a score equally well.
-MASKS_BELOW = -104.0
-# Exporters write float32's lowest number, or nearly, where they mean minus infinity.
-INFINITE_BELOW = -1e38
 # Nodes. How far a search goes through the graph.
 MAX_VISITS = 200
 # Operators to which a masked score is as good as absent.
 _IGNORE_MASKED = ("Softmax", "Attention", "ArgMax", "TopK", "ReduceMax")
 
 
-def is_mask(comparison: GridComparison, layer: Layer | None) -> bool:
-    """Whether all that changed are stand-ins for infinity, which any other large number replaces."""
-    if layer and layer.kind in traits.BOUNDING and is_clamped(comparison):
+def place_of(operand: Operand) -> str:
+    """Say where a tensor is used."""
+    place = operand.match.source.node.label if operand.match else ""
+    readers = operand.source.stored.consumers
+    if place and operand.role is Role.BIAS and [node.op for node in readers] == ["Add"]:
+        place = f"{readers[0].label}, after {place}"
+    if operand.match and _was_fused_into_attention(operand.match):
+        place = f"{place}, fused into {operand.match.target.node.label}"
+    if transpose := _last_transpose(operand):
+        place = f"{place}, through {transpose.label}"
+    return place
+
+
+def _was_fused_into_attention(match: Match) -> bool:
+    return float_op(match.target.node) in traits.ATTENTIONS and match.source.node.op not in traits.ATTENTIONS
+
+
+def _last_transpose(operand: Operand) -> Node | None:
+    """Return the Transpose through which the quantized layer reads the tensor. The fault may be in that node."""
+    if operand.match is None or operand.found is None or operand.found.view is None:
+        return None
+    for value in operand.match.target.node.inputs:
+        route = list(upstream(value, traits.KEEP_VALUES))
+        if any(node.input(0) is operand.found.stored for node in route):
+            return next((node for node in route if node.op == "Transpose"), None)
+    return None
+
+
+def has_rounded_operand(layers: Layers, layer: Layer) -> bool:
+    """Whether a layer's weight or input is quantized."""
+    if layer.weight and layer.weight.is_quantized:
         return True
-    all_infinite = True
-    for box in boxes(comparison.shape):
-        cells = comparison.cells(box)
-        changed = cells.steps > 1
-        expected = cells.expected[changed]
-        if not ((cells.decoded[changed] < MASKS_BELOW) & (expected < MASKS_BELOW)).all():
-            return False
-        all_infinite &= bool((expected <= INFINITE_BELOW).all())
-    return all_infinite or (layer is not None and _feeds_softmax(layer.output))
+    data = layer.data
+    if data is None or data.producer is None or layers.origin(data) is data:
+        return False
+    return operator_of(data.producer) is not None
 
 
-def _feeds_softmax(value: Value | None) -> bool:
+def layers_around(layers: Layers, operand: Operand) -> list[Layer]:
+    """List the layers that a vector could be folded into: those up to the nearest weights before and after it."""
+    start = [operand.match.source.node] if operand.match else list(operand.source.stored.consumers)
+    nodes = dict.fromkeys(start)
+    for is_forward in (True, False):
+        pending = list(start)
+        for node in pending:
+            layer = layers.at(node)
+            if len(pending) >= MAX_VISITS or (layer and layer.weight and node not in start):
+                continue
+            readers = (reader for value in filter(None, node.outputs) for reader in value.consumers)
+            producers = (value.producer for value in filter(None, node.inputs) if value.producer)
+            fresh = [each for each in dict.fromkeys(readers if is_forward else producers) if each not in nodes]
+            nodes.update(dict.fromkeys(fresh))
+            pending += fresh
+    return [layer for node in nodes for layer in layers.by_node.get(node, ())]
+
+
+def feeds_softmax(value: Value | None) -> bool:
     pending = [value] if value else []
     seen = set(pending)
     for current in pending:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from validator.formats.onnx.match.layers import Layers
-from validator.formats.onnx.match.matching import Match
-from validator.formats.onnx.match.operands import Operand
-from validator.formats.onnx.schemes import operator_of
-from validator.formats.onnx.schemes.linear import QUANTIZERS
-from validator.formats.onnx.schemes.site import Family
 from validator.tensors.lazy import CHUNK, Array, whole
 from validator.weights.causes import UNDIAGNOSED, Cause, Diagnosis
-from validator.weights.decide import decide
+from validator.weights.correspond import Counterpart, Quantizer, Use
 from validator.weights.deviation import Deviation
+from validator.weights.excuse import RESCALED, Excuse, Grounds
 from validator.weights.measure import HALF_STEP, Cells, GridComparison, power
+from validator.weights.outcomes import wrong_outcome
 from validator.weights.pair import WeightPair
-from validator.weights.verdict import Verdict
+from validator.weights.peers import Peers
+from validator.weights.verdict import State, Verdict
 
 # Values. A straight line fits fewer than this by chance.
 MIN_LINE_VALUES = 6
@@ -39,50 +36,58 @@ ZEROED_SHARE = 0.25
 MIN_ZEROED = 2
 # Power, relative to the bias's own (10 dB). A bias that moved by more was replaced rather than nudged.
 GROSS_CHANGE = 0.1
+# Values. A shorter bias can match another layer's, or a rearrangement of itself, by chance.
+MIN_DIAGNOSED = 16
+
+_CORRECTED = Excuse(Grounds.BIAS_CORRECTION, "corrected", proven=True)
+_MOVED_FAR = Excuse(Grounds.BIAS_CORRECTION, "bias correction seldom moves a bias by more than its size")
+_WITH_ITS_WEIGHT = Excuse(Grounds.REWRITE, "the weight of its layer differs too")
 
 
-def is_calibrated(layers: Layers) -> bool:
-    """Whether activations are rounded on fixed ranges. Only then had the quantizer data to correct a bias with."""
-    for node in layers.nodes:
-        operator = operator_of(node)
-        if node.op in QUANTIZERS or (operator and operator.family in (Family.QOPERATOR, Family.BLOCK_FLOAT)):
-            return True
-    return False
+def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> Excuse | None:
+    """Prove a bias to be corrected if:
+
+    1. its layer's weight or input is quantized;
+    2. the weight was tuned or rescaled, or the model was calibrated by a tool that may correct biases;
+    3. it moved throughout, and is not zeroed, reordered, a linear function of its source, or another layer's;
+    4. it moved by less than its own size. If it moved further, the excuse is not proven.
+
+    One that breaks 3 is given its fault. So is one that breaks 2, unless it moved only a little.
+    """
+    if use.weight is None:
+        return None
+    verdict = bias.verdict
+    weight_changed = not use.weight.verdict.exact or use.weight.explanation in RESCALED
+    if not use.is_corrigible:
+        return _WITH_ITS_WEIGHT if not use.weight.verdict.sound and verdict.state is State.WRONG else None
+    pair = bias.pair
+    obstacle = "" if weight_changed else _why_not_corrected(quantizer)
+    diagnosis = _fault(pair, verdict, weight_changed=weight_changed)
+    if diagnosis is None and _is_gross(verdict):
+        if bias.size >= MIN_DIAGNOSED and (sought := peers.diagnose(pair, verdict)).reproduced:
+            diagnosis = sought
+        elif obstacle and bias.is_certain:
+            diagnosis = Diagnosis(Cause.BIAS_NOT_CORRECTED, f"no bias correction moved it, since {obstacle}")
+    if diagnosis:
+        bias.fault = wrong_outcome(pair, verdict, diagnosis).finding
+        return None
+    if obstacle:
+        return Excuse(Grounds.BIAS_CORRECTION, f"it moved a little, though {obstacle}")
+    return _CORRECTED if verdict.sqnr_db is None or verdict.sqnr_db > 0 else _MOVED_FAR
 
 
-def is_corrigible(match: Match, layers: Layers) -> bool:
-    """Only a layer whose weight or input is quantized has an error for its bias to correct."""
-    weight = match.target.weight
-    if weight and weight.is_quantized:
-        return True
-    data = match.target.data
-    if data is None or data.producer is None or layers.origin(data) is data:
-        return False
-    return operator_of(data.producer) is not None
+def _why_not_corrected(quantizer: Quantizer) -> str:
+    if not quantizer.is_calibrated():
+        return "nothing was calibrated"
+    return "" if quantizer.corrects_biases else "its quantizer corrects no bias"
 
 
-def is_added_again(operand: Operand) -> bool:
-    """Whether the layer has more biases than its source, and each is the source's."""
-    source = operand.source
-    match = operand.match
-    if match is None or match.folded or not 0 < len(match.source.biases) < len(match.target.biases):
-        return False
-    values = source.open().values().reshaped((source.size,))
-    for bias in match.target.biases:
-        if bias.constant.size != source.size:
-            return False
-        stored = bias.constant.open().reshaped(values.shape)
-        if not decide(WeightPair(source.stored.name, values, source.tensor.dtype, stored)).exact:
-            return False
-    return True
-
-
-def is_gross(verdict: Verdict) -> bool:
+def _is_gross(verdict: Verdict) -> bool:
     error = verdict.deviation
     return error is not None and error.noise > GROSS_CHANGE * error.signal
 
 
-def fault(pair: WeightPair, verdict: Verdict, *, weight_changed: bool) -> Diagnosis | None:
+def _fault(pair: WeightPair, verdict: Verdict, *, weight_changed: bool) -> Diagnosis | None:
     """Diagnose a bias, or give None if bias correction can have done this to it."""
     error = verdict.deviation
     if error is None:

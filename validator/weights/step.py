@@ -1,0 +1,85 @@
+"""The `weights` step, for every route: measure each pair, let the excuses speak, and account for every tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from validator.job import Job, Progress
+from validator.report import StepResult
+from validator.tensors.lazy import release_buffers
+from validator.weights.correspond import Correspondence, Counterpart
+from validator.weights.explain import bias, mask, padding, rescale, rotation
+from validator.weights.ledger import Ledger
+from validator.weights.outcomes import Outcome, outcome_of, outcome_of_absent, outcome_of_added
+from validator.weights.parts import is_first
+from validator.weights.peers import Peers
+from validator.weights.stacks import measure_stacked
+from validator.weights.summary import Class
+from validator.weights.workers import in_parallel
+
+
+def check_weights(job: Job[Any, Any], found: Correspondence) -> StepResult:
+    """Give the step's result. A split run judges its own part, and measures other tensors only to understand that."""
+    ledger = Ledger(found, job.settings.tensor_shard)
+    own = [each for each in found.pairs if ledger.covers(each)]
+    measure = partial(_measure, what=f"{job.quantized.path.as_posix()}: weights", progress=job.progress)
+    peers = Peers(found.pairs)
+    with np.errstate(all="ignore"):
+        # These two change what a tensor should hold. They come first, so that it is read once.
+        padding.explain(found)
+        rescale.explain(found)
+        measure(own)
+        if not all(each.verdict.sound and not each.verdict.unanchored for each in own):
+            if found.trace:
+                measure(found.pairs)
+                found.trace()
+            rescale.explain_failed_matrices(found)
+            measure(own)
+            for each in own:
+                if each.has_failed:
+                    _excuse(each, found, peers)
+            rotation.explain(found, own, peers)
+        for each in own:
+            ledger.enter(each, _outcome(each, found, peers))
+        for absent in found.absent:
+            ledger.enter_unpaired(absent, outcome_of_absent)
+        for added in found.added:
+            ledger.enter_unpaired(added, outcome_of_added)
+    result = ledger.conclude(found.findings if is_first(job.settings.tensor_shard) else (), job.settings)
+    return replace(result, reason=found.gap, incomplete=True) if found.gap else result
+
+
+def _measure(pairs: Sequence[Counterpart], what: str, progress: Progress) -> None:
+    """Measure what is not yet. A weight that several layers share is read once."""
+    measure_stacked([each for each in pairs if not each.is_measured])
+    firsts: dict[Hashable, Counterpart] = {}
+    originals = {each: firsts.setdefault(each.identity(), each) for each in pairs if not each.is_measured}
+    if fresh := list(firsts.values()):
+        in_parallel(lambda each: each.verdict, fresh, [each.size for each in fresh], partial(progress, what))
+    for each, original in originals.items():
+        each.verdict = original.verdict
+
+
+def _excuse(each: Counterpart, found: Correspondence, peers: Peers) -> None:
+    """Ask the excuses that concern one tensor. The first that applies holds."""
+    if each.excuse or each.fault:
+        return
+    try:
+        use = each.use()
+        each.excuse = mask.explain(each, use) or bias.explain(each, use, found.quantizer, peers) or use.doubt
+    except found.decode_errors:
+        return  # its outcome says so
+
+
+def _outcome(each: Counterpart, found: Correspondence, peers: Peers) -> Outcome:
+    try:
+        return outcome_of(each, peers)
+    except found.decode_errors as error:
+        return Outcome(Class.UNVERIFIED, f"it cannot be decoded: {error}")
+    finally:
+        release_buffers()
