@@ -61,6 +61,11 @@ inputs:
     default: any
   shard:
     description: Take only part I of N of the pairs, written I/N. The parts are of about equal size.
+  stream:
+    description: Read the weights of hf:// models by range and store none. By default only if they would not fit the disk.
+    default: "false"
+  receipt:
+    description: Write a receipt here, an unsigned in-toto Statement of the files and the verdict, for `quantvet verify`.
   comment:
     description: When to start a pull request comment, one of `always`, `failure` and `never`.
     default: always
@@ -173,6 +178,8 @@ runs:
         INPUT_BASELINE: ${{ inputs.baseline }}
         INPUT_FAIL_ON: ${{ inputs.fail-on }}
         INPUT_SHARD: ${{ inputs.shard }}
+        INPUT_STREAM: ${{ inputs.stream }}
+        INPUT_RECEIPT: ${{ inputs.receipt }}
         INPUT_COMMENT: ${{ inputs.comment }}
         INPUT_COMMENT_KEY: ${{ inputs.comment-key }}
         INPUT_CHANGED_ONLY: ${{ inputs.changed-only }}

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import filecmp
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +19,7 @@ from validator.settings import Pair
 from validator.severities import settle
 from validator.steps import Step
 from validator.system.errors import Damage, ReadError
+from validator.system.files import DataFile, size_of
 from validator.system.garbage import free_closed_models
 
 
@@ -33,9 +32,16 @@ class Opened:
 
 
 Side = Opened | ReadError
+OnOpened = Callable[[Path, Collection[Path]], None]
+"""Told the files of each model that could be opened."""
 
 
-def check_pairs(pairs: Sequence[Pair], progress: Progress = quiet, only: Collection[str] | None = None) -> Report:
+def check_pairs(
+    pairs: Sequence[Pair],
+    progress: Progress = quiet,
+    only: Collection[str] | None = None,
+    on_opened: OnOpened = lambda model, files: None,
+) -> Report:
     """Check each pair with all steps, or `only` some. A source that several pairs share is opened once."""
     steps = [step for step in registry.STEPS if only is None or step.name in only]
     by_source: dict[tuple[Path | None, Path], dict[int, Pair]] = {}
@@ -46,36 +52,43 @@ def check_pairs(pairs: Sequence[Pair], progress: Progress = quiet, only: Collect
     for (source_path, workspace), group in by_source.items():
         if reports:
             free_closed_models(survivors=True)
-        reports.update(_check_group(source_path, workspace, group, steps, progress))
+        reports.update(_check_group(source_path, workspace, group, steps, progress, on_opened))
     return Report(tuple(reports[index] for index in range(len(pairs))))
 
 
 def _check_group(
-    source_path: Path | None, workspace: Path, group: dict[int, Pair], steps: list[Step], progress: Progress
+    source_path: Path | None,
+    workspace: Path,
+    group: dict[int, Pair],
+    steps: list[Step],
+    progress: Progress,
+    on_opened: OnOpened,
 ) -> dict[int, ModelReport]:
     if source_path is None:
-        return _check_against(None, group, steps, progress)
-    with _opened(source_path, workspace, as_source=True) as source:
-        return _check_against(source, group, steps, progress)
+        return _check_against(None, group, steps, progress, on_opened)
+    with _opened(source_path, workspace, on_opened, as_source=True) as source:
+        return _check_against(source, group, steps, progress, on_opened)
 
 
 def _check_against(
-    source: Side | None, group: dict[int, Pair], steps: list[Step], progress: Progress
+    source: Side | None, group: dict[int, Pair], steps: list[Step], progress: Progress, on_opened: OnOpened
 ) -> dict[int, ModelReport]:
     reports: dict[int, ModelReport] = {}
     with Shared() as shared:
         for index, pair in group.items():
             if reports:
                 free_closed_models()
-            reports[index] = _check_pair(pair, source, steps, progress, shared)
+            reports[index] = _check_pair(pair, source, steps, progress, shared, on_opened)
     return reports
 
 
-def _check_pair(pair: Pair, source: Side | None, steps: list[Step], progress: Progress, shared: Shared) -> ModelReport:
+def _check_pair(
+    pair: Pair, source: Side | None, steps: list[Step], progress: Progress, shared: Shared, on_opened: OnOpened
+) -> ModelReport:
     if pair.unavailable:
         results = [StepResult.blocked(step.name, pair.unavailable) for step in steps]
         return _report(pair, results, [sources.PATH_NOT_CHECKED.at(pair.quantized.as_posix(), pair.unavailable)])
-    with _opened(pair.quantized, pair.settings.workspace) as quantized:
+    with _opened(pair.quantized, pair.settings.workspace, on_opened) as quantized:
         if isinstance(quantized, ReadError):
             results = [_without_model(step) for step in steps]
         else:
@@ -94,7 +107,7 @@ def _report(pair: Pair, results: list[StepResult], obstacles: list[Finding]) -> 
 
 
 @contextmanager
-def _opened(path: Path, workspace: Path, *, as_source: bool = False) -> Iterator[Side]:
+def _opened(path: Path, workspace: Path, on_opened: OnOpened, *, as_source: bool = False) -> Iterator[Side]:
     try:
         format = registry.format_of(path, workspace)
         open_model = format.open_source if as_source and format.open_source else format.open
@@ -103,7 +116,9 @@ def _opened(path: Path, workspace: Path, *, as_source: bool = False) -> Iterator
         yield error
     else:
         with closing(model):
-            yield Opened(format, model, _file_sizes(model))
+            sizes = _file_sizes(model)
+            on_opened(path, sizes)
+            yield Opened(format, model, sizes)
 
 
 def _file_sizes(model: Model) -> dict[Path, int]:
@@ -111,7 +126,7 @@ def _file_sizes(model: Model) -> dict[Path, int]:
     for path in (model.path, *model.data_paths):
         with suppress(OSError, ValueError):
             if path.is_file():
-                sizes[path] = path.stat().st_size
+                sizes[path] = size_of(path)
     return sizes
 
 
@@ -182,7 +197,7 @@ class _Run:
     def results(self, steps: list[Step]) -> list[StepResult]:
         has_nothing_to_prove = not (self.pair.claimed or self.quantized.model.is_quantized)
         results: list[StepResult] = []
-        for step in steps:
+        for step in self.in_working_order(steps):
             self.progress(f"{self.name}: {step.name}", 0.0)
             if has_nothing_to_prove and not step.covers_float_models:
                 reason = "this is a float model, and nothing calls it quantized"
@@ -190,7 +205,18 @@ class _Run:
             else:
                 result = self.result_of(step, tuple(results))
                 results.append(self.qualified(step, result, has_failed=any(earlier.failed for earlier in results)))
-        return results
+        by_name = {result.step: result for result in results}
+        return [by_name[step.name] for step in steps]
+
+    def in_working_order(self, steps: list[Step]) -> list[Step]:
+        """Put off the steps that the format can make cheaper with the results of later ones."""
+        ordered = {step.name: step for step in steps}
+        names = list(ordered)
+        for name, later in self.quantized.format.runs_after.items() if self.source else ():
+            if name in ordered and later in ordered:
+                names.remove(name)
+                names.insert(names.index(later) + 1, name)
+        return [ordered[name] for name in names]
 
     def result_of(self, step: Step, earlier: tuple[StepResult, ...]) -> StepResult:
         if step.unless_requested and not step.is_requested(self.pair.settings):
@@ -272,9 +298,16 @@ def _same_contents(one: Opened, other: Opened) -> bool:
         return False
     files = zip(one.sizes, other.sizes, strict=True)
     try:
-        return all(os.path.samefile(*both) or filecmp.cmp(*both, shallow=False) for both in files)
-    except OSError:
+        return all(_same_file(*both) for both in files)
+    except ReadError:
         return False
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    from validator.steps.auxiliary.contents import same_bytes
+
+    first, second = (DataFile(path, path.name, keep_open=False) for path in (one, other))
+    return first.identity == second.identity or same_bytes(first, second)
 
 
 def _run_check(step: Step, check: Check, job: Job[Model, Model]) -> StepResult:

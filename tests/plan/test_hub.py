@@ -2,20 +2,18 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
 
 import validator
 from tests.support import gguf_models as g
 from tests.support.checkpoints import FIXTURES, split_in_two
 from tests.support.cli import ROOT, json_of, listed, quantvet, refusal, sound_pair, write
-from tests.support.hub_stand_in import TOKEN, HubStandIn
+from tests.support.hub_stand_in import TOKEN
 from tests.support.layouts import findings_of
 from validator.api.run import run_check
 from validator.plan.address import parse_address, repository_of, spelled
@@ -25,28 +23,7 @@ FLOAT = "hf://org/net/onnx/model.onnx"
 QUANTIZED = "hf://org/net/onnx/model_int8.onnx"
 
 
-@pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    """The client reads its settings on import, so they are set there for this process and as variables for others."""
-    stand_in = HubStandIn()
-    for name in [name for name in os.environ if re.match(r"HF_|HUGGING|GITHUB_|INPUT_|(?i:.*_proxy)", name)]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("HF_ENDPOINT", stand_in.url)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    settings = {
-        "ENDPOINT": stand_in.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": stand_in.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HOME": str(tmp_path / "home"),
-        "HF_HUB_CACHE": str(tmp_path / "home/hub"),
-        "HF_TOKEN_PATH": str(tmp_path / "home/token"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    yield stand_in
-    stand_in.close()
+pytestmark = pytest.mark.usefixtures("hub")
 
 
 @pytest.fixture
@@ -70,6 +47,9 @@ def command(*words, **environment):
         ("HF://org/net/", "org/net", None, "hf://org/net"),
         ("hf:/org/net@v1.0/a/b.onnx", "org/net", "v1.0", "hf://org/net@v1.0/a/b.onnx"),
         ("hf://org/net@refs/pr/7/onnx", "org/net", "refs/pr/7", "hf://org/net@refs%2Fpr%2F7/onnx"),
+        ("hf://models/org/net/a.onnx", "org/net", None, "hf://org/net/a.onnx"),
+        ("hf://gpt2", "gpt2", None, "hf://gpt2"),
+        ("hf://models/gpt2@main/onnx/a.onnx", "gpt2", "main", "hf://gpt2@main/onnx/a.onnx"),
         ("hf://org/net@a%2Fb/*.gguf", "org/net", "a/b", "hf://org/net@a%2Fb/*.gguf"),
     ],
 )
@@ -78,7 +58,9 @@ def test_addresses(typed, repo, revision, spelling):
     assert (repository_of(address).id, repository_of(address).revision, spelled(address)) == (repo, revision, spelling)
 
 
-@pytest.mark.parametrize("typed", ["hf://net", "hf://org/net@", "hf://org/net/../x", "hf://../net", "hf://o/n@%2E%2E"])
+@pytest.mark.parametrize(
+    "typed", ["hf://models", "hf://org/net@", "hf://org/net/../x", "hf://../net", "hf://o/n@%2E%2E"]
+)
 def test_a_wrong_address_is_refused_before_any_request(typed, hub):
     assert "hf://ORG/REPO[@REVISION][/PATH]" in refusal("check", typed)
     assert "name the repository as hf://org/net" in refusal("check", "https://huggingface.co/org/net/tree/main")

@@ -65,7 +65,9 @@ def _gap(parts: Sequence[_Part]) -> Finding | None:
     """Say why these are not all the parts of one run, each once."""
     path = parts[0].model.quantized
     if not _are_of_one_run(parts):
-        return SHARDS_DISAGREE.at(path, "its parts come from different files or settings, or one has two results")
+        return SHARDS_DISAGREE.at(
+            path, "its parts come from different files, settings or versions, or one has two results"
+        )
     count = parts[0].share.count
     reported = {part.share.index for part in parts}
     missing = [f"part {index}/{count} of {path}" for index in range(1, count + 1) if index not in reported]
@@ -90,7 +92,8 @@ def _rows(parts: Sequence[_Part]) -> list[TensorRow]:
 
 def _run_of(part: _Part) -> tuple[object, ...]:
     """What all parts of one run have in common."""
-    return replace(part.share, index=0), part.facts.source_bytes, part.facts.quantized_bytes, part.model.origin
+    sizes = (part.facts.source_bytes, part.facts.quantized_bytes)
+    return replace(part.share, index=0), sizes, part.model.origin, part.model.provenance
 
 
 def _join(parts: Sequence[_Part]) -> ModelReport:
@@ -103,8 +106,21 @@ def _join(parts: Sequence[_Part]) -> ModelReport:
             if step.failed and not known.failed:
                 results[step.step] = step
     results[StepName.WEIGHTS] = _join_weights(parts)
+    if StepName.INVARIANTS in results:
+        results[StepName.INVARIANTS] = _join_invariants(results[StepName.INVARIANTS], parts)
+    first = parts[0].model
+    provenance = first.provenance and replace(first.provenance, contents=None)
     # A part's comparison with a baseline describes only its share.
-    return replace(parts[0].model, steps=tuple(results.values()), baseline=None)
+    return replace(first, steps=tuple(results.values()), baseline=None, provenance=provenance)
+
+
+def _join_invariants(known: StepResult, parts: Sequence[_Part]) -> StepResult:
+    """Each part may have looked at the values of its own tensors only."""
+    steps = [part.model.step(StepName.INVARIANTS) or known for part in parts]
+    if all(step.findings == known.findings for step in steps):
+        return known
+    rows = sorted(_rows(parts), key=lambda row: row.position or 0)
+    return settle(replace(known, findings=tuple(_findings_in_order(steps, rows))), Settings())
 
 
 def _join_weights(parts: Sequence[_Part]) -> StepResult:
@@ -115,7 +131,7 @@ def _join_weights(parts: Sequence[_Part]) -> StepResult:
     totals = summarize([replace(row, position=None) for row in rows], settings, sizes)
     whole = settle(_with_block_statistics(totals, parts), settings)
 
-    found = _findings_in_order(parts, rows)
+    found = _findings_in_order([part.step for part in parts], rows)
     below_bound = [finding for finding in found if finding.rule == WEIGHT_SQNR_LOW.id]
     others = [finding for finding in found if finding.rule != WEIGHT_SQNR_LOW.id]
     joined = replace(whole, findings=(*others, *whole.findings, *below_bound), facts=_with_ignored(whole, parts))
@@ -154,9 +170,9 @@ def _with_block_statistics(totals: StepResult, parts: Sequence[_Part]) -> StepRe
     return replace(totals, findings=(*statistics.notes(), *totals.findings), facts=statistics.added_to(totals.facts))
 
 
-def _findings_in_order(parts: Sequence[_Part], rows: Sequence[TensorRow]) -> list[Finding]:
+def _findings_in_order(steps: Sequence[StepResult], rows: Sequence[TensorRow]) -> list[Finding]:
     """List each finding once: those about one tensor in the order of the rows, then those about the whole model."""
-    by_part = [[single for finding in part.step.findings for single in _unfolded(finding)] for part in parts]
+    by_part = [[single for finding in step.findings for single in _unfolded(finding)] for step in steps]
     counts = Counter(finding for findings in by_part for finding in dict.fromkeys(findings))
     positions = {row.name: index for index, row in enumerate(rows)}
 

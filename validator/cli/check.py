@@ -12,7 +12,7 @@ from validator.cli.flags import flags_of, format_flag, output_flag, paths_argume
 from validator.cli.progress import progress_display
 from validator.cli.streams import say, show
 from validator.plan.names import WEIGHT_SUFFIXES
-from validator.plan.options import Checking, Comparing, Options, Selection
+from validator.plan.options import Checking, Comparing, Options, Recording, Selection
 from validator.system.errors import UsageError
 
 
@@ -21,6 +21,7 @@ from validator.system.errors import UsageError
 @flags_of(Selection)
 @flags_of(Checking)
 @flags_of(Comparing)
+@flags_of(Recording)
 @format_flag
 @output_flag
 def check(format_: str, output: str | None, **flags: Any) -> int:

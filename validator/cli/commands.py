@@ -31,6 +31,12 @@ def _report() -> Command:
     return report
 
 
+def _verify() -> Command:
+    from validator.cli.verify import verify
+
+    return verify
+
+
 def _explain() -> Command:
     from validator.cli.explain import explain
 
@@ -85,6 +91,7 @@ COMMANDS: dict[str, Callable[[], Command]] = {
     "list": _list,
     "init": _init,
     "report": _report,
+    "verify": _verify,
     "explain": _explain,
     "targets": _targets,
     "fuzzy": _fuzzy,

@@ -16,6 +16,7 @@ from validator.cli.streams import emit, inert, say
 from validator.plan.address import is_remote, spelled
 from validator.plan.config.project import FILE_NAME, Project, load_project
 from validator.plan.options import Options, Selection
+from validator.plan.unread import why_unread
 from validator.render import json_text
 from validator.report import plural
 from validator.settings import Pair
@@ -83,7 +84,8 @@ def init(paths: tuple[str, ...], source: str | None, force: bool) -> int:
     """Write quantvet.toml from the pairs that are found."""
     if not force and (existing := _existing_config()):
         raise UsageError(f"{existing} already holds quantvet's settings; pass --force to write {FILE_NAME} anew.")
-    pairs = find_pairs(Options(paths=paths, source=source), Project())
+    found = find_pairs(Options(paths=paths, source=source), Project())
+    pairs = [pair for pair in found if pair.unavailable != why_unread(pair.quantized)]
     emit("\n".join([_HEADER, *map(_model_table, pairs)]), FILE_NAME)
     paired = sum(pair.source is not None for pair in pairs)
     say(f"Wrote {FILE_NAME} with {plural(len(pairs), 'model')}, {paired} of them with a source.")

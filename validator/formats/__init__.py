@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -48,3 +48,5 @@ class Format(Generic[Quantized]):
     """Opens a model as the float weights that it stands for, if it may hold others. The default is `open`."""
     as_source: Callable[[str, Check, Job[Model, Quantized]], StepResult] = _as_it_is
     """Runs a step's check of a model of any format against a source of this one."""
+    runs_after: Mapping[StepName, StepName] = field(default_factory=dict)
+    """Steps that, given a source, wait for a later one because its result saves them reading."""

@@ -94,14 +94,20 @@ def _check(inputs: Inputs, session: Session, runner: Runner) -> Report:
         runner.annotate("warning", WRONG_CHECKOUT)
     if inputs.changed_only:
         options = replace(options, changed=session.changed_files(options.paths))
+    receipts = [Path(options.receipt)] if options.receipt else []
+    new_folders = [folder for receipt in receipts for folder in receipt.parents if not os.path.exists(folder)]
+    for receipt in receipts:
+        workspace.require_inside(receipt.parent)
     try:
-        return run_check(options, _Heartbeat(runner))
+        report = run_check(options, _Heartbeat(runner))
     except NoModels as error:
         # A repository may have no model yet. A job that checked none out would pass for ever.
         if not os.path.lexists(".git"):
             raise UsageError(f"{error} {workspace.RUN_CHECKOUT}") from None
         runner.annotate("warning", f"{error} Nothing was checked.")
         return run_check(replace(options, changed=()))
+    workspace.hand_over([*new_folders, *receipts])
+    return report
 
 
 class _Heartbeat:

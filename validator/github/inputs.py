@@ -61,6 +61,8 @@ def read_inputs(environ: Mapping[str, str]) -> Inputs:
     inputs = Inputs(**own, options=options)
     if inputs.reports and any((options.paths, options.shard, options.tensor_shard)):
         raise UsageError("The input reports publishes saved results, so it excludes quantized-model-path and shard.")
+    if inputs.reports and options.receipt:
+        raise UsageError("A receipt is written by the job that reads the models, so the input reports excludes it.")
     return inputs
 
 

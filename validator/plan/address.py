@@ -18,7 +18,12 @@ _ROOT = "hf:"
 _NAME = r"\w[\w.-]{0,95}"
 # The revisions of pull requests and conversions hold slashes. Any other slash in a revision is written %2F.
 _REVISION = r"refs/(?:pr|convert)/[^/]+|[^/]+"
-_ADDRESS = re.compile(rf"(?P<repo>{_NAME}/{_NAME})(?:@(?P<revision>{_REVISION}))?(?P<path>/.*)?", re.ASCII)
+_ADDRESS = re.compile(
+    rf"(?:models/)?(?P<repo>(?:{_NAME}/)?{_NAME})(?:@(?P<revision>{_REVISION}))?(?P<path>/.*)?", re.ASCII
+)
+# The oldest repositories, such as gpt2, go by one name. In a path this reserved word stands for their organization.
+_NO_ORGANIZATION = "models"
+_OTHER_KINDS = ("datasets", "spaces", "buckets", "kernels")
 _WEB_PAGE = re.compile(rf"https?://(?:huggingface\.co|hf\.co)/(?P<repo>{_NAME}/{_NAME})", re.ASCII)
 
 
@@ -29,9 +34,10 @@ class Repository:
 
     @property
     def root(self) -> Path:
+        name = self.id if "/" in self.id else f"{_NO_ORGANIZATION}/{self.id}"
         if self.revision is None:
-            return Path(_ROOT, self.id)
-        return Path(_ROOT, f"{self.id}@{quote(self.revision, safe='')}")
+            return Path(_ROOT, name)
+        return Path(_ROOT, f"{name}@{quote(self.revision, safe='')}")
 
     def __str__(self) -> str:
         return spelled(self.root)
@@ -44,10 +50,14 @@ def is_address(text: str) -> bool:
 
 def parse_address(text: str) -> Path:
     found = _ADDRESS.fullmatch(text[len(_ROOT) :].lstrip("/"))
-    if found:
+    kind = found["repo"].partition("/")[0] if found else ""
+    if kind in _OTHER_KINDS:
+        raise UsageError(f"{text} names one of the Hub's {kind}; only its models can be checked.")
+    if found and kind != _NO_ORGANIZATION:
         revision = found["revision"] and unquote(found["revision"])
         inner = (found["path"] or "").replace("\\", "/").lstrip("/")
-        if is_inside(inner) and is_inside(revision or ""):
+        is_clear = "/" in found["repo"] or revision or not inner  # else the second name is a misspelt repository
+        if is_clear and is_inside(inner) and is_inside(revision or ""):
             return Repository(found["repo"], revision).root / inner
     raise UsageError(f"{text} is not an address of the form hf://ORG/REPO[@REVISION][/PATH].")
 
@@ -77,11 +87,11 @@ def is_remote(path: Path) -> bool:
 def repository_of(path: Path) -> Repository:
     _, organization, versioned_name = path.parts[:3]
     name, _, revision = versioned_name.partition("@")
-    return Repository(f"{organization}/{name}", unquote(revision) or None)
+    return Repository(f"{organization}/{name}".removeprefix(f"{_NO_ORGANIZATION}/"), unquote(revision) or None)
 
 
 def spelled(path: Path) -> str:
     """Write a path or an address as the user would."""
     if is_remote(path):
-        return SCHEME + "/".join(path.parts[1:])
+        return SCHEME + "/".join(path.parts[1:]).removeprefix(f"{_NO_ORGANIZATION}/")
     return path.as_posix()

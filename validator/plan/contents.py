@@ -6,9 +6,13 @@ BatchNorm, smoothing and the + 1 of some norms. What is left must be no more tha
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
+from itertools import chain
+from math import sqrt
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +22,9 @@ from validator.plan.address import spelled
 from validator.plan.conventions import Match, ambiguous
 from validator.plan.inspection import Inspector
 from validator.plan.names import Container, container_of
+from validator.plan.shortlist import RunIndex
 from validator.report import plural
+from validator.system.paths import absolute
 
 # Rounding to the nearest value leaves an RMS error of 0.29 steps. Tuned rounding, as GPTQ's, leaves up to twice that.
 MAX_ERROR_STEPS = 0.6
@@ -37,6 +43,9 @@ MAX_MOVED_SHARE = 0.1
 CLEARLY_LESS_ERROR = 0.95
 # Of the model's quantized tensors, and of its others.
 MAX_COMPARED = 96
+# More candidates than this are narrowed by an index. At the coarsest rounding it finds two runs in three.
+MAX_FITTED_BLINDLY = 4
+MIN_INDEXED_SHARE = MIN_SAME_SHARE / 2
 
 
 class Outcome(Enum):
@@ -110,10 +119,9 @@ class Runs:
         self.steps = np.array([run.step for run in runs])
 
     def tally(self, samples: Sequence[Sample]) -> Tally:
-        telling = [runs for sample in samples if (runs := list(filter(_is_telling, sample.runs)))]
         outcomes = []
         errors: list[float] = []
-        for runs in telling[:: len(telling) // MAX_COMPARED + 1]:
+        for runs in _compared(samples):
             fits = [self.best_fit(run) for run in runs]
             outcomes.append(_outcome_of_tensor({outcome for outcome, _ in fits}))
             errors.extend(error for _, error in fits)
@@ -137,6 +145,15 @@ class Runs:
         return outcome, min(1.0, (error / run.step) ** 2)
 
 
+def _telling_runs(samples: Sequence[Sample]) -> list[list[Run]]:
+    return [runs for sample in samples if (runs := list(filter(_is_telling, sample.runs)))]
+
+
+def _compared(samples: Sequence[Sample]) -> list[list[Run]]:
+    telling = _telling_runs(samples)
+    return telling[:: len(telling) // MAX_COMPARED + 1]
+
+
 def _is_telling(run: Run) -> bool:
     """Tell whether a run varies by enough steps to be recognized. Padding rows and fresh norms do not."""
     spread = float(np.std(run.values))
@@ -156,16 +173,42 @@ def fit(model: Sketch, candidate: Sketch) -> Fit:
     return Fit(quantized, kept)
 
 
+class Pool:
+    """Candidates of one container, which many models may seek their source among."""
+
+    def __init__(self, paths: Sequence[Path], inspector: Inspector) -> None:
+        self.sketches = _float_sketches(paths, inspector)
+        self._paths = list(self.sketches)
+
+    @cached_property
+    def _index(self) -> RunIndex:
+        return RunIndex([list(chain(*_telling_runs(sketch.samples))) for sketch in self.sketches.values()])
+
+    def likely_for(self, model: Sketch) -> list[Path]:
+        """List those that the model is worth fitting to."""
+        if len(self._paths) <= MAX_FITTED_BLINDLY:
+            return self._paths
+        quantized = _compared([sample for sample in model.samples if sample.is_quantized])
+        tensors = quantized or _compared(model.samples)
+        correlation = sqrt(1 - MAX_RELATED_ERROR**2)
+        hits = Counter(owner for runs in tensors for owner in self._index.owners_of(runs, correlation))
+        return [self._paths[owner] for owner, count in hits.items() if count >= MIN_INDEXED_SHARE * len(tensors)]
+
+
 @np.errstate(all="ignore")
-def source_by_content(model: Path, candidates: Sequence[Path], inspector: Inspector) -> Match | None:
+def source_by_content(model: Path, pools: Callable[[Container], Iterable[Pool]], inspector: Inspector) -> Match | None:
     """Find the float model whose values the model holds: one of its own format if there is any, else a checkpoint."""
     own = inspector.sketch(model)
     if not isinstance(own, Sketch):
         return None
     for container in dict.fromkeys((container_of(model), Container.CHECKPOINT)):
-        sketches = _float_sketches([path for path in candidates if container_of(path) is container], inspector)
+        likely = {path: pool.sketches[path] for pool in pools(container) for path in pool.likely_for(own)}
         same_format = container is container_of(model)
-        fitting = {path: each for path, each in sketches.items() if _is_made_from(own, each, same_format=same_format)}
+        fitting = {
+            path: likely[path]
+            for path in sorted(likely)
+            if absolute(path) != absolute(model) and _is_made_from(own, likely[path], same_format=same_format)
+        }
         if fitting:
             return _only_one(own, fitting)
     return None
@@ -178,7 +221,11 @@ def source_among_namesakes(model: Path, rivals: Sequence[Path], inspector: Inspe
     sketches = _float_sketches(rivals, inspector)
     if isinstance(own, Sketch) and len(sketches) == len(rivals) and (source := _same_model(own, sketches)):
         return Match(source, f"the float model of that name{_same_values(source, rivals)}")
-    return source_by_content(model, rivals, inspector)
+
+    def pools(container: Container) -> list[Pool]:
+        return [Pool([path for path in rivals if container_of(path) is container], inspector)]
+
+    return source_by_content(model, pools, inspector)
 
 
 def _is_made_from(model: Sketch, candidate: Sketch, *, same_format: bool) -> bool:

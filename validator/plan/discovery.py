@@ -12,6 +12,7 @@ from validator.plan.address import address_of_page, is_address, is_remote, parse
 from validator.plan.globs import Pattern, PatternSet
 from validator.plan.hub.fetching import Hub
 from validator.plan.names import first_shard, has_model_suffix, holds_checkpoint, is_checkpoint_weights
+from validator.plan.unread import unread_model_at
 from validator.system.errors import ReadError, UsageError
 from validator.system.files import resolve
 from validator.system.paths import typed_path, walk
@@ -37,6 +38,8 @@ class Discovery:
         self.names_in = cache(self._names_in)
         self.is_checkpoint = cache(self._is_checkpoint)
         self.models_at = cache(self._models_at)
+        self.unread: dict[Path, set[Path]] = {}
+        """For each pattern that was searched, the models in formats that cannot be read."""
 
     def _names_in(self, folder: Path) -> list[str]:
         if is_remote(folder):
@@ -105,6 +108,9 @@ class Discovery:
             if model := self._model_found_at(file):
                 for pattern in wanted.covering(file):
                     found[pattern].add(model)
+            elif model := unread_model_at(file, self.names_in):
+                for pattern in wanted.covering(file):
+                    self.unread.setdefault(pattern, set()).add(model)
         for folder in unlisted:
             for pattern in wanted.covering(folder) or patterns:
                 found[pattern].add(folder)

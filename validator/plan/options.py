@@ -123,6 +123,15 @@ class Selection:
             input="shard",
         ),
     ] = None
+    stream: Annotated[
+        bool,
+        Option(
+            Kind.SWITCH,
+            "Read the weights of hf:// models by range and store none. By default only if they would not fit the disk.",
+            flag="--stream",
+            input="stream",
+        ),
+    ] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -446,6 +455,22 @@ class Comparing:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Recording:
+    """What to write beside the report."""
+
+    receipt: Annotated[
+        str | None,
+        Option(
+            Kind.PATH,
+            "Write a receipt here, an unsigned in-toto Statement of the files and the verdict, for `quantvet verify`.",
+            flag="--receipt",
+            metavar="FILE",
+            input="receipt",
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Commenting:
     """The pull request comment."""
 
@@ -472,7 +497,7 @@ class Commenting:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Selection, Checking, Comparing):
+class Options(Selection, Checking, Comparing, Recording):
     """All that a check was asked, as it was typed."""
 
     paths_are_quantized: bool = False

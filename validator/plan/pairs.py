@@ -31,7 +31,7 @@ from validator.plan.names import (
     model_name,
 )
 from validator.plan.search import SourceSearch
-from validator.plan.selection import refuse_pickle, why_no_model
+from validator.plan.selection import refuse_foreign, refuse_pickle, why_no_model
 from validator.rules.sources import SOURCE_NOT_USED
 from validator.settings import Pair, Settings
 from validator.system.errors import Damage, ReadError, UsageError
@@ -76,6 +76,9 @@ class Pairer:
 
     def needs_source(self, pair: Pair) -> bool:
         return pair.claimed or self._inspector.holds_quantization(pair.quantized)
+
+    def settings_outside_entries(self, flags: Layer) -> Settings:
+        return flags.over(self._project.layer.over(Settings(workspace=self._discovery.workspace)))
 
     def _without_source(self, model: Path, layers: list[Layer], *, is_claimed: bool) -> Pair:
         settings = Settings(workspace=self._discovery.workspace)
@@ -164,6 +167,7 @@ class Pairer:
         if is_remote(named) and not discovery.exists(named):
             raise UsageError(why_no_model(named, discovery))
         refuse_pickle(named, discovery)
+        refuse_foreign(named)
         if not discovery.is_folder(named):
             return discovery.model_of(named)
         if not discovery.is_checkpoint(named) or self._holds_export_of(named, model):

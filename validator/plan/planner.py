@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from validator.job import Progress, quiet
 from validator.plan.address import is_remote, spelled
 from validator.plan.changes import changes_of
 from validator.plan.concerns import ChangeFilter
@@ -22,9 +21,11 @@ from validator.plan.inspection import Inspector
 from validator.plan.names import is_shard
 from validator.plan.options import Checking, Options, declared_in
 from validator.plan.pairs import Pairer, only_sources
-from validator.plan.selection import ANY_MODEL, Selected, named_models, project_models
-from validator.report import Finding
-from validator.rules.sources import SOURCE_NOT_USED
+from validator.plan.provenance import Identifier
+from validator.plan.selection import ANY_MODEL, Selected, named_models, only_unread, project_models
+from validator.plan.unread import seems_quantized, why_unread
+from validator.report import Finding, Severity
+from validator.rules.sources import PATH_NOT_CHECKED, SOURCE_NOT_USED
 from validator.settings import Pair
 from validator.system.errors import UsageError
 from validator.system.paths import absolute
@@ -45,8 +46,8 @@ class Plan:
 class Planner:
     """Raises UsageError if the call is wrong. A `project` stands in for the config file."""
 
-    def __init__(self, typed: Options, project: Project | None = None, progress: Progress = quiet) -> None:
-        workspace = _workspace_of(typed)
+    def __init__(self, typed: Options, hub: Hub, project: Project | None = None) -> None:
+        workspace = workspace_of(typed)
         self._typed = typed
         self._changes = changes_of(typed, workspace)
         self._options = _completed(typed, workspace)
@@ -54,7 +55,8 @@ class Planner:
         self._project = project or load_project(typed.config, workspace)
         self._source = _source_of(self._options)
 
-        self.hub = Hub(workspace, progress)
+        self.hub = hub
+        self.identifier = Identifier(workspace, hub)
         self._discovery = Discovery(workspace, self.hub)
         self._inspector = Inspector(workspace, self.hub)
         self._selected = self._select()
@@ -85,8 +87,10 @@ class Planner:
 
     def fetched(self, pair: Pair) -> Pair:
         """Make a pair ready for the engine: fetch what lies on the Hub, and say how to get a source if it has none."""
+        if pair.unavailable:
+            return pair
         pair = self.hub.fetch_pair(pair)
-        if pair.source or pair.unavailable:
+        if pair.source:
             return pair
         from validator.plan.hints import source_hint
 
@@ -100,7 +104,9 @@ class Planner:
             selected = project_models(self._project, self._discovery, self._changes)
         if selected.models or self._changes:
             return selected
-        message = f"There is no {ANY_MODEL} to check in {', '.join(paths) or 'the workspace'}."
+        message = (
+            f"There is no {ANY_MODEL} to check in {', '.join(paths) or 'the workspace'}{only_unread(selected.unread)}."
+        )
         if any((paths, self._source, self._project.entries)):
             raise UsageError(message)
         raise NoModels(message)
@@ -139,7 +145,21 @@ class Planner:
         """Add what is to be said about the call as a whole."""
         if self._options.contexts and self._source is None:
             pairs = [_with_context_caveat(pair, self._options.contexts) for pair in pairs]
-        return [_with_findings(pair, *self._selected.findings) for pair in pairs[:1]] + pairs[1:]
+        findings = list(self._selected.findings)
+        for model in self._unread():
+            reason = why_unread(model)
+            if seems_quantized(model):
+                settings = self._pairer.settings_outside_entries(self._flags)
+                pairs = [*pairs, Pair(model, None, settings, claimed=False, reason=reason, unavailable=reason)]
+            else:
+                findings.append(PATH_NOT_CHECKED.at(spelled(model), reason, severity=Severity.NOTE))
+        return [_with_findings(pair, *findings) for pair in pairs[:1]] + pairs[1:]
+
+    def _unread(self) -> Sequence[Path]:
+        if self._changes is None or self._filter is None:
+            return self._selected.unread
+        changed = {place for file in map(absolute, self._changes.files) for place in (file, *file.parents)}
+        return [model for model in self._selected.unread if absolute(model) in changed]
 
     def _dealt(self, pairs: list[Pair]) -> Plan:
         if not self._options.shard:
@@ -147,11 +167,11 @@ class Planner:
         from validator.plan.shards import deal
 
         index, count = parse_part(self._options.shard, "--shard")
-        dealt = deal(pairs, count, self._discovery.workspace)
+        dealt = deal(pairs, count, self._discovery.workspace, self.identifier, self.hub)
         return Plan([pair for pair in pairs if dealt.shard_of[pair.quantized] == index], (index, count), dealt.digest)
 
 
-def _workspace_of(options: Options) -> Path:
+def workspace_of(options: Options) -> Path:
     """Spell the working directory as `.`, so that reports name files from it."""
     if absolute(options.workspace) == absolute(Path()):
         return Path()

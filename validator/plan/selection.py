@@ -16,8 +16,9 @@ from validator.plan.config.project import Project
 from validator.plan.discovery import Discovery
 from validator.plan.globs import PatternSet, is_glob
 from validator.plan.names import holds_pickled_checkpoint, is_model
+from validator.plan.unread import kind_of
 from validator.registry import format_of
-from validator.report import Finding, Severity
+from validator.report import Finding, Severity, first_few
 from validator.rules.sources import PATH_NOT_CHECKED
 from validator.system.errors import ReadError, UsageError
 from validator.system.paths import absolute
@@ -40,11 +41,17 @@ class Selected:
     outright: frozenset[Path] = frozenset()
     """Those that a path stands for alone, as opposed to those that a search found."""
     findings: tuple[Finding, ...] = ()
+    unread: Sequence[Path] = ()
+    """The models in formats that cannot be read."""
 
 
 def named_models(paths: Sequence[Path], project: Project, discovery: Discovery) -> Selected:
     """Take the models of the PATHs. The config's `skip` applies to a search, unless it covers the searched path."""
     skip = PatternSet(project.skip)
+    foreign = [path for path in paths if kind_of(path) and discovery.exists(path)]
+    if len(foreign) == len(paths):  # otherwise a shell's `*` brought them along
+        refuse_foreign(foreign[0])
+    paths = [path for path in paths if path not in foreign]
     found = discovery.find(paths)
     models = []
     for path in paths:
@@ -56,15 +63,33 @@ def named_models(paths: Sequence[Path], project: Project, discovery: Discovery) 
         models += [model for model in found[path] if waived.issuperset(skip.covering(model))]
     companions = _companions(models, discovery)
     findings = tuple(_left_out(path) for path in sorted(companions) if is_pickle(path.name))
-    return Selected([model for model in models if model not in companions], _outright(found, discovery), findings)
+    models = [model for model in models if model not in companions]
+    return Selected(models, _outright(found, discovery), findings, [*foreign, *_unread(paths, skip, discovery)])
+
+
+def _unread(patterns: Iterable[Path], skip: PatternSet, discovery: Discovery) -> list[Path]:
+    found = {model for pattern in patterns for model in discovery.unread.get(pattern, ())}
+    return sorted(model for model in found if not skip.covering(model))
+
+
+def only_unread(models: Iterable[Path]) -> str:
+    """End a sentence that says that no model was found."""
+    names = [spelled(model) for model in sorted(models)]
+    return f"; quantvet cannot read {first_few(names)}" if names else ""
+
+
+def refuse_foreign(path: Path) -> None:
+    if kind := kind_of(path):
+        raise UsageError(f"{spelled(path)} is {kind}, which quantvet cannot read; it takes an {ANY_MODEL}.")
 
 
 def why_no_model(path: Path, discovery: Discovery) -> str:
+    others = only_unread(discovery.unread.get(path, ()))
     if discovery.is_folder(path):
         refuse_pickle(path, discovery)
-        return f"{spelled(path)} holds no {ANY_MODEL}."
+        return f"{spelled(path)} holds no {ANY_MODEL}{others}."
     if is_glob(path):
-        return f"{spelled(path)} matches no {ANY_MODEL}."
+        return f"{spelled(path)} matches no {ANY_MODEL}{others}."
     return f"{spelled(path)} does not exist."
 
 
@@ -117,8 +142,10 @@ def project_models(project: Project, discovery: Discovery, changes: Changes | No
         found = {discovery.workspace: discovery.models_at(discovery.workspace)}
         outright = frozenset()
     skip = PatternSet(project.skip)
-    models = chain.from_iterable(found.values())
-    return Selected([model for model in models if model in outright or not skip.covering(model)], outright)
+    models = [model for model in chain.from_iterable(found.values()) if model in outright or not skip.covering(model)]
+    for model in models:
+        refuse_foreign(model)
+    return Selected(models, outright, unread=_unread(found, skip, discovery))
 
 
 def _listed_patterns(project: Project, changes: Changes | None) -> list[Path]:

@@ -12,7 +12,7 @@ from validator.report.facts.by_step import read_facts
 from validator.report.facts.record import LARGEST_NUMBER
 from validator.report.findings import Finding, Severity
 from validator.report.json_v1_writer import SCHEMA, JsonObject
-from validator.report.types import Change, Comparison, ModelReport, Origin, Report, StepResult
+from validator.report.types import Change, Comparison, FileIdentity, ModelReport, Origin, Provenance, Report, StepResult
 from validator.system.errors import UsageError
 
 # A model's entry takes tens of kilobytes, and 250 bytes more for each tensor.
@@ -143,17 +143,33 @@ def _shard(entry: _Entry, models: tuple[ModelReport, ...]) -> Report:
 
 def _model(entry: _Entry) -> ModelReport:
     baseline = entry.optional("baseline", dict)
+    provenance = entry.optional("provenance", dict)
     model = ModelReport(
         quantized=entry.get("quantized", str),
         source=entry.optional("source", str),
         steps=entry.each("steps", _step),
         baseline=None if baseline is None else _comparison(_Entry(baseline)),
         origin=Origin.from_plain(entry.free_form("origin")),
+        provenance=None if provenance is None else _provenance(_Entry(provenance)),
     )
     if not model.steps:
         raise _Invalid("a model has no `steps`")
     entry.require_agreement(ok=model.ok)
     return model
+
+
+def _provenance(entry: _Entry) -> Provenance:
+    return Provenance(
+        version=entry.get("version", str),
+        settings=entry.free_form("settings"),
+        quantized_files=entry.each("quantized_files", _file_identity),
+        source_files=entry.each("source_files", _file_identity),
+        contents=entry.optional("contents", str),
+    )
+
+
+def _file_identity(entry: _Entry) -> FileIdentity:
+    return FileIdentity(entry.get("name", str), entry.get("size", int), entry.get("fingerprint", str))
 
 
 def _step(entry: _Entry) -> StepResult:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from validator.report.findings import Finding
-    from validator.report.types import Change, Comparison, ModelReport, Report, StepResult
+    from validator.report.types import Change, Comparison, ModelReport, Provenance, Report, StepResult
 
 SCHEMA = 1
 MAX_EVIDENCE = 20
@@ -46,9 +46,21 @@ def model(value: ModelReport) -> JsonObject:
         "ok": value.ok,
         "steps": [step(result) for result in value.steps],
     }
+    if value.provenance:
+        written["provenance"] = _provenance(value.provenance)
     if value.baseline:
         written["baseline"] = comparison(value.baseline)
     return written
+
+
+def _provenance(value: Provenance) -> JsonObject:
+    return {
+        "version": value.version,
+        "settings": strict_json(value.settings),
+        "quantized_files": [file._asdict() for file in value.quantized_files],
+        "source_files": [file._asdict() for file in value.source_files],
+        **_if_set(contents=value.contents),
+    }
 
 
 def step(value: StepResult) -> JsonObject:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from validator.report import json_v1_writer, summary
 from validator.report.facts.by_step import read_facts
@@ -102,6 +102,27 @@ class Origin(Record):
     source_commit: str | None = None
 
 
+class FileIdentity(NamedTuple):
+    name: str
+    """From the model's folder."""
+    size: int
+    fingerprint: str
+    """A digest of samples of the file, or the start of the one that the Hub lists."""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a verdict rests on. None of it depends on where the files lie, or on the time."""
+
+    version: str
+    settings: Mapping[str, Any]
+    """Those that differ from that version's defaults."""
+    quantized_files: tuple[FileIdentity, ...] = ()
+    source_files: tuple[FileIdentity, ...] = ()
+    contents: str | None = None
+    """In a part of a split run, a digest of every byte: the other parts may have judged any of them."""
+
+
 @dataclass(frozen=True)
 class ModelReport:
     quantized: str
@@ -109,6 +130,8 @@ class ModelReport:
     steps: tuple[StepResult, ...]
     baseline: Comparison | None = None
     origin: Origin = field(default_factory=Origin)
+    provenance: Provenance | None = None
+    """None in a report of version 0.2.0 or earlier."""
 
     @property
     def ok(self) -> bool:

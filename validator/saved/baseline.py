@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import NamedTuple, TypeGuard
@@ -15,19 +15,13 @@ from validator.report.findings import Finding, Rule, Severity
 from validator.report.names import StepName
 from validator.report.types import Change, Comparison, ModelReport, Report, StepResult
 from validator.rules import reading
+from validator.saved.identity import Identities, Identity
 
 # How many folders deep the base branch's checkout may lie.
 MAX_PREFIX_DEPTH = 32
 _READING_RULES = frozenset(rule.id for rule in vars(reading).values() if isinstance(rule, Rule))
 
 _Pair = tuple[str, str | None]
-
-
-class _Identity(NamedTuple):
-    """A finding is the same one while its rule and subject are. Its message holds figures that move."""
-
-    rule: str
-    subject: str
 
 
 class _Split(NamedTuple):
@@ -99,40 +93,50 @@ def _compare(model: ModelReport, old: ModelReport | None, *, waive: bool) -> Mod
     if old is None:
         return replace(model, baseline=Comparison(None, new=tuple(faults)))
 
-    # A warning that has become an error is new.
-    before = {Severity.ERROR: _identities(old, Severity.ERROR), Severity.WARNING: _identities(old, *Severity)}
+    before = _Before(old, model)
     comparison = Comparison(
         model=old.quantized,
         figures=_changes(_figures(old), _figures(model)),
         layers=_changes(_layers(old), _layers(model)),
-        new=tuple(new for fault in faults for new in _split(model, fault, before[fault.severity]).unknown),
+        new=tuple(new for fault in faults for new in before.split(fault).unknown),
         fixed=tuple(_fixed(model, old)),
     )
     if waive:
-        steps = tuple(_waive(model, step, before[Severity.ERROR]) for step in steps)
+        steps = tuple(_waive(model, step, before) for step in steps)
     return replace(model, steps=steps, baseline=comparison)
+
+
+class _Before:
+    """The faults that the baseline has."""
+
+    def __init__(self, old: ModelReport, model: ModelReport) -> None:
+        self._identities = Identities(model, old)
+        old_identities = Identities(old, model)
+        self._errors: set[Identity] = set()
+        self._all: set[Identity] = set()
+        for finding in old.findings:
+            for subject in finding.subjects:
+                identities = old_identities.of(finding, subject, finding.rule)
+                self._all |= identities
+                if _unwaived(finding).severity is Severity.ERROR:
+                    self._errors |= identities
+
+    def split(self, finding: Finding) -> _Split:
+        """A warning that has become an error is new."""
+        known = self._errors if finding.severity is Severity.ERROR else self._all
+        rules = list(filter(None, (finding.rule, finding.formerly)))
+        return _split(finding, lambda at: any(self._identities.of(finding, at, rule) <= known for rule in rules))
 
 
 def _unwaived(finding: Finding) -> Finding:
     return replace(finding, severity=Severity.ERROR, waived=False) if finding.waived else finding
 
 
-def _identity(model: ModelReport, rule: str, subject: str) -> _Identity:
-    """A finding about a whole file stays the same when the file moves."""
-    roles = {model.quantized: "\0model", model.source: "\0source"}
-    return _Identity(rule, roles.get(subject, subject))
-
-
-def _identities(model: ModelReport, *severities: Severity) -> set[_Identity]:
-    findings = [finding for finding in model.findings if _unwaived(finding).severity in severities]
-    return {_identity(model, finding.rule, subject) for finding in findings for subject in finding.subjects}
-
-
-def _split(model: ModelReport, finding: Finding, identities: set[_Identity]) -> _Split:
+def _split(finding: Finding, is_known: Callable[[str], bool]) -> _Split:
     known: list[str] = []
     unknown: list[str] = []
     for subject in finding.subjects:
-        side = known if _identity(model, finding.rule, subject) in identities else unknown
+        side = known if is_known(subject) else unknown
         side.append(subject)
     return _Split(_narrowed(finding, known), _narrowed(finding, unknown))
 
@@ -150,7 +154,17 @@ def _narrowed(finding: Finding, subjects: list[str]) -> list[Finding]:
 
 def _fixed(model: ModelReport, old: ModelReport) -> Iterator[Finding]:
     """List what a step no longer finds. One that left work undone, or ignores the rule, shows nothing fixed."""
-    still_found = _identities(model, *Severity)
+    now, then = Identities(model, old), Identities(old, model)
+    still_found = {
+        now.place(rule, subject)
+        for finding in model.findings
+        for rule in filter(None, (finding.rule, finding.formerly))
+        for subject in finding.subjects
+    }
+
+    def gone(finding: Finding) -> list[Finding]:
+        return _split(finding, lambda subject: then.place(finding.rule, subject) in still_found).unknown
+
     for old_step in old.steps:
         step = model.step(old_step.step)
         if step is None or step.skipped or step.incomplete:
@@ -158,14 +172,14 @@ def _fixed(model: ModelReport, old: ModelReport) -> Iterator[Finding]:
         ignored = (step.facts_as(Facts) or Facts()).ignored_findings or {}
         for finding in old_step.findings:
             if finding.severity is not Severity.NOTE and finding.rule not in ignored:
-                yield from _split(old, _unwaived(finding), still_found).unknown
+                yield from gone(_unwaived(finding))
 
 
-def _waive(model: ModelReport, step: StepResult, old_errors: set[_Identity]) -> StepResult:
+def _waive(model: ModelReport, step: StepResult, before: _Before) -> StepResult:
     findings: list[Finding] = []
     for finding in step.findings:
         if finding.severity is Severity.ERROR and not _hides_contents(model, step, finding):
-            split = _split(model, finding, old_errors)
+            split = before.split(finding)
             findings += split.unknown
             findings += [replace(known, severity=Severity.WARNING, waived=True) for known in split.known]
         else:

@@ -50,7 +50,9 @@ def _disagreement(count: int, by_digest: dict[str | None, set[int]]) -> Finding 
     if not broken:
         return None
     present = ", ".join(f"{index}/{count}" for index in broken[0])
-    message = f"no other shard dealt from the list of models that {present} had, so some may have no verdict"
+    message = (
+        f"no other shard had the models, files, settings and version that {present} had, so some may have no verdict"
+    )
     return SHARDS_DISAGREE.at(f"shard {broken[0][0]}/{count}", message)
 
 

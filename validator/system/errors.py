@@ -1,4 +1,4 @@
-"""The two failures that are not bugs of ours: a wrong call, and a file that cannot be read."""
+"""The failures that are not bugs of ours: a wrong call, a file that cannot be read, and one that cannot be fetched."""
 
 from __future__ import annotations
 
@@ -34,3 +34,7 @@ class ReadError(Exception):
         self.damage = damage
         self.message = message
         self.file = file
+
+
+class StreamError(Exception):
+    """Bytes of a streamed file could not be fetched. That says nothing about the model, so no check catches it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import stat
 import threading
 from collections.abc import Callable
@@ -13,11 +14,17 @@ from typing import TYPE_CHECKING, TypeVar
 from validator.system.errors import Damage, ReadError
 
 if TYPE_CHECKING:
+    from validator.system.streaming import RemoteFile
     from validator.tensors.lazy import Array
 
 # A model may keep one file a tensor; those past this many are opened anew for each read.
 MAX_OPEN_FILES = 32
 SNIFF_BYTES = 512
+
+# The files whose bytes lie on a server, by the real path of the empty file that stands for each.
+STREAMED: dict[Path, RemoteFile] = {}
+
+_SHARED_BLOB = re.compile(r"blobs/([0-9a-f]{2})/\1[0-9a-f]{62}")
 
 Model = TypeVar("Model")
 
@@ -30,10 +37,10 @@ def resolve(path: Path, home: Path, workspace: Path) -> Path:
         if real.is_relative_to(real_workspace):
             return real
         allowed = _places_outside(home, real_workspace)
+        if any(real.is_relative_to(place) for place in allowed) or _is_shared_blob(path, real):
+            return real
     except (OSError, ValueError, RecursionError) as error:
         raise ReadError(Damage.UNREADABLE, f"the path cannot be followed: {error}", path.name) from None
-    if any(real.is_relative_to(place) for place in allowed):
-        return real
     raise ReadError(
         Damage.LINK_ESCAPES, "it is a symlink that leads out of the workspace and away from the model", path.name
     )
@@ -47,12 +54,34 @@ def _places_outside(home: Path, real_workspace: Path) -> list[Path]:
     """List the folders outside the workspace that a model's links may lead to."""
     real_home = _real(home)
     # The Hugging Face cache links `REPO/snapshots/REVISION/...` to `REPO/blobs/HASH`.
-    places = [parent.parent / "blobs" for parent in real_home.parents if parent.name == "snapshots"][:1]
+    places = [repository / "blobs" for repository in _cached_repositories(real_home)]
     # A folder reached through the workspace can be a link from a pull request; any other was named by the user.
     on_the_way = Path(os.path.abspath(home)).parents
     if not any(_real(folder).is_relative_to(real_workspace) for folder in on_the_way):
         places.append(real_home)
     return places
+
+
+def _cached_repositories(real_folder: Path) -> list[Path]:
+    """Find the repository of the Hugging Face cache that a folder lies in. It may have a `snapshots` of its own."""
+    above = [parent.parent for parent in real_folder.parents if parent.name == "snapshots"]
+    return [repository for repository in above if repository.name.startswith("models--")][:1] or above[:1]
+
+
+def _is_shared_blob(link: Path, real: Path) -> bool:
+    """Tell a file that came through Xet: `REPO/blobs/HASH` is then a second link, to a store that all share."""
+    folder = _real(link.parent)
+    for repository in _cached_repositories(folder):
+        is_in_store = real.is_relative_to(repository.parent) and _SHARED_BLOB.fullmatch(
+            real.relative_to(repository.parent).as_posix()
+        )
+        if is_in_store and "--" in repository.name and link.is_symlink():
+            return _real((folder / link.readlink()).parent) == repository / "blobs"
+    return False
+
+
+def size_of(path: Path) -> int:
+    return STREAMED[path].size if path in STREAMED else path.stat().st_size
 
 
 def stand_in(head: bytes) -> tuple[Damage, str] | None:
@@ -75,13 +104,14 @@ class DataFile:
         self.name = name
         self._lock = threading.Lock()
         self._file: io.FileIO | None = None
+        self.remote = STREAMED.get(path) if STREAMED else None
         try:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):
                 raise ReadError(Damage.UNREADABLE, "it is not a regular file", name)
-            self.size = status.st_size
+            self.size = self.remote.size if self.remote else status.st_size
             self.identity = (status.st_dev, status.st_ino or hash(path))  # some file systems have no inode numbers
-            if keep_open:
+            if keep_open and not self.remote:
                 self._file = io.FileIO(path)
         except (FileNotFoundError, NotADirectoryError):
             raise ReadError(Damage.DATA_MISSING, "the file does not exist", name) from None
@@ -102,6 +132,9 @@ class DataFile:
     def read_into(self, offset: int, out: memoryview | Array) -> None:
         """Fill `out`, a flat buffer of bytes."""
         self._check(offset, len(out))
+        if self.remote:
+            self.remote.read_into(offset, out if isinstance(out, memoryview) else out.data)
+            return
         try:
             if self._file is not None:
                 self._fill(self._file, offset, out)

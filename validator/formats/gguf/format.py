@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from validator.formats import Checks, Format
+from validator.report import StepName
 from validator.system.files import read_model_file
 
 if TYPE_CHECKING:
@@ -43,4 +44,6 @@ def _base_model(model: GgufModel) -> str | None:
     return next(filter(None, map(model.metadata.text, keys)), None)
 
 
-GGUF = Format("GGUF", _recognizes, _open, _checks, _sketch, _base_model)
+GGUF = Format(
+    "GGUF", _recognizes, _open, _checks, _sketch, _base_model, runs_after={StepName.INVARIANTS: StepName.WEIGHTS}
+)

@@ -1,138 +1,109 @@
-"""Listing and fetching through huggingface_hub, which reads HF_TOKEN, HF_ENDPOINT, HF_HUB_OFFLINE and HF_HOME."""
+"""One commit, through huggingface_hub. That reads HF_TOKEN, HF_ENDPOINT, HF_HUB_OFFLINE and HF_HOME."""
 
 from __future__ import annotations
 
-import errno
-import inspect
-import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+import threading
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
-from huggingface_hub import constants, errors
-from tqdm import tqdm
+from huggingface_hub import constants
 
 from validator.job import Progress
-from validator.plan.address import Repository, is_inside
+from validator.plan.address import Repository
+from validator.plan.hub import listing
+from validator.plan.hub.download import download
+from validator.plan.hub.ranges import RangeReader
+from validator.plan.hub.requests import IDENTITY, BadAnswer, explained, retried
 from validator.system.errors import UsageError
-from validator.version import __version__
-
-TIMEOUT_SECONDS = 60
+from validator.system.streaming import Fetch
 
 
 class Snapshot:
-    """One commit of a repository: its files by name, and the folder of the Hub's cache that receives them."""
+    """The files of a commit by name, and the folder of the Hub's cache that receives them."""
 
     def __init__(self, repository: Repository, progress: Progress) -> None:
         self.repository = repository
         self._progress = progress
-        self._fetched: set[str] = set()
-        self.folder: Path | None = None
-        """Known once a file has been fetched."""
-        with _explained(repository):
-            if constants.HF_HUB_OFFLINE:
-                self.commit, names = self._list_cached()
-            else:
-                self.commit, names = self._list_online()
-        self.names = sorted(filter(is_inside, names))
+        with explained(repository):
+            self.listing = listing.list_files(repository)
+        self.commit = self.listing.commit
+        self.folder = listing.cache_of(repository) / "snapshots" / self.commit
+        self._downloaded: dict[str, bool] = {}
+        """The files in use, and whether this run fetched them and so checked their digests."""
 
-    def _list_online(self) -> tuple[str, list[str]]:
-        repository = self.repository
-        api = huggingface_hub.HfApi(library_name="quantvet", library_version=__version__)
-        info = api.model_info(repository.id, revision=repository.revision, timeout=TIMEOUT_SECONDS)
-        if info.sha is None:
-            raise UsageError(f"The Hub names no commit for {repository}; check HF_ENDPOINT.")
-        return info.sha, [file.rfilename for file in info.siblings or ()]
+    def is_cached(self, name: str) -> bool:
+        return (self.folder / name).is_file()
 
-    def _list_cached(self) -> tuple[str, list[str]]:
-        cached = huggingface_hub.snapshot_download(
-            self.repository.id, revision=self.repository.revision, local_files_only=True, ignore_patterns="*"
+    def can_have(self, name: str) -> bool:
+        return not constants.HF_HUB_OFFLINE or self.is_cached(name)
+
+    def may_be_unlisted(self, name: str) -> bool:
+        """Tell whether the repository may have a file that is not listed. The client notes those that it missed."""
+        if self.listing.is_whole or name in self.listing.entries:
+            return False
+        return not (listing.cache_of(self.repository) / ".no_exist" / self.commit / name).exists()
+
+    def never_fetched(self, name: str) -> UsageError:
+        return UsageError(
+            f"{self.repository}/{name} is not in the Hub's cache, and HF_HUB_OFFLINE forbids fetching it."
         )
-        folder = Path(cached)
-        return folder.name, [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+
+    def size(self, name: str) -> int:
+        if self.is_cached(name):
+            return (self.folder / name).stat().st_size
+        if not self.can_have(name):
+            raise self.never_fetched(name)
+        size = self.listing.entries[name].size
+        if size is None:
+            url = huggingface_hub.hf_hub_url(self.repository.id, name, revision=self.commit)
+            with explained(self.repository):
+                size = retried(lambda: huggingface_hub.get_hf_file_metadata(url, **IDENTITY)).size
+                if size is None:
+                    raise BadAnswer(f"does not tell the size of {name}; check HF_ENDPOINT")
+        return size
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(next(folder for folder in self.folder.parents if folder.exists())).free
 
     def fetch(self, name: str) -> Path:
-        """Download a file, unless the cache has it, and return the folder that stands for the repository."""
-        if self.folder and name in self._fetched:
-            return self.folder
-        # Asking for the first file by the revision's name makes the cache remember its commit, for offline runs.
-        revision = self.commit if self.folder else self.repository.revision
-        label = f"fetching {self.repository}/{name}"
-        self._progress(label, 0.0)
-        with _explained(self.repository):
-            file = huggingface_hub.hf_hub_download(
-                self.repository.id,
-                name,
-                revision=revision,
-                library_name="quantvet",
-                library_version=__version__,
-                **_progress_arguments(label, self._progress),
-            )
-        folder = Path(file).parents[name.count("/")]
-        if folder.name != self.commit:
-            raise UsageError(f"{self.repository} changed while it was being fetched; try again, or name a commit.")
-        self.folder = folder
-        self._fetched.add(name)
-        return folder
+        """Download a file, unless the cache has it."""
+        if name not in self._downloaded:
+            is_needed = not self.is_cached(name)
+            if is_needed:
+                self._download(name)
+            if not self._downloaded:
+                listing.keep(self.repository, self.listing)
+            self._downloaded[name] = is_needed
+        return self.folder / name
+
+    def _download(self, name: str) -> None:
+        if not self.can_have(name):
+            raise self.never_fetched(name)
+        progress = partial(self._progress, f"fetching {self.repository}/{name}")
+        progress(0.0)
+        with explained(self.repository):
+            download(self.repository, self.commit, name, self.listing.entries[name], progress)
+
+    def range_reader(self, name: str, size: int, cancelled: threading.Event) -> Fetch:
+        if self.is_cached(name):
+            return partial(_read_cached, self.fetch(name))
+        self._progress(f"streaming {self.repository}/{name}", 0.0)
+        return RangeReader(self.repository, self.commit, name, size, cancelled).fetch
+
+    def require_sound_cache(self) -> None:
+        """Raise UsageError if a file that the cache already had is not the one that the Hub lists."""
+        for name, was_checked in self._downloaded.items():
+            if not was_checked and not self.listing.entries[name].describes(self.folder / name):
+                raise UsageError(
+                    f"The cached copy of {self.repository}/{name} does not have the digest that the Hub lists; "
+                    f"delete {(self.folder / name).resolve()} and check again."
+                )
+            self._downloaded[name] = True
 
 
-def _progress_arguments(label: str, progress: Progress) -> dict[str, Any]:
-    """Have the download report to our progress display. Before version 1.1 the client can only draw its own bar."""
-    if "tqdm_class" not in inspect.signature(huggingface_hub.hf_hub_download).parameters:
-        return {}
-
-    class Relay(tqdm):  # type: ignore[misc]
-        def __init__(self, *, total: int | None = None, initial: int = 0, **others: Any) -> None:
-            super().__init__(total=total, initial=initial, file=io.StringIO())
-
-        def display(self, msg: str | None = None, pos: int | None = None) -> None:
-            if self.total:
-                progress(label, self.n / self.total)
-
-    return {"tqdm_class": Relay}
-
-
-@contextmanager
-def _explained(repository: Repository) -> Iterator[None]:
-    """Turn the client's errors into one sentence. Their own text is never shown, as it may quote the token."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:  # what a failed request raises depends on the client's HTTP library, which has changed
-        raise UsageError(f"{repository} {_cause(error)}.") from None
-
-
-def _cause(error: Exception) -> str:
-    # A download wraps the answer that kept it from asking the Hub about a file.
-    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, errors.HfHubHTTPError):
-        error = error.__cause__
-    match error:
-        case errors.GatedRepoError():
-            return "is gated; accept its terms on the Hub, and set HF_TOKEN to a token of that account"
-        case errors.RepositoryNotFoundError():
-            return "does not exist, or is private and HF_TOKEN does not grant access to it"
-        case errors.RevisionNotFoundError():
-            return "names a revision that the repository does not have"
-        case errors.HFValidationError():
-            return "is not a valid name for a repository"
-        case errors.HfHubHTTPError():
-            return _refusal(getattr(error.response, "status_code", 0))
-        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EACCES | errno.EROFS | errno.ENOTDIR):
-            return f"cannot be saved in the Hub's cache: {error.strerror}; set HF_HOME to another folder"
-    if constants.HF_HUB_OFFLINE:
-        return "is not in the Hub's cache, and HF_HUB_OFFLINE forbids fetching it"
-    return (
-        f"cannot be reached ({type(error).__name__}); check the network and HF_ENDPOINT, or set HF_HUB_OFFLINE=1 to "
-        "use what is cached"
-    )
-
-
-def _refusal(status: int) -> str:
-    if status in (401, 403):
-        return f"cannot be fetched: the Hub denies access (HTTP {status}); check HF_TOKEN"
-    if status == 404:
-        return "does not exist, or lacks a file that it lists (HTTP 404)"
-    return f"cannot be fetched: the Hub answers with HTTP {status}; try again later"
+def _read_cached(path: Path, start: int, out: memoryview) -> None:
+    with path.open("rb") as file:
+        file.seek(start)
+        file.readinto(out)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,9 +16,11 @@ from validator.formats.gguf.file.types import GgmlType
 from validator.job import Job
 from validator.report import Finding, Severity, StepName, StepResult
 from validator.report.facts.invariants import InvariantsFacts, Unchecked, UncheckedTensor
+from validator.report.facts.weights import WeightsFacts
 from validator.rules import gguf as rules
 from validator.steps.contents import Matrix, constant_weights
 from validator.tensors.lazy import Array
+from validator.weights.ledger import Class
 
 LISTED = 50
 
@@ -37,13 +39,14 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
     findings: list[Finding] = []
     checked: list[TensorInfo] = []
     unchecked: dict[str, str] = {}
+    is_suspect = _suspects(job)
     for done, tensor in enumerate(model.tensors.values()):
         job.progress(f"{model.path.as_posix()}: invariants", done / len(model.tensors))
         if obstacle := _obstacle(tensor):
             unchecked[tensor.name] = obstacle
         else:
             checked.append(tensor)
-            findings += _non_finite(tensor, job.source)
+            findings += _non_finite(tensor, job.source) if is_suspect(tensor) else ()
     if job.pair.source is None:
         findings += constant_weights(_matrices(checked))
 
@@ -58,6 +61,26 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
         unchecked_tensors=tuple(UncheckedTensor(name=name, reason=obstacle) for name, obstacle in listed),
     )
     return StepResult(StepName.INVARIANTS, tuple(findings), facts, reason, incomplete=reason is not None)
+
+
+def _suspects(job: Job[GgufModel, GgufModel]) -> Callable[[TensorInfo], bool]:
+    """Tell the tensors that must be read once more. The weights step has read the others, or another part's will."""
+    weights = next((step for step in job.earlier if step.step == StepName.WEIGHTS and not step.skipped), None)
+    facts = weights.facts_as(WeightsFacts) if weights else None
+    if weights is None or facts is None:
+        return lambda tensor: True
+    rows = {row.name: row for row in facts.tensors or ()}
+    named = {subject for finding in weights.findings for subject in (*finding.subjects, *finding.related)}
+
+    def is_suspect(tensor: TensorInfo) -> bool:
+        if tensor.name in named:
+            return True
+        if tensor.name not in rows:
+            return facts.part is None
+        # Blocks that are a rounding of finite values are finite. A copy may be a copy of NaN.
+        return not (tensor.type.is_quantized and rows[tensor.name].verdict == Class.QUANTIZED)
+
+    return is_suspect
 
 
 def _obstacle(tensor: TensorInfo) -> str | None:
