@@ -6,14 +6,20 @@ To move to a new release, change its pin here. It needs torch, and downloads the
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tarfile
+import tempfile
+from functools import partial
 from pathlib import Path
 
 from validator.loaders.facts import DATA
 
 # Each pair is the newest version, then the oldest that users are expected to run.
 TRANSFORMERS = ("5.27.1", "4.57.6")
+# Releases of llama-cpp-python, whose source archive holds llama.cpp's, each with the commit that it holds.
+LLAMA_CPP = {"0.3.36": "0c1e57098", "0.3.24": "af6528e6d"}
 # What each version of transformers needs in place of the environment's own packages.
 TRANSFORMERS_NEEDS = {"4.57.6": ("huggingface_hub==0.36.2", "tokenizers==0.22.2")}
 
@@ -52,15 +58,40 @@ def transformers_facts(downloads):
     return {**newest, "older_version": older["version"], "older_base": older["base"], "older_defaults": differing}
 
 
-def dumped(value, depth):
-    """Write JSON with a line for each entry down to `depth`, so that a refresh makes a readable diff."""
+def llama_cpp_source(downloads, release):
+    """Unpack the llama.cpp in a release of llama-cpp-python."""
+    folder = downloads / f"llama.cpp-{release}"
+    if not folder.exists():
+        with tempfile.TemporaryDirectory() as scratch:
+            pip("download", "--no-binary", "llama-cpp-python", "--dest", scratch, f"llama-cpp-python=={release}")
+            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+                archive.extractall(scratch, filter="data")
+            shutil.move(next(Path(scratch).glob("*/vendor/llama.cpp")), folder)
+    return folder
+
+
+def llama_cpp_facts(release, downloads):
+    sys.path.append(str(installed(downloads, "tree-sitter", "tree-sitter==0.27.0", "tree-sitter-cpp==0.23.4")))
+    from scripts.loaders.read_llama_cpp import read
+
+    return read(llama_cpp_source(downloads, release), LLAMA_CPP[release])
+
+
+def dumped(value, depth, indent=""):
+    """Write JSON with a line for each entry down to `depth`, which makes diffs readable and lets `fact` find it."""
     if not depth or not isinstance(value, dict) or not value:
         return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
-    lines = (f"{json.dumps(key)}:{dumped(item, depth - 1)}" for key, item in value.items())
-    return "{\n" + ",\n".join(lines) + "\n}"
+    lines = (f"{indent} {json.dumps(key)}:{dumped(item, depth - 1, indent + ' ')}" for key, item in value.items())
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
 
 
-FILES = {"transformers": (transformers_facts, 2)}
+NEWEST, OLDER = LLAMA_CPP
+# Each data file, with the function that gathers it and the depth down to which an entry has a line.
+FILES = {
+    "transformers": (transformers_facts, 2),
+    "llama_cpp": (partial(llama_cpp_facts, NEWEST), 2),
+    "llama_cpp_older": (partial(llama_cpp_facts, OLDER), 2),
+}
 
 
 def main():

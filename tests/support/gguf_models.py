@@ -17,6 +17,8 @@ UP, GATE, NORM = "blk.0.ffn_up.weight", "blk.0.ffn_gate.weight", "blk.0.ffn_norm
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 KEYS = {
     "general.name": "tiny",
+    # These few tensors are no whole model, so they are not held to what llama.cpp would load.
+    "general.type": "fragment",
     "llama.block_count": 1,
     "llama.context_length": 64,
     "llama.embedding_length": 256,
@@ -29,6 +31,7 @@ KEYS = {
     "tokenizer.ggml.eos_token_id": 1,
     "tokenizer.chat_template": "{% for message in messages %}<s>{{ message.content }}</s>{% endfor %}",
 }
+WHOLE_KEYS = {"general.type": "model", "llama.attention.head_count_kv": 1}
 
 
 def weights(seed=0, rows=32, width=256):
@@ -37,6 +40,18 @@ def weights(seed=0, rows=32, width=256):
     names = (EMBEDDING, GATE, UP, OUTPUT)
     found = {name: (rng.standard_t(6, (rows, width)) * 0.02).astype(np.float16).astype(np.float32) for name in names}
     return {**found, NORM: rng.uniform(0.5, 1.5, width).astype(np.float32)}
+
+
+def whole_weights(layers=1):
+    """All that llama.cpp asks of a Llama with `WHOLE_KEYS`: four query heads of 64, which share one key and value head."""
+    tensors = {**weights(), "output_norm.weight": weights(1)[NORM]}
+    rows = {"attn_q": 256, "attn_k": 64, "attn_v": 64, "attn_output": 256, "ffn_gate": 32, "ffn_up": 32}
+    for layer in range(layers):
+        matrices = {name: weights(seed, rows=count)[UP] for seed, (name, count) in enumerate(rows.items(), 2)}
+        norms = {"attn_norm": weights(2)[NORM], "ffn_norm": weights(3)[NORM]}
+        parts = {**matrices, **norms, "ffn_down": weights(9, rows=256, width=32)[UP]}
+        tensors |= {f"blk.{layer}.{name}.weight": values for name, values in parts.items()}
+    return tensors
 
 
 def write(path, tensors, kind="F16", keys=None, architecture="llama", **options):

@@ -53,14 +53,6 @@ def evaluate(formula: str, scope: Scope) -> Any:
         raise Undetermined(formula) from None
 
 
-def holds(formula: str, scope: Scope) -> bool | None:
-    """Work out a condition; None if it is undetermined."""
-    try:
-        return bool(evaluate(formula, scope))
-    except Undetermined:
-        return None
-
-
 @cache
 def _compiled(formula: str) -> _Compiled:
     return _compile(ast.parse(formula, mode="eval").body)
@@ -73,6 +65,9 @@ def _compile(node: ast.expr) -> _Compiled:
         case ast.Name() | ast.Attribute():
             name = ast.unparse(node)
             return lambda scope: scope.value(name)
+        case ast.Subscript(array, index):
+            name, position = ast.unparse(array), _compile(index)
+            return lambda scope: scope.functions["item"](name, position(scope))
         case ast.BinOp(left, kind, right):
             return _applied(_OPERATORS[type(kind)], left, right)
         case ast.Compare(left, [comparison], [right]):

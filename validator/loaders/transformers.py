@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from validator.loaders.facts import facts
+from validator.loaders.facts import fact
 from validator.loaders.formulas import Undetermined, evaluate
 
 JsonObject = Mapping[str, Any]
@@ -38,11 +38,11 @@ class ConfigClass:
 
 
 def version() -> str:
-    return f"transformers {facts('transformers')['version']}"
+    return f"transformers {fact('transformers', 'version')}"
 
 
 def config_class(model_type: object) -> ConfigClass | None:
-    entry = facts("transformers")["configs"].get(model_type) if isinstance(model_type, str) else None
+    entry = fact("transformers", "configs", model_type) if isinstance(model_type, str) else None
     return ConfigClass(**entry) if entry else None
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import gguf_models as g
 
-QUERY, KEY, VALUE = (f"blk.0.attn_{name}.weight" for name in "qkv")
+VALUE = "blk.0.attn_v.weight"
 MISMATCH = "declared_size_mismatch"
 
 
@@ -17,18 +17,8 @@ def found(path):
     return {(f.rule, f.subject, f.severity) for f in findings if f.severity != "note" and f.rule != "source_not_found"}
 
 
-def with_attention():
-    """Four query heads of 64, which share one key and value head."""
-    return {
-        **g.weights(),
-        QUERY: g.weights(1, rows=256)[g.UP],
-        **dict.fromkeys((KEY, VALUE), g.weights(2, rows=64)[g.UP]),
-    }
-
-
 def write(tmp_path, keys, tensors=None, **options):
-    keys = {"llama.attention.head_count_kv": 1, **keys}
-    return g.write(tmp_path / "q.gguf", tensors or with_attention(), "Q8_0", keys, **options)
+    return g.write(tmp_path / "q.gguf", tensors or g.whole_weights(), "Q8_0", {**g.WHOLE_KEYS, **keys}, **options)
 
 
 @pytest.mark.parametrize("kind", ["F16", "Q4_0", "Q8_0"])
@@ -66,15 +56,13 @@ def test_a_source_decides_whether_a_matrix_should_be_blank(tmp_path):
         ({"llama.block_count": 4}, "llama.block_count", "it is 4, but blk.1 has no tensors"),
         ({"llama.block_count": 2**32 - 1}, "llama.block_count", "tensors for 1 of the layers"),
         ({"llama.block_count": 0}, "llama.block_count", "there are also tensors of blk.0"),
-        ({"llama.attention.head_count": 8}, "llama.attention.head_count_kv", "has 64 rows, not 1 heads of 32"),
-        ({"llama.attention.head_count": 3}, "llama.attention.head_count", "has 256 rows, not 3 heads of 85"),
-        ({"llama.attention.head_count_kv": 2}, "llama.attention.head_count_kv", "has 64 rows, not 2 heads of 64"),
-        ({"llama.attention.head_count_kv": None}, "llama.attention.head_count", "has 64 rows, not 4 heads of 64"),
-        ({"llama.attention.key_length": 32}, "llama.attention.head_count", "not 4 heads of 32"),
-        ({"llama.attention.value_length": 32}, "llama.attention.head_count_kv", f"{VALUE} has 64 rows"),
-        ({"llama.embedding_length": 512}, "llama.embedding_length", "have 256 values"),
-        ({"llama.vocab_size": 33}, "llama.vocab_size", "it is 33, but token_embd.weight has 32 rows"),
-        ({"tokenizer.ggml.tokens": list("abc")}, "tokenizer.ggml.tokens", "it has 3 tokens"),
+        ({"llama.attention.head_count": 8}, "llama.attention.head_count_kv", "is [64, 256], but llama.cpp needs [32,"),
+        ({"llama.attention.head_count_kv": 2}, "llama.attention.head_count_kv", "attention.head_count_kv is 2"),
+        ({"llama.attention.head_count_kv": None}, "llama.attention.head_count_kv", "head_count_kv is absent"),
+        ({"llama.attention.value_length": 32}, "llama.attention.head_count_kv", f"{VALUE} is [64, 256]"),
+        ({"llama.feed_forward_length": 64}, "llama.feed_forward_length", "needs [64, 256]"),
+        ({"llama.feed_forward_length": None}, "llama.feed_forward_length", "feed_forward_length is absent"),
+        ({"tokenizer.ggml.tokens": list("abc")}, "tokenizer.ggml.tokens", "there are 3 tokens"),
         ({"tokenizer.ggml.scores": [0.0] * 31}, "tokenizer.ggml.scores", "it has 31 items"),
     ],
 )
@@ -85,22 +73,20 @@ def test_a_size_that_the_tensors_contradict(tmp_path, keys, subject, words):
 
 
 def test_a_layer_that_is_missing_in_the_middle_and_a_head_of_another_size(tmp_path):
-    tensors = {**with_attention(), "blk.2.ffn_up.weight": g.weights()[g.UP]}
+    tensors = {name: values for name, values in g.whole_weights(3).items() if not name.startswith("blk.1.")}
     assert found(write(tmp_path, {"llama.block_count": 3}, tensors)) == {(MISMATCH, "llama.block_count", "error")}
-    tensors = {**with_attention(), g.OUTPUT: g.weights(rows=31)[g.UP]}
-    assert found(write(tmp_path, {}, tensors)) == {(MISMATCH, g.OUTPUT, "error")}
+    tensors = {**g.whole_weights(), g.OUTPUT: g.weights(rows=31)[g.UP]}
+    assert found(write(tmp_path, {}, tensors)) == {(MISMATCH, "tokenizer.ggml.tokens", "error")}
 
 
 @pytest.mark.parametrize(
     "keys",
     [
         {},
-        {"llama.block_count": 2, "llama.nextn_predict_layers": 1},
-        {"llama.block_count": 2, "llama.feed_forward_length": [32, 0]},
         {"llama.block_count": 9, "general.type": "adapter"},
         {"llama.attention.head_count": 8, "llama.attention.head_count_kv": 2},
-        {"llama.attention.head_count": [7], "llama.attention.head_count_kv": [7]},
-        {"tokenizer.ggml.tokens": None, "tokenizer.ggml.eos_token_id": 99},
+        {"llama.attention.head_count": [4], "llama.attention.head_count_kv": [1]},
+        {"llama.vocab_size": 33},
         {"tokenizer.ggml.eos_token_id": 31, "tokenizer.ggml.padding_token_id": 2**32 - 1},
     ],
     ids=str,
@@ -111,6 +97,12 @@ def test_sound_declarations(tmp_path, keys):
 
 def test_an_architecture_that_we_do_not_know_may_shape_its_attention_as_it_likes(tmp_path):
     keys = {"novel.block_count": 1, "novel.embedding_length": 256, "novel.attention.head_count": 3}
+    assert found(write(tmp_path, keys, architecture="novel")) == {
+        ("required_key_missing", "novel.context_length", "error")
+    }
+    keys["novel.context_length"] = 64
+    path = write(tmp_path, {**keys, "novel.embedding_length": 128}, architecture="novel")
+    assert found(path) == {(MISMATCH, "novel.embedding_length", "error")}
     assert found(write(tmp_path, keys, architecture="novel")) == set()
     path = write(tmp_path, {**keys, "tokenizer.ggml.tokens": list("abc")}, architecture="novel")
     assert found(path) == {(MISMATCH, "tokenizer.ggml.tokens", "warning")}
@@ -118,12 +110,14 @@ def test_an_architecture_that_we_do_not_know_may_shape_its_attention_as_it_likes
 
 def test_a_file_may_hold_only_the_layer_that_predicts_further_tokens(tmp_path):
     tensors = {"blk.7.ffn_up.weight": g.weights()[g.UP]}
-    assert found(write(tmp_path, {"llama.block_count": 8, "llama.nextn_predict_layers": 1}, tensors)) == set()
-    assert found(write(tmp_path, {"llama.block_count": 8}, tensors)) == {(MISMATCH, "llama.block_count", "error")}
+    keys = {"novel.block_count": 8, "novel.nextn_predict_layers": 1}
+    assert found(write(tmp_path, keys, tensors, architecture="novel")) == set()
+    path = write(tmp_path, {"novel.block_count": 8}, tensors, architecture="novel")
+    assert found(path) == {(MISMATCH, "novel.block_count", "error")}
 
 
 def test_the_layers_of_a_missing_shard_contradict_nothing(tmp_path):
-    write(tmp_path, {"llama.block_count": 2}, {**g.weights(), "blk.1.x": np.ones(4, np.float32)}, split_max_tensors=5)
+    write(tmp_path, {"llama.block_count": 2}, g.whole_weights(2), split_max_tensors=12)
     first, second = sorted(tmp_path.iterdir())
     assert found(first) == set()
     second.unlink()
@@ -159,7 +153,7 @@ def test_a_type_code_is_refused_unless_a_newer_llama_cpp_may_know_it(tmp_path, c
 
 
 def test_the_first_shard_must_count_the_tensors(tmp_path):
-    write(tmp_path, {}, g.weights(), split_max_tensors=3)
+    write(tmp_path, {}, split_max_tensors=7)
     first, second = sorted(tmp_path.iterdir())
     for shard, expected in ((second, set()), (first, {("gguf_shard_mismatch", first.name, "error")})):
         shard.write_bytes(shard.read_bytes().replace(b"split.tensors.count", b"split.tensors.other"))

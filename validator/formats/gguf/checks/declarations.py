@@ -1,7 +1,7 @@
 """Do the tensors bear out the sizes and token ids that a model's metadata declares?
 
-llama.cpp builds the network from the keys and then demands tensors of exactly those shapes. Its architectures differ
-in much, so only what holds for all of them is demanded here, or else for the families that are named.
+llama.cpp builds the network from the keys and then demands tensors of exactly those shapes. `loading` follows it
+for each architecture that it knows. Here is what holds for all of them, and so for one that it does not know yet.
 """
 
 from __future__ import annotations
@@ -9,27 +9,21 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
 
+from validator.formats.gguf.checks.keys import TOKENS
+from validator.formats.gguf.checks.loading import refusals
 from validator.formats.gguf.file.metadata import Metadata
-from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
+from validator.formats.gguf.file.reader import EMBEDDING, GgufModel
 from validator.formats.gguf.file.tensor_info import TensorInfo
+from validator.loaders.llama_cpp import loaders
 from validator.report import Finding, Severity, first_few
 from validator.rules.contents import DECLARED_SIZE_MISMATCH, TOKEN_ID_OUT_OF_RANGE
 
-TOKENS = "tokenizer.ggml.tokens"
 PER_TOKEN_KEYS = ("tokenizer.ggml.scores", "tokenizer.ggml.token_type")
 # Without these a prompt cannot start or a reply cannot end. llama.cpp only warns of another id that is out of range.
 ESSENTIAL_TOKEN_IDS = tuple(f"tokenizer.ggml.{name}_token_id" for name in ("bos", "eos", "eot", "eom"))
 # Converters write a config's -1, which stands for no token, as it is or as its unsigned twin.
 NO_TOKEN = (-1, 2**32 - 1)
-# In these, every layer's q, k and v have one row for each head and position in it, and the head size is
-# `attention.key_length` or else the width over the heads. Others gate q, compress k and v, or vary by layer.
-PLAIN_ATTENTION = frozenset({
-    "bert", "command-r", "cohere2", "exaone", "gemma", "gemma2", "gemma3", "glm4", "granite", "granitemoe", "internlm2",
-    "llama", "mistral3", "olmo", "olmo2", "olmoe", "phi2", "qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe",
-    "smollm3", "stablelm", "starcoder2",
-})  # fmt: skip
 LISTED_LAYERS = 5
 _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
@@ -69,9 +63,10 @@ def contradicted_declarations(model: GgufModel) -> Iterator[Finding]:
     is_whole_model = metadata.text("general.type") in (None, "model") and model.gap is None
     if metadata.architecture and is_whole_model:
         declared = _Model(model.tensors, metadata, metadata.architecture)
-        yield from _layer_count(declared)
-        yield from _vocabulary_size(declared)
-        yield from _attention_sizes(declared)
+        # A wrong count of layers is one fault, and not as many as it makes tensors missing.
+        yield from list(_layer_count(declared)) or refusals(model)
+        if not loaders(metadata.architecture):
+            yield from _embedding_sizes(declared)
 
 
 def _token_ids(metadata: Metadata) -> Iterator[Finding]:
@@ -121,7 +116,8 @@ def _layer_count(declared: _Model) -> Iterator[Finding]:
         yield declared.mismatch("block_count", evidence)
 
 
-def _vocabulary_size(declared: _Model) -> Iterator[Finding]:
+def _embedding_sizes(declared: _Model) -> Iterator[Finding]:
+    """What holds of the embedding in an architecture that llama.cpp may learn later."""
     embedding = declared.matrix(EMBEDDING)
     if embedding is None or not declared.size("block_count"):
         return
@@ -130,43 +126,7 @@ def _vocabulary_size(declared: _Model) -> Iterator[Finding]:
     if token_count and token_count != rows:
         message = f"it has {token_count:,} tokens, but {EMBEDDING} has {rows:,} rows"
         # Spare rows are harmless to a runtime that does not insist, and some architectures have them by design.
-        is_refused = token_count > rows or declared.architecture in PLAIN_ATTENTION
-        yield DECLARED_SIZE_MISMATCH.at(TOKENS, message, severity=Severity.ERROR if is_refused else Severity.WARNING)
-    if declared.architecture not in PLAIN_ATTENTION:
-        return
-    if declared.size("vocab_size") not in (None, rows):
-        yield declared.mismatch("vocab_size", f"{EMBEDDING} has {rows:,} rows")
-    output = declared.matrix(OUTPUT)
-    if output and output.shape != embedding.shape:
-        yield DECLARED_SIZE_MISMATCH.at(OUTPUT, f"it is {output.describe()}, but {EMBEDDING} is {embedding.describe()}")
-
-
-def _attention_sizes(declared: _Model) -> Iterator[Finding]:
-    heads = declared.size("attention.head_count")
-    width = declared.size("embedding_length")
-    if declared.architecture not in PLAIN_ATTENTION or not heads or not width:
-        return
-    query = declared.matrix("blk.0.attn_q.weight")
-    if query and query.row_length != width:
-        yield declared.mismatch("embedding_length", f"the rows of {query.name} have {query.row_length:,} values")
-    else:
-        yield from islice(_head_counts(declared, heads, width), 1)
-
-
-def _head_counts(declared: _Model, heads: int, width: int) -> Iterator[Finding]:
-    key_length = declared.size("attention.key_length") or width // heads
-    value_length = declared.size("attention.value_length") or width // heads
-    kv_key = "attention.head_count_kv"
-    if declared.key(kv_key) not in declared.metadata:
-        kv_key = "attention.head_count"
-    projections = (
-        ("attention.head_count", "blk.0.attn_q.weight", key_length),
-        (kv_key, "blk.0.attn_k.weight", key_length),
-        (kv_key, "blk.0.attn_v.weight", value_length),
-    )
-    for key, name, head_size in projections:
-        count = declared.size(key)
-        tensor = declared.matrix(name)
-        if count is not None and tensor and tensor.shape[0] != count * head_size:
-            evidence = f"{name} has {tensor.shape[0]:,} rows, not {count:,} heads of {head_size:,}"
-            yield declared.mismatch(key, f"{evidence} (a model of width {width:,} with {heads:,} query heads)")
+        severity = Severity.ERROR if token_count > rows else Severity.WARNING
+        yield DECLARED_SIZE_MISMATCH.at(TOKENS, message, severity=severity)
+    if declared.size("embedding_length") not in (None, embedding.row_length):
+        yield declared.mismatch("embedding_length", f"the rows of {EMBEDDING} have {embedding.row_length:,} values")

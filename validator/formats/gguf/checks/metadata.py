@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
-from validator.formats.gguf.checks.declarations import TOKENS
+from validator.formats.gguf.checks.effects import PADDED, Effect, described, disagreement, effect_of, is_padded
+from validator.formats.gguf.checks.keys import TOKENS, is_global, loadings
 from validator.formats.gguf.file.metadata import Metadata, Value, ValueType
 from validator.formats.gguf.file.reader import GgufModel
 from validator.job import Job
+from validator.loaders.llama_cpp import Loading
 from validator.report import Finding, Severity, StepName, StepResult
 from validator.report.facts.metadata import MetadataFacts
 from validator.rules import gguf as rules
+from validator.rules.settings import SETTING_NOT_ACCOUNTED_FOR
+from validator.steps.metadata import unaccounted
 
 # What llama-quantize and llama-gguf-split write.
 TOOL_KEYS = ("general.file_type", "general.quantization_version", "general.alignment")
@@ -45,7 +49,7 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
         return StepResult.blocked(StepName.METADATA, str(job.quantized.gap))
     keys = [key for key in {*source, *model} if key not in TOOL_KEYS and not key.startswith(TOOL_PREFIXES)]
     keys.sort(key=lambda key: (not key.startswith("tokenizer."), key))
-    findings = tuple(_changed_keys(keys, source, model))
+    findings = tuple(_changed_keys(keys, source, model, _settings(job)))
     errors = tuple(f"{found.subject}: {found.message}" for found in findings if found.severity is Severity.ERROR)
     facts = MetadataFacts(
         source_model_path=job.reference.path.as_posix(),
@@ -54,16 +58,52 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
         mismatches=errors,
         mismatch_count=len(errors),
     )
-    return StepResult(StepName.METADATA, findings, facts)
+    undone = unaccounted(findings)
+    return StepResult(StepName.METADATA, findings, facts, undone, incomplete=undone is not None)
 
 
-def _changed_keys(keys: list[str], source: Metadata, model: Metadata) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class _Settings:
+    """Both models as llama.cpp reads them."""
+
+    actual: list[Loading]
+    wanted: list[Loading]
+
+    def judged(self, key: str, name: str, message: str, *, is_retyped: bool) -> Finding:
+        effect = effect_of(name, self.actual, self.wanted)
+        is_on_both_sides = name in self.actual[0].keys and name in self.wanted[0].keys
+        if effect is Effect.UNKNOWN:
+            return SETTING_NOT_ACCOUNTED_FOR.at(key, f"{message}, and llama.cpp has no key of this name")
+        if effect is Effect.UNREAD:  # another runtime may read it
+            severity = Severity.WARNING if is_on_both_sides else Severity.NOTE
+            return rules.METADATA_CHANGED.at(key, f"{message}; llama.cpp does not use it here", severity=severity)
+        if effect is Effect.NONE and not is_retyped:
+            return rules.METADATA_CHANGED.at(key, f"{message}; llama.cpp computes the same", severity=Severity.NOTE)
+        if effect is Effect.OLDER_ONLY:
+            return disagreement(key, message, self.actual)
+        if is_padded(name, self.actual[0], self.wanted[0]):
+            return rules.METADATA_CHANGED.at(key, f"{message}; {PADDED}", severity=Severity.NOTE)
+        return rules.METADATA_CHANGED.at(key, message.replace("it is missing", described(name, self.actual[0])))
+
+
+def _settings(job: Job[GgufModel, GgufModel]) -> _Settings | None:
+    """None unless llama.cpp knows the architecture, and both models have it. Then any difference counts."""
+    actual, wanted = loadings(job.quantized), loadings(job.reference)
+    names = {model.metadata.architecture for model in (job.quantized, job.reference) if model.metadata}
+    return _Settings(actual, wanted) if len(names) == 1 and actual and actual[0].loader.tensors else None
+
+
+def _changed_keys(keys: list[str], source: Metadata, model: Metadata, settings: _Settings | None) -> Iterator[Finding]:
     runtime_prefixes = (*RUNTIME_PREFIXES, f"{source.architecture}.")
     for key in keys:
         message = _difference(key, source, model)
         if message is None:
             continue
-        if key in RUNTIME_KEYS or key.startswith(runtime_prefixes):
+        name = key.removeprefix(f"{source.architecture}.")
+        if settings and (name != key or is_global(settings.actual[0].loader, name)):
+            single_types = {side[key].item_type for side in (source, model) if key in side and not side[key].is_array}
+            yield settings.judged(key, name, message, is_retyped=len(single_types) > 1)
+        elif key in RUNTIME_KEYS or key.startswith(runtime_prefixes):
             yield rules.METADATA_CHANGED.at(key, message)
         elif key not in source:
             yield rules.DESCRIPTION_CHANGED.at(key, message, severity=Severity.NOTE)

@@ -1,0 +1,48 @@
+"""What a GGUF embedder, classifier or reranker does after its last layer, against the checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from validator.bridges.gguf.source_settings import AnyOf, SourceSettings, Untraced
+from validator.report import Finding, Severity
+from validator.rules import settings as rules
+from validator.steps.side_files.folder import SideFiles
+from validator.steps.side_files.pooling import MODULES, modules, pooling_file, pooling_modes
+
+# The values of `pooling_type`.
+POOLING = {"mean": 1, "cls": 2, "lasttoken": 3}
+RANK = 4
+FIRST_LAYER, LAST_LAYER = "cls.weight", "cls.output.weight"
+
+
+def expected_pooling(files: SideFiles, source: SourceSettings) -> AnyOf:
+    """Give the right values of `pooling_type`, or raise Untraced."""
+    has_head = FIRST_LAYER in source.file.tensors or LAST_LAYER in source.file.tensors
+    is_encoder = source.file.keys.get("attention.causal") is False
+    if has_head:  # the converter marks only a decoder as a reranker, and leaves an encoder to a flag
+        return AnyOf((RANK, None) if is_encoder else (RANK,))
+    name = pooling_file(files)
+    if name is None:
+        if is_encoder and "pooling_type" in source.file.keys:
+            raise Untraced  # the source may be a copy of the model without its sentence-transformers files
+        return AnyOf((None,))
+    modes = pooling_modes(files.json(name))
+    if not files.json(name) or len(modes) != 1 or modes[0] not in POOLING:
+        raise Untraced
+    source.consulted[f"the pooling in {name}"] = modes[0]
+    return AnyOf((POOLING[modes[0]],))
+
+
+def lost_layers(stored: Collection[str], checkpoint: Collection[str], files: SideFiles) -> Iterator[Finding]:
+    """Report layers that the source applies to its pooled vector, and that the converter drops."""
+    pooler = next((name for name in checkpoint if name.endswith("pooler.dense.weight")), None)
+    # RoBERTa's head has a first layer of its own, and ignores a pooler. BERT's is one matrix, which reads the pooler.
+    if pooler and "classifier.weight" in checkpoint and LAST_LAYER in stored and FIRST_LAYER not in stored:
+        message = f"the classifier reads the pooler, {pooler}, and the file lacks it, so its scores are not the model's"
+        yield rules.CLASSIFIER_INCOMPLETE.at(FIRST_LAYER, message)
+    dense = [module.config.rpartition("/")[0] for module in modules(files) if module.kind == "Dense"]
+    if dense and not any(name.startswith("dense_") for name in stored):
+        message = f"{MODULES} applies {dense[0]} after pooling, and the file lacks it, so its embeddings differ"
+        hint = "Convert with --sentence-transformers-dense-modules, or apply the layer to llama.cpp's embeddings."
+        yield rules.CLASSIFIER_INCOMPLETE.at("dense_2.weight", message, hint, Severity.WARNING)
