@@ -283,7 +283,7 @@ class Follower:
         elif name in _FUNCTIONS:
             is_root = _FUNCTIONS[name] == "sqrt" and terms.is_constant(values[0])
             return math.sqrt(values[0]) if is_root else terms.call(_FUNCTIONS[name], *values)
-        elif name.endswith(".c_str") or name.endswith(".str"):
+        elif name.endswith((".c_str", ".str")):
             return self.expression(field(field(node, "function"), "argument"))
         elif name in ("float", "int") or name.startswith("static_cast"):
             return self.converted(name.removeprefix("static_cast").strip("<>"), values[0])

@@ -111,7 +111,13 @@ class Loading:
             "most": lambda key: max(self.item(key, layer) for layer in self.layers),
             "has": lambda name: self.tensor_name(name) in tensors,
             "item": self.item,
-            **{"max": max, "min": min, "int": int, "float": float, "str": str, "sqrt": math.sqrt, "pow": math.pow},
+            "max": max,
+            "min": min,
+            "int": int,
+            "float": float,
+            "str": str,
+            "sqrt": math.sqrt,
+            "pow": math.pow,
         }
 
     def with_keys(self, keys: Keys) -> Loading:

@@ -548,13 +548,13 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
     "starcoder": {"attention.head_count_kv": lambda source: 1 if source.optional("multi_query") else source.heads},
 }
 
-# What a converter gives a key whatever the config says, so that no other conversion is to be had. None: it never writes it.
+# What a converter gives a key whatever the config says, so that no other conversion is to be had. None is no key.
 _NO_ROTARY_KEYS = dict.fromkeys(("rope.freq_base", "rope.freq_base_swa", "rope.scaling.type", "rope.scaling.factor"))
 _NO_PATTERN = {"attention.sliding_window_pattern": None}
 IGNORED_SETTINGS: dict[str, Mapping[str, float | None]] = {
     **dict.fromkeys(("gemma", "phi2", "stablelm", "gptneox", "falcon", "minicpm3", "orion"), _NO_ROTARY_KEYS),
     **dict.fromkeys(("gemma3", "gemma-embedding", "cohere2", "gpt-oss", "afmoe", "llama4", "laguna"), _NO_PATTERN),
-    **dict.fromkeys(("chatglm", "olmoe"), {"attention.layer_norm_rms_epsilon": 1e-5}),
+    **{name: {"attention.layer_norm_rms_epsilon": 1e-5} for name in ("chatglm", "olmoe")},
     "gemma2": {**_NO_ROTARY_KEYS, **_NO_PATTERN},
     "mpt": {"attention.layer_norm_epsilon": 1e-5},
 }

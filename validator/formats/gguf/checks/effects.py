@@ -13,7 +13,7 @@ from validator.loaders.llama_cpp import Loading, is_known_key
 from validator.report import Finding
 from validator.rules.settings import LOADER_VERSIONS_DISAGREE
 
-# A key is stored as float32, and a converter may round a product or quotient once before that: two half steps of 2**-23.
+# A key is stored as float32, and llama.cpp may divide it once more: that is two roundings, with one to spare.
 FLOAT32_TOLERANCE = 2**-22
 SCALING_TYPE = "rope.scaling.type"
 PADDED = "the tensors are that wide, and the weights step judges what was added"
