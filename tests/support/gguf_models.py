@@ -43,7 +43,7 @@ def weights(seed=0, rows=32, width=256):
 
 
 def whole_weights(layers=1):
-    """All that llama.cpp asks of a Llama with `WHOLE_KEYS`: four query heads of 64, which share one key and value head."""
+    """All that llama.cpp asks of a Llama with `WHOLE_KEYS`: four heads of 64, with one key and value head."""
     tensors = {**weights(), "output_norm.weight": weights(1)[NORM]}
     rows = {"attn_q": 256, "attn_k": 64, "attn_v": 64, "attn_output": 256, "ffn_gate": 32, "ffn_up": 32}
     for layer in range(layers):
