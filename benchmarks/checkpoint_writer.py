@@ -14,12 +14,13 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 from benchmarks import llama
 from benchmarks.llama import Llama, Weight
+from benchmarks.onnx_pairs import COMPENSATION
 
 GROUP_SIZE = 128
 FP8_LARGEST = 448
-Scheme = Literal["BF16", "W4A16", "FP8"]
+Scheme = Literal["BF16", "W4A16", "FP8", "GPTQ"]
 
-_DTYPE_NAMES = {"bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "int32": "I32", "int64": "I64"}
+_DTYPE_NAMES = {"bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float16": "F16", "int32": "I32", "int64": "I64"}
 _QUANTIZED_FORMATS = {"W4A16": "pack-quantized", "FP8": "float-quantized"}
 _QUANTIZED_WEIGHTS = {
     "W4A16": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP_SIZE},
@@ -85,6 +86,13 @@ def _store(weight: Weight, scheme: Scheme) -> Iterator[_Stored]:
         codes, scales = _fp8_tile(row_length)
         yield _Stored(name, codes, rows)
         yield _Stored(f"{name}_scale", scales, rows)
+    elif scheme == "GPTQ":
+        module = name.removesuffix(".weight")
+        packed, scales = _gptq_tile(row_length)
+        yield _Stored.whole(f"{module}.qweight", packed[rows].T)
+        yield _Stored.whole(f"{module}.scales", scales[rows].T)
+        yield _Stored.whole(f"{module}.qzeros", np.full((scales.shape[1], len(rows) // 8), 0x77777777, np.int32))
+        yield _Stored.whole(f"{module}.g_idx", np.arange(row_length, dtype=np.int32) // GROUP_SIZE)
     else:
         packed, scales = _int4_tile(row_length)
         yield _Stored(f"{name}_packed", packed, rows)
@@ -104,6 +112,14 @@ def _int4_tile(row_length: int) -> tuple[np.ndarray, np.ndarray]:
     groups = llama.tile(row_length, np.dtype(bfloat16)).astype(np.float32).reshape(llama.TILE_ROWS, -1, GROUP_SIZE)
     scales = (np.abs(groups).max(axis=2, keepdims=True) / 7.5).astype(bfloat16)
     codes = (np.rint(_in_steps(groups, scales)).clip(-8, 7) + 8).astype(np.uint8).reshape(llama.TILE_ROWS, -1)
+    return (codes[:, 0::2] | codes[:, 1::2] << 4).view(np.int32), scales[..., 0]
+
+
+@cache
+def _gptq_tile(row_length: int) -> tuple[np.ndarray, np.ndarray]:
+    groups = llama.tile(row_length, np.dtype(bfloat16)).astype(np.float32).reshape(llama.TILE_ROWS, -1, GROUP_SIZE)
+    scales = (np.abs(groups).max(axis=2, keepdims=True) / 7.5).astype(np.float16)
+    codes = llama.compensated((groups / scales).reshape(llama.TILE_ROWS, -1), COMPENSATION)
     return (codes[:, 0::2] | codes[:, 1::2] << 4).view(np.int32), scales[..., 0]
 
 
@@ -149,6 +165,8 @@ def _side_files(recipe: Recipe) -> dict[str, Any]:
 
 
 def _quantization_config(scheme: Scheme) -> dict[str, Any]:
+    if scheme == "GPTQ":
+        return {"quant_method": "gptq", "bits": 4, "group_size": GROUP_SIZE, "sym": True, "desc_act": False}
     weights = {**_QUANTIZED_WEIGHTS[scheme], "symmetric": True, "dynamic": False, "observer": "minmax"}
     return {
         "quant_method": "compressed-tensors",

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import gguf
 import numpy as np
@@ -14,6 +15,7 @@ from ml_dtypes import bfloat16
 
 from benchmarks import llama
 from benchmarks.llama import Llama, Weight
+from benchmarks.onnx_pairs import COMPENSATION
 from benchmarks.timing import RunError
 from validator.formats.gguf.file.types import by_code
 from validator.formats.gguf.reference.libggml import Libggml
@@ -30,6 +32,8 @@ class Recipe:
     with_imatrix: bool = False
     from_bfloat16: bool = False
     """The weights are those of the BF16 checkpoint, by way of F16."""
+    flaw: Literal["", "wrong", "tuned"] = ""
+    """Every matrix has the rows of another, or each of a Q4_0 layer has codes that are moved as GPTQ moves them."""
 
 
 def llama_cpp_file(pattern: str) -> Path:
@@ -117,6 +121,10 @@ def _bands(weight: Weight, recipe: Recipe) -> Iterable[np.ndarray]:
     rows = weight.tile_rows()
     if weight.gguf_name.endswith(("attn_q.weight", "attn_k.weight")):  # ggml rotates neighbours, not a head's halves
         rows = rows.reshape(-1, 2, llama.HEAD_SIZE // 2).swapaxes(1, 2).reshape(-1)
+    if recipe.flaw == "wrong":
+        rows = (rows + 1) % llama.TILE_ROWS
+    if recipe.flaw == "tuned" and weight.layer is not None:
+        return llama.bands(_tuned_tile(weight.shape[1]), rows)
     with_imatrix = recipe.with_imatrix and weight.layer is not None
     encoded = _encoded_tile(
         weight.shape[1], _type_of(weight, recipe), with_imatrix=with_imatrix, from_bfloat16=recipe.from_bfloat16
@@ -133,6 +141,16 @@ def _encoded_tile(row_length: int, ggml_type: Type, *, with_imatrix: bool, from_
     importance = _importance(row_length) if with_imatrix else None
     with Libggml(llama_cpp_file("lib/libggml-base.*")) as library:
         return library.encode(by_code(ggml_type), values, importance).reshape(len(values), -1)
+
+
+@cache
+def _tuned_tile(row_length: int) -> np.ndarray:
+    blocks = _encoded_tile(row_length, Type.Q4_0, with_imatrix=False, from_bfloat16=False).reshape(-1, 18).copy()
+    steps = llama.tile(row_length, np.dtype(np.float16)).astype(np.float32).reshape(-1, 32)
+    steps /= blocks[:, :2].copy().view(np.float16)
+    codes = llama.compensated(steps.reshape(-1, row_length), COMPENSATION).reshape(-1, 32)
+    blocks[:, 2:] = codes[:, :16] | codes[:, 16:] << 4
+    return blocks.reshape(llama.TILE_ROWS, -1)
 
 
 def _importance(row_length: int) -> np.ndarray:

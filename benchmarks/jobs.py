@@ -45,6 +45,11 @@ def check(pair: Pair) -> Job:
     return _verified(pair, [_quantvet(), "check", pair.quantized, "--source", pair.source, *config])
 
 
+def check_wrong(pair: Pair) -> Job:
+    command = [_quantvet(), "check", pair.quantized, "--source", pair.source]
+    return Job(pair.folder, [command], lambda text: _require("weight_mismatch" in text, text[:2000]), exit_code=1)
+
+
 def check_outputs(pair: Pair) -> Job:
     options = ["--run", "--inputs", published.INPUTS, "--format", "json"]
     command = [_quantvet(), "check", pair.quantized, "--source", pair.source, *options]

@@ -123,6 +123,13 @@ def tile(row_length: int, dtype: np.dtype) -> np.ndarray:
     return (np.random.default_rng(row_length).standard_t(8, (TILE_ROWS, row_length)) * 0.02).astype(dtype)
 
 
+def compensated(steps: np.ndarray, spread: float) -> np.ndarray:
+    """Give 4-bit codes around 8, moved by noise. The first input has no earlier errors to absorb, and stays exact."""
+    noise = np.random.default_rng(0).normal(0, spread, steps.shape)
+    noise[:, 0] = 0
+    return (np.rint(steps + noise).clip(-8, 7) + 8).astype(np.uint8)
+
+
 def bands(encoded_tile: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
     for start in range(0, len(rows), TILE_ROWS):
         yield encoded_tile[rows[start : start + TILE_ROWS]]

@@ -15,7 +15,7 @@ from benchmarks.table import Goal, Result
 from benchmarks.timing import Cost, Job, alternate, run
 
 # Wall time on one core over that on two.
-TWO_CORE_SPEEDUP = 1.7
+TWO_CORE_SPEEDUP = 1.8
 HEADER_TIMES_LESS = 20
 
 

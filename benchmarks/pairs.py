@@ -70,6 +70,9 @@ class Store:
         self._write_once("imatrix", model, lambda folder: gguf_writer.write_imatrix(folder / "imatrix.gguf", model))
         return Pair(self.folder, source, quantized, imatrix="imatrix/imatrix.gguf")
 
+    def flawed_gguf(self, recipe: gguf_writer.Recipe) -> Pair:
+        return Pair(self.folder, self._gguf_file(gguf_writer.Recipe(recipe.model)), self._gguf_file(recipe))
+
     def checkpoint_to_gguf(self, model: Llama, preset: str) -> Pair:
         quantized = self._gguf_file(gguf_writer.Recipe(model, preset, from_bfloat16=True))
         return Pair(self.folder, self._checkpoint(model, "BF16"), quantized)
@@ -78,7 +81,7 @@ class Store:
         return Pair(self.folder, self._checkpoint(model, "BF16"), self._checkpoint(model, scheme))
 
     def _checkpoint(self, model: Llama, scheme: checkpoint_writer.Scheme) -> str:
-        name = f"checkpoint-{model.layers}-layers-{scheme}"
+        name = f"checkpoint-{model.layers}x{model.hidden}-{scheme}"
         recipe = checkpoint_writer.Recipe(model, scheme)
         self._write_once(name, recipe, lambda folder: checkpoint_writer.write_checkpoint(folder, recipe))
         return name
@@ -87,6 +90,8 @@ class Store:
         name = f"gguf-{recipe.preset}"
         if recipe.with_imatrix:
             name += "-imatrix"
+        if recipe.flaw:
+            name += f"-{recipe.flaw}"
         if recipe.from_bfloat16:
             name += "-from-BF16"
         self._write_once(name, recipe, lambda folder: gguf_writer.write_model(folder / "model.gguf", recipe))

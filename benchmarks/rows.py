@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 from benchmarks import gguf_header, jobs, llama, published
+from benchmarks.gguf_writer import Recipe
 from benchmarks.measuring import HeaderRow, PairRow, Peer, Row
 from benchmarks.onnx_pairs import deep, single, sized
 from benchmarks.pairs import CACHE, Store
@@ -55,36 +57,41 @@ def _large_onnx_rows(store: Store, scale: float) -> dict[str, Row]:
         "external": PairRow(
             f"{_size(three)} ONNX, INT8",
             partial(store.onnx, "external", sized(three)),
-            [_cat(4), replace(QUARK, times_less=3)],
+            [_cat(3), replace(QUARK, times_less=3)],
             ONNX_MEMORY_MIB,
         ),
         "nbits": PairRow(
             f"{_size(three)} ONNX, 4-bit",
             partial(store.onnx, "nbits", sized(three, "nbits4")),
-            [_cat(7)],
+            [_cat(4)],
             ONNX_MEMORY_MIB,
         ),
         "compensated": PairRow(
             f"{_size(one)} ONNX, 4-bit, error-compensated",
             partial(store.onnx, "compensated", sized(one, "compensated")),
-            [_cat(15)],
+            [_cat(6)],
             MEMORY_MIB,
             on_one_core_too=True,
         ),
         "float16": PairRow(
             f"{_size(three)} float16 ONNX, INT8",
             partial(store.onnx, "float16", sized(three, dtype="float16")),
-            [CAT],
+            [_cat(4)],
             MEMORY_MIB,
         ),
         "single-int8": PairRow(
-            f"One {_size(two)} tensor, INT8", partial(store.onnx, "single-int8", single(two, "int8")), [CAT], MEMORY_MIB
+            f"One {_size(two)} tensor, INT8",
+            partial(store.onnx, "single-int8", single(two, "int8")),
+            [CAT],
+            MEMORY_MIB,
+            on_one_core_too=True,
         ),
         "single-nbits": PairRow(
             f"One {_size(two)} tensor, 4-bit",
             partial(store.onnx, "single-nbits", single(two, "nbits4")),
             [CAT],
             MEMORY_MIB,
+            on_one_core_too=True,
         ),
     }
 
@@ -113,7 +120,7 @@ def _small_onnx_rows(store: Store, scale: float) -> dict[str, Row]:
         "hook": PairRow(
             "12 MB ONNX, as a hook",
             small_pair,
-            [Peer("`import numpy`", jobs.import_numpy, at_most=3)],
+            [Peer("`import numpy`", jobs.import_numpy, at_most=2)],
             ours=jobs.hook,
             repeats=HOOK_REPEATS,
         ),
@@ -137,11 +144,19 @@ def _gguf_rows(store: Store, scale: float) -> dict[str, Row]:
         quantize = Peer("`llama-quantize`", partial(jobs.llama_quantize, preset), is_slow=True)
         return PairRow(title, write, [_cat(times_cat), quantize], MEMORY_MIB, on_one_core_too=True)
 
+    def flawed(preset: str, flaw: Literal["wrong", "tuned"]) -> PairRow:
+        write = partial(store.flawed_gguf, Recipe(llama.sized(size_mb), preset, flaw=flaw))
+        return PairRow(f"{_size(size_mb)} F16 GGUF to {preset}, {flaw} throughout", write, [_cat(12)], MEMORY_MIB)
+
     return {
-        "gguf-q8_0": row("Q8_0", 20),
-        "gguf-q4_0": row("Q4_0", 20),
-        "gguf-q4_k_m": row("Q4_K_M", 30),
-        "gguf-imatrix": row("Q4_K_M", 30, with_imatrix=True),
+        "gguf-q8_0": row("Q8_0", 4),
+        "gguf-q4_0": row("Q4_0", 4),
+        "gguf-q4_k_m": row("Q4_K_M", 4),
+        "gguf-imatrix": row("Q4_K_M", 4, with_imatrix=True),
+        "gguf-iq4_xs": replace(row("IQ4_XS", 12, with_imatrix=True), peers=[_cat(12)], on_one_core_too=False),
+        "gguf-iq3_s": replace(row("IQ3_S", 12, with_imatrix=True), peers=[_cat(12)], on_one_core_too=False),
+        "gguf-tuned": flawed("Q4_0", "tuned"),
+        "gguf-wrong": replace(flawed("Q4_K_M", "wrong"), ours=jobs.check_wrong),
         "gguf-header": HeaderRow(round(gguf_header.TOKENS * scale)),
     }
 
@@ -154,9 +169,14 @@ def _checkpoint_rows(store: Store, scale: float) -> dict[str, Row]:
     quarter = partial(store.checkpoint, llama.with_tensors(tensors // 4), "FP8")
     large = partial(PairRow, limit_mib=MEMORY_MIB, on_one_core_too=True)
     return {
-        "checkpoint-q4_k_m": large(f"{title} Q4_K_M", partial(store.checkpoint_to_gguf, model, "Q4_K_M"), [_cat(30)]),
-        "checkpoint-w4a16": large(f"{title} packed W4A16", partial(store.checkpoint, model, "W4A16"), [_cat(15)]),
-        "checkpoint-fp8": large(f"{title} FP8", partial(store.checkpoint, model, "FP8"), [_cat(15)]),
+        "checkpoint-q4_k_m": large(f"{title} Q4_K_M", partial(store.checkpoint_to_gguf, model, "Q4_K_M"), [_cat(4)]),
+        "checkpoint-w4a16": large(f"{title} packed W4A16", partial(store.checkpoint, model, "W4A16"), [_cat(4)]),
+        "checkpoint-fp8": large(f"{title} FP8", partial(store.checkpoint, model, "FP8"), [_cat(4)]),
+        "checkpoint-gptq": large(
+            f"{_size(size_mb / 3)} BF16 checkpoint to GPTQ, error-compensated",
+            partial(store.checkpoint, llama.sized(size_mb / 3), "GPTQ"),
+            [_cat(6)],
+        ),
         "checkpoint-tensors": PairRow(
             f"A checkpoint of {tensors:,} small tensors, to FP8",
             partial(store.checkpoint, llama.with_tensors(tensors), "FP8"),

@@ -27,6 +27,7 @@ class Job:
     verify: Callable[[str], None] | None = None
     cores: int = 0
     """How many cores the commands may use; 0 for all."""
+    exit_code: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,16 +55,16 @@ def _run_command(job: Job, command: Sequence[str]) -> Cost:
     with TemporaryDirectory() as scratch:
         figures = Path(scratch, "figures")
         launch = [*LAUNCH, str(figures), str(job.cores), *command]
-        output = execute(launch, job.folder, keep_output=job.verify is not None)
+        output = execute(launch, job.folder, keep_output=job.verify is not None, exit_code=job.exit_code)
         if job.verify:
             job.verify(output)
         return Cost(*map(float, figures.read_text().split()))
 
 
-def execute(command: Sequence[str], folder: Path, *, keep_output: bool = True) -> str:
+def execute(command: Sequence[str], folder: Path, *, keep_output: bool = True, exit_code: int = 0) -> str:
     stdout = subprocess.PIPE if keep_output else subprocess.DEVNULL
     done = subprocess.run(command, cwd=folder, stdout=stdout, stderr=subprocess.PIPE, text=True)
-    if done.returncode:
+    if done.returncode != exit_code:
         said = f"{(done.stdout or '')[:2000]}{done.stderr[-2000:]}"
         raise RunError(f"exit {done.returncode} from {shlex.join(command)} in {folder}\n{said}")
     return done.stdout

@@ -59,11 +59,10 @@ static void unpack(int32_t type, const uint8_t *blocks, int64_t count, Codes out
     }
 }
 
-INLINE void add_squares(Powers *powers, Floats source, Floats decoded) {
-    Floats residual = source - decoded;
-    powers->signal += source * source;
-    powers->error += residual * residual;
-    powers->decoded += decoded * decoded;
+INLINE void add_squares(Powers *powers, Floats source, Floats decoded, int with_decoded) {
+    ADD_SQUARE(powers->signal, source);
+    ADD_SQUARE(powers->error, source - decoded);
+    if (with_decoded) ADD_SQUARE(powers->decoded, decoded);
 }
 
 INLINE void add_to(Sums *sums, Powers powers) {
@@ -76,35 +75,49 @@ INLINE void add_to(Sums *sums, Powers powers) {
 
 #define EACH_VECTOR_OF_BLOCK _Pragma("GCC unroll 8") for (int at = 32 * block; at < 32 * block + 32; at += LANES)
 
-/* Find what the encoder divides into a block's scale, and the value from which it counts steps. */
-INLINE float find_span(int test, const Run *run, int block, float *base) {
-    Floats high = splat(-__builtin_inff()), low = -high;
-    EACH_VECTOR_OF_BLOCK {
-        Floats source = LOAD(Floats, run->source + at);
-        high = larger(high, test == ENCODED_ABSMAX ? magnitude(source) : source);
-        low = smaller(low, source);
+/* Find the highest and the lowest weight of LANES blocks, or for ENCODED_ABSMAX the largest magnitude. */
+INLINE void find_extremes(int test, const Run *run, int first, Floats *highest, Floats *lowest) {
+    Floats highs[LANES], depths[LANES];
+    EACH_LANE {
+        int block = first + lane;
+        Floats high = splat(-__builtin_inff()), low = -high;
+        EACH_VECTOR_OF_BLOCK {
+            Floats source = LOAD(Floats, run->source + at);
+            high = larger(high, test == ENCODED_ABSMAX ? magnitude(source) : source);
+            low = smaller(low, source);
+        }
+        highs[lane] = high;
+        depths[lane] = -low;
     }
-    float highest = largest_of(high), lowest = -largest_of(-low);
-    *base = test == ENCODED_RANGE ? lowest : 0;
-    if (test == ENCODED_ABSMAX) return highest;
-    if (test == ENCODED_RANGE) return highest - lowest;
-    if (highest == -lowest) /* ggml takes the first of two peaks, and +0 if all are zero */
-        for (int at = 32 * block; at < 32 * block + 32; at++)
-            if (__builtin_fabsf(run->source[at]) == highest) return run->source[at] + 0.0f;
-    return choose(splat(highest) > -lowest, splat(highest), splat(lowest))[0];
+    *highest = largest_of_each(highs);
+    *lowest = test == ENCODED_ABSMAX ? splat(0) : -largest_of_each(depths);
+}
+
+/* Of two peaks ggml takes the first, and +0 if all weights are zero. */
+static float first_peak(const float *source, float size) {
+    for (int at = 0; at < 32; at++)
+        if (__builtin_fabsf(source[at]) == size) return source[at] + 0.0f;
+    return size;
 }
 
 INLINE void clear_encoded(int test, Demands demands, Run *run, int blocks, int first, Sums *sums, int32_t *doubtful) {
-    float spans[RUN / 32] = {0}, bases[RUN / 32] = {0}, inverses[RUN / 32];
-    int32_t has_scale[RUN / 32];
-    for (int block = 0; block < blocks; block++) spans[block] = find_span(test, run, block, bases + block);
+    float bases[RUN / 32], inverses[RUN / 32];
+    int32_t has_scale[RUN / 32], is_zero[RUN / 32];
     for (int at = 0; at < blocks; at += LANES) {
-        Floats scale = LOAD(Floats, spans + at) / (test == ENCODED_PEAK ? demands.lowest : demands.highest);
-        Floats base = LOAD(Floats, bases + at);
+        Floats highest, lowest;
+        find_extremes(test, run, at, &highest, &lowest);
+        Floats span = test == ENCODED_PEAK ? choose(highest > -lowest, highest, lowest) : highest - lowest;
+        if (test == ENCODED_PEAK && lane_bits(highest == -lowest))
+            EACH_LANE if (highest[lane] == -lowest[lane])
+                span[lane] = first_peak(run->source + 32 * (at + lane), highest[lane]);
+        Floats scale = span / (test == ENCODED_PEAK ? demands.lowest : demands.highest);
         Ints is_same = (Ints)to_half(scale) == LOAD(Ints, run->scales + at);
         /* Which of two zeros is the lower is left to numpy. */
-        if (test == ENCODED_RANGE) is_same &= ((Ints)to_half(base) == LOAD(Ints, run->offsets + at)) & (base != 0);
+        Floats offset = LOAD(Floats, run->offsets + at);
+        if (test == ENCODED_RANGE) is_same &= (to_half(lowest) == offset) & (offset != 0);
         STORE(has_scale + at, is_same);
+        STORE(is_zero + at, -((highest == 0) & (lowest == 0)));
+        STORE(bases + at, lowest);
         STORE(inverses + at, only(scale != 0, 1 / scale));
     }
     Powers total = {0};
@@ -117,17 +130,17 @@ INLINE void clear_encoded(int test, Demands demands, Run *run, int blocks, int f
             Floats steps = (test == ENCODED_RANGE ? source - bases[block] : source) * inverses[block];
             if (test == ENCODED_ABSMAX) { /* setting the last bit takes a tie away from zero */
                 is_same &= magnitude((Floats)((Ints)steps | 1) - level) < 0.5f;
-            } else {
-                Floats code = smaller(splat(demands.highest - demands.lowest), steps + (0.5f - demands.lowest));
-                Floats past = code - (level - demands.lowest);
-                is_same &= (past >= 0) & (past < 1) & (steps < demands.highest + 1.25f);
+            } else { /* the negative of a block's peak lies one past the last code */
+                Ints code = __builtin_convertvector(steps + (0.5f - demands.lowest), Ints);
+                int last = demands.highest - demands.lowest;
+                is_same &= code + (code == last + 1) == load_int8(run->levels + at) - (int)demands.lowest;
             }
-            add_squares(&powers, source, test == ENCODED_RANGE ? decoded + run->offsets[block] : decoded);
+            if (test == ENCODED_RANGE) decoded += run->offsets[block];
+            add_squares(&powers, source, decoded, test != ENCODED_ABSMAX);
         }
-        if (test == ENCODED_ABSMAX) powers.decoded = total.decoded; /* nothing refits its scale */
         if (all(is_same)) {
             total = powers;
-            sums->zero_blocks += test != ENCODED_RANGE && spans[block] == 0;
+            sums->zero_blocks += is_zero[block];
         } else {
             doubtful[sums->doubtful++] = first + block;
         }
@@ -159,15 +172,17 @@ INLINE int keeps_signs(Demands demands, const uint8_t *opposed, const uint8_t *a
     return !changes && total <= demands.opposed_share * 256;
 }
 
-INLINE void clear_screened(int test, int group_size, Demands demands, Run *run, int weights, int blocks, int first,
+INLINE void clear_screened(int test, int weights, int group_size, Demands demands, Run *run, int blocks, int first,
                            Sums *sums, int32_t *doubtful) {
     int groups = weights / group_size;
     float inverses[RUN / SMALLEST_GROUP], slacks[RUN / SMALLEST_GROUP];
     for (int at = 0; at < blocks * groups; at += LANES) {
         Floats inverse = 1 / LOAD(Floats, run->scales + at);
         Floats slack = demands.tie_share * magnitude(LOAD(Floats, run->offsets + at)) + demands.tie_slack;
+        slack = slack * magnitude(inverse) + (inverse - inverse); /* in steps; NaN without a scale */
+        /* Between whole levels, no tie lies nearer to zero than a half. */
+        STORE(slacks + at, test == NEAREST ? slack + 0.5f * (1 + demands.tie_share) : slack);
         STORE(inverses + at, inverse);
-        STORE(slacks + at, slack * magnitude(inverse) + (inverse - inverse)); /* NaN without a scale */
     }
     int8_t below[RUN], above[RUN];
     if (test == NEAREST_IN_BOOK) {
@@ -183,42 +198,47 @@ INLINE void clear_screened(int test, int group_size, Demands demands, Run *run, 
         Powers powers = {0};
         Ints is_nearest = (Ints){0} - 1;
         uint8_t opposed[32] = {0}, agreeing[32] = {0};
-        float square_peaks = 0;
-        for (int group = block * groups; group < (block + 1) * groups; group++) {
+        Floats peaks[256 / SMALLEST_GROUP];
+        for (int within = 0, group = block * groups; within < groups; within++, group++) {
             Floats peak = {0};
-            _Pragma("GCC unroll 8") for (int at = group * group_size; at < (group + 1) * group_size; at += LANES) {
+            _Pragma("GCC unroll 8") for (int step = 0; step < group_size; step += LANES) {
+                int at = group * group_size + step;
                 Floats source = LOAD(Floats, run->source + at), level = to_floats(load_int8(run->levels + at));
-                Floats decoded = level * run->scales[group] + run->offsets[group];
-                add_squares(&powers, source, decoded);
-                peak = larger(peak, magnitude(source));
+                Floats decoded = plus_product(splat(run->offsets[group]), level, splat(run->scales[group]));
+                add_squares(&powers, source, decoded, groups == 1);
+                peak = step ? larger(peak, magnitude(source)) : magnitude(source);
                 if (test == SIGNS_KEPT) {
-                    opposed[at / 8 % 32] |= lane_bits(source * decoded < 0) << at % 8;
-                    agreeing[at / 8 % 32] |= lane_bits(source * decoded > 0) << at % 8;
+                    opposed[within * group_size / 8 + step / 8] |= lane_bits(source * decoded < 0) << step % 8;
+                    agreeing[within * group_size / 8 + step / 8] |= lane_bits(source * decoded > 0) << step % 8;
                     continue;
                 }
                 Floats position = (source - run->offsets[group]) * inverses[group];
                 position = smaller(splat(demands.highest), larger(splat(demands.lowest), position));
-                Floats slack = magnitude(position) * demands.tie_share + slacks[group];
                 if (test == NEAREST) {
-                    is_nearest &= magnitude(position - level) <= slack + 0.5f;
+                    is_nearest &= magnitude(position - level) <= slacks[group];
                 } else {
-                    is_nearest &= position + slack >= (level + to_floats(load_int8(below + at))) * 0.5f;
-                    is_nearest &= position - slack <= (level + to_floats(load_int8(above + at))) * 0.5f;
+                    Floats slack = plus_product(splat(slacks[group]), magnitude(position), splat(demands.tie_share));
+                    Floats neighbour = by_sign(position - level, load_as(INT8, (uint8_t *)above + at),
+                                               load_as(INT8, (uint8_t *)below + at));
+                    is_nearest &= magnitude(position - level) <= magnitude(neighbour - level) * 0.5f + slack;
                 }
             }
-            float largest = largest_of(peak);
-            square_peaks += largest * largest;
+            peaks[within] = peak;
         }
-        float error = sum_of(powers.error), decoded_power = sum_of(powers.decoded);
-        float plain_error = square_peaks * demands.error_per_peak + demands.least_error;
+        Floats square_peaks = {0};
+        if (groups == 1) square_peaks[0] = largest_of(peaks[0] * peaks[0]);
+        else for (int at = 0; at < groups; at += LANES) ADD_SQUARE(square_peaks, largest_of_each(peaks + at));
+        float signal = sum_of(powers.signal), error = sum_of(powers.error);
+        float plain_error = sum_of(square_peaks) * demands.error_per_peak + demands.least_error;
         int is_sound = test == SIGNS_KEPT ? keeps_signs(demands, opposed, agreeing) : all(is_nearest);
-        if (!is_sound && demands.refits_scale && weights == 32)
+        if (!is_sound && demands.refits_scale && groups == 1)
             is_sound = is_in_order(run->source + 32 * block, run->levels + 32 * block, run->scales[block]);
-        if (is_sound && decoded_power > 0 && error < MARGIN * demands.error_ratio * plain_error) {
-            sums->signal += sum_of(powers.signal);
+        int may_be_erased = error == signal;
+        if (is_sound && !may_be_erased && error < MARGIN * demands.error_ratio * plain_error) {
+            sums->signal += signal;
             sums->error += error;
-            sums->decoded_power += decoded_power;
             sums->sound_error += plain_error;
+            if (groups == 1) sums->decoded_power += sum_of(powers.decoded);
         } else {
             doubtful[sums->doubtful++] = first + block;
         }
@@ -241,8 +261,13 @@ EXPORT void clear_blocks(const Demands *given, const uint8_t *blocks, const uint
         unpack(demands.type, blocks + (int64_t)first * shape.bytes, taken, codes);
         switch (demands.test) {
 #define ENCODED(test) case test: clear_encoded(test, demands, &run, taken, first, &sums, doubtful); break;
-#define SCREENED(test, size) clear_screened(test, size, demands, &run, shape.weights, taken, first, &sums, doubtful)
-#define BY_GROUP(test) case test: if (shape.group == 16) SCREENED(test, 16); else SCREENED(test, 32); break;
+#define SCREENED(test, ...) clear_screened(test, __VA_ARGS__, demands, &run, taken, first, &sums, doubtful)
+#define BY_GROUP(test) \
+    case test: \
+        if (shape.weights == 32) SCREENED(test, 32, 32); \
+        else if (shape.group == 32) SCREENED(test, 256, 32); \
+        else SCREENED(test, 256, 16); \
+        break;
             ENCODED(ENCODED_ABSMAX) ENCODED(ENCODED_PEAK) ENCODED(ENCODED_RANGE)
             BY_GROUP(NEAREST) BY_GROUP(NEAREST_IN_BOOK) BY_GROUP(SIGNS_KEPT)
         }
@@ -264,7 +289,7 @@ EXPORT void clear_halves(const uint8_t *halves, const uint8_t *source, int32_t s
         for (int at = 0; at < taken; at += LANES) {
             Floats theirs = LOAD(Floats, wanted + at), ours = LOAD(Floats, found + at);
             Ints is_same = ((Ints)to_half(theirs) == (Ints)ours) & (magnitude(ours) <= 65504);
-            add_squares(&powers, only(is_same, theirs), only(is_same, ours));
+            add_squares(&powers, only(is_same, theirs), only(is_same, ours), 0);
             zeros -= is_same & (theirs == 0);
             if (!all(is_same)) EACH_LANE if (!is_same[lane]) doubtful[sums.doubtful++] = first + at + lane;
         }

@@ -15,7 +15,7 @@ HEADERS = ("packing.h", "vectors.h")
 FLAGS = ("-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-fPIC", "-shared", "-fvisibility=hidden")
 PORTABLE = "portable"
 AVX2 = "avx2"
-BUILD_FLAGS = {PORTABLE: (), AVX2: ("-mavx2", "-mf16c", "-mpopcnt")}
+BUILD_FLAGS = {PORTABLE: (), AVX2: ("-mavx2", "-mf16c", "-mfma", "-mpopcnt")}
 
 
 class BuildError(Exception):

@@ -5,7 +5,7 @@
 #include "vectors.h"
 
 /* Values of a row that are widened at a time. */
-#define RUN 512
+#define RUN 1024
 
 /* A matrix, each of whose elements may stand for several rows or columns; see `Operand` in operands.py. */
 typedef struct {
@@ -25,7 +25,7 @@ typedef struct {
 
 static void read_nibbles(const uint8_t *from, int count, float *to) {
     int at = 0;
-    for (; at + 8 <= count; at += 8)
+    _Pragma("GCC unroll 4") for (; at + 8 <= count; at += 8)
         for (int part = 0; part < 8; part += LANES) {
             Words shifts;
             EACH_LANE shifts[lane] = 4 * (part + lane);
@@ -38,11 +38,12 @@ static void read_fields(const uint8_t *from, int shift, uint32_t mask, int count
     for (int at = 0; at < count; at++) to[at] = (int32_t)(LOAD(uint32_t, from + 4 * at) >> shift & mask);
 }
 
-static void repeat(const float *from, int64_t skipped, int64_t each, int count, float *to) {
-    for (int at = 0; at < count; from++, skipped = 0) {
+static void repeat(const uint8_t *from, int64_t skipped, int64_t each, int count, float *to) {
+    for (int at = 0; at < count; from += 4, skipped = 0) {
         int stop = each - skipped < count - at ? at + (int)(each - skipped) : count;
         Floats value = splat(LOAD(float, from));
-        for (; at < stop; at += LANES) STORE(to + at, value);
+        for (; at < stop; at += 32) /* the next element overwrites what is too much */
+            for (int part = 0; part < 32; part += LANES) STORE(to + at + part, value);
         at = stop;
     }
 }
@@ -65,7 +66,8 @@ static void read_run(const Matrices *matrices, int64_t row, int64_t column, int 
             int64_t skipped = across % from.columns_each;
             start += 4 * (across / from.columns_each);
             int is_full = count == RUN && skipped + RUN <= from.columns_each;
-            if (!is_full || start != run->repeated[which]) repeat((const void *)start, skipped, from.columns_each, count, to);
+            if (!is_full || start != run->repeated[which])
+                repeat(start, skipped, from.columns_each, count, to);
             run->repeated[which] = is_full ? start : 0;
         }
         STORE(to + count, splat(which == SCALES));
@@ -106,28 +108,28 @@ INLINE Floats measure_error(int kind, Rounding rounding, Floats codes, Floats er
 }
 
 INLINE void screen_run(int kind, Rounding rounding, const Run *run, int count, Screened *sums) {
-    Floats signal = {0}, noise = {0}, largest = {0};
-    Ints beyond = {0}, unexplained = {0};
-    for (int at = 0; at < count; at += LANES) {
+    Floats signal = {0}, noise = {0};
+    Ints largest = {0}, beyond = {0}, unexplained = {0}; /* floats order as their bits, with NaN last */
+    _Pragma("GCC unroll 2") for (int at = 0; at < count; at += LANES) {
         Floats source = VALUES(SOURCE), codes = VALUES(CODES), scale = VALUES(SCALES);
         Floats error = (kind == CAST ? codes : (codes - VALUES(ZEROS)) * scale) - source;
-        signal += source * source;
-        noise += error * error;
+        ADD_SQUARE(signal, source);
+        ADD_SQUARE(noise, error);
         if (kind == CAST) { /* the limit is a share of the value, on top of `floor` */
             unexplained |= ~(magnitude(error) <= magnitude(source) * rounding.limit + rounding.floor);
             continue;
         }
         error /= scale;
         Floats measure = measure_error(kind, rounding, codes, error);
-        Ints is_beyond = ~(measure <= rounding.limit);
-        Ints is_clipped = ((error > 0) & (codes == rounding.lowest)) | ((error < 0) & (codes == rounding.highest));
-        largest = larger(measure, largest);
+        Ints is_beyond = measure > rounding.limit;
+        largest = larger_int(largest, (Ints)measure);
         beyond -= is_beyond;
-        unexplained |= is_beyond & ~is_clipped;
+        unexplained |= is_beyond & (codes != by_sign(error, splat(rounding.lowest), splat(rounding.highest)));
     }
     sums->signal += sum_of(signal);
     sums->noise += sum_of(noise);
-    if (largest_of(largest) > sums->largest) sums->largest = largest_of(largest);
+    if (largest_of((Floats)largest) > sums->largest) sums->largest = largest_of((Floats)largest);
+    unexplained |= largest > EXPONENT_BITS;
     sums->clipped += count_of(beyond);
     sums->unexplained |= lane_bits(unexplained);
 }
@@ -162,8 +164,8 @@ typedef struct { Floats by_block[BY_BLOCK], totals[TOTALS]; } Tally;
 INLINE void tally_vector(Tuning tuning, const Run *run, int at, Tally *tally, uint8_t *is_off, uint8_t *is_live) {
     Floats source = VALUES(SOURCE), codes = VALUES(CODES), scale = VALUES(SCALES), zero = VALUES(ZEROS);
     Floats position = source / scale, error = (codes - zero) - position;
-    tally->totals[SIGNAL] += source * source;
-    tally->totals[NOISE] += (error * scale) * (error * scale);
+    ADD_SQUARE(tally->totals[SIGNAL], source);
+    ADD_SQUARE(tally->totals[NOISE], error * scale);
     Ints is_clipped = ((error < -0.5f) & (codes >= tuning.highest)) | ((error > 0.5f) & (codes <= tuning.lowest));
     position += only(is_clipped, error);
     error = only(~is_clipped, error);
@@ -172,15 +174,15 @@ INLINE void tally_vector(Tuning tuning, const Run *run, int at, Tally *tally, ui
     if (tuning.absolute_slack) slack += tuning.absolute_slack / magnitude(scale);
     Floats steps = larger(splat(0), magnitude(error) - slack);
     Floats far = only(steps > 1, steps), rounding = to_integer(error) - error;
-    tally->totals[ROUNDING] += rounding * rounding;
+    ADD_SQUARE(tally->totals[ROUNDING], rounding);
     tally->totals[FAR] += only(steps > 1, splat(1));
-    tally->totals[FAR_NOISE] += (far * scale) * (far * scale);
-    tally->totals[FAR_STEPS] += far * far;
-    tally->by_block[POSITIONS] += position * position;
-    tally->by_block[ERRORS] += error * error;
-    tally->by_block[PRODUCTS] += error * position;
+    ADD_SQUARE(tally->totals[FAR_NOISE], far * scale);
+    ADD_SQUARE(tally->totals[FAR_STEPS], far);
+    ADD_SQUARE(tally->by_block[POSITIONS], position);
+    ADD_SQUARE(tally->by_block[ERRORS], error);
+    tally->by_block[PRODUCTS] = plus_product(tally->by_block[PRODUCTS], error, position);
     tally->by_block[OFFSETS] += error;
-    tally->by_block[SQUARE_STEPS] += steps * steps;
+    ADD_SQUARE(tally->by_block[SQUARE_STEPS], steps);
     tally->by_block[MAX_STEPS] = larger(tally->by_block[MAX_STEPS], steps);
     store_truths(is_off + at, steps > 0.5f);
     store_truths(is_live + at, codes != zero);

@@ -17,7 +17,7 @@ from validator.tensors.lazy import Array, Box, InMemory, Lazy, Shape, extent
 
 # Values in the widest vector, and in the part of a row that is widened at a time.
 _LANES = 8
-_RUN = 512
+_RUN = 1024
 
 
 class Kind(IntEnum):

@@ -1,7 +1,7 @@
 /* Vectors of floats, in the notation that GCC and Clang share. Only this file knows an instruction set.
  *
- * It is compiled once with AVX2 and F16C, and once for any processor. Products and sums are never fused
- * (-ffp-contract=off), so each float is the one that numpy computes.
+ * It is compiled once with AVX2 and F16C, and once for any processor. The compiler fuses no product with a sum
+ * (-ffp-contract=off), so each float is the one that numpy computes. Only totals use `plus_product`, which may.
  */
 #pragma once
 #include <stdint.h>
@@ -50,6 +50,9 @@ INLINE Floats widen_finite(Ints left_aligned, int exponent_bits, float bias) {
 /* If either is NaN, these two give the second. */
 INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+INLINE Floats plus_product(Floats total, Floats a, Floats b) { return _mm256_fmadd_ps(a, b, total); }
+INLINE Floats by_sign(Floats of, Floats plus, Floats minus) { return _mm256_blendv_ps(plus, minus, of); }
+INLINE Ints larger_int(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 INLINE unsigned lane_bits(Ints truths) { return _mm256_movemask_ps((Floats)truths); }
 INLINE Ints load_int8(const void *from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
 INLINE Ints load_uint8(const void *from) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
@@ -71,8 +74,18 @@ INLINE void store_truths(uint8_t *to, Ints truths) {
 INLINE float sum_of(Floats values) { return FOLD(values, _mm_add_ps); }
 INLINE float largest_of(Floats values) { return FOLD(values, _mm_max_ps); }
 
+/* Two steps of `largest_of_each`: within the halves of a vector, and across them. */
+#define SHUFFLE _mm256_shuffle_ps
+INLINE Floats larger_neighbours(Floats a, Floats b) { return larger(SHUFFLE(a, b, 0x88), SHUFFLE(a, b, 0xDD)); }
+INLINE Floats larger_halves(Floats a, Floats b) {
+    return larger(_mm256_blend_ps(a, b, 0xF0), _mm256_permute2f128_ps(a, b, 0x21));
+}
+
 #else
 
+INLINE Floats plus_product(Floats total, Floats a, Floats b) { return total + a * b; }
+INLINE Floats by_sign(Floats of, Floats plus, Floats minus) { return choose((Ints)of < 0, minus, plus); }
+INLINE Ints larger_int(Ints a, Ints b) { return (Ints)choose(a > b, (Floats)a, (Floats)b); }
 INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return choose(a < b, a, b); }
 
@@ -109,7 +122,23 @@ INLINE float largest_of(Floats values) {
     return values[0] > values[1] ? values[0] : values[1];
 }
 
+INLINE Floats larger_neighbours(Floats a, Floats b) {
+    return larger((Floats){a[0], a[2], b[0], b[2]}, (Floats){a[1], a[3], b[1], b[3]});
+}
+
 #endif
+
+/* Give the largest lane of each of LANES vectors. */
+INLINE Floats largest_of_each(const Floats *each) {
+    Floats four = larger_neighbours(larger_neighbours(each[0], each[1]), larger_neighbours(each[2], each[3]));
+#if LANES == 8
+    Floats others = larger_neighbours(larger_neighbours(each[4], each[5]), larger_neighbours(each[6], each[7]));
+    four = larger_halves(four, others);
+#endif
+    return four;
+}
+
+#define ADD_SQUARE(total, values) ({ Floats root = (values); (total) = plus_product(total, root, root); })
 
 INLINE int all(Ints truths) { return lane_bits(truths) == (1u << LANES) - 1; }
 
@@ -152,7 +181,7 @@ INLINE Floats load_as(int type, const uint8_t *from) {
 /* Write `count` elements as floats, and zeros after them up to a whole vector. */
 INLINE void widen_as(int type, const uint8_t *from, int count, float *to) {
     int size = element_bytes(type), at = 0;
-    for (; at + LANES <= count; at += LANES) STORE(to + at, load_as(type, from + at * size));
+    _Pragma("GCC unroll 4") for (; at + LANES <= count; at += LANES) STORE(to + at, load_as(type, from + at * size));
     if (at == count) return;
     uint8_t tail[4 * LANES] = {0};
     for (int byte = 0; byte < (count - at) * size; byte++) tail[byte] = from[at * size + byte];

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from validator.system.children import usable_cores
 from validator.tensors.lazy import CHUNK, release_buffers
 
 Item = TypeVar("Item")
@@ -23,12 +23,6 @@ MAX_THREADS = 8
 WORTH_A_THREAD = 2**24
 # Elements. With a buffer that is longer than a row, numpy copies the rows that it broadcasts.
 NUMPY_BUFFER = 1024
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):  # a container or `taskset` may allow fewer than the machine has
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 @cache
