@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
@@ -16,12 +17,24 @@ from validator.tensors.lazy import Array
 MAX_ROTARY_SIZE = 2**14
 
 
+class Use(Enum):
+    """When a model with several rotations takes one."""
+
+    ALWAYS = auto()
+    SHORT = auto()
+    """Up to the length that it was first trained on."""
+    LONG = auto()
+    LOCAL = auto()
+    """In the layers that have a sliding window."""
+
+
 @dataclass(frozen=True)
 class Rotation:
     """Position p turns pair i of a head by the angle p * frequencies[i], and scales it by `gain`."""
 
     frequencies: Array
     gain: float = 1.0
+    use: Use = Use.ALWAYS
 
 
 def rotary_size(config: ModelConfig) -> int | None:
@@ -51,7 +64,7 @@ def rotations(config: ModelConfig) -> list[Rotation]:
     found = scale(config, unscaled)
     # Gemma 3's sliding-window layers have a base of their own, and no scaling.
     if found and (local := unscaled_frequencies(config, "rope_local_base_freq")) is not None:
-        found.append(Rotation(local))
+        found.append(Rotation(local, use=Use.LOCAL))
     return found
 
 
@@ -98,11 +111,11 @@ def _longrope(config: ModelConfig, frequencies: Array) -> list[Rotation]:
     stretch = max(1, context / trained)
     gain = _setting(config, "attention_factor", math.sqrt(1 + math.log(stretch) / math.log(trained)))
     found = []
-    for length in ("short", "long"):
+    for length, use in (("short", Use.SHORT), ("long", Use.LONG)):
         divisors = longrope_divisors(config, f"{length}_factor")
         if divisors is None or divisors.shape != frequencies.shape:
             return []
-        found.append(Rotation(frequencies / divisors, _setting(config, f"{length}_mscale", gain)))
+        found.append(Rotation(frequencies / divisors, _setting(config, f"{length}_mscale", gain), use))
     return found
 
 

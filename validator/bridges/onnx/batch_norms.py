@@ -1,4 +1,4 @@
-"""Convolutions with a BatchNorm folded in, as every exporter leaves them in inference mode."""
+"""What exporters make of a BatchNorm: they fold it into the convolution before it, or into two vectors."""
 
 from __future__ import annotations
 
@@ -53,12 +53,20 @@ class BatchNorms:
 
     def __init__(self, parameters: Mapping[str, Tensor], config: ModelConfig) -> None:
         self._below: dict[tuple[str, int], list[BatchNorm]] = {}
-        for norm in _find(parameters, _epsilons(config)):
+        self._all = list(_find(parameters, _epsilons(config)))
+        for norm in self._all:
             for module in _enclosing_modules(norm.module):
                 self._below.setdefault((module, norm.weight.size), []).append(norm)
 
     def __bool__(self) -> bool:
         return bool(self._below)
+
+    def frozen(self) -> Iterator[Candidate]:
+        """A frozen BatchNorm, as in DETR's backbone, is exported as a Mul by its gain and an Add of its shift."""
+        for norm in self._all:
+            gain = InMemory(norm.gain)
+            yield Candidate(norm.weight.name, gain, (norm.weight, norm.variance), "folded", gain, reader="Mul")
+            yield replace(folded_bias(None, norm), reader="Add")
 
     def near(self, layer: str, channels: int) -> list[BatchNorm]:
         """List the norms in the smallest module around a layer that has any. Those with its number come first."""

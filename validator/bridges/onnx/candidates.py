@@ -49,6 +49,8 @@ class Candidate:
     """If the values were computed: the size of the terms, which bounds the error of computing them."""
     mistakes: Callable[[], Iterable[tuple[str, Lazy]]] = tuple
     """Wrong ways to compute the values, each with a sentence that names it."""
+    reader: str | None = None
+    """The one operator that may read it, if there is such."""
 
     @property
     def module(self) -> str:

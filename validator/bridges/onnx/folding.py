@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from validator.architectures.config import ModelConfig
 from validator.bridges.onnx.batch_norms import BatchNorm, BatchNorms, folded_bias, folded_weight
 from validator.bridges.onnx.candidates import Candidate
 from validator.bridges.onnx.search import Search
@@ -27,10 +26,10 @@ class Fold:
 
 
 class Folds:
-    def __init__(self, layers: Layers, parameters: Mapping[str, Tensor], config: ModelConfig, search: Search) -> None:
+    def __init__(self, layers: Layers, parameters: Mapping[str, Tensor], norms: BatchNorms, search: Search) -> None:
         self._layers = layers
         self._parameters = parameters
-        self._norms = BatchNorms(parameters, config)
+        self._norms = norms
         self._search = search
 
     def may_have_one(self, weight: Slot, bias: Slot | None) -> bool:

@@ -13,6 +13,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from validator.architectures.config import ModelConfig
+from validator.bridges.onnx.batch_norms import BatchNorms
 from validator.bridges.onnx.candidates import Candidate, find_candidates
 from validator.bridges.onnx.folding import Folds
 from validator.bridges.onnx.names import NameIndex, module_path
@@ -57,10 +58,11 @@ class Matching:
         """How many slots read each stored constant. Exporters store equal tensors once."""
         self.matches: dict[Slot, Match] = {}
         self._config = config
-        candidates = find_candidates(parameters, config)
+        norms = BatchNorms(parameters, config)
+        candidates = [*find_candidates(parameters, config), *norms.frozen()]
         self.names = NameIndex(candidates)
         self._search = Search(candidates, config)
-        self._folds = Folds(layers, parameters, config, self._search)
+        self._folds = Folds(layers, parameters, norms, self._search)
         self._heads = [candidate for candidate in candidates if OUTPUT_HEAD.search(candidate.name)]
         self._first_bias = _first_biases(self.slots)
         self._by_place = _constants_by_place(self.slots)

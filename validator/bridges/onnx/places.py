@@ -9,6 +9,7 @@ from enum import StrEnum
 
 from validator.bridges.onnx.matching import Basis, Match, Matching
 from validator.bridges.onnx.slots import Role
+from validator.bridges.parameters import is_filled_with
 from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.graph import traits, walk
 from validator.formats.onnx.match.layers import Layers
@@ -40,9 +41,19 @@ _PARTS = {
 
 def misplaced_weights(matching: Matching) -> Iterator[Finding]:
     yield from _out_of_order(matching)
+    yield from _added_twice(matching)
     for match in matching.matches.values():
         if match.basis is Basis.VALUE and match.slot.role is Role.MATRIX and (use := _wrong_use(match, matching)):
             yield WEIGHT_MISPLACED.at(match.candidate.source_name, f"{match.slot.node.label} holds it, and {use}")
+
+
+def _added_twice(matching: Matching) -> Iterator[Finding]:
+    """A tool may fuse a bias into its layer, and leave the Add behind it."""
+    biases = [match for match in matching.matches.values() if match.slot.role is Role.BIAS and match.slot.layer.weight]
+    times = Counter((match.slot.layer, match.candidate.sources) for match in biases)
+    for (layer, sources), count in times.items():
+        if count > 1 and not all(is_filled_with(tensor, 0) for tensor in sources):
+            yield WEIGHT_MISPLACED.at(sources[0].name, f"it is added {count} times to the result of {layer.node.label}")
 
 
 def _out_of_order(matching: Matching) -> Iterator[Finding]:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterator
-from math import prod
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from validator.architectures.config import ModelConfig
-from validator.bridges.rope import Rotation, rotations
+from validator.architectures.config import ModelConfig, Setting
+from validator.bridges.onnx.attention import attentions, rotary_nodes
+from validator.bridges.rope import Rotation, Use, rotations
 from validator.bridges.samples import squeezed
 from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.graph import traits, walk
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constant
+from validator.formats.onnx.graph.inference import Inference
 from validator.formats.onnx.match.layers import Layers
 from validator.report import Finding, Severity
 from validator.rules.conversion import ROTARY_TABLE_WRONG
@@ -33,29 +36,111 @@ _TABLE_NAME = re.compile(r"(cos|sin)_cache")
 _BEFORE_COSINE = traits.KEEP_VALUES | traits.CONCATS | traits.REPEATS | traits.MATRIX_PRODUCTS | {"Mul"}
 
 
+class _Table(NamedTuple):
+    """A table of cosines or sines, or a vector of frequencies."""
+
+    constant: Constant
+    differences: dict[Use, str | None]
+    """From each rotation of the model."""
+    reach: float
+    """How many positions it serves."""
+
+    @property
+    def name(self) -> str:
+        return self.constant.stored.name
+
+    def failure(self, duties: Iterable[frozenset[Use]]) -> str | None:
+        """Say how it differs, if it fits no rotation, or for some reader none of those that the reader may take."""
+        for allowed in (frozenset(Use), *duties):
+            differences = [difference for use, difference in self.differences.items() if use in allowed]
+            if differences and all(differences):
+                return differences[0]
+        return None
+
+
 def check_rotary(layers: Layers, config: ModelConfig) -> Iterator[Finding]:
     expected = rotations(config)
     if not expected:
         return
     # A vision tower has frequencies of its own.
     severity = Severity.WARNING if "vision_config" in config.values else Severity.ERROR
-    for constant, difference in _differences(layers, expected):
-        message = f"{difference}, going by config.json's {_settings(config)}"
-        yield ROTARY_TABLE_WRONG.at(constant.stored.name, message, severity=severity)
-
-
-def _differences(layers: Layers, expected: list[Rotation]) -> Iterator[tuple[Constant, str]]:
     try:
-        for table, function in _tables(layers):
-            differences = [_table_difference(table, function, rotation) for rotation in expected]
-            if all(differences):
-                yield table, str(differences[0])
-        for vector in _frequency_vectors(layers, len(expected[0].frequencies)):
-            differences = [_frequency_difference(vector, rotation) for rotation in expected]
-            if all(differences):
-                yield vector, str(differences[0])
+        tables = list(_held(layers, expected))
     except DECODE_ERRORS:
         return  # `integrity` reports what cannot be read
+    for name, difference in _differences(tables, layers, config):
+        message = f"{difference}, going by config.json's {_settings(config)}"
+        yield ROTARY_TABLE_WRONG.at(name, message, severity=severity)
+
+
+def _held(layers: Layers, expected: list[Rotation]) -> Iterator[_Table]:
+    for table, function in _tables(layers):
+        yield _Table(
+            table, {rotation.use: _table_difference(table, function, rotation) for rotation in expected}, table.shape[0]
+        )
+    for vector in _frequency_vectors(layers, len(expected[0].frequencies)):
+        yield _Table(vector, {rotation.use: _frequency_difference(vector, rotation) for rotation in expected}, math.inf)
+
+
+def _differences(tables: list[_Table], layers: Layers, config: ModelConfig) -> Iterator[tuple[str, str]]:
+    by_table: dict[Value, list[frozenset[Use]]] = {}
+    for stored, uses in (*_duties_by_layer(layers, config), *_duties_by_length(layers)):
+        by_table.setdefault(stored, []).append(uses)
+    wrong = {table.name: said for table in tables if (said := table.failure(by_table.get(table.constant.stored, ())))}
+    yield from wrong.items()
+    if tables and Use.LONG in tables[0].differences and not wrong:
+        yield from _longrope_differences(tables, layers, config)
+
+
+def _duties_by_layer(layers: Layers, config: ModelConfig) -> Iterator[tuple[Value, frozenset[Use]]]:
+    """Gemma 3 turns by other frequencies in the layers that have a window."""
+    local = frozenset({Use.LOCAL})
+    for attention, expected in attentions(layers, config):
+        for node in rotary_nodes(attention, layers) if expected.window is not None else ():
+            for index in _TABLE_INPUTS.get((node.domain, node.op), ()):
+                if table := layers.constants.get(node.input(index)):
+                    yield table.stored, local if expected.window else frozenset(Use) - local
+
+
+def _switches(layers: Layers) -> Iterator[tuple[Node, list[int]]]:
+    """Find each If that takes other tables once a length is greater than a number, as genai's builder writes it."""
+    for node in layers.nodes:
+        condition = node.input(0) if node.op == "If" else None
+        test = condition.producer if condition else None
+        gives_tables = any(value and _TABLE_NAME.search(value.name) for value in node.outputs)
+        if gives_tables and test and test.op == "Greater" and (limit := layers.constants.integers(test.input(1))):
+            yield node, limit
+
+
+def _duties_by_length(layers: Layers) -> Iterator[tuple[Value, frozenset[Use]]]:
+    for switch, _ in _switches(layers):
+        for branch in switch.subgraphs:
+            use = Use.LONG if branch.name == "then_branch" else Use.SHORT
+            yield from ((value, frozenset({use})) for value in branch.outputs)
+
+
+def _longrope_differences(tables: list[_Table], layers: Layers, config: ModelConfig) -> Iterator[tuple[str, str]]:
+    """LongRoPE changes its frequencies past the length of its first training. Tracing keeps those of one text."""
+    trained = config.rope["original_max_position_embeddings"]
+    reach = min(
+        max(table.reach for table in tables), config.count(Setting.CONTEXT_LENGTH) or math.inf, _longest_input(layers)
+    )
+    held = {use for table in tables for use, difference in table.differences.items() if not difference}
+    if Use.LONG not in held and reach > trained:
+        yield tables[0].name, f"the model holds only short_factor, so it is wrong past {trained:,} tokens"
+    if Use.SHORT not in held:
+        yield tables[0].name, f"the model holds only long_factor, so it is wrong up to {trained:,} tokens"
+    for switch, limit in _switches(layers):
+        if limit != [trained]:
+            yield switch.label, f"it changes to long_factor past {limit[0]:,} tokens, where {trained:,} is expected"
+
+
+def _longest_input(layers: Layers) -> float:
+    """Bound the tokens that an export takes, if it fixes every axis of its inputs."""
+    types = layers.model.derived(Inference)
+    shapes = [types.type_of(value).shape or (None,) for value in layers.model.graph.inputs if value.tensor is None]
+    sizes = [size if isinstance(size, int) else math.inf for shape in shapes for size in shape[1:] or shape]
+    return max(sizes, default=math.inf)
 
 
 def _settings(config: ModelConfig) -> str:
@@ -106,7 +191,7 @@ def _frequency_vectors(layers: Layers, pairs: int) -> Iterator[Constant]:
     for node in layers.nodes:
         if node.op == "Cos":
             for constant in _constants_before(node, layers):
-                if prod(constant.shape) == pairs > 1 and constant.is_weight and not constant.is_quantized:
+                if math.prod(constant.shape) == pairs > 1 and constant.is_weight and not constant.is_quantized:
                     found[constant.stored] = constant
     yield from found.values()
 

@@ -52,6 +52,8 @@ class Search:
 
     def _suits_role(self, candidate: Candidate, slot: Slot) -> bool:
         """Where a norm multiplies by 1 + its weight, the graph either adds the one or has it folded in."""
+        if candidate.reader:
+            return candidate.reader == slot.layer.kind
         is_offset = candidate.how == PLUS_ONE
         if slot.role is not Role.GAIN:
             return not is_offset

@@ -17,6 +17,16 @@ def _fuzzy(job: Job[OnnxModel, Checkpoint]) -> StepResult:
     return judge_float_conversion(fuzzy.run(job.without_source()), job)
 
 
+def _graph(job: Job[OnnxModel, Checkpoint]) -> StepResult:
+    """Right weights say nothing of the operators between them, and a checkpoint has none to compare."""
+    if job.settings.run.enabled:
+        return StepResult.not_applicable(StepName.GRAPH, "a checkpoint has no graph, so the outputs are compared")
+    reason = (
+        "a checkpoint has no graph to compare the operators with; add --run, or name the float export as the source"
+    )
+    return StepResult.blocked(StepName.GRAPH, reason)
+
+
 def _outputs(job: Job[OnnxModel, Checkpoint]) -> StepResult:
     from validator.formats.onnx.checks.outputs.checkpoint import compare_with_checkpoint
 
@@ -29,5 +39,6 @@ CHECKS: Checks[OnnxModel, Checkpoint] = {
     StepName.METADATA: metadata.run,
     StepName.MD5: md5.run,
     StepName.WEIGHTS: weights.run,
+    StepName.GRAPH: _graph,
     StepName.OUTPUTS: _outputs,
 }

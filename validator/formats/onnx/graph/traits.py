@@ -60,6 +60,9 @@ NORMALIZATIONS = _row(
     "SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization"
 )
 
+CONTRIB_EPSILON = 1e-12
+"""The default of onnxruntime's own norms."""
+
 CONTROL_FLOW = _row("If Loop Scan")
 RANDOM = _row("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial")
 

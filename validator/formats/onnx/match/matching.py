@@ -217,6 +217,8 @@ class Matching:
             return
         kept = _next_affine(self.target, match.target, owner)
         while step is not None and step not in self.taken:
+            if _is_one_factor(step) and _is_scaled_by_attention(self.target, match.target):
+                return
             if kept and kept not in self.taken and _form(kept) == _form(step):
                 self._pair(step, kept, certain=match.certain)
                 return
@@ -277,6 +279,19 @@ def _producer(value: Value | None) -> Node | None:
     if value is None:
         return None
     return value.producer
+
+
+def _is_one_factor(step: Layer) -> bool:
+    return step.kind in traits.SCALINGS and step.operands[1].size == 1
+
+
+def _is_scaled_by_attention(layers: Layers, projection: Layer) -> bool:
+    """A fused attention scales its scores itself. It takes over a factor on the query, as Whisper has one."""
+    node = projection.node
+    if projection.output is not None:
+        node, _ = layers.reader(projection.output) or (node, None)
+    op, _ = layers.acts_as(node)
+    return op in traits.ATTENTIONS and node.number("scale", 0) != 1
 
 
 def _channel_count(branches: list[Match]) -> int:

@@ -14,6 +14,7 @@ import numpy as np
 
 from validator.formats.onnx.equivalence.terms import Term
 from validator.formats.onnx.file.model import Node
+from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import Constant
 from validator.tensors.tensor import Tensor
 
@@ -28,7 +29,6 @@ _ACTIVATIONS: Mapping[str, tuple[str, ...]] = {
     "HardSigmoid": ("alpha", "beta"),
     "Selu": ("alpha", "gamma"),
 }
-_CONTRIB_EPSILON = 1e-12
 _ATTENTION_SETTINGS = ("num_heads", "unidirectional", "scale", "mask_filter_value")
 
 
@@ -198,7 +198,7 @@ def _skip_normalization(op: str, bias_slot: int) -> Callable[[Writer], Outputs]:
     def expand(writer: Writer) -> Outputs:
         total = _plus(writer, _plus(writer, writer.input(0), writer.input(bias_slot)), writer.input(1))
         parameters = [writer.input(slot) for slot in range(2, bias_slot)]
-        epsilon = _number(writer, "epsilon", _CONTRIB_EPSILON)
+        epsilon = _number(writer, "epsilon", traits.CONTRIB_EPSILON)
         return [writer.term(op, total, *parameters, epsilon=epsilon), None, None, total]
 
     return expand
@@ -213,7 +213,7 @@ def _embed_normalization(writer: Writer) -> Outputs:
     if segments is not None:
         total = writer.term("Add", total, writer.term("Gather", segments, segment_ids))
     total = writer.term("Add", total, writer.term("Gather", positions, position_ids))
-    epsilon = _number(writer, "epsilon", _CONTRIB_EPSILON)
+    epsilon = _number(writer, "epsilon", traits.CONTRIB_EPSILON)
     lengths = None
     if mask is not None:
         lengths = writer.term("ReduceSum", mask, writer.constant([1]), keepdims=0)
