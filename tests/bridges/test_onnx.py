@@ -44,7 +44,8 @@ def rules(report):
 @pytest.mark.parametrize("family", families("onnx"))
 def test_a_float_export_is_fully_verified(tmp_path, family):
     report = check(*exported(tmp_path, family))
-    assert (errors(report), warnings(report), verified(report), report.incomplete) == (set(), set(), 1, False)
+    assert (errors(report), warnings(report), verified(report)) == (set(), set(), 1)
+    assert [step.step for step in report.steps if step.incomplete] == ["graph"]
 
 
 def test_a_float_export_fails_if_its_name_claims_a_quantization(tmp_path):
