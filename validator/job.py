@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Collection, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -42,6 +43,19 @@ DataPathsOf = Callable[[Path, Path], Collection[Path] | None]
 
 def quiet(what: str, done: float) -> None:
     """The progress callback of a caller who shows none."""
+
+
+def heartbeat(say: Callable[[str], None], seconds: float) -> Progress:
+    """Make progress for a log: a line every so many seconds, and none on a short run."""
+    last = time.monotonic()
+
+    def note(what: str, done: float) -> None:
+        nonlocal last
+        if time.monotonic() - last >= seconds:
+            last = time.monotonic()
+            say(f"{what} ({done:.0%})")
+
+    return note
 
 
 class Shared(ExitStack):

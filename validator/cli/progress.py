@@ -1,4 +1,4 @@
-"""A progress bar on standard error, for terminals and long work only."""
+"""Progress on standard error, for long work only: a bar on a terminal, and elsewhere a line a minute."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from validator.cli.streams import inert, is_terminal
-from validator.job import Progress, quiet
+from validator.cli.streams import inert, is_terminal, say
+from validator.job import Progress, heartbeat
 
 # Shorter work is over before a bar could be read, and is spared the import of rich.
 DELAY_SECONDS = 1.0
+LOG_SECONDS = 60
 FRAME_SECONDS = 0.1
 BAR_COLUMNS = 20
 # For the spinner, the bar, the percentage and the clock.
@@ -21,7 +22,7 @@ FIXED_COLUMNS = BAR_COLUMNS + 20
 @contextmanager
 def progress_display() -> Iterator[Progress]:
     if not is_terminal(sys.stderr):
-        yield quiet
+        yield heartbeat(say, LOG_SECONDS)
         return
     bar = _Bar()
     thread = threading.Thread(target=bar.draw_until_finished, daemon=True)
