@@ -5,16 +5,16 @@ from validator.report import Rule, Severity
 MODEL_DOES_NOT_LOAD = Rule(
     "model_does_not_load",
     Severity.ERROR,
-    "onnxruntime loads the source, but not the quantized model.",
-    "Quantizers return normally after writing a model that no runtime accepts. The finding quotes onnxruntime, which "
-    "was tried on the CPU with graph optimizations off and on.",
-    "Fix the node that the message names, or quantize without the option that produced it. For operators of your "
+    "The runtime does not load the quantized model.",
+    "Quantizers return normally after writing a model that no runtime accepts. The finding quotes llama.cpp or "
+    "onnxruntime, which was tried on the CPU with graph optimizations off and on.",
+    "Fix what the message names, or quantize without the option that produced it. For ONNX operators of your "
     "own, pass `--custom-op-library`.",
 )
 INFERENCE_FAILED = Rule(
     "inference_failed",
     Severity.ERROR,
-    "The quantized model fails on inputs that the source accepts, or a model crashes onnxruntime.",
+    "The quantized model fails on inputs that the source accepts, or a model crashes its runtime.",
     "The model loads, but an input was renamed or frozen, a kernel rejects its operands, or the process dies.",
     "Fix the node or the input that the message names, then quantize again.",
 )
@@ -44,8 +44,8 @@ OUTPUT_OUT_OF_BOUNDS = Rule(
     "output_out_of_bounds",
     Severity.ERROR,
     "An output is further from the source's than the bounds that you set.",
-    "Raised only with `--rtol`, `--atol`, `--min-sqnr` or `--min-cosine`. Those replace the default verdict, whose "
-    "errors then become warnings.",
+    "Raised only with `--rtol`, `--atol`, `--min-sqnr`, `--min-cosine` or `--max-kl`. All but the last replace the "
+    "default verdict, whose errors then become warnings.",
     "Give the model more bits, or leave in float the nodes that `--run --advise` lists, or widen the bound.",
 )
 OUTPUT_DIVERGES = Rule(
@@ -53,7 +53,8 @@ OUTPUT_DIVERGES = Rule(
     Severity.ERROR,
     "The quantized model computes something else than its weights and its precision account for.",
     "With the rounding of activations taken out, the model should equal its twin: the source with the decoded weights "
-    "put in. It does not, so the graph itself is wrong, as with a bias added twice or a Relu that was dropped.",
+    "put in. It does not, so the graph itself is wrong, as with a bias added twice or a Relu that was dropped. "
+    "For GGUF, llama.cpp disagrees with transformers on the same weights, as it does with a wrong rotary base.",
     "Compare the layer that is named with the source's. Quantize again with that layer excluded, or with another "
     "output format or release of the quantizer.",
 )
@@ -69,8 +70,9 @@ OUTPUT_RUINED = Rule(
     "output_ruined",
     Severity.WARNING,
     "Little is left of an output, though no fault of the graph was found.",
-    "The error has at least half the power of the output itself (an SQNR under 3 dB). The format is too coarse for "
-    "this model. If the `weights` step failed too, this is an error.",
+    "The error has at least half the power of the output itself (an SQNR under 3 dB), or a language model's KL "
+    "divergence is one bit a token. The format is too coarse for this model. If the `weights` step failed too, "
+    "this is an error.",
     "Give the weights or the activations more bits, or leave in float the nodes that `--run --advise` lists. Set "
     "`--min-sqnr` to the quality that you need.",
 )
@@ -118,6 +120,30 @@ INTEGER_KERNEL_SATURATES = Rule(
     "On x86 without VNNI, onnxruntime adds pairs of products in 16 bits. The file is sound, and other CPUs run it "
     "exactly.",
     "Quantize with `reduce_range=True` or uint8 weights, or set the session option `session.x64quantprecision` to 1.",
+)
+RUNTIME_TOKENS_DIFFER = Rule(
+    "runtime_tokens_differ",
+    Severity.ERROR,
+    "llama.cpp makes other tokens of a text than the source's tokenizer does.",
+    "The model then reads sequences that it was not trained on. Against a checkpoint it is a warning if under a tenth "
+    "of the tokens differ, since llama.cpp treats some white space in its own way even in a sound file.",
+    "Convert the checkpoint again with a current converter, and compare `tokenizer.ggml.pre` and `add_bos_token`.",
+)
+RUNTIME_CHAT_DIFFERS = Rule(
+    "runtime_chat_differs",
+    Severity.ERROR,
+    "llama-server makes another prompt of a conversation than the source does, or none.",
+    "A chat model answers worse in a format that it was not trained on. It is a warning if the file has the "
+    "checkpoint's own template, which llama.cpp then renders in another way.",
+    "Put the source's template into the file, with `gguf-new-metadata --chat-template`.",
+)
+KL_REGRESSED = Rule(
+    "kl_regressed",
+    Severity.ERROR,
+    "With `--baseline`: a language model is further from its source than it was, on the same text.",
+    "Its KL divergence rose by more than three standard errors, as it does when an importance matrix or the "
+    "calibration data is lost. It is a warning if the model got smaller, or if other versions ran the baseline.",
+    "Quantize as the baseline's model was quantized. If the loss is intended, turn this rule off for that change.",
 )
 OUTPUT_LENGTH_PINNED = Rule(
     "output_length_pinned",
