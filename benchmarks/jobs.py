@@ -9,6 +9,7 @@ import shlex
 import sys
 import sysconfig
 import zipfile
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -50,9 +51,9 @@ def check_wrong(pair: Pair) -> Job:
     return Job(pair.folder, [command], lambda text: _require("weight_mismatch" in text, text[:2000]), exit_code=1)
 
 
-def check_outputs(pair: Pair) -> Job:
-    options = ["--run", "--inputs", published.INPUTS, "--format", "json"]
-    command = [_quantvet(), "check", pair.quantized, "--source", pair.source, *options]
+def check_outputs(pair: Pair, inputs: str = published.INPUTS, options: Sequence[str] = ()) -> Job:
+    running = ["--run", "--inputs", inputs, "--format", "json", *options]
+    command = [_quantvet(), "check", pair.quantized, "--source", pair.source, *running]
     return Job(pair.folder, [command], _verify_outputs)
 
 
@@ -123,8 +124,9 @@ def _verify_report(count: int, text: str) -> None:
 
 
 def _verify_outputs(text: str) -> None:
-    outputs = next(step for step in json.loads(text)["models"][0]["steps"] if step["step"] == "outputs")
-    _require(outputs["status"] == "ok", f"the outputs step is {outputs['status']}: {outputs['reason']}")
+    for model in json.loads(text)["models"]:
+        outputs = next(step for step in model["steps"] if step["step"] == "outputs")
+        _require(outputs["status"] == "ok", f"the outputs step is {outputs['status']}: {outputs['reason']}")
 
 
 def _require(condition: bool, otherwise: str) -> None:

@@ -8,6 +8,7 @@ from typing import Literal
 
 from benchmarks import gguf_header, jobs, llama, published
 from benchmarks.gguf_writer import Recipe
+from benchmarks.language_rows import language_rows
 from benchmarks.measuring import HeaderRow, PairRow, Peer, Row
 from benchmarks.onnx_pairs import deep, single, sized
 from benchmarks.pairs import CACHE, Store
@@ -33,6 +34,7 @@ def all_rows(scale: float = 1.0) -> dict[str, Row]:
         **_small_onnx_rows(store, scale),
         **_gguf_rows(store, scale),
         **_checkpoint_rows(store, scale),
+        **language_rows(Store(CACHE / "pairs" / "language")),
         **_run_rows(Store(CACHE / "pairs" / "published")),
     }
 
