@@ -77,6 +77,13 @@ def llama_cpp_facts(release, downloads):
     return read(llama_cpp_source(downloads, release), LLAMA_CPP[release])
 
 
+def llama_cpp_text_facts(downloads):
+    """This runs the programs in .tools, or under $LLAMA_CPP_PREFIX."""
+    from scripts.loaders.probe_llama_text import probe
+
+    return probe(llama_cpp_source(downloads, NEWEST), LLAMA_CPP[NEWEST])
+
+
 def dumped(value, depth, indent=""):
     """Write JSON with a line for each entry down to `depth`, which makes diffs readable and lets `fact` find it."""
     if not depth or not isinstance(value, dict) or not value:
@@ -91,6 +98,7 @@ FILES = {
     "transformers": (transformers_facts, 2),
     "llama_cpp": (partial(llama_cpp_facts, NEWEST), 2),
     "llama_cpp_older": (partial(llama_cpp_facts, OLDER), 2),
+    "llama_cpp_text": (llama_cpp_text_facts, 2),
 }
 
 

@@ -46,10 +46,9 @@ def test_a_faithful_tokenizer(checkpoint):
         ("tokens", [*TOKENS[:3], "b", "a", *TOKENS[5:], "[PAD11]"], "tokenizer_changed"),
         ("tokens", [*TOKENS[:-1], "[PAD10]", "[PAD11]"], "tokenizer_changed"),
         ("tokens", None, "tokenizer_changed"),
-        ("token_type", [*TYPES[:10], 1, 5], "tokenizer_changed"),
+        ("token_type", [*TYPES[:7], 3, *TYPES[8:]], "tokenizer_changed"),
         ("merges", BPE["merges"][:-1], "tokenizer_changed"),
         ("merges", None, "tokenizer_changed"),
-        ("bos_token_id", 3, "tokenizer_changed"),
         ("add_bos_token", True, "tokenizer_changed"),
         ("eos_token_id", 4, "stop_tokens_changed"),
         ("eos_token_id", None, "stop_tokens_changed"),
@@ -61,7 +60,7 @@ def test_a_key_that_differs(checkpoint, key, value, rule):
     assert errors(metadata(checkpoint, keys)) == {(rule, PREFIX + key)}
 
 
-@pytest.mark.parametrize("changes", [{"padding_token_id": 2}, {"pre": None}, {"eos_token_id": 10}])
+@pytest.mark.parametrize("changes", [{"padding_token_id": 2}, {"bos_token_id": 3}, {"eos_token_id": 10}])
 def test_what_is_only_a_warning(checkpoint, changes):
     tokenizer_files.save(checkpoint)
     edit_json(checkpoint / "generation_config.json", eos_token_id=[2, 10])
@@ -86,10 +85,13 @@ def test_the_chat_template(checkpoint):
 
 
 def test_wordpiece_is_respelt(checkpoint):
-    (checkpoint / "vocab.txt").write_text("[PAD]\nplay\n##ing\n")
-    assert errors(metadata(checkpoint, {"model": "bert", "tokens": ["[PAD]", "▁play", "ing"]})) == set()
-    found = errors(metadata(checkpoint, {"model": "bert", "tokens": ["[PAD]", "▁play", "▁ing"]}))
-    assert found == {("tokenizer_changed", PREFIX + "tokens")}
+    special = ["[UNK]", "[CLS]", "[SEP]"]
+    (checkpoint / "vocab.txt").write_text("\n".join([*special, "play", "##ing"]))
+    keys = {"model": "bert", "unknown_token_id": 0, "bos_token_id": 1, "seperator_token_id": 2}
+    assert errors(metadata(checkpoint, {**keys, "tokens": [*special, "▁play", "ing"]})) == set()
+    for wrong in (["▁play", "▁ing"], ["play", "##ing"]):
+        found = errors(metadata(checkpoint, {**keys, "tokens": [*special, *wrong]}))
+        assert found == {("tokenizer_changed", PREFIX + "tokens")}
 
 
 def test_sentencepiece_pieces_and_scores(checkpoint):

@@ -64,7 +64,7 @@ def test_missing_changed_and_extra_files():
     ("name", "old", "new", "matters", "words"),
     [
         ("vocab.txt", "a\nb\n", "\ufeffa\r\nb", False, "line ends"),
-        ("vocab.txt", "a\nb\n", "a\nb \n", True, "line 2"),
+        ("labels.txt", "a\nb\n", "a\nb \n", True, "line 2"),
         ("t.model", b"\0\n", b"\0\r\n", True, "3 bytes"),
         ("c.json", '{"a": 1.0, "b": [NaN]}', '{\n "b": [NaN],\n "a": 1\n}', False, "layout"),
         ("c.json", '{"transformers_version": "4"}', '{"transformers_version": "5"}', False, "transformers_version"),

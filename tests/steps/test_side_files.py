@@ -78,10 +78,13 @@ def test_merges_may_be_spelt_as_strings():
                     "pretokenizers": [DIGITS, {**BYTE_LEVEL, "add_prefix_space": True}],
                 }
             },
-            "pre_tokenizer[1].add_prefix_space is true",
+            "the pre_tokenizer has other settings than the source's: \"",
         ),
         ({"normalizer": {"type": "Lowercase"}}, "the normalizer is Lowercase, but absent in the source"),
-        ({"post_processor": template_processing("<s>")}, 'frames a text as "<s> $A"'),
+        (
+            {"post_processor": template_processing("<s>")},
+            'a text becomes ["<s>", the text], but [the text] in the source',
+        ),
         ({"added_tokens": [*ADDED, {"id": 11, "content": "new"}]}, 'token 11 is "new", but absent in the source'),
         ({"model": {**MODEL, "merges": MERGES[::-1]}}, 'merge 0 is "Ġ a", but "a b" in the source'),
         ({"truncation": {"max_length": 8}}, "truncation cuts every text after 8 tokens"),
@@ -92,7 +95,7 @@ def test_a_changed_tokenizer_is_named_by_its_part(changes, words):
     result = compare()
     assert said(result) == {("error", "tokenizer_changed", "tokenizer.json")}
     assert any(words in finding.message for finding in result.findings)
-    assert said(compare(Origin.COPIED)) == {("error", "side_file_changed", "tokenizer.json")}
+    assert said(compare(Origin.COPIED)) == said(result)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ KEYS = {
     "llama.attention.head_count": 4,
     "llama.attention.layer_norm_rms_epsilon": 1e-5,
     "tokenizer.ggml.model": "gpt2",
+    "tokenizer.ggml.pre": "gpt-2",
     "tokenizer.ggml.tokens": ["<s>", "</s>", "<pad>", *"abcdefghijklmnopqrstuvwxyz012"],
     "tokenizer.ggml.merges": ["a b", "c d"],
     "tokenizer.ggml.eos_token_id": 1,

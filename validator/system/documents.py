@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -54,3 +54,13 @@ def read_object(path: Path, workspace: Path) -> JsonObject:
         return parse_object(read_bytes(path, workspace, MAX_JSON_BYTES), "the file")
     except ReadError as error:
         raise ReadError(error.damage, error.message, path.name) from None
+
+
+def as_object(value: Any) -> Mapping[str, Any]:
+    """Take a JSON value that should be an object. Anything else counts as an empty one."""
+    return value if isinstance(value, Mapping) else {}
+
+
+def as_list(value: Any) -> list[Any]:
+    """Take a JSON value that should be a list. Anything else counts as an empty one."""
+    return value if isinstance(value, list) else []

@@ -125,7 +125,7 @@ def test_the_layers_of_a_missing_shard_contradict_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "token_id", "severity"), [("eos", 32, "error"), ("bos", -2, "error"), ("padding", 32, "warning")]
+    ("name", "token_id", "severity"), [("eos", 32, "error"), ("bos", 2**31, "error"), ("padding", 32, "warning")]
 )
 def test_a_token_id_outside_the_vocabulary(tmp_path, name, token_id, severity):
     key = f"tokenizer.ggml.{name}_token_id"

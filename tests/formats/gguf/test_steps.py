@@ -7,8 +7,6 @@ import pytest
 from tests.support import gguf_models as g
 from validator.settings import QuantConfig
 
-TEMPLATE = g.KEYS["tokenizer.chat_template"]
-
 
 def test_fuzzy_gives_types_by_pattern_and_bits(tmp_path):
     tensors = g.weights()
@@ -30,13 +28,6 @@ def test_a_copy_of_the_source_is_not_quantized(tmp_path):
 @pytest.mark.parametrize(
     ("key", "value", "words"),
     [
-        ("tokenizer.chat_template", None, "it is missing, but the source has '{% for"),
-        ("tokenizer.chat_template", TEMPLATE.replace("</s>", ""), "near byte 53"),
-        ("tokenizer.ggml.eos_token_id", 2, "it is 2 ('<pad>'), but 1 ('</s>') in the source"),
-        ("tokenizer.ggml.padding_token_id", -1, "-1 (no token)"),
-        ("tokenizer.ggml.merges", ["a b", "c e"], "item 1 is 'c e', but 'c d' in the source"),
-        ("tokenizer.ggml.merges", ["a b"], "an array of 1 items, but an array of 2"),
-        ("tokenizer.ggml.add_bos_token", True, "the source has no such key"),
         ("llama.attention.layer_norm_rms_epsilon", 0.5, "it is 0.5, but 9.99999975e-06"),
         ("llama.context_length", 64.0, "FLOAT32, but UINT32"),
     ],

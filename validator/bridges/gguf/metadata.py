@@ -33,7 +33,7 @@ def run(job: Job[GgufModel, Checkpoint]) -> StepResult:
     if job.quantized.gap is None:
         findings += lost_layers(job.quantized.tensors, checkpoint.tensors, files)
 
-    tokenizer_findings, undone = compare_tokenizer(metadata, files, config, architecture)
+    tokenizer_findings, undone = compare_tokenizer(metadata, files, config)
     if not checkpoint.config:
         undone = "the checkpoint has no config.json, so the hyperparameters were not compared"
     return metadata_result(job.pair, [*findings, *tokenizer_findings], undone)

@@ -10,11 +10,11 @@ from validator.bridges.gguf.architectures import ARCHITECTURES, Architecture
 from validator.bridges.gguf.by_value import match_by_value
 from validator.bridges.gguf.conversion import Conversion, Converted, convert, first_rows, rope_tensors
 from validator.bridges.gguf.expectations import CONVERT_AGAIN, computed_expectation, expectation
-from validator.bridges.gguf.vocabulary import TOKENS
 from validator.bridges.parameters import is_filled_with, obstacle_to_conversion, parameters
 from validator.formats.gguf.checks.weights.tensors import added_tensor, check_tensors
 from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
 from validator.formats.gguf.file.types import PACKAGE_MISSING, block_types
+from validator.formats.gguf.tokenizer import TOKENS
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.job import Job
 from validator.report import Finding, Severity, StepName, StepResult

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from bisect import bisect_left
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -96,18 +97,17 @@ def _reformatted(name: str, what: str) -> Finding:
     return rules.SIDE_FILE_REFORMATTED.at(name, f"it differs from the source's only in {what}")
 
 
-def _lines(data: bytes) -> list[bytes] | None:
-    """Split text at its line ends; give None for binary data. Other white space stays, as it can be a token."""
+def _lines(data: bytes) -> bytes | None:
+    """End each line of text alike; give None for binary data. Other white space stays, as it can be a token."""
     if b"\0" in data:
         return None
-    return data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").removesuffix(b"\n").split(b"\n")
+    return data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").removesuffix(b"\n") + b"\n"
 
 
-def _first_different_line(old: list[bytes], new: list[bytes]) -> int:
-    for number, (before, after) in enumerate(zip(old, new, strict=False), start=1):
-        if before != after:
-            return number
-    return min(len(old), len(new)) + 1
+def _first_different_line(old: bytes, new: bytes) -> int:
+    """Bisect for the shared start, since a list of the lines can take forty times the file's size."""
+    shared = bisect_left(range(min(len(old), len(new))), True, key=lambda last: not new.startswith(old[: last + 1]))
+    return old.count(b"\n", 0, shared) + 1
 
 
 def _explain_json(name: str, old: bytes, new: bytes) -> Finding | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from validator.report import Finding, Severity
@@ -14,7 +14,6 @@ from validator.steps.side_files import folder
 from validator.steps.side_files.config import config_changes
 from validator.steps.side_files.differences import Change, setting_differences
 from validator.steps.side_files.generation import generation_changes
-from validator.steps.side_files.tokenizer import read_tokenizer
 from validator.steps.side_files.tokenizer_changes import tokenizer_changes
 
 
@@ -55,20 +54,20 @@ def review(inventory: Inventory, outcomes: list[Outcome], origin: Origin) -> Rev
     changes = list(_changes(inventory, differing, origin))
     unreadable = {*inventory.source.problems, *inventory.copy.problems}
     if origin is Origin.COPIED:
-        return _review_copy(inventory, outcomes, changed={change.file for change in changes} | unreadable)
+        return _review_copy(inventory, outcomes, changes, unreadable)
 
     reviewed = [_against_checkpoint(outcome, unreadable) for outcome in outcomes]
-    changed = {change.file for change in changes}
+    changed = {change.subject for change in changes}
     return Review(
         missing=[
             _missing_from_checkpoint(name, inventory, origin) for name in inventory.missing if name not in changed
         ],
         outcomes=[outcome for outcome in reviewed if outcome.name not in changed],
-        changes=[change.finding for change in changes],
+        changes=changes,
     )
 
 
-def _changes(inventory: Inventory, differing: set[str], origin: Origin) -> Iterator[Change]:
+def _changes(inventory: Inventory, differing: set[str], origin: Origin) -> Iterator[Finding]:
     """Compare by meaning, wherever the bytes differ."""
     source = inventory.source
     copy = inventory.copy
@@ -79,18 +78,23 @@ def _changes(inventory: Inventory, differing: set[str], origin: Origin) -> Itera
         found += config_changes(source.json(folder.CONFIG), copy.json(folder.CONFIG))
     if not differing.isdisjoint((folder.CONFIG, folder.GENERATION_CONFIG, folder.GENAI_CONFIG)):
         found += generation_changes(source, copy)
-    # Where the whole tokenizer is missing, that is said once, and not of each of its parts.
-    has_tokenizer = any(map(copy.has, folder.TOKENIZER_FILES)) or not source.has_vocabulary
-    if not differing.isdisjoint(folder.TOKENIZER_FILES) and (has_tokenizer or origin is Origin.COPIED):
-        found += tokenizer_changes(read_tokenizer(source), read_tokenizer(copy))
     for name in differing.intersection(folder.PROCESSOR_CONFIGS, inventory.shared):
         found += _processor_changes(name, inventory)
+    findings = [change.finding for change in found]
+    # Where the whole tokenizer is missing, that is said once, and not of each of its parts.
+    has_tokenizer = any(map(copy.has, folder.TOKENIZER_FILES)) or not source.has_vocabulary
+    if any(map(_is_of_tokenizer, differing)) and (has_tokenizer or origin is Origin.COPIED):
+        findings += tokenizer_changes(source, copy)
     is_damaged = bool(source.problems or copy.problems)
-    for change in found:
-        is_ignored = source.has(change.file) and change.file not in counted
+    for change in findings:
+        is_ignored = source.has(change.subject) and change.subject not in counted
         # A file that cannot be read looks empty, and would seem to have lost everything. Its bytes speak for it.
         if not is_ignored and (origin is Origin.COPIED or not is_damaged):
             yield change
+
+
+def _is_of_tokenizer(name: str) -> bool:
+    return name in folder.TOKENIZER_FILES or name.startswith(f"{folder.NAMED_CHAT_TEMPLATES}/")
 
 
 def _processor_changes(name: str, inventory: Inventory) -> Iterator[Change]:
@@ -102,8 +106,9 @@ def _processor_changes(name: str, inventory: Inventory) -> Iterator[Change]:
         yield Change(rules.CONFIG_CHANGED, name, str(found), Severity.NOTE if harmless else Severity.ERROR)
 
 
-def _review_copy(inventory: Inventory, outcomes: list[Outcome], changed: set[str]) -> Review:
+def _review_copy(inventory: Inventory, outcomes: list[Outcome], changes: list[Finding], unreadable: set[str]) -> Review:
     """Of files that were meant to be copied, excuse only those that mean exactly the same."""
+    changed = {change.subject for change in changes if change.rule != rules.TOKENIZER_RESPELT.id} | unreadable
     tokenizer_is_same = changed.isdisjoint(folder.TOKENIZER_FILES)
 
     def means_the_same(name: str) -> bool:
@@ -117,7 +122,15 @@ def _review_copy(inventory: Inventory, outcomes: list[Outcome], changed: set[str
         for outcome in outcomes
     ]
     missing = [_moved(name) if has_moved(name) else _missing(name, inventory) for name in inventory.missing]
-    return Review(missing, reviewed, changes=[])
+    # A tokenizer that behaves otherwise has the same rules on every route, in place of the one for changed bytes.
+    differing = {outcome.name for outcome in outcomes if outcome.is_changed and _is_of_tokenizer(outcome.name)}
+    faults = [
+        replace(change, formerly=rules.SIDE_FILE_CHANGED.id)
+        for change in changes
+        if change.severity is Severity.ERROR and change.subject in differing and not unreadable
+    ]
+    explained = {fault.subject for fault in faults}
+    return Review(missing, [outcome for outcome in reviewed if outcome.name not in explained], faults)
 
 
 def _saved_anew(outcome: Outcome) -> Outcome:

@@ -1,4 +1,4 @@
-"""Do the config and tokenizer files beside a model parse? This needs no source."""
+"""Do the config, tokenizer and template files beside a model parse? This needs no source."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from validator.settings import Settings
 from validator.steps.auxiliary.contents import LFS_HINT
 from validator.steps.auxiliary.listing import side_file_filter
 from validator.steps.side_files.folder import KNOWN_FILES, SideFiles
+from validator.steps.side_files.tokenizer import read_templates
 from validator.system.errors import Damage, ReadError
+from validator.text.faults import template_faults
 
 # Only names that a loader reads: any other JSON file in the folder may be some tool's, with comments in it.
 _JSON_FILES = tuple(name for name in KNOWN_FILES if name.endswith(".json"))
@@ -38,6 +40,9 @@ def malformed_files(
             yield rules.SIDE_FILE_MALFORMED.at(name, message, severity=Severity.WARNING)
         else:
             yield rules.SIDE_FILE_MALFORMED.at(name, problem.message)
+    templates, files = read_templates(SideFiles(root, settings.workspace))
+    counted = [(files[name], template) for name, template in templates.items() if counts(PurePath(files[name]))]
+    yield from template_faults(counted, for_llama_cpp=False)
 
 
 def _problem(root: Path, name: str, workspace: Path) -> ReadError | None:

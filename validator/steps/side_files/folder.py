@@ -8,6 +8,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from validator.system.documents import as_list as as_list
+from validator.system.documents import as_object as as_object
 from validator.system.documents import parse_object
 from validator.system.errors import Damage, ReadError
 from validator.system.files import SNIFF_BYTES, DataFile, resolve, stand_in
@@ -106,13 +108,3 @@ def _contents(file: DataFile) -> bytes:
     if damage is Damage.LFS_POINTER:
         raise ReadError(damage, message, file.name)
     return data
-
-
-def as_object(value: Any) -> JsonObject:
-    """Take a JSON value that should be an object. Anything else counts as an empty one."""
-    return value if isinstance(value, Mapping) else {}
-
-
-def as_list(value: Any) -> list[Any]:
-    """Take a JSON value that should be a list. Anything else counts as an empty one."""
-    return value if isinstance(value, list) else []

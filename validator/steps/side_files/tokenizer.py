@@ -1,126 +1,93 @@
-"""A tokenizer as one value, gathered from whichever files transformers spread it over."""
+"""The tokenizer that transformers makes of a folder, gathered from whichever files it is spread over."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import base64
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from validator.architectures.config import ModelConfig, token_ids
 from validator.steps.side_files import folder
-from validator.steps.side_files.folder import JsonObject, SideFiles, as_list, as_object
+from validator.steps.side_files.folder import JsonObject, SideFiles
+from validator.steps.side_files.generation import stop_tokens
+from validator.steps.side_files.sentencepiece import Pieces, as_fairseq_numbers, read_pieces
+from validator.steps.side_files.vocabulary import read_vocabulary
+from validator.system.documents import as_list, as_object
+from validator.system.errors import ReadError
+from validator.text.pipeline import post_processor_pieces, text_stages
+from validator.text.templates import as_rendered
+from validator.text.tokenizer import DEFAULT_TEMPLATE, Algorithm, Framing, Normalization, Storage, Token, Tokenizer
 
-DEFAULT_TEMPLATE = "default"
-SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-
-
-@dataclass(frozen=True)
-class AddedToken:
-    text: str
-    special: bool
-
-
-@dataclass(frozen=True)
-class Tokenizer:
-    vocabulary_file: str | None
-    """The file that `base` came from; None if there is none that lists the tokens by id."""
-    base: Mapping[int, str]
-    scores: list[Any]
-    """Of a Unigram model, by id."""
-    merges: list[str]
-    """Of a BPE model, by rank, each as "left right"."""
-    added: Mapping[int, AddedToken]
-    special: Mapping[str, str]
-    """The token that plays each role, such as `eos_token`."""
-    chat_templates: Mapping[str, str]
-    has_pipeline: bool
-    pipeline: JsonObject
-    """tokenizer.json, less its vocabulary, merges and added tokens."""
-    options: JsonObject
-    """tokenizer_config.json."""
-
-    @property
-    def model_type(self) -> str:
-        """`BPE`, `WordPiece`, `Unigram` or `WordLevel`; empty if the files do not say."""
-        implied = {folder.BPE_VOCABULARY: "BPE", folder.WORDPIECE_VOCABULARY: "WordPiece"}
-        declared = as_object(self.pipeline.get("model")).get("type")
-        return str(declared or implied.get(self.vocabulary_file or "", ""))
-
-    def tokens(self) -> dict[int, str]:
-        return {**self.base, **{index: token.text for index, token in self.added.items()}}
+ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# Without tokenizer.json, the pattern is in the class. These have the one that llama.cpp knows by this name.
+_PRE_TOKENIZERS = {
+    **dict.fromkeys(("", "GPT2", "GPTNeoX", "Roberta", "Bart", "CodeGen", "Whisper"), "gpt-2"),
+    "Qwen2": "qwen2",
+}
+_BERT_ROLES = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
 
 
-def read_tokenizer(files: SideFiles) -> Tokenizer:
+def read_tokenizer(files: SideFiles, *, with_pieces: bool = True) -> Tokenizer:
+    """Read what can be read; `files.problems` says what could not. `with_pieces` includes a SentencePiece model."""
     options = files.json(folder.TOKENIZER_CONFIG)
-    pipeline = dict(files.json(folder.TOKENIZER))
-    added = dict(_added_tokens(files, options, as_list(pipeline.pop("added_tokens", None))))
-    model = dict(as_object(pipeline.get("model")))
-    vocabulary = model.pop("vocab", None)
-    merges = as_list(model.pop("merges", None))
-    vocabulary_file: str | None = folder.TOKENIZER
-    if model:
-        pipeline["model"] = model
-    if vocabulary is None:
-        vocabulary_file, vocabulary = _older_vocabulary(files)
-        merges = _older_merges(files)
-    return Tokenizer(
-        vocabulary_file=vocabulary_file,
-        base=_by_id(vocabulary),
-        scores=[entry[1] for entry in as_list(vocabulary) if len(as_list(entry)) == 2],
-        merges=[_merge_text(merge) for merge in merges],
-        added=added,
-        special=_special_tokens(files.json(folder.SPECIAL_TOKENS), options),
-        chat_templates=_chat_templates(files, options),
-        has_pipeline=files.has(folder.TOKENIZER),
+    pipeline = files.json(folder.TOKENIZER)
+    config = ModelConfig(files.json(folder.CONFIG)).values
+    family = str(options.get("tokenizer_class", "")).partition("Tokenizer")[0]
+    try:
+        pieces = read_pieces(files) if with_pieces else None
+        if pieces and (family == "XLMRoberta" or config.get("model_type") == "xlm-roberta"):
+            pieces = as_fairseq_numbers(pieces)
+        found = read_vocabulary(files, pipeline, options, pieces)
+    except ReadError as error:
+        name = next(name for name in (*folder.VOCABULARY_FILES, folder.BPE_MERGES) if name in error.message)
+        files.problems[name] = error.with_traceback(None)
+        return Tokenizer(Storage(is_gguf=False, home=name))
+
+    added_ids = {found.tokens[index]: index for index in found.added}
+
+    def token(text: str) -> Token:
+        return added_ids[text] if text in added_ids else found.ids.get(text, text)
+
+    texts = _role_texts(files.json(folder.SPECIAL_TOKENS), options)
+    if found.algorithm is Algorithm.WORDPIECE and not pipeline:
+        texts = {**_BERT_ROLES, **texts}
+    roles = {role: token(text) for role, text in texts.items()}
+    templates, template_files = read_templates(files)
+    places = {**found.storage.places, **dict.fromkeys(ROLES, folder.TOKENIZER_CONFIG)}
+    if not pipeline:
+        places |= dict.fromkeys((*Framing._fields, *Normalization._fields), folder.TOKENIZER_CONFIG)
+    generation = files.json(folder.GENERATION_CONFIG)
+    configured = {
+        role: [*token_ids(config.get(f"{role}_id")), *token_ids(generation.get(f"{role}_id"))] for role in ROLES
+    }
+    configured["eos_token"] += token_ids(config.get("eod_token_id"))  # Hunyuan's name for it
+    stops = stop_tokens(files)
+    return replace(
+        found,
+        storage=replace(found.storage, places=places, templates=template_files),
+        normalization=_normalization(found.algorithm, pipeline, options, pieces),
+        pre_tokenizer=_PRE_TOKENIZERS.get(family) if found.algorithm is Algorithm.BYTE_BPE and not pipeline else None,
         pipeline=pipeline,
-        options=options,
+        roles=roles,
+        configured=configured,
+        framings=_framings(found.algorithm, pipeline, options, roles, token),
+        pair=[piece and token(piece) for piece in post_processor_pieces(pipeline, "pair")] if pipeline else (),
+        stops=frozenset(
+            each for each in (*(stops.ids if stops else ()), roles.get("eos_token")) if isinstance(each, int)
+        ),
+        suppressed=frozenset(token_ids(generation.get("suppress_tokens"))),
+        templates=templates,
     )
 
 
-def _older_vocabulary(files: SideFiles) -> tuple[str | None, Any]:
-    if vocabulary := files.json(folder.BPE_VOCABULARY):
-        return folder.BPE_VOCABULARY, vocabulary
-    if text := files.text(folder.WORDPIECE_VOCABULARY):
-        return folder.WORDPIECE_VOCABULARY, [[line] for line in text.removesuffix("\n").split("\n")]
-    return None, None
-
-
-def _older_merges(files: SideFiles) -> list[str]:
-    lines = (files.text(folder.BPE_MERGES) or "").split("\n")
-    return [line for line in lines if line and not line.startswith("#version")]
-
-
-def _by_id(vocabulary: Any) -> dict[int, str]:
-    """A vocabulary maps each token to its id, or lists [token, score] in the order of the ids."""
-    if isinstance(vocabulary, Mapping):
-        return {index: token for token, index in vocabulary.items() if type(index) is int}
-    return {index: str(entry[0]) for index, entry in enumerate(as_list(vocabulary)) if as_list(entry)}
-
-
-def _merge_text(merge: Any) -> str:
-    """tokenizers 0.20 went from "left right" to ["left", "right"]."""
-    return " ".join(map(str, merge)) if isinstance(merge, list) else str(merge)
-
-
-def _added_tokens(files: SideFiles, options: JsonObject, listed: list[Any]) -> Iterator[tuple[int, AddedToken]]:
-    """Yield from the oldest place to the newest, which overrides it."""
-    for text, index in files.json(folder.ADDED_TOKENS).items():
-        if type(index) is int:
-            yield index, AddedToken(text, special=False)
-    entries = [(as_object(entry).get("id"), as_object(entry)) for entry in listed]
-    for key, entry in as_object(options.get("added_tokens_decoder")).items():
-        if key.isdecimal() and len(key) < 20:
-            entries.append((int(key), as_object(entry)))
-    for index, entry in entries:
-        if type(index) is int and isinstance(entry.get("content"), str):
-            yield index, AddedToken(entry["content"], special=entry.get("special") is True)
-
-
-def _special_tokens(older: JsonObject, options: JsonObject) -> dict[str, str]:
+def _role_texts(older: JsonObject, options: JsonObject) -> dict[str, str]:
     """transformers reads special_tokens_map.json last, and only where tokenizer_config.json lists no added tokens."""
     layers = (older, options) if "added_tokens_decoder" in options else (options, older)
     found: dict[str, str] = {}
     for layer in layers:
-        for role in SPECIAL_ROLES:
+        for role in ROLES:
             token = layer.get(role)
             text = token.get("content") if isinstance(token, Mapping) else token
             if isinstance(text, str):
@@ -128,20 +95,77 @@ def _special_tokens(older: JsonObject, options: JsonObject) -> dict[str, str]:
     return found
 
 
-def _chat_templates(files: SideFiles, options: JsonObject) -> dict[str, str]:
-    """A template in a file of its own overrides one inside a config."""
-    inside = options.get("chat_template") or files.json(folder.PROCESSOR_CHAT_TEMPLATE).get("chat_template")
-    templates = {str(as_object(entry).get("name")): as_object(entry).get("template") for entry in as_list(inside)}
-    if isinstance(inside, str):
-        templates[DEFAULT_TEMPLATE] = inside
-    if (own_file := files.text(folder.CHAT_TEMPLATE)) is not None:
-        templates[DEFAULT_TEMPLATE] = own_file
-    for name in files.names_in(folder.NAMED_CHAT_TEMPLATES):
-        if name.endswith(".jinja"):
-            templates[name.removesuffix(".jinja")] = files.text(f"{folder.NAMED_CHAT_TEMPLATES}/{name}")
-    return {name: as_rendered(text) for name, text in templates.items() if isinstance(text, str) and text}
+def read_templates(files: SideFiles) -> tuple[dict[str, str], dict[str, str]]:
+    """Give each chat template by its name, and the file that holds it. A file of its own overrides a config."""
+    found: dict[str, tuple[Any, str]] = {}
+    for file in (folder.PROCESSOR_CHAT_TEMPLATE, folder.TOKENIZER_CONFIG):
+        inside = files.json(file).get("chat_template")
+        named = map(as_object, as_list(inside)) if not isinstance(inside, str) else [{"template": inside}]
+        found |= {str(entry.get("name", DEFAULT_TEMPLATE)): (entry.get("template"), file) for entry in named}
+    own_files = {DEFAULT_TEMPLATE: folder.CHAT_TEMPLATE}
+    for file in files.names_in(folder.NAMED_CHAT_TEMPLATES):
+        if file.endswith(".jinja"):
+            own_files[file.removesuffix(".jinja")] = f"{folder.NAMED_CHAT_TEMPLATES}/{file}"
+    found |= {name: (files.text(file), file) for name, file in own_files.items() if files.has(file)}
+    templates = {name: as_rendered(text) for name, (text, _) in found.items() if isinstance(text, str) and text}
+    return templates, {name: found[name][1] for name in templates}
 
 
-def as_rendered(template: str) -> str:
-    """Jinja reads any line end as a newline, and drops one at the very end."""
-    return template.replace("\r\n", "\n").removesuffix("\n")
+def _first_flag(*values: Any) -> bool | None:
+    return next((value for value in values if isinstance(value, bool)), None)
+
+
+def _normalization(
+    algorithm: Algorithm | None, pipeline: JsonObject, options: JsonObject, pieces: Pieces | None
+) -> Normalization:
+    """The options come first: transformers applies them to whatever it has loaded."""
+    parts = {str(stage.get("type")): stage for stages in text_stages(pipeline).values() for stage in stages}
+    if algorithm is Algorithm.WORDPIECE:
+        bert = parts.get("BertNormalizer", {})
+        lowers = not pipeline or "Lowercase" in parts or bert.get("lowercase") is True
+        lowercase = _first_flag(options.get("do_lower_case"), lowers)
+        stated = as_object(pipeline.get("normalizer")).get("strip_accents")
+        usual = "StripAccents" in parts or (lowercase and (bool(bert) or not pipeline))
+        return Normalization(
+            lowercase=lowercase, strips_accents=_first_flag(options.get("strip_accents"), stated, usual)
+        )
+    if algorithm not in (Algorithm.PIECE_BPE, Algorithm.UNIGRAM):
+        return Normalization()
+    stored = pieces.normalization if pieces else _pipeline_normalization(parts)
+    # For Llama's class, transformers 4 obeys a tokenizer.json that puts no space first, and version 5 puts one anyway.
+    is_disputed = not (pieces or stored.leading_space) and str(options.get("tokenizer_class")).startswith("Llama")
+    leading_space = _first_flag(options.get("add_prefix_space"), None if is_disputed else stored.leading_space)
+    return (
+        stored._replace(leading_space=leading_space) if algorithm is Algorithm.UNIGRAM else Normalization(leading_space)
+    )
+
+
+def _pipeline_normalization(parts: Mapping[str, JsonObject]) -> Normalization:
+    prepends = "Prepend" in parts or parts.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
+    table = None
+    with suppress(KeyError, ValueError, TypeError):
+        table = base64.b64decode(parts["Precompiled"]["precompiled_charsmap"])
+    return Normalization(prepends, character_map=table)
+
+
+def _framings(
+    algorithm: Algorithm | None,
+    pipeline: JsonObject,
+    options: JsonObject,
+    roles: Mapping[str, Token],
+    token: Callable[[str], Token],
+) -> list[Framing]:
+    """transformers 4 rebuilds the post-processor of some classes from `add_bos_token` and `add_eos_token`. Version 5
+    saves the result and drops those options. So either may be the one that counts.
+    """
+    found = []
+    if pipeline:
+        pieces = post_processor_pieces(pipeline, "single")
+        place = pieces.index(None) if None in pieces else 0
+        found.append(Framing(*(tuple(map(token, filter(None, side))) for side in (pieces[:place], pieces[place:]))))
+    elif algorithm is Algorithm.WORDPIECE:
+        found.append(Framing((roles["cls_token"],), (roles["sep_token"],)))
+    if "add_bos_token" in options or "add_eos_token" in options:
+        sides = ((roles[role],) if options.get(f"add_{role}") and role in roles else () for role in ROLES[:2])
+        found.append(Framing(*sides))
+    return found

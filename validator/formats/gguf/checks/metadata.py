@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, zip_longest
+from itertools import zip_longest
 
 from validator.formats.gguf.checks.effects import PADDED, Effect, described, disagreement, effect_of, is_padded
-from validator.formats.gguf.checks.keys import TOKENS, is_global, loadings
+from validator.formats.gguf.checks.keys import is_global, loadings
+from validator.formats.gguf.checks.tokenizer import compare_tokenizers, is_tokenizer_key
 from validator.formats.gguf.file.metadata import Metadata, Value, ValueType
 from validator.formats.gguf.file.reader import GgufModel
 from validator.job import Job
@@ -24,8 +25,6 @@ TOOL_PREFIXES = ("quantize.", "split.")
 # What runtimes act on, with the keys under the architecture's name. The rest of `general` is names, licences and links.
 RUNTIME_KEYS = ("general.architecture", "general.type")
 RUNTIME_PREFIXES = ("general.sampling.", "tokenizer.", "adapter.")
-# A message spells these out, which takes a walk through the vocabulary.
-SPECIAL_TOKENS = [f"tokenizer.ggml.{name}_token_id" for name in ("bos", "eos", "eot", "eom", "padding", "unknown")]
 EXCERPT_BYTES = 60
 
 Item = bytes | float | None
@@ -48,8 +47,9 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
     if model is None:
         return StepResult.blocked(StepName.METADATA, str(job.quantized.gap))
     keys = [key for key in {*source, *model} if key not in TOOL_KEYS and not key.startswith(TOOL_PREFIXES)]
-    keys.sort(key=lambda key: (not key.startswith("tokenizer."), key))
-    findings = tuple(_changed_keys(keys, source, model, _settings(job)))
+    of_tokenizer, not_compared = compare_tokenizers(source, model)
+    others = sorted(key for key in keys if not is_tokenizer_key(key))
+    findings = (*of_tokenizer, *_changed_keys(others, source, model, _settings(job)))
     errors = tuple(f"{found.subject}: {found.message}" for found in findings if found.severity is Severity.ERROR)
     facts = MetadataFacts(
         source_model_path=job.reference.path.as_posix(),
@@ -58,7 +58,7 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
         mismatches=errors,
         mismatch_count=len(errors),
     )
-    undone = unaccounted(findings)
+    undone = not_compared or unaccounted(findings)
     return StepResult(StepName.METADATA, findings, facts, undone, incomplete=undone is not None)
 
 
@@ -122,7 +122,7 @@ def _difference(key: str, source: Metadata, model: Metadata) -> str | None:
     new = model[key]
     if old.type_name != new.type_name:
         return f"its type is {new.type_name}, but {old.type_name} in the source"
-    if _same_bytes(old, new):
+    if old.has_same_bytes(new):
         return None
     change = _first_change(old, new)
     if change is None and old.byte_order != new.byte_order:
@@ -131,12 +131,6 @@ def _difference(key: str, source: Metadata, model: Metadata) -> str | None:
     if change and has_parts and old.length == new.length:
         return _describe_change(change, in_array=old.is_array)
     return f"it is {_describe(key, model)}, but {_describe(key, source)} in the source"
-
-
-def _same_bytes(old: Value, new: Value) -> bool:
-    if (old.byte_order, old.length) != (new.byte_order, new.length):
-        return False
-    return all(ours == theirs for ours, theirs in zip_longest(old.byte_chunks(), new.byte_chunks()))
 
 
 def _first_change(old: Value, new: Value) -> _Change | None:
@@ -175,12 +169,4 @@ def _describe(key: str, metadata: Metadata) -> str:
     value = metadata[key]
     if value.is_array:
         return f"an array of {value.length:,} items"
-    shown = _show(next(value.items()))
-    token_id = metadata.integer(key)
-    token_count = metadata.length(TOKENS)
-    if key not in SPECIAL_TOKENS or token_id is None or token_count is None:
-        return shown
-    if not 0 <= token_id < token_count:
-        return f"{shown} (no token)"
-    token = next(islice(metadata[TOKENS].items(), token_id, None), None)
-    return f"{shown} ({_show(token)})"
+    return _show(next(value.items()))

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import zip_longest
 
 import numpy as np
 
@@ -89,6 +90,11 @@ class Value:
         for start in range(self.start, self.stop, WINDOW_BYTES):
             yield self.file.read(start, min(WINDOW_BYTES, self.stop - start))
 
+    def has_same_bytes(self, other: Value) -> bool:
+        if (self.type_name, self.byte_order, self.length) != (other.type_name, other.byte_order, other.length):
+            return False
+        return all(ours == theirs for ours, theirs in zip_longest(self.byte_chunks(), other.byte_chunks()))
+
 
 def locate_value(cursor: Cursor) -> Value:
     """Walk past the value at the cursor, checking all its lengths, and say where it lies."""
@@ -136,6 +142,17 @@ def _read_text(cursor: Cursor) -> str:
     return cursor.take(cursor.uint64()).decode(errors="backslashreplace")
 
 
+def _split_texts(array: Value) -> Iterator[str]:
+    """Read the array at once: a vocabulary has too many strings for a call each. Their lengths were checked."""
+    stored = array.file.read(array.start, array.stop - array.start)
+    length_at = struct.Struct(array.byte_order + "Q").unpack_from
+    stop = 0
+    for _ in range(array.length):
+        start = stop + 8
+        stop = start + length_at(stored, stop)[0]
+        yield stored[start:stop].decode("utf-8", "backslashreplace")
+
+
 class Metadata(Mapping[str, Value]):
     """The keys of a header, in its order. Each typed getter gives None for a key that is absent or of another type."""
 
@@ -178,8 +195,7 @@ class Metadata(Mapping[str, Value]):
     def texts(self, key: str) -> list[str] | None:
         """Read an array of strings, such as the tokens or the merges."""
         if value := self._find(key, ValueType.STRING, is_array=True):
-            cursor = value.cursor()
-            return [_read_text(cursor) for _ in range(value.length)]
+            return list(_split_texts(value))
         return None
 
     def numbers(self, key: str) -> Array | None:
