@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from validator.plan.provenance import Checked, effective_settings
 from validator.report import ModelReport, Origin, Report, Severity, StepName
 from validator.report.types import FileIdentity, Provenance
 from validator.settings import Pair
+from validator.severities import settle
 from validator.steps.auxiliary.listing import home_of
 from validator.system.errors import UsageError
 from validator.system.paths import typed_path
@@ -60,7 +62,8 @@ def run_check(options: Options, progress: Progress = quiet, project: Project | N
         if baseline:
             from validator.saved.baseline import against
 
-            report = against(report, baseline, options.fail_on)
+            severities = [partial(settle, settings=each.pair.settings) for each in run.checked]
+            report = against(report, baseline, options.fail_on, severities)
         if options.receipt is not None:
             from validator.api.receipts import write_receipt
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Mapping
 from contextlib import chdir
 from dataclasses import replace
@@ -16,6 +15,7 @@ from validator.github import workspace
 from validator.github.inputs import Inputs, read_inputs, read_token
 from validator.github.runner import Runner
 from validator.github.session import Session
+from validator.job import heartbeat
 from validator.plan.planner import NoModels
 from validator.render import render
 from validator.report import Report, Severity
@@ -99,7 +99,7 @@ def _check(inputs: Inputs, session: Session, runner: Runner) -> Report:
     for receipt in receipts:
         workspace.require_inside(receipt.parent)
     try:
-        report = run_check(options, _Heartbeat(runner))
+        report = run_check(options, heartbeat(runner.say, HEARTBEAT_SECONDS))
     except NoModels as error:
         # A repository may have no model yet. A job that checked none out would pass for ever.
         if not os.path.lexists(".git"):
@@ -108,19 +108,6 @@ def _check(inputs: Inputs, session: Session, runner: Runner) -> Report:
         return run_check(replace(options, changed=()))
     workspace.hand_over([*new_folders, *receipts])
     return report
-
-
-class _Heartbeat:
-    """Progress for a log: a line now and then, and none on a short run."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self._last = time.monotonic()
-
-    def __call__(self, label: str, share: float, /) -> None:
-        if time.monotonic() - self._last >= HEARTBEAT_SECONDS:
-            self._last = time.monotonic()
-            self._runner.say(f"{label} {share:.0%}")
 
 
 def _write_reports(report: Report, inputs: Inputs, runner: Runner) -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import starmap
 from pathlib import PurePosixPath
 from typing import NamedTuple, TypeGuard
 
@@ -16,6 +17,7 @@ from validator.report.names import StepName
 from validator.report.types import Change, Comparison, ModelReport, Report, StepResult
 from validator.rules import reading
 from validator.saved.identity import Identities, Identity
+from validator.saved.regression import Settle, with_regression, without_regression
 
 # How many folders deep the base branch's checkout may lie.
 MAX_PREFIX_DEPTH = 32
@@ -31,8 +33,13 @@ class _Split(NamedTuple):
     unknown: list[Finding]
 
 
-def against(report: Report, baseline: Report, fail_on: str | None = None) -> Report:
-    """Compare each model with its entry in the baseline. With `fail_on` "new", old errors become warnings."""
+def against(
+    report: Report, baseline: Report, fail_on: str | None = None, settle: Sequence[Settle] | None = None
+) -> Report:
+    """Compare each model with its entry in the baseline. With `fail_on` "new", old errors become warnings.
+
+    `settle` applies each model's own severities to what the comparison itself finds.
+    """
     waive = fail_on == "new"
     old_models = [model for model in baseline.models if not model.is_placeholder]
     counterparts = _Counterparts(old_models, report.models)
@@ -40,12 +47,14 @@ def against(report: Report, baseline: Report, fail_on: str | None = None) -> Rep
     both_alone = len(old_models) == len(report.models) == 1
     fallback = old_models[0] if both_alone and not waive else None
 
-    def compared(model: ModelReport) -> ModelReport:
+    def compared(index: int, model: ModelReport) -> ModelReport:
         if model.is_placeholder:
             return model
-        return _compare(model, counterparts.of(model) or fallback, waive=waive)
+        old = counterparts.of(model) or fallback
+        model = _compare(without_regression(model), old and without_regression(old), waive=waive)
+        return with_regression(model, old, settle[index] if settle else None) if old else model
 
-    return replace(report, models=tuple(map(compared, report.models)))
+    return replace(report, models=tuple(starmap(compared, enumerate(report.models))))
 
 
 class _Counterparts:
@@ -207,6 +216,7 @@ def _figures(model: ModelReport) -> dict[str, float | None]:
         "sqnr_db": weights.sqnr_db,
         "worst_sqnr_db": min((sqnr for sqnr in _layers(model).values() if sqnr is not None), default=None),
         "cosine": outputs.cosine,
+        "kl_divergence": outputs.kl_divergence,
     }
 
 

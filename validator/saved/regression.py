@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
-from validator.report import Finding, ModelReport, Severity
+from validator.report import Finding, ModelReport, Severity, StepName, StepResult
 from validator.report.facts.outputs import OutputsFacts
 from validator.report.facts.weights import WeightsFacts
 from validator.rules.outputs import KL_REGRESSED
@@ -17,7 +19,34 @@ SMALLEST_RISE = 1e-5
 SMALLER = 0.99
 
 
-def kl_regression(model: ModelReport, old: ModelReport) -> Finding | None:
+Settle = Callable[[StepResult], StepResult]
+
+
+def without_regression(model: ModelReport) -> ModelReport:
+    """Drop what an earlier comparison added, which says nothing about another baseline."""
+    steps = (
+        replace(step, findings=tuple(each for each in step.findings if each.rule != KL_REGRESSED.id))
+        for step in model.steps
+    )
+    return replace(model, steps=tuple(steps))
+
+
+def with_regression(model: ModelReport, old: ModelReport, settle: Settle | None) -> ModelReport:
+    """Add a rise of the KL divergence to the `outputs` step of a compared model, and to its new findings."""
+    finding = _regression(model, old)
+    if finding is None or model.baseline is None:
+        return model
+    added = settle(StepResult(StepName.OUTPUTS, (finding,))).findings if settle else (finding,)
+    steps = (
+        replace(step, findings=tuple(sorted((*step.findings, *added), key=lambda each: each.severity.rank)))
+        if step.step == StepName.OUTPUTS
+        else step
+        for step in model.steps
+    )
+    return replace(model, steps=tuple(steps), baseline=replace(model.baseline, new=(*model.baseline.new, *added)))
+
+
+def _regression(model: ModelReport, old: ModelReport) -> Finding | None:
     """Report a rise beyond chance on the same tokens. It is a warning if there is a reason for it."""
     before, after = (each.facts(OutputsFacts) or OutputsFacts() for each in (old, model))
     if before.kl_divergence is None or after.kl_divergence is None:

@@ -33,6 +33,9 @@ _FIGURES = {
     "sqnr_db": _Figure("weight SQNR", units.decibels, lambda change: f"SQNR {change.after - change.before:+.1f} dB"),
     "worst_sqnr_db": _Figure("SQNR of the worst layer", units.decibels),
     "cosine": _Figure("output cosine", units.cosine, lambda change: f"cosine {change.after - change.before:+.4f}"),
+    "kl_divergence": _Figure(
+        "KL divergence", "{:.3g}".format, lambda change: f"KL {change.after - change.before:+.2g}"
+    ),
 }
 
 
