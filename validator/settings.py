@@ -74,6 +74,8 @@ class Settings:
     min_weight_sqnr: float | None = None
     targets: tuple[str, ...] = ()
     """The runtimes that the model must suit."""
+    tensor_parallel: int = 1
+    """The number of GPUs among which a server divides each layer."""
     tensor_shard: tuple[int, int] | None = None
     """Judge only part I of N of the weights, counted from 1, so that several runners can share one model."""
     run: RunSettings = field(default_factory=RunSettings)

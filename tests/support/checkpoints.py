@@ -7,11 +7,11 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors import deserialize
+from safetensors import deserialize, safe_open
 from safetensors.numpy import save_file
 
 from validator.engine import check_pairs
-from validator.settings import Pair
+from validator.settings import Pair, Settings
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "safetensors"
 BF16 = ml_dtypes.bfloat16
@@ -25,10 +25,10 @@ def load(path):
     return {name: np.frombuffer(each["data"], _TYPES[each["dtype"]]).reshape(each["shape"]) for name, each in entries}
 
 
-def save(folder, tensors, config=None, name="model.safetensors"):
+def save(folder, tensors, config=None, name="model.safetensors", metadata=None):
     folder = Path(folder)
     folder.mkdir(exist_ok=True)
-    save_file({key: np.array(values, order="C") for key, values in tensors.items()}, folder / name)
+    save_file({key: np.array(values, order="C") for key, values in tensors.items()}, folder / name, metadata)
     if config is not None:
         (folder / "config.json").write_text(json.dumps(config))
     return folder
@@ -41,8 +41,10 @@ def copy_fixture(name, parent):
 @contextmanager
 def edit_tensors(folder):
     tensors = {name: values.copy() for name, values in load(Path(folder, "model.safetensors")).items()}
+    with safe_open(Path(folder, "model.safetensors"), "numpy") as file:
+        metadata = file.metadata()
     yield tensors
-    save(folder, tensors)
+    save(folder, tensors, metadata=metadata)
 
 
 def edit_config(folder, **changes):
@@ -74,15 +76,15 @@ def split_in_two(folder):
         save(folder, {name: tensors[name] for name in names}, name=shard)
         weight_map |= dict.fromkeys(names, shard)
     index = folder / "model.safetensors.index.json"
-    index.write_text(json.dumps({"weight_map": weight_map}))
+    index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     return folder / shards[0], folder / shards[1], index
 
 
 class Checked:
     """The report on one checkpoint, as tests ask about it."""
 
-    def __init__(self, model, source=FIXTURES / "source"):
-        self.report = check_pairs([Pair(model, source)])
+    def __init__(self, model, source=FIXTURES / "source", **settings):
+        self.report = check_pairs([Pair(model, source, Settings(**settings))])
         self.status = self.report.status
         self.steps = {str(step.step): step for step in self.report.models[0].steps}
         self.findings = [finding for step in self.steps.values() for finding in step.findings]
@@ -103,7 +105,8 @@ class Checked:
 def compressed_tensors_config(bits, group_size=None, ignore=("lm_head",)):
     weights = {"num_bits": bits, "strategy": "group" if group_size else "channel", "group_size": group_size}
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    return {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": groups, "ignore": ignore}
+    declared = {"quant_method": "compressed-tensors", "format": "int-quantized", "quantization_status": "compressed"}
+    return declared | {"config_groups": groups, "ignore": ignore}
 
 
 def round_to_nearest(tensors, bits, group_size=None, ignore=("lm_head",)):

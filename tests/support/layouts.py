@@ -22,7 +22,7 @@ def checkpoint(folder, tensors=None, config=None, shards=1):
         part = {key: np.array(tensors[key], order="C") for key in tensors if weight_map[key] == name}
         save_file(part, Path(folder, name if shards > 1 else "model.safetensors"))
     if shards > 1:
-        write(Path(folder, "model.safetensors.index.json"), json.dumps({"weight_map": weight_map}))
+        write(Path(folder, "model.safetensors.index.json"), json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
 def findings_of(report):

@@ -227,6 +227,17 @@ class Checking:
             setting="targets",
         ),
     ] = ()
+    tensor_parallel: Annotated[
+        int | None,
+        Option(
+            Kind.WHOLE_NUMBER,
+            "The number of GPUs among which vLLM is to divide each layer.",
+            key="tensor-parallel",
+            setting="tensor_parallel",
+            low=1,
+            high=1024,
+        ),
+    ] = None
     tensor_shard: Annotated[
         str | None,
         Option(

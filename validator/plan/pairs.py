@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from validator.formats.safetensors.file.names import CONFIG
+from validator.formats.safetensors.file.names import ADAPTER_CONFIG, CONFIG
 from validator.plan.address import is_remote, spelled
 from validator.plan.config.layers import Layer
 from validator.plan.config.project import Entry, Project
@@ -170,7 +170,8 @@ class Pairer:
         refuse_foreign(named)
         if not discovery.is_folder(named):
             return discovery.model_of(named)
-        if not discovery.is_checkpoint(named) or self._holds_export_of(named, model):
+        is_adapter = ADAPTER_CONFIG in discovery.names_in(named)  # it stands for the merged model
+        if not (is_adapter or discovery.is_checkpoint(named)) or self._holds_export_of(named, model):
             return None
         return named
 

@@ -21,11 +21,17 @@ class Scope(StrEnum):
     INPUT = "input"
     NODE = "node"
     TENSOR = "tensor"
-    """A quantized one."""
+    """A quantized one. These four are the parts of an ONNX model, and the others those of a checkpoint."""
+    CHECKPOINT = "checkpoint"
+    FILE = "file"
+    LAYER = "layer"
+    FUSED = "fused"
+    """Layers that the runtime joins into one."""
 
 
 class Effect(StrEnum):
     REFUSED = "refused"
+    WRONG = "computes wrongly"
     FALLS_BACK = "falls back"
     """The model runs, but these nodes run on the CPU."""
     DOUBTFUL = "doubtful"

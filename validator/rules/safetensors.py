@@ -20,7 +20,8 @@ FILE_UNUSED = Rule(
     "safetensors_file_unused",
     Severity.WARNING,
     "The folder holds shards that are not part of the checkpoint.",
-    "They are left from an earlier save and were not checked. A loader that reads every file mixes the two saves.",
+    "They are left from an earlier save and were not checked. A loader that reads every file mixes the two saves, "
+    "and vLLM loads a consolidated.safetensors in place of the checkpoint.",
     "Delete them.",
 )
 TENSOR_REPEATED = Rule(
@@ -99,4 +100,35 @@ ADAPTER_NOT_MERGED = Rule(
     "runs, and has lost all of the fine-tuning.",
     "Call `merge_and_unload()`, save the result and quantize that. If the base is what you meant, or its weights are "
     "merged already, name its model.safetensors as the source.",
+)
+TENSOR_MISNAMED = Rule(
+    "safetensors_tensor_misnamed",
+    Severity.ERROR,
+    "Tensors are saved under names that the loader does not look for.",
+    "transformers drops them, fills their layers with random values, and runs. The usual causes are the prefix of a "
+    "wrapper, and experts that were saved under another model's names. It is a warning for a model with its own code.",
+    "Save the unwrapped model with `save_pretrained`, or give the tensors the names that the source has.",
+)
+WEIGHTS_NOT_FOUND = Rule(
+    "safetensors_file_misnamed",
+    Severity.ERROR,
+    "The weights are in a file that transformers does not look for.",
+    "`from_pretrained` stops with an error. vLLM reads files of any name, so with `--target vllm` it is a warning.",
+    "Rename the file to model.safetensors, or the index to model.safetensors.index.json.",
+)
+DRAFT_HEAD_LOST = Rule(
+    "mtp_head_lost",
+    Severity.WARNING,
+    "The layers for multi-token prediction (MTP) were lost, and config.json still declares them.",
+    "transformers drops them when it loads and saves a model. The model itself is whole, but a server that drafts with "
+    "them refuses to start or uses random weights, and llama.cpp's converter writes a file that does not load. It is a "
+    "note if config.json does not count them.",
+    "Copy the source's MTP tensors in and put them on the ignore list, or set their number in config.json to 0.",
+)
+SCALE_UNCALIBRATED = Rule(
+    "activation_scale_uncalibrated",
+    Severity.WARNING,
+    "Static scales of activations, or of the KV cache, still have the value that they started with.",
+    "The layer saw no calibration data. Its activations are then clipped, or rounded to a few levels.",
+    "Quantize again with calibration data that reaches every expert, or with dynamic activations.",
 )

@@ -10,6 +10,14 @@ TARGET_REFUSES = Rule(
     "finding names the limit and the versions that it is known for; `quantvet targets NAME` gives its source.",
     "Quantize again with the option that the finding's hint gives.",
 )
+TARGET_COMPUTES_WRONGLY = Rule(
+    "target_computes_wrongly",
+    Severity.ERROR,
+    "A runtime that was named with `--target` loads this model, and computes with other weights than it holds.",
+    "The runtime takes something for granted that the format does not demand, such as one global scale for the layers "
+    "that it fuses. It logs a warning at most.",
+    "Quantize again with the option that the finding's hint gives.",
+)
 TARGET_FALLS_BACK = Rule(
     "target_falls_back",
     Severity.ERROR,

@@ -14,6 +14,7 @@ from validator.rules.metadata import DYNAMIC_AXIS_FROZEN
 
 _RULE_BY_EFFECT = {
     Effect.REFUSED: rules.TARGET_REFUSES,
+    Effect.WRONG: rules.TARGET_COMPUTES_WRONGLY,
     Effect.FALLS_BACK: rules.TARGET_FALLS_BACK,
     Effect.DOUBTFUL: rules.TARGET_DOUBTFUL,
 }
@@ -31,9 +32,14 @@ class Part(Protocol):
 
 
 def check_targets(targets: Sequence[str], parts: Mapping[Scope, Sequence[Part]]) -> StepResult:
+    """Test the targets whose limits are about these kinds of part. The others take another format."""
+    named = map(load_profile, dict.fromkeys(targets))
+    profiles = [profile for profile in named if all(limit.scope in parts for limit in profile.limits)]
+    if not profiles:
+        return StepResult.not_applicable(StepName.TARGET, "no runtime that was named takes this format")
     findings: list[Finding] = []
     results = []
-    for profile in map(load_profile, dict.fromkeys(targets)):
+    for profile in profiles:
         broken = list(filter(None, (_check_limit(profile, limit, parts[limit.scope]) for limit in profile.limits)))
         findings += broken
         results.append(

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from tests.support.checkpoint_mutations import QUANTIZED
-from tests.support.checkpoints import FIXTURES, Checked, copy_fixture, edit_config, edit_declaration, edit_tensors, load
+from tests.support.checkpoints import FIXTURES, Checked, copy_fixture, edit_declaration, edit_tensors, load
 from validator.formats.safetensors.file.checkpoint import read_checkpoint
 from validator.formats.safetensors.layout import layout_of
+from validator.formats.safetensors.modules import CODE_PARTS
 from validator.formats.safetensors.schemes import packing
 from validator.tensors.lazy import InMemory
 
@@ -29,8 +30,8 @@ def decoded(folder):
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_decodes_as_the_tool_does(name):
     theirs = load(FIXTURES / "decoded" / f"{name}.safetensors")[LAYER].astype(np.float32)
-    # MLX adds an offset as large as the group's largest weight, so its rounding is relative to that.
-    magnitude = np.abs(theirs).max() if name.startswith("mlx") else np.abs(theirs)
+    # MLX and quanto add an offset as large as the group's largest weight, so their rounding is relative to that.
+    magnitude = np.abs(theirs).max() if name.startswith(("mlx", "quanto_int")) else np.abs(theirs)
     assert np.all(np.abs(decoded(FIXTURES / name) - theirs) <= TOLERANCE * magnitude)
 
 
@@ -46,9 +47,7 @@ def test_the_tools_output_passes(name):
 def test_a_run_of_damaged_codes_fails(name, tmp_path):
     model = copy_fixture(name, tmp_path)
     with edit_tensors(model) as tensors:
-        codes = next(
-            tensors[key] for part in ("qweight", "weight_packed", "weight") if (key := f"{LAYER}.{part}") in tensors
-        )
+        codes = next(tensors[key] for part in (*CODE_PARTS, "weight") if (key := f"{LAYER}.{part}") in tensors)
         codes.reshape(-1).view(np.uint8)[:256] ^= 0xAA
     checked = Checked(model)
     assert (checked.errors, checked.subjects("weight_mismatch")) == ({"weight_mismatch"}, {f"{LAYER}.weight"})
@@ -109,7 +108,7 @@ def test_names_an_inverted_global_scale(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "setting", "value"),
-    [("gptq", "quant_method", "hqq"), ("awq", "version", "gemv"), ("gptq", "checkpoint_format", "marlin")],
+    [("gptq", "quant_method", "aqlm"), ("awq", "version", "gemv"), ("gptq", "checkpoint_format", "marlin")],
 )
 def test_an_unknown_method_or_layout_is_partial_by_name(tmp_path, name, setting, value):
     model = copy_fixture(name, tmp_path)
@@ -131,14 +130,6 @@ def test_an_unknown_method_may_name_its_tensors_as_it_likes(tmp_path):
     checked = Checked(model)
     assert (checked.status, checked.errors) == ("partial", set())
     assert checked.steps["weights"].reason == "there is no decoder for the quant_method aqlm"
-
-
-def test_modelopt_is_known_by_its_own_key(tmp_path):
-    model = copy_fixture("ct_fp8_static", tmp_path)
-    edit_config(model, quantization_config={"quant_algo": "FP8"})
-    checked = Checked(model)
-    assert (checked.status, checked.errors) == ("partial", set())
-    assert "modelopt" in checked.message("quantization_method_unknown")
 
 
 def test_a_sparse_layer_is_unverified(tmp_path):

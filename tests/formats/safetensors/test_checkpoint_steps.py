@@ -98,7 +98,7 @@ class TestShards:
 
     @pytest.mark.parametrize(
         ("name", "warnings"),
-        [("model-00001-of-00003.safetensors", {"safetensors_file_unused"}), ("consolidated.safetensors", set())],
+        [("model-00001-of-00003.safetensors", {"safetensors_file_unused"}), ("original.safetensors", set())],
     )
     def test_other_weight_files(self, model, name, warnings):
         split_in_two(model)

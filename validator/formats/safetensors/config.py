@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from validator.system.errors import UsageError
-from validator.system.patterns import Matcher, node_matcher
+from validator.system.patterns import Matcher, glob_matcher, node_matcher
 
 Value = TypeVar("Value")
 
@@ -131,7 +131,7 @@ class Section:
         return Section({**scalars, **other.values}, other.path)
 
 
-_LAYER_SETTINGS = ("bits", "group_size", "sym", "desc_act", "data_type", "mode")
+_LAYER_SETTINGS = ("bits", "group_size", "sym", "desc_act", "data_type", "mode", "pack_dtype")
 
 
 def expression_matcher(expressions: Collection[str], key: str) -> Matcher:
@@ -192,14 +192,37 @@ class SkipList:
         self.key = key
         self.entries = tuple(entries)
         self._names = frozenset(self.entries)
-        self._patterns = [entry for entry in self.entries if not _PLAIN_NAME.fullmatch(entry)]
+        self._prefixes = tuple(entry for entry in self.entries if entry.endswith("."))
+        patterns = [entry for entry in self.entries if not _PLAIN_NAME.fullmatch(entry)]
+        if len(patterns) > MAX_EXPRESSIONS:
+            raise ConfigError(key, f"it has {len(patterns):,} patterns, above the limit of {MAX_EXPRESSIONS:,}")
+        # transformers matches from the start of a name to the end of one of its parts.
+        expressions = [rf"(?:{entry})(?:(?<=\.)|(?=\.|$))" for entry in patterns if _is_expression(entry)]
+        self._fits_expression = expression_matcher(expressions, key)
+        self._fits_glob = glob_matcher(f"{entry}*" for entry in patterns)
 
     def surely_covers(self, name: str) -> bool:
-        """An entry is the module's name, a parent of it, or whole parts of it."""
-        return bool(self._names) and not self._names.isdisjoint(path_pieces(name))
+        """An entry is the module's name, a parent of it, whole parts of it, or a regular expression for it."""
+        if not self._names:
+            return False
+        return (
+            not self._names.isdisjoint(path_pieces(name))
+            or name.startswith(self._prefixes)
+            or self._fits_expression(name)
+        )
 
     def may_cover(self, name: str) -> bool:
-        """Some loader would skip it: vLLM looks for an entry anywhere in the name, and transformers takes patterns."""
-        if self._patterns or self.surely_covers(name):
-            return True
-        return any(entry in name for entry in self.entries[:MAX_EXPRESSIONS])
+        """Some loader would skip it: vLLM looks for an entry anywhere in the name, and others take globs."""
+        return self.surely_covers(name) or self._fits_glob(name) or self.names(name)
+
+    def names(self, name: str) -> bool:
+        return name in self._names or any(entry in name for entry in self.entries[:MAX_EXPRESSIONS])
+
+
+def _is_expression(entry: str) -> bool:
+    """A glob such as `*.gate` is no regular expression."""
+    try:
+        expression_matcher([entry], "")
+    except ConfigError:
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""Where a checkpoint says how it was quantized: config.json, an older side file, and recipe.yaml."""
+"""Where a checkpoint says how it was quantized: config.json, a side file, the header, and recipe.yaml."""
 
 from __future__ import annotations
 
@@ -6,14 +6,21 @@ from validator.formats.safetensors.config import ConfigError, Section, shown
 from validator.formats.safetensors.file import names
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.recipe import RECIPE_FILE
+from validator.formats.safetensors.schemes import comfy
 from validator.formats.safetensors.schemes.base import Method
 from validator.formats.safetensors.schemes.methods import method_of
 from validator.system import limits
-from validator.system.documents import read_bytes, read_object
+from validator.system.documents import parse_object, read_bytes, read_object
 from validator.system.errors import ReadError
 
-# Where tools declared their quantization before config.json had a key for it, and the method that each implies.
-OLDER_CONFIG_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+# Where tools declare their quantization outside config.json, and the method that each implies.
+SIDE_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+    "quanto_qmap.json": "quanto",
+    "quantization_map.json": "quanto",
+}
 
 
 def declared_method(checkpoint: Checkpoint) -> tuple[Method | None, str]:
@@ -26,14 +33,24 @@ def declared_method(checkpoint: Checkpoint) -> tuple[Method | None, str]:
         return method_of(Section(declaration), "mlx" if is_mlx else None), names.CONFIG
     if declaration is not None:
         raise ConfigError("quantization_config", f"it is {shown(declaration)}, but must be an object")
-    for name, method in OLDER_CONFIG_FILES.items():
+    for name, method in SIDE_FILES.items():
         if name in checkpoint.file_names and checkpoint.is_quantized:
             try:
                 config = read_object(checkpoint.folder / name, checkpoint.workspace)
             except ReadError as error:
                 raise ConfigError(name, error.message) from None
             return method_of(Section(config, name), method), name
-    return None, names.CONFIG
+    return _comfy(checkpoint), names.CONFIG
+
+
+def _comfy(checkpoint: Checkpoint) -> Method | None:
+    if text := checkpoint.metadata.get(comfy.METADATA_KEY):
+        try:
+            return comfy.Comfy(Section(parse_object(text, "its text"), comfy.METADATA_KEY))
+        except ReadError as error:
+            raise ConfigError(comfy.METADATA_KEY, error.message) from None
+    is_marked = any(name.endswith((comfy.OLDER_MARK, comfy.LAYER_MARK)) for name in checkpoint.tensors)
+    return comfy.Comfy(Section({})) if is_marked else None
 
 
 def recipe_text(checkpoint: Checkpoint) -> str | None:

@@ -31,6 +31,8 @@ class Layout:
     listed: frozenset[str] = frozenset()
     """The float modules that the config's own ignore list covers."""
     errors: tuple[LayoutError, ...] = ()
+    static_scales: tuple[Tensor, ...] = ()
+    """Those of `activation_parameters` that the config calls for."""
 
     @property
     def layers(self) -> Iterator[tuple[Weight, Layer]]:
@@ -78,4 +80,5 @@ def _layout(survey: Survey, declared_in: str, recipe: Recipe) -> Layout:
         tuple(survey.activation_parameters),
         frozenset(survey.listed),
         tuple(survey.errors),
+        tuple(survey.static_scales.values()),
     )

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from validator.tensors.tensor import Tensor
 
 # The parts that hold a quantized weight under a name of their own.
-CODE_PARTS = ("qweight", "weight_packed")
+CODE_PARTS = ("qweight", "weight_packed", "W_q", "_weight_qdata", "weight._data", "weight._data._data")
 
-_EMBEDDING = re.compile(r"embed_(tokens|in|positions)\w*|\w*embeddings?|w[tp]e|shared|relative_attention_bias")
+# A parameter that holds all experts of a block, and what a quantizer appends to its name.
+_STACK = re.compile(r"(?P<stack>.*\.experts\.(?:gate_up|gate|up|down)_proj)(?:_(?P<part>blocks|\w*scale\w*))?")
+
 _NUMBER_PART = re.compile(r"(?<![^.])[0-9]+(?![^.])")
-_OUTPUT_HEADS = ("lm_head", "embed_out")
-_TOKEN_EMBEDDING = re.compile(r"(?:^|\.)(?:embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|shared)\.weight$")
-_TIED_COPY = re.compile(r"(?:^|\.)(?:lm_head|embed_out|proj_out|embed_tokens|predictions\.decoder)\.weight$")
-_OTHER_MODALITY = re.compile("vision|visual|audio|speech|multi_modal")
 # transformers 5 holds some modules under other names than it saves them with, and configs use either.
 _RESPELLINGS = (
     (re.compile(r"^language_model\.model\."), "model.language_model."),
@@ -33,11 +31,20 @@ class Module:
     name: str
     parts: dict[str, Tensor]
     """By what follows the module's name: `weight`, `bias`, `weight_scale`, `weight.absmax`."""
+    is_stack: bool = False
+    """It is no module, but a quantized parameter with all experts of a block, such as `experts.down_proj`."""
+    metadata: str | None = None
+    """What the header's metadata says of its weight."""
+
+    def name_of(self, part: str) -> str:
+        if not self.is_stack:
+            return f"{self.name}.{part}"
+        return self.name if part == "weight" else f"{self.name}_{part}"
 
     @property
     def codes(self) -> Tensor | None:
         """The tensor that holds its weight in quantized form, if it has one."""
-        for part in CODE_PARTS:
+        for part in ("blocks",) if self.is_stack else CODE_PARTS:
             if part in self.parts:
                 return self.parts[part]
         weight = self.parts.get("weight")
@@ -58,12 +65,16 @@ def split_name(tensor_name: str) -> tuple[str, str]:
     return module, part
 
 
-def group_by_module(tensors: Iterable[Tensor]) -> dict[str, Module]:
+def group_by_module(tensors: Iterable[Tensor], metadata: Mapping[str, str]) -> dict[str, Module]:
     modules: dict[str, Module] = {}
     for tensor in tensors:
         name, part = split_name(tensor.name)
+        stacked = _STACK.fullmatch(tensor.name) if name.endswith(".experts") else None
+        is_stack = bool(stacked and (stacked["part"] or not tensor.dtype.is_wide_float))
+        if stacked and is_stack:
+            name, part = stacked["stack"], stacked["part"] or "weight"
         if name not in modules:
-            modules[name] = Module(name, {})
+            modules[name] = Module(name, {}, is_stack, metadata.get(f"{name}.weight"))
         modules[name].parts[part] = tensor
     return modules
 
@@ -71,35 +82,6 @@ def group_by_module(tensors: Iterable[Tensor]) -> dict[str, Module]:
 def numbers_starred(name: str) -> str:
     """Give the pattern that like tensors share: `layers.3.ln_1` gives `layers.*.ln_1`."""
     return _NUMBER_PART.sub("*", name)
-
-
-def leaf(name: str) -> str:
-    return name.rpartition(".")[2]
-
-
-def parent(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def is_embedding(name: str) -> bool:
-    return _EMBEDDING.fullmatch(leaf(name)) is not None
-
-
-def is_output_head(name: str) -> bool:
-    return leaf(name) in _OUTPUT_HEADS
-
-
-def is_token_embedding(tensor_name: str) -> bool:
-    return _TOKEN_EMBEDDING.search(tensor_name) is not None
-
-
-def is_tied_copy(tensor_name: str) -> bool:
-    """Tell a weight that is the token embedding again, if the model ties them."""
-    return _TIED_COPY.search(tensor_name) is not None
-
-
-def serves_another_modality(name: str) -> bool:
-    return _OTHER_MODALITY.search(name) is not None
 
 
 def with_llama_parts(name: str) -> str:

@@ -92,6 +92,9 @@ def _as_floats(weight: Weight, *, is_conv1d: bool) -> Tensor:
     if weight.obstacle:
         problem = weight.tensor.problem or ReadError(Damage.UNREADABLE, weight.obstacle)
         return Tensor(weight.name, weight.tensor.dtype, weight.shape, problem)
+    if weight.layer and weight.layer.lacks_shape:
+        problem = ReadError(Damage.UNREADABLE, "the file does not record its shape")
+        return Tensor(weight.name, weight.tensor.dtype, weight.shape, problem)
     if weight.layer is None:
         return weight.tensor
     values = weight.values.reshaped(weight.float_shape)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from validator.formats.safetensors.schemes.base import Layer
+from validator.formats.safetensors.schemes.groups import regrouped
 from validator.tensors.computed import Computed
 from validator.tensors.dtypes import BFLOAT16, DType
 from validator.tensors.encoded import Encoded
@@ -52,8 +53,18 @@ class Weight:
         return BFLOAT16 if self.layer or isinstance(self.tensor, Computed) else self.tensor.dtype
 
     @property
+    def has_known_shape(self) -> bool:
+        return self.obstacle is None and not (self.layer and self.layer.lacks_shape)
+
+    @property
     def is_plain(self) -> bool:
         return self.layer is None and self.obstacle is None
+
+    def in_shape(self, shape: Shape) -> Weight:
+        """Take the source's shape, if the file records none and has as many values."""
+        if not (self.layer and self.layer.lacks_shape and prod(shape) == prod(self.shape)):
+            return self
+        return replace(self, layer=replace(self.layer, encoded=regrouped(self.encoded, shape), lacks_shape=False))
 
     def part(self, name: str, start: int, shape: Shape) -> Weight:
         """Cut a run of values, from the one at `start`, out of a plain tensor."""

@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from validator.architectures.config import Declared, ModelConfig, Setting, token_ids
+from validator.architectures.roles import is_token_embedding, serves_another_modality
 from validator.formats.safetensors.config import shown
 from validator.formats.safetensors.dispensable import ties_embeddings
 from validator.formats.safetensors.file import names
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.layout import Layout
-from validator.formats.safetensors.modules import is_token_embedding, serves_another_modality
 from validator.formats.safetensors.weight import Weight
+from validator.loaders.transformers import effective_config
 from validator.report import Finding, Severity
 from validator.rules.contents import DECLARED_SIZE_MISMATCH, TOKEN_ID_OUT_OF_RANGE
 from validator.rules.safetensors import TENSOR_ABSENT
@@ -37,7 +38,7 @@ def contradictions(model: Checkpoint, layout: Layout) -> Iterator[Finding]:
         yield from _odd_block(name, stack)
     if "auto_map" in config.values:  # the model's own code may read its settings in any way
         return
-    readable = [weight for weight in weights if weight.obstacle is None and len(weight.shape) == 2]
+    readable = [weight for weight in weights if weight.has_known_shape and len(weight.shape) == 2]
     yield from _layer_count(config, stacks)
     yield from _head_counts(config, readable)
     yield from _vocabulary(config, readable)
@@ -117,14 +118,22 @@ def _vocabulary(config: ModelConfig, weights: list[Weight]) -> Iterator[Finding]
             yield TOKEN_ID_OUT_OF_RANGE.at(names.CONFIG, message)
 
 
+def _may_tie(checkpoint: Checkpoint) -> bool:
+    """An absent key has the default of the model's class."""
+    by_default = ModelConfig(effective_config(checkpoint.config)).values.get("tie_word_embeddings")
+    return ties_embeddings(checkpoint) and (by_default is not False or "text_config" in checkpoint.config)
+
+
 def lost_head(model: Checkpoint, source: Checkpoint | None) -> Iterator[Finding]:
     """Find a language model that declares a head of its own, and stores none.
 
     If the source has a head, the weights step misses it. If the source's config is the same, the fault is not new.
     """
-    if ties_embeddings(model) or (source and not ties_embeddings(source)):
+    if _may_tie(model) or (source and not _may_tie(source)):
         return
     is_language_model = "ForCausalLM" in str(model.config.get("architectures"))
     outermost = {name.partition(".")[0] for name in model.tensors}
     if is_language_model and outermost == {"model"} and not any("head" in name for name in model.tensors):
-        yield TENSOR_ABSENT.at("lm_head.weight", "tie_word_embeddings is false, but the checkpoint has no head")
+        yield TENSOR_ABSENT.at(
+            "lm_head.weight", "the config does not set tie_word_embeddings to true, but the checkpoint has no head"
+        )

@@ -22,6 +22,7 @@ from validator.steps.contents import Storage, name_contradicted
 from validator.system.paths import absolute
 
 NAMED_SCHEMES = 2
+_INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
 HINT = "Save the model that the quantizer returned, compressed (`save_compressed=True` in llmcompressor)."
 
 
@@ -81,7 +82,7 @@ def _is_halved(model: Checkpoint, source: Checkpoint | None) -> bool:
 def _declaration_findings(layout: Layout) -> Iterator[Finding]:
     if layout.config_error:
         yield rules.CONFIG_INVALID.at(layout.config_error.key, layout.config_error.message)
-    if layout.declared_in != names.CONFIG:
+    if layout.declared_in != names.CONFIG and layout.method and layout.method.needs_config_key:
         message = f"it has no quantization_config; the checkpoint was read as {layout.declared_in} declares it"
         yield rules.CONFIG_MISSING.at(names.CONFIG, message, severity=Severity.WARNING)
     undeclared = [error for error in layout.errors if error.fault is Fault.UNDECLARED]
@@ -106,7 +107,7 @@ def _scheme(model: Checkpoint, layout: Layout) -> str:
     for weight, layer in layout.layers:
         sizes[layer.scheme] += prod(weight.shape)
     schemes = " + ".join(sorted(sizes, key=lambda scheme: (-sizes[scheme], scheme))[:NAMED_SCHEMES])
-    if any(tensor.name.endswith(("input_scale", "input_global_scale")) for tensor in layout.activation_parameters):
+    if any(tensor.name.endswith(_INPUT_SCALES) for tensor in layout.static_scales):
         schemes += ", static"
     return f"{schemes.lstrip(', ')} ({layout.method.name})" if schemes else layout.method.name
 

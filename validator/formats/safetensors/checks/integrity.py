@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from validator.formats.safetensors.checks import contents, faults
+from validator.formats.safetensors import companions
+from validator.formats.safetensors.checks import contents, faults, loading
 from validator.formats.safetensors.file import names
 from validator.formats.safetensors.file.checkpoint import Checkpoint, Index
 from validator.formats.safetensors.file.header import Header
@@ -30,6 +31,9 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
         findings.append(reading.FILE_EMPTY.at(model.shards[0].name, "the checkpoint holds no tensors"))
     layout = layout_of(model)
     findings += faults.findings_for(layout, faults.STRUCTURE)
+    findings += loading.findings(job)
+    if "vllm" not in job.settings.targets:  # or the target step says so
+        findings += _consolidated_copy(model)
     if not model.gap:
         findings += contents.lost_head(model, job.source)
         if job.source is None:  # with one, the other steps say what differs
@@ -84,6 +88,9 @@ def _repeated_tensors(model: Checkpoint) -> Iterator[Finding]:
 
 def _index_findings(model: Checkpoint) -> Iterator[Finding]:
     shard_names = [shard.name for shard in model.shards]
+    if model.index and not model.index.is_plain_utf8:
+        message = "it starts with a byte order mark, or is UTF-16, and neither transformers nor vLLM parses that"
+        yield rules.INDEX_MISMATCH.at(model.index.name, message, "Save it as UTF-8 without a byte order mark.")
     if model.index is None:
         if len(shard_names) > 1:
             message = f"the {len(shard_names)} shards have no index, without which transformers does not find them"
@@ -116,3 +123,10 @@ def _unused_files(model: Checkpoint) -> Iterator[Finding]:
     unused = [name for name in others if names.index_name(name) == own_index]
     if unused:
         yield _listing(rules.FILE_UNUSED, unused[0], "the checkpoint does not include", unused)
+
+
+def _consolidated_copy(model: Checkpoint) -> Iterator[Finding]:
+    copy = companions.consolidated(model)
+    if copy and copy.state is not companions.State.UNCHECKED:
+        message = f"{copy.description}, and vLLM loads it in place of the checkpoint"
+        yield rules.FILE_UNUSED.at(copy.name, message, "Delete it, and params.json with it.")

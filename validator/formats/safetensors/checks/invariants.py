@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from validator.formats.safetensors.checks import faults
+from validator.formats.safetensors.checks import calibration, faults
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.layout import Layout, layout_of
 from validator.formats.safetensors.schemes.base import Fault, Layer
@@ -40,6 +40,7 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
         findings += _symmetric_zero_points(weight, layer)
     for tensor in layout.activation_parameters:
         findings += _activation_scale(tensor)
+    findings += calibration.uncalibrated(layout.static_scales)
     if job.source is None:  # with one, the weights step tells which values are meant
         findings += _values(layout)
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from validator.architectures.links import is_in_block
+from validator.architectures.roles import is_output_head, parent
 from validator.formats.safetensors.dispensable import Dispensable, ties_embeddings
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.file.header import describe
@@ -13,7 +14,6 @@ from validator.formats.safetensors.layout import layout_of
 from validator.formats.safetensors.match.by_name import match_weights
 from validator.formats.safetensors.match.gains import is_rounded_as_gain
 from validator.formats.safetensors.match.types import Match
-from validator.formats.safetensors.modules import is_output_head, parent
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.weight import Weight
 from validator.job import Job

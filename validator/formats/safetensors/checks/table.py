@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from validator.formats import Checks
-from validator.formats.safetensors.checks import fuzzy, integrity, invariants, md5, weights
+from validator.formats.safetensors.checks import fuzzy, integrity, invariants, md5, target, weights
 from validator.formats.safetensors.file import names
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.job import Job
@@ -28,4 +28,5 @@ CHECKS: Checks[Checkpoint, Checkpoint] = {
     StepName.MD5: md5.run,
     StepName.INVARIANTS: invariants.run,
     StepName.WEIGHTS: weights.run,
+    StepName.TARGET: target.run,
 }

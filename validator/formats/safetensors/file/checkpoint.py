@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
@@ -15,13 +16,16 @@ from validator.formats.safetensors.file.header import Header, read_header
 from validator.system import limits
 from validator.system.documents import read_object
 from validator.system.errors import Damage, ReadError
-from validator.system.files import MAX_OPEN_FILES, SNIFF_BYTES, DataFile, resolve, stand_in
+from validator.system.files import MAX_OPEN_FILES, SNIFF_BYTES, DataFile, open_model_file, resolve, stand_in
 from validator.tensors.tensor import Tensor
 
 # The keys of config.json that declare a quantization: transformers', its older spelling, and MLX's.
 DECLARATION_KEYS = ("quantization_config", "compression_config", "quantization")
 # Tensors that only a quantized layer has.
-_QUANTIZED_ENDINGS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".absmax", ".SCB")
+_QUANTIZED_ENDINGS = (
+    *(".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".absmax", ".SCB"),
+    *(".W_q", "._weight_qdata", ".weight._data", ".weight._data._data"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,9 @@ class Index:
     name: str
     weight_map: Mapping[str, str]
     """The shard that each tensor is said to be in."""
+    has_metadata: bool
+    is_plain_utf8: bool
+    """It has no byte order mark."""
 
     @cached_property
     def shard_names(self) -> list[str]:
@@ -63,6 +70,10 @@ class Checkpoint:
     def tensors(self) -> dict[str, Tensor]:
         """Of tensors that share a name, the last, as loaders have it. Check `Tensor.problem` before reading one."""
         return {name: tensor for header in self.headers for name, tensor in header.tensors.items()}
+
+    @cached_property
+    def metadata(self) -> dict[str, str]:
+        return {key: text for header in self.headers for key, text in header.metadata.items()}
 
     @cached_property
     def gap(self) -> str | None:
@@ -168,11 +179,14 @@ def _pickle_error(name: str) -> ReadError:
 
 
 def _read_index(path: Path, workspace: Path) -> Index:
-    weight_map = read_object(path, workspace).get("weight_map")
+    document = read_object(path, workspace)
+    weight_map = document.get("weight_map")
     is_table = isinstance(weight_map, dict) and all(isinstance(shard, str) for shard in weight_map.values())
     if not weight_map or not is_table:
         raise ReadError(Damage.MALFORMED, "the index has no weight_map from tensor names to file names", path.name)
-    index = Index(path.name, weight_map)
+    with closing(open_model_file(path, workspace)) as file:
+        is_plain_utf8 = json.detect_encoding(file.read(0, min(file.size, 4))) == "utf-8"
+    index = Index(path.name, weight_map, isinstance(document.get("metadata"), dict), is_plain_utf8)
     limits.enforce("the number of shards", len(index.shard_names), names.MAX_SHARDS)
     return index
 

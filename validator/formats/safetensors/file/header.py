@@ -6,6 +6,7 @@ The format is described at https://github.com/huggingface/safetensors#format.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
@@ -67,6 +68,7 @@ class Header:
     """In the order of their bytes. One that cannot be read holds the reason as its payload."""
     unclaimed_bytes: int
     """Bytes between or after the tensors. The safetensors package refuses a file that has any."""
+    metadata: Mapping[str, str]
 
 
 class _Entry(NamedTuple):
@@ -87,9 +89,9 @@ def read_header(file: DataFile) -> Header:
     except UnicodeDecodeError:
         raise ReadError(Damage.MALFORMED, "the header is not UTF-8 text") from None
     document = parse_object(text, "the header", _without_repeated_keys)
-    _check_metadata(document.pop(METADATA_KEY, None))
+    metadata = _checked_metadata(document.pop(METADATA_KEY, None))
     entries = sorted(_entry(name, fields) for name, fields in document.items())
-    return _place(entries, file, data_start=LENGTH_BYTES + length)
+    return _place(entries, file, metadata, data_start=LENGTH_BYTES + length)
 
 
 def _header_length(file: DataFile) -> int:
@@ -109,11 +111,12 @@ def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> JsonObject:
     return fields
 
 
-def _check_metadata(metadata: object) -> None:
+def _checked_metadata(metadata: object) -> dict[str, str]:
     if metadata is None:
-        return
+        return {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise ReadError(Damage.MALFORMED, f"the header's {METADATA_KEY} does not map text to text")
+    return metadata
 
 
 def _entry(name: str, fields: object) -> _Entry:
@@ -137,7 +140,7 @@ def _dtype(name: str) -> DType:
     return DTYPES.get(name) or dtypes.by_code(0)._replace(name=name[:40])
 
 
-def _place(entries: list[_Entry], file: DataFile, data_start: int) -> Header:
+def _place(entries: list[_Entry], file: DataFile, metadata: Mapping[str, str], data_start: int) -> Header:
     """Give each tensor its bytes, unless they lie outside the file or belong to an earlier tensor."""
     tensors: dict[str, Tensor] = {}
     available = file.size - data_start
@@ -150,7 +153,7 @@ def _place(entries: list[_Entry], file: DataFile, data_start: int) -> Header:
         claimed += entry.stop - entry.start
         if problem is None and entry.stop > entry.start:
             previous = entry
-    return Header(file, tensors, unclaimed_bytes=max(0, available - claimed))
+    return Header(file, tensors, max(0, available - claimed), metadata)
 
 
 def _problem(entry: _Entry, previous: _Entry | None, available: int, file_name: str) -> ReadError | None:

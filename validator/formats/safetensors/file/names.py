@@ -12,6 +12,7 @@ from validator.system import limits
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+WEIGHTS = "model.safetensors"
 WEIGHTS_SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
@@ -19,7 +20,7 @@ MAX_SHARDS = 10_000
 
 # What transformers and diffusers look for, in their order.
 _STANDARD_NAMES = (
-    "model.safetensors",
+    WEIGHTS,
     "model.safetensors.index.json",
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model.safetensors.index.json",
@@ -33,6 +34,11 @@ def is_weights(name: str) -> bool:
 
 def is_index(name: str) -> bool:
     return name.lower().endswith(INDEX_SUFFIX) and not name.startswith("._")
+
+
+def is_consolidated(name: str) -> bool:
+    """Tell the weights of Mistral's own format."""
+    return name.startswith("consolidated") and name.endswith(WEIGHTS_SUFFIX)
 
 
 def is_pickle(name: str) -> bool:

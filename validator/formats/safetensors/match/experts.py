@@ -9,8 +9,8 @@ from math import inf, prod
 
 import numpy as np
 
+from validator.architectures.roles import parent
 from validator.formats.safetensors.match.types import Match
-from validator.formats.safetensors.modules import parent
 from validator.formats.safetensors.schemes.packing import TRANSPOSE
 from validator.formats.safetensors.weight import Weight
 from validator.tensors.lazy import Box, Lazy, Taken, Window, boxes

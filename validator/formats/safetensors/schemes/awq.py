@@ -6,10 +6,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from validator.formats.safetensors.config import Section
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
 from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Parts, SkipListMethod
+from validator.formats.safetensors.schemes.gptq import Dynamic
 from validator.formats.safetensors.schemes.groups import Groups
 from validator.formats.safetensors.schemes.packing import TRANSPOSE
 from validator.tensors.dtypes import UINT4
@@ -22,18 +25,36 @@ class Awq(SkipListMethod):
 
     def __init__(self, config: Section) -> None:
         super().__init__(config, skip_key="modules_to_not_convert")
+        self._dynamic = Dynamic(config)
+
+    @property
+    def exempt_names(self) -> Sequence[str]:
+        return [*super().exempt_names, *self._dynamic.exclusions]
+
+    @property
+    def builds_by_config(self) -> bool:
+        return self.config.has("modules_to_not_convert")
+
+    def is_listed(self, name: str) -> bool:
+        return super().is_listed(name) or self._dynamic.excludes(name)
+
+    def exemption(self, name: str) -> str | None:
+        return "`dynamic` excludes it" if self._dynamic.excludes(name) else super().exemption(name)
+
+    def expects_codes(self, name: str) -> bool:
+        return super().expects_codes(name) and not self._dynamic.excludes(name)
 
     def recipe(self, recipe_yaml: str | None) -> Recipe:
         only_borrows_the_layout = self.config.values.get("provider") == "auto-round"
         return Recipe(Rounding.TUNED, rescales=not only_borrows_the_layout)
 
     def decode(self, parts: Parts) -> Layer:
-        version = self.config.word("version", self.config.word("format", "gemm"))
+        version = self.config.word("version", self.config.word("format", self.config.word("checkpoint_format", "gemm")))
         if version != "gemm":
             raise parts.unsupported(f"AWQ's {version} layout")
         if self.config.values.get("backend") == "llm-awq":
             raise parts.unsupported("the llm-awq layout")
-        return decode_awq(parts, self.config)
+        return decode_awq(parts, self._dynamic.settings(parts.module.name))
 
 
 def decode_awq(parts: Parts, settings: Section) -> Layer:

@@ -7,17 +7,20 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from validator.formats.safetensors.config import Section, SkipList
+from validator.formats.safetensors.config import ConfigError, Section, SkipList
 from validator.formats.safetensors.file.header import describe, spelling
 from validator.formats.safetensors.modules import Module
 from validator.formats.safetensors.recipe import Recipe
-from validator.tensors.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT8E4M3FN, FLOAT16, DType
+from validator.system.documents import parse_object
+from validator.system.errors import ReadError
+from validator.tensors.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT8E4M3FN, FLOAT16, UINT8, DType
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Lazy, Shape
 from validator.tensors.tensor import Tensor
 from validator.weights.pair import Hypothesis
 
 FLOATS = (FLOAT, FLOAT16, BFLOAT16, DOUBLE)
+MAX_TEXT_BYTES = 4096
 
 
 class Fault(Enum):
@@ -26,6 +29,8 @@ class Fault(Enum):
     UNDECLARED = auto()
     EXEMPT_BUT_QUANTIZED = auto()
     LEFT_FLOAT = auto()
+    DRAFT_LEFT_FLOAT = auto()
+    """The same, in the layers that only speculative decoding reads."""
     PACKING = auto()
     SCALE = auto()
     ZERO_POINT = auto()
@@ -51,7 +56,7 @@ class Layer:
     """A quantized weight, decoded lazily."""
 
     encoded: Encoded
-    """[outputs, inputs]. The matrices of a stack lie one below the other."""
+    """[outputs, inputs], with a Linear's matrices one below the other. A stack of experts has its float shape."""
     scheme: str
     """Such as `INT4 g128`."""
     scales: tuple[Tensor, ...]
@@ -62,6 +67,14 @@ class Layer:
     """Where the config is wrong in a way that loaders overlook."""
     hypotheses: Callable[[], Sequence[Hypothesis]] = tuple
     """Other ways to read the same bytes, which would explain a mismatch."""
+    global_scale: Tensor | None = None
+    """NVFP4's scale for the whole tensor."""
+    lacks_shape: bool = False
+    """The file does not record the weight's shape. `encoded` has its values in their order, a group to a row."""
+    block: Shape = ()
+    """The rows and columns that the config declares to share a scale, if it declares blocks."""
+    has_act_order: bool = False
+    """The config declares that a tensor gives each column its group."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +83,8 @@ class StaticScale:
 
     name: str
     is_per_tensor: bool = True
+    alias: str = ""
+    """Another name that loaders take for it."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +109,26 @@ class Parts:
         return part in self.module.parts
 
     def error(self, fault: Fault, part: str, message: str) -> LayoutError:
-        return LayoutError(fault, f"{self.module.name}.{part}", message)
+        return LayoutError(fault, self.module.name_of(part), message)
+
+    def invalid(self, part: str, error: ConfigError) -> LayoutError:
+        """Blame a tensor for a setting that it carries."""
+        return self.error(Fault.PACKING, part, f"its `{error.key.rpartition('.')[2]}` is not valid: {error.message}")
+
+    def settings(self, text: bytes | str, part: str) -> Section:
+        try:
+            return Section(parse_object(text, "its text"))
+        except ReadError as error:
+            raise self.error(Fault.PACKING, part, error.message) from None
+
+    def json(self, part: str, because: str) -> Section:
+        """Get the settings that a tensor holds as JSON text."""
+        tensor = self.take(part, Fault.PACKING, (UINT8,), because)
+        return self.settings(tensor.octets(0, min(tensor.size, MAX_TEXT_BYTES)).tobytes(), part)
+
+    def pass_over(self, *parts: str) -> None:
+        """Accept tensors that belong to the layout, and that the decoding does not read."""
+        self.used.update((part, self.module.parts[part]) for part in parts if part in self)
 
     def unsupported(self, what: str) -> LayoutError:
         return LayoutError(Fault.UNSUPPORTED, self.module.name, f"there is no decoder for {what}")
@@ -146,6 +180,14 @@ class Method(ABC):
     """The tool saves under its own names, and leaves out what its runtime does not use."""
     stores_floats = False
     """The config says that weights are saved unrounded, or rounded but not packed."""
+    decodes_stacks = False
+    """It knows experts that share one tensor, such as `experts.gate_up_proj`."""
+    needs_config_key = True
+    """Its loaders look for it in config.json, and not only in a file of its own."""
+    has_own_loader = False
+    """Neither transformers nor vLLM is meant to load it."""
+    marks: Collection[str] = ()
+    """The parts that only say how the checkpoint is stored."""
 
     def __init__(self, config: Section) -> None:
         """Read the config, or raise ConfigError."""
@@ -155,17 +197,31 @@ class Method(ABC):
     def recipe(self, recipe_yaml: str | None) -> Recipe:
         """Say what the quantizer did to the weights, given the text of the folder's recipe.yaml."""
 
-    @abstractmethod
     def exemption(self, name: str) -> str | None:
-        """Say why every loader expects this module in float, if that is so."""
+        """Say why loaders expect this module in float, if they do."""
+        return None
 
-    @abstractmethod
     def expects_codes(self, name: str) -> bool:
         """Tell whether every loader expects this module quantized, given that it is a Linear."""
+        return False
+
+    def is_cast(self, module: Module) -> bool:
+        """Tell a module whose float8 weight needs no scale."""
+        return False
 
     @abstractmethod
     def decode(self, parts: Parts) -> Layer:
         """Decode a module that is stored quantized, or raise LayoutError."""
+
+    @property
+    def builds_by_config(self) -> bool:
+        """vLLM goes by the config alone to tell which layers are quantized, and not by the stored types."""
+        return self.covers_every_linear
+
+    @property
+    def quantizes_head(self) -> bool:
+        """transformers quantizes the output head too, unless the config exempts it."""
+        return self.covers_every_linear and self.needs_config_key
 
     @property
     def exempt_names(self) -> Sequence[str]:
@@ -205,7 +261,14 @@ class SkipListMethod(Method):
         return self._skipped.entries
 
     def is_listed(self, name: str) -> bool:
+        return self.is_on_skip_list(name)
+
+    def is_on_skip_list(self, name: str) -> bool:
         return self._skipped.surely_covers(name)
+
+    def names(self, name: str) -> bool:
+        """Tell whether an entry of the list is a part of this name, as it stands."""
+        return self._skipped.names(name)
 
     def exemption(self, name: str) -> str | None:
         return f"`{self._skipped.key}` lists it" if self.is_listed(name) else None

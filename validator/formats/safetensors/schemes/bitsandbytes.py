@@ -15,8 +15,6 @@ from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
 from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Parts, SkipListMethod
 from validator.formats.safetensors.schemes.groups import Groups
-from validator.system.documents import parse_object
-from validator.system.errors import ReadError
 from validator.tensors import dtypes
 from validator.tensors.encoded import Encoded, Grid
 from validator.tensors.lazy import Array, Lazy, Mapped, RowMajor, Shape, Spread
@@ -24,7 +22,6 @@ from validator.tensors.tensor import Tensor
 from validator.weights.pair import Rounding
 
 STATE = "weight.quant_state.bitsandbytes__"
-MAX_STATE_BYTES = 4096
 BYTES = (dtypes.UINT8,)
 
 
@@ -46,11 +43,10 @@ class BitsAndBytes(SkipListMethod):
         try:
             return self._four_bits(parts, stored, declared)
         except ConfigError as error:
-            message = f"its `{error.key.rpartition('.')[2]}` is not valid: {error.message}"
-            raise parts.error(Fault.PACKING, STATE + stored, message) from None
+            raise parts.invalid(STATE + stored, error) from None
 
     def _four_bits(self, parts: Parts, kind: str, declared: str) -> Layer:
-        state = _read_state(parts, STATE + kind)
+        state = parts.json(STATE + kind, "`load_in_4bit`")
         packed = parts.take("weight", Fault.PACKING, (*BYTES, dtypes.INT8, *FLOATS), "`load_in_4bit`")
         shape = _recorded_shape(parts, state, packed)
         book = parts.shaped("weight.quant_map", Fault.SCALE, FLOATS, (16,), "`load_in_4bit`")
@@ -91,14 +87,6 @@ class _Levels(RowMajor):
         pairs = by_byte.view(np.uint64).take(self.packed.octets(start // 2, packing.ceil_div(stop, 2)))
         values: Array = pairs.view(np.float32)[start % 2 :][: stop - start]
         return values
-
-
-def _read_state(parts: Parts, part: str) -> Section:
-    tensor = parts.take(part, Fault.PACKING, BYTES, "`load_in_4bit`")
-    try:
-        return Section(parse_object(tensor.octets(0, min(tensor.size, MAX_STATE_BYTES)).tobytes(), "its text"))
-    except ReadError as error:
-        raise parts.error(Fault.PACKING, part, error.message) from None
 
 
 def _recorded_shape(parts: Parts, state: Section, packed: Tensor) -> Shape:

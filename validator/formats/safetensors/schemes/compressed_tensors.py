@@ -6,13 +6,14 @@ Every layout keeps the source's [outputs, inputs] orientation, and has `weight_s
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from validator.architectures.roles import is_embedding, parent, serves_another_modality
 from validator.formats.safetensors.config import NameTable, Section, expression_matcher
-from validator.formats.safetensors.modules import Module, is_embedding, parent, serves_another_modality, spellings
+from validator.formats.safetensors.modules import Module, spellings, unwrapped
 from validator.formats.safetensors.recipe import Recipe, llmcompressor_recipe
 from validator.formats.safetensors.schemes import packing
 from validator.formats.safetensors.schemes.base import (
@@ -24,12 +25,13 @@ from validator.formats.safetensors.schemes.base import (
     Parts,
     StaticScale,
 )
-from validator.formats.safetensors.schemes.groups import Groups, microscaled
+from validator.formats.safetensors.schemes.groups import Groups, microscaled, nvfp4
+from validator.loaders.checkpoints import preset
 from validator.tensors import dtypes
-from validator.tensors.encoded import Encoded, Grid
+from validator.tensors.encoded import Grid
 from validator.tensors.lazy import InMemory, Lazy, Mapped, Shape
 from validator.tensors.tensor import Tensor
-from validator.weights.pair import Hypothesis, Rounding
+from validator.weights.pair import Rounding
 
 EXPRESSION = "re:"
 _CLASS_NAME = re.compile(r"[A-Z]\w*")
@@ -40,6 +42,7 @@ _ACTIVATION_TYPES = {
     ("float", 8): dtypes.FLOAT8E4M3FN,
     ("float", 4): dtypes.FLOAT4E2M1,
 }
+_BLOCK_TEXT = re.compile(r" *([1-9][0-9]{0,8}) *x *([1-9][0-9]{0,8}) *")
 _UNPACKED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized")
 
 
@@ -66,7 +69,9 @@ class Scheme:
 
     @property
     def strategy(self) -> str:
-        implied = "group" if self.weights.has("group_size") else "tensor"
+        implied = "tensor"
+        if self.weights.has("group_size"):
+            implied = "group" if self.weights.group_size() else "channel"
         return self.weights.word("strategy", implied)
 
     def groups(self, parts: Parts, shape: Shape) -> Groups:
@@ -76,7 +81,7 @@ class Scheme:
             case "channel":
                 return Groups.per_row(shape, "strategy `channel`")
             case "block":
-                return Groups.in_blocks(shape, self.weights.block("block_structure"), "block_structure")
+                return Groups.in_blocks(shape, _block(self.weights), "block_structure")
             case "group" | "tensor_group":
                 groups = Groups.in_rows(shape, self.weights.group_size())
                 return groups.with_index(parts, "weight_g_idx", act_order=self.has_act_order, key="actorder")
@@ -91,11 +96,12 @@ class CompressedTensors(Method):
         super().__init__(config)
         self._ignore = config.texts("ignore")
         self._ignored_names = frozenset(self._ignore)
+        self._ignored_unwrapped = frozenset(map(unwrapped, self._ignore))
         self._ignored_by_expression = expression_matcher(_expressions(self._ignore), f"{config.path}.ignore")
 
         default_format = config.word("format", "dense")
         self._targets: dict[str, Scheme] = {}
-        for section in config.sections("config_groups").values():
+        for section in _config_groups(config):
             layout = section.word("format", default_format)
             scheme = Scheme(layout, section.section("weights"), section.section("input_activations"))
             self._targets.update(dict.fromkeys(section.texts("targets"), scheme))
@@ -137,7 +143,8 @@ class CompressedTensors(Method):
 
     def expects_codes(self, name: str) -> bool:
         scheme = self._scheme(name)
-        return bool(scheme and scheme.weights and scheme.format != "dense") and not self.is_listed(name)
+        may_be_listed = self.is_listed(name) or unwrapped(name) in self._ignored_unwrapped
+        return bool(scheme and scheme.weights and scheme.format != "dense") and not may_be_listed
 
     def activation_scales(self, name: str) -> Sequence[StaticScale]:
         scheme = self._scheme(name)
@@ -198,6 +205,19 @@ def _activation_format(settings: Section) -> ActivationFormat:
     return ActivationFormat(dtype, settings.integer("group_size", 0, low=-1), scale_type)
 
 
+def _config_groups(config: Section) -> Iterator[Section]:
+    """A group may be a list of targets, under the name of one of the library's presets."""
+    groups = config.section("config_groups")
+    for name, group in groups.values.items():
+        settings = preset(name) if isinstance(group, list) else None
+        yield Section({**settings, "targets": group}, f"{groups.path}.{name}") if settings else groups.section(name)
+
+
+def _block(weights: Section) -> Shape:
+    written = _BLOCK_TEXT.fullmatch(str(weights.values.get("block_structure")))
+    return (int(written[1]), int(written[2])) if written else weights.block("block_structure")
+
+
 def _is_per_tensor(arguments: Section) -> bool:
     return arguments.word("strategy", "tensor") == "tensor"
 
@@ -216,11 +236,13 @@ def _packed_integers(parts: Parts, scheme: Scheme) -> Layer:
     zeros = _packed_zero_points(parts, scheme, groups.counts, groups.setting)
     codes = packing.unpacked(words, bits, axis=1, length=shape[1])
     encoded = groups.encode(codes, Grid(packing.unsigned(bits)), scales, scales.dtype, zeros)
-    label = f"INT{bits} {groups.label}"
+    layer = Layer(encoded, f"UINT{bits} {groups.label}", (scales,), has_act_order=scheme.has_act_order)
     if not scheme.is_symmetric:
-        return Layer(encoded, f"U{label}", (scales,))
+        return layer
     middle = InMemory(np.array(2 ** (bits - 1), np.uint8), shape)
-    return Layer(encoded._replace(zero=middle), label, (scales,), symmetric_zeros=zeros)
+    return replace(
+        layer, encoded=encoded._replace(zero=middle), scheme=f"INT{bits} {groups.label}", symmetric_zeros=zeros
+    )
 
 
 def _recorded_shape(parts: Parts, words: Tensor, bits: int) -> Shape:
@@ -272,7 +294,9 @@ def _one_byte_each(parts: Parts, scheme: Scheme) -> Layer:
     label = f"{'FP' if is_float else 'INT'}{bits} {groups.label}"
     if not scheme.is_symmetric:
         return Layer(groups.encode(codes, grid, scales, scales.dtype, zeros), label, (scales,))
-    return Layer(groups.encode(codes, grid, scales, scales.dtype), label, (scales,), symmetric_zeros=zeros)
+    return Layer(
+        groups.encode(codes, grid, scales, scales.dtype), label, (scales,), symmetric_zeros=zeros, block=groups.block
+    )
 
 
 def _nvfp4(parts: Parts, scheme: Scheme) -> Layer:
@@ -280,20 +304,7 @@ def _nvfp4(parts: Parts, scheme: Scheme) -> Layer:
     because = f"format `{scheme.format}`"
     codes = packing.fp4_values(parts.matrix("weight_packed", (dtypes.UINT8,), because))
     groups = scheme.groups(parts, codes.shape)
-    local = groups.scales(parts, "weight_scale", packing.FP8)
-    overall = parts.shaped("weight_global_scale", Fault.SCALE, FLOATS, (1, 1), because)
-
-    def read_with(operation: np.ufunc) -> Encoded:
-        scale = Mapped(operation, local, InMemory(overall.array().astype(np.float32), local.shape))
-        # The codes were rounded against the stored scales, in the model's own float type.
-        return groups.encode(codes, Grid(codes.dtype), scale, dtypes.BFLOAT16)
-
-    def hypotheses() -> list[Hypothesis]:
-        sentence = "the scale is inverted: weight_global_scale holds a multiplier, where this format stores a divisor"
-        hint = "Store the reciprocal in weight_global_scale. ModelOpt's weight_scale_2 is a multiplier."
-        return [Hypothesis(sentence=sentence, hint=hint, stored=read_with(np.multiply))]
-
-    return Layer(read_with(np.divide), "NVFP4", (local, overall), hypotheses=hypotheses)
+    return nvfp4(parts, codes, groups, "weight_global_scale", divides=True)
 
 
 def _microscaled(parts: Parts, scheme: Scheme) -> Layer:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
 from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Parts
-from validator.formats.safetensors.schemes.packing import ceil_div
+from validator.formats.safetensors.schemes.packing import FP8, ceil_div
 from validator.tensors import dtypes
 from validator.tensors.dtypes import DType
 from validator.tensors.encoded import Encoded, Grid
-from validator.tensors.lazy import Array, Box, Lazy, Shape, Spread, Taken
+from validator.tensors.lazy import Array, Box, InMemory, Lazy, Mapped, Shape, Spread, Taken
 from validator.tensors.tensor import Tensor
+from validator.weights.pair import Hypothesis
 
 # The scale of a microscaling block is a power of two, stored as its exponent plus 127.
 EXPONENTS = (dtypes.UINT8, dtypes.FLOAT8E8M0)
@@ -21,7 +23,7 @@ EXPONENTS = (dtypes.UINT8, dtypes.FLOAT8E8M0)
 @dataclass(frozen=True, slots=True)
 class Groups:
     shape: Shape
-    """Of the weight: [outputs, inputs]."""
+    """Of the weight: [outputs, inputs], or a stack of those."""
     size: Shape
     """The rows and columns of one group. The last group of an axis may be short."""
     label: str
@@ -29,6 +31,8 @@ class Groups:
     """What in the config says so."""
     index: Tensor | None = None
     """The group of each column, if the groups are not runs of neighbours."""
+    block: Shape = ()
+    """The size that the config declares, if the groups are blocks. It may exceed the weight's."""
 
     @staticmethod
     def per_tensor(shape: Shape, setting: str) -> Groups:
@@ -48,11 +52,19 @@ class Groups:
 
     @staticmethod
     def in_blocks(shape: Shape, block: Shape, key: str) -> Groups:
-        return Groups(shape, tuple(map(min, block, shape)), f"{block[0]}x{block[1]}", f"{key} {list(block)}")
+        """Group the rows and columns of a matrix, or of each matrix of a stack."""
+        size = (*[1] * (len(shape) - 2), *map(min, block, shape[-2:]))
+        return Groups(
+            shape, size, f"{block[0]}x{block[1]}", f"{key} {list(block)}", block=block if block[0] > 1 else ()
+        )
 
     @property
     def counts(self) -> Shape:
-        return ceil_div(self.shape[0], self.size[0]), ceil_div(self.shape[1], self.size[1])
+        return tuple(map(ceil_div, self.shape, self.size))
+
+    @property
+    def count(self) -> int:
+        return prod(self.counts)
 
     def scales(self, parts: Parts, part: str, types: tuple[DType, ...] = FLOATS) -> Tensor:
         return parts.shaped(part, Fault.SCALE, types, self.counts, self.setting)
@@ -113,11 +125,57 @@ def scaled_floats(parts: Parts, codes: Tensor, scale_part: str, groups: Groups) 
     """Decode float8 or float4 codes, times a float scale for each group."""
     scales = groups.scales(parts, scale_part)
     encoded = groups.encode(codes, Grid(codes.dtype), scales, scales.dtype)
-    return Layer(encoded, f"FP{codes.dtype.bits} {groups.label}", (scales,))
+    return Layer(encoded, f"FP{codes.dtype.bits} {groups.label}", (scales,), block=groups.block)
 
 
 def microscaled(parts: Parts, codes: Tensor, scale_part: str, groups: Groups) -> Layer:
     """Decode float8 or float4 codes, times a power of two for each group."""
     scales = groups.scales(parts, scale_part, EXPONENTS).viewed(dtypes.FLOAT8E8M0, groups.counts)
     encoded = groups.encode(codes, Grid(codes.dtype), scales, dtypes.FLOAT)
-    return Layer(encoded, f"MXFP{codes.dtype.bits}", (scales,))
+    return Layer(encoded, f"MXFP{codes.dtype.bits}", (scales,), block=groups.block)
+
+
+def nvfp4(parts: Parts, codes: Tensor, groups: Groups, overall_part: str, *, divides: bool) -> Layer:
+    """Decode float4 codes, times a float8 scale for each group, times or over one scale for the tensor."""
+    local = groups.scales(parts, "weight_scale", FP8)
+    overall = parts.shaped(overall_part, Fault.SCALE, FLOATS, (1, 1), "NVFP4")
+
+    def read_with(*, divides: bool) -> Encoded:
+        factor = InMemory(overall.array().astype(np.float32), local.shape)
+        scale = Mapped(np.divide if divides else np.multiply, local, factor)
+        # The codes were rounded against the stored scales, in the model's own float type.
+        return groups.encode(codes, Grid(codes.dtype), scale, dtypes.BFLOAT16)
+
+    def hypotheses() -> list[Hypothesis]:
+        found, meant = ("multiplier", "divisor") if divides else ("divisor", "multiplier")
+        sentence = f"the scale is inverted: {overall_part} holds a {found}, where this format stores a {meant}"
+        hint = "Store its reciprocal. ModelOpt's weight_scale_2 multiplies, and weight_global_scale divides."
+        return [Hypothesis(sentence=sentence, hint=hint, stored=read_with(divides=not divides))]
+
+    return Layer(read_with(divides=divides), "NVFP4", (local, overall), hypotheses=hypotheses, global_scale=overall)
+
+
+def zero_points_of_offsets(scales: Lazy, offsets: Lazy) -> Lazy:
+    """Give the position among the codes that stands for zero, where a value is code * scale + offset."""
+
+    def position(scale: Array, offset: Array) -> Array:
+        zero: Array = np.zeros(scale.shape, np.float32)
+        np.divide(-offset, scale, dtype=np.float32, out=zero, where=scale != 0)
+        return zero
+
+    return Mapped(position, scales, offsets)
+
+
+def regrouped(encoded: Encoded, shape: Shape) -> Encoded:
+    """Give a weight its own shape, from a matrix whose rows or columns are its groups."""
+    length = encoded.shape[1]
+    if len(shape) != 2 or encoded.group != (1, length) or shape[1] % length:
+        return encoded.reshaped(shape)
+    counts = (shape[0], shape[1] // length)
+
+    def in_shape(array: Lazy) -> Lazy:
+        if isinstance(array, Spread):
+            return Spread(array.inner.reshaped(counts), shape, encoded.group)
+        return array.reshaped(shape)
+
+    return encoded.apply(in_shape, encoded.group)

@@ -13,8 +13,13 @@ from validator.formats.safetensors.schemes.bitsandbytes import BitsAndBytes
 from validator.formats.safetensors.schemes.compressed_tensors import CompressedTensors
 from validator.formats.safetensors.schemes.fp8 import Fp8
 from validator.formats.safetensors.schemes.gptq import Gptq
+from validator.formats.safetensors.schemes.hqq import Hqq
 from validator.formats.safetensors.schemes.mlx import Mlx
+from validator.formats.safetensors.schemes.modelopt import ModelOpt
+from validator.formats.safetensors.schemes.mxfp4 import Mxfp4
+from validator.formats.safetensors.schemes.quanto import Quanto
 from validator.formats.safetensors.schemes.quark import Quark
+from validator.formats.safetensors.schemes.torchao import TorchAo
 
 # By `quant_method`.
 METHODS: dict[str, Callable[[Section], Method]] = {
@@ -23,10 +28,18 @@ METHODS: dict[str, Callable[[Section], Method]] = {
     "awq": Awq,
     "bitsandbytes": BitsAndBytes,
     "compressed-tensors": CompressedTensors,
+    "fbgemm_fp8": Fp8,
     "fp8": Fp8,
     "gptq": Gptq,
+    "hqq": Hqq,
     "mlx": Mlx,
+    "modelopt": ModelOpt,
+    "modelopt_fp4": ModelOpt,
+    "mxfp4": Mxfp4,
+    "mxfp8": Fp8,
+    "quanto": Quanto,
     "quark": Quark,
+    "torchao": TorchAo,
 }
 
 
@@ -39,12 +52,6 @@ class UnknownMethod(Method):
 
     def recipe(self, recipe_yaml: str | None) -> Recipe:
         return Recipe(rewrite=f"the quant_method {self.name} is not known")
-
-    def exemption(self, name: str) -> str | None:
-        return None
-
-    def expects_codes(self, name: str) -> bool:
-        return False
 
     def decode(self, parts: Parts) -> Layer:
         raise parts.unsupported(f"the quant_method {self.name}")

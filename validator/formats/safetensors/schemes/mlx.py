@@ -5,22 +5,20 @@ In the affine mode a value is code * `scales` + `biases`. The microscaling modes
 
 from __future__ import annotations
 
-import numpy as np
-
 from validator.formats.safetensors.config import Section
 from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.schemes import packing
 from validator.formats.safetensors.schemes.base import FLOATS, Fault, Layer, Method, Parts
-from validator.formats.safetensors.schemes.groups import Groups, microscaled
+from validator.formats.safetensors.schemes.groups import Groups, microscaled, zero_points_of_offsets
 from validator.tensors.dtypes import FLOAT8E4M3FN
 from validator.tensors.encoded import Grid
-from validator.tensors.lazy import Array, Mapped
 from validator.tensors.tensor import Tensor
 
 
 class Mlx(Method):
     name = "MLX"
     renames_modules = True
+    has_own_loader = True
 
     def recipe(self, recipe_yaml: str | None) -> Recipe:
         """mlx-lm's AWQ, GPTQ and DWQ leave no trace in the config."""
@@ -58,12 +56,6 @@ def _affine(parts: Parts, settings: Section, words: Tensor) -> Layer:
     scales = groups.scales(parts, "scales")
     biases = parts.shaped("biases", Fault.ZERO_POINT, FLOATS, groups.counts, groups.setting)
     codes = packing.unpacked(words, bits, axis=1, length=shape[1])
-    zeros = Mapped(_zero_point, scales, biases)
+    zeros = zero_points_of_offsets(scales, biases)
     encoded = groups.encode(codes, Grid(packing.unsigned(bits)), scales, scales.dtype, zeros)
     return Layer(encoded, f"UINT{bits} {groups.label}", (scales, biases))
-
-
-def _zero_point(scale: Array, bias: Array) -> Array:
-    """Give the position among the codes that stands for zero."""
-    zero: Array = np.divide(-bias, scale, dtype=np.float32, out=np.zeros(scale.shape, np.float32), where=scale != 0)
-    return zero

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, partial
 
 import numpy as np
 
@@ -11,10 +12,12 @@ from validator.tensors.dtypes import DType
 from validator.tensors.lazy import (
     Array,
     Box,
+    Joined,
     Lazy,
     Mapped,
     Shape,
     Unpacked,
+    Window,
     with_span,
 )
 from validator.tensors.tensor import Tensor
@@ -71,11 +74,22 @@ class StraddlingFields(Lazy):
         return StraddlingFields(self.words.transposed(perm), self.bits, perm.index(self.axis), self.shape[self.axis])
 
 
-def unpacked(words: Lazy, bits: int, *, axis: int, length: int) -> Lazy:
-    """Read unsigned fields that fill 32-bit words from the lowest bits up."""
+def unpacked(words: Lazy, bits: int, *, axis: int, length: int, word_bits: int = WORD_BITS) -> Lazy:
+    """Read unsigned fields that fill words from the lowest bits up. Only 32-bit words may be straddled."""
     if 8 % bits:
         return StraddlingFields(words, bits, axis, length)
-    return Unpacked(words, WORD_BITS, bits, axis, length)
+    return Unpacked(words, word_bits, bits, axis, length)
+
+
+def _field(words: Array, *, shift: int, bits: int) -> Array:
+    fields: Array = (words >> shift).astype(np.uint8) & np.uint8(2**bits - 1)
+    return fields
+
+
+def slabs(words: Lazy, bits: int, positions: Iterable[int], *, rows: int) -> Lazy:
+    """Read a matrix that was cut into slabs of rows, each in one field of the words. The last may be padded."""
+    fields = Joined([Mapped(partial(_field, shift=position * bits, bits=bits), words) for position in positions], 0)
+    return Window(fields, ((0, rows), (0, words.shape[1])))
 
 
 def _in_plain_order(words: Array) -> Array:
