@@ -19,7 +19,7 @@ from validator.settings import Pair
 from validator.severities import settle
 from validator.steps import Step
 from validator.system.errors import Damage, ReadError
-from validator.system.files import DataFile, size_of
+from validator.system.files import STREAMED, DataFile, size_of
 from validator.system.garbage import free_closed_models
 
 
@@ -118,6 +118,10 @@ def _opened(path: Path, workspace: Path, on_opened: OnOpened, *, as_source: bool
         with closing(model):
             sizes = _file_sizes(model)
             on_opened(path, sizes)
+            if STREAMED:
+                from validator.tensors.prefetch import keep_vectors
+
+                keep_vectors(format.tensors(model))
             yield Opened(format, model, sizes)
 
 

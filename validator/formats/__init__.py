@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -12,6 +12,7 @@ from validator.report import StepName, StepResult
 
 if TYPE_CHECKING:
     from validator.formats.sketch import Sketch
+    from validator.tensors.tensor import Tensor
 
 Quantized = TypeVar("Quantized", bound=Model)
 Source = TypeVar("Source", bound=Model)
@@ -42,6 +43,8 @@ class Format(Generic[Quantized]):
     checks: Callable[[], Checks[Quantized, Quantized]]
     sketch: Callable[[Quantized], Sketch]
     """Reads a few values of each tensor, by which a source is found when names fail. It may raise ReadError."""
+    tensors: Callable[[Quantized], Iterable[Tensor]]
+    """Lists what the model stores, so that the small tensors of a streamed one can be fetched together."""
     base_model: Callable[[Quantized], str | None] = _unknown
     """The id or the URL of the repository that the model says it was made from."""
     open_source: Callable[[Path, Path], Quantized] | None = None

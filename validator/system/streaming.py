@@ -20,7 +20,9 @@ PIECE = 8 * MIB
 # Bytes asked for before they are read. With that round trip it allows 1 GB/s.
 AHEAD = 48 * MIB
 # Bytes kept. What is not ahead of the reader is behind it, for a second look at the same tensor.
-KEPT = 144 * MIB
+KEPT = 120 * MIB
+# Bytes of small tensors that stay for the whole run, beside those.
+PINNED = 32 * MIB
 MAX_PIECES_KEPT = 4096
 MAX_REQUESTS = 16
 # The least that is fetched for a read that nobody announced, such as one in a header.
@@ -149,6 +151,7 @@ class Streams:
         self._lock = threading.Lock()
         self._by_age: OrderedDict[_Piece, RemoteFile] = OrderedDict()
         self._kept = 0
+        self._pinned: list[tuple[_Piece, RemoteFile]] = []
         self._schedule = _Schedule(())
         self._index: int | None = None
 
@@ -156,6 +159,25 @@ class Streams:
         self._pool.shutdown(wait=False, cancel_futures=True)
         while self._by_age:
             self._drop_oldest()
+
+    def keep(self, spans: Iterable[Span]) -> None:
+        """Fetch these now, the smallest first, and hold them until a later model needs the room."""
+        room = PINNED // 2  # for each side of a pair
+        wanted = []
+        for span in sorted(spans, key=lambda span: span.stop - span.start):
+            room -= span.stop - span.start + NEAR
+            if room >= 0:
+                wanted.append(span)
+        with self._lock:
+            for span in _interleaved(wanted):
+                for piece in self._request(*span):
+                    self._pinned.append((piece, self._by_age.pop(piece)))
+                    self._kept -= len(piece.data)
+            excess = sum(len(piece.data) for piece, _ in self._pinned) - PINNED
+            while excess > 0:
+                piece, file = self._pinned.pop(0)
+                file.pieces.remove(piece)
+                excess -= len(piece.data)
 
     @contextmanager
     def expecting(self, groups: Iterable[Iterable[Span]]) -> Iterator[None]:
@@ -172,7 +194,6 @@ class Streams:
             raise self.failure
         stop = offset + len(out)
         with self._lock:
-            self._touch(file, offset, stop)
             self._look_ahead(file, offset, stop)
             self._request(file, offset, stop)
             pieces = self._touch(file, offset, stop)
@@ -202,7 +223,9 @@ class Streams:
         if any(file.gaps_in(offset, min(file.size, stop + ahead // 2))):
             self._request(file, offset, min(file.size, max(stop + ahead, offset + LEAST)))
 
-    def _request(self, file: RemoteFile, start: int, stop: int) -> None:
+    def _request(self, file: RemoteFile, start: int, stop: int) -> list[_Piece]:
+        """Ask for what is not yet asked for of a range."""
+        new = []
         for low, high in list(file.gaps_in(start, stop)):
             for at in range(low, high, PIECE):
                 data = bytearray(min(PIECE, high - at))
@@ -210,11 +233,14 @@ class Streams:
                 insort(file.pieces, piece, key=_START)
                 self._by_age[piece] = file
                 self._kept += len(data)
+                new.append(piece)
+        return new
 
     def _touch(self, file: RemoteFile, start: int, stop: int) -> list[_Piece]:
         pieces = file.pieces_in(start, stop)
         for piece in pieces:
-            self._by_age.move_to_end(piece)
+            if piece in self._by_age:
+                self._by_age.move_to_end(piece)
         return pieces
 
     def _drop_oldest(self) -> None:

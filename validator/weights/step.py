@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 
 from validator.job import Job, Progress
 from validator.report import StepResult
-from validator.tensors.lazy import release_buffers
+from validator.system.files import STREAMED
+from validator.tensors.lazy import CHUNK, release_buffers
 from validator.weights.correspond import Correspondence, Counterpart
 from validator.weights.explain import bias, mask, padding, rescale, rotation
 from validator.weights.ledger import Ledger
@@ -27,7 +29,7 @@ def check_weights(job: Job[Any, Any], found: Correspondence) -> StepResult:
     """Give the step's result. A split run judges its own part, and measures other tensors only to understand that."""
     ledger = Ledger(found, job.settings.tensor_shard)
     own = [each for each in found.pairs if ledger.covers(each)]
-    measure = partial(_measure, what=f"{job.quantized.path.as_posix()}: weights", progress=job.progress)
+    measure = partial(_measure, found=found, what=f"{job.quantized.path.as_posix()}: weights", progress=job.progress)
     peers = Peers(found.pairs)
     with np.errstate(all="ignore"):
         # These two change what a tensor should hold. They come first, so that it is read once.
@@ -54,15 +56,28 @@ def check_weights(job: Job[Any, Any], found: Correspondence) -> StepResult:
     return replace(result, reason=found.gap, incomplete=True) if found.gap else result
 
 
-def _measure(pairs: Sequence[Counterpart], what: str, progress: Progress) -> None:
+def _measure(pairs: Sequence[Counterpart], found: Correspondence, what: str, progress: Progress) -> None:
     """Measure what is not yet. A weight that several layers share is read once."""
     measure_stacked([each for each in pairs if not each.is_measured])
     firsts: dict[Hashable, Counterpart] = {}
     originals = {each: firsts.setdefault(each.identity(), each) for each in pairs if not each.is_measured}
     if fresh := list(firsts.values()):
-        in_parallel(lambda each: each.verdict, fresh, [each.size for each in fresh], partial(progress, what))
+        with _fetched_ahead(fresh, found):
+            in_parallel(lambda each: each.verdict, fresh, [each.size for each in fresh], partial(progress, what))
     for each, original in originals.items():
         each.verdict = original.verdict
+
+
+def _fetched_ahead(pairs: Sequence[Counterpart], found: Correspondence) -> AbstractContextManager[None]:
+    if not STREAMED:
+        return nullcontext()
+    from validator.tensors.prefetch import in_this_order
+
+    arrays = []
+    for each in sorted(pairs, key=lambda each: each.size < CHUNK):  # as `in_parallel` takes them
+        with suppress(*found.decode_errors):
+            arrays.append((each.pair.expected, each.pair.stored.values()))
+    return in_this_order(arrays)
 
 
 def _excuse(each: Counterpart, found: Correspondence, peers: Peers) -> None:

@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from validator.system.children import usable_cores
+from validator.system.files import STREAMED
 from validator.tensors.lazy import CHUNK, release_buffers
 
 Item = TypeVar("Item")
@@ -53,7 +54,7 @@ def in_parallel(
 
 def in_shares(work: Callable[[Item], Result], shares: Sequence[Item]) -> list[Result]:
     """Call `work` for each share, and give the results in order. Any core that is or becomes idle joins in."""
-    if len(shares) < 2:
+    if len(shares) < 2 or STREAMED:  # a stream has room to fetch ahead of one reader
         return [work(share) for share in shares]
     pending = deque(enumerate(shares))
     results: dict[int, Result] = {}

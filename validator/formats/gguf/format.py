@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from validator.system.files import read_model_file
 if TYPE_CHECKING:
     from validator.formats.gguf.file.reader import GgufModel
     from validator.formats.sketch import Sketch
+    from validator.tensors.tensor import Tensor
 
 
 def _recognizes(path: Path, head: bytes) -> bool:
@@ -30,6 +32,10 @@ def _checks() -> Checks[GgufModel, GgufModel]:
     return CHECKS
 
 
+def _tensors(model: GgufModel) -> Iterable[Tensor]:
+    return (tensor.data for tensor in model.tensors.values() if tensor.obstacle is None)
+
+
 def _sketch(model: GgufModel) -> Sketch:
     from validator.formats.gguf.sketch import sketch
 
@@ -45,5 +51,12 @@ def _base_model(model: GgufModel) -> str | None:
 
 
 GGUF = Format(
-    "GGUF", _recognizes, _open, _checks, _sketch, _base_model, runs_after={StepName.INVARIANTS: StepName.WEIGHTS}
+    "GGUF",
+    _recognizes,
+    _open,
+    _checks,
+    _sketch,
+    _tensors,
+    _base_model,
+    runs_after={StepName.INVARIANTS: StepName.WEIGHTS},
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from validator.system.files import read_model_file
 if TYPE_CHECKING:
     from validator.formats.onnx.file.model import OnnxModel
     from validator.formats.sketch import Sketch
+    from validator.tensors.tensor import Tensor
 
 
 def _recognizes(path: Path, head: bytes) -> bool:
@@ -30,10 +32,14 @@ def _checks() -> Checks[OnnxModel, OnnxModel]:
     return CHECKS
 
 
+def _tensors(model: OnnxModel) -> Iterable[Tensor]:
+    return model.tensors
+
+
 def _sketch(model: OnnxModel) -> Sketch:
     from validator.formats.onnx.sketch import sketch
 
     return sketch(model)
 
 
-ONNX = Format("ONNX", _recognizes, _open, _checks, _sketch)
+ONNX = Format("ONNX", _recognizes, _open, _checks, _sketch, _tensors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from validator.formats.sketch import Sketch
     from validator.job import Job, Model
     from validator.report import StepResult
+    from validator.tensors.tensor import Tensor
 
 # An ONNX file starts with its ir_version, and may be called model.bin.
 _ONNX_START = b"\x08"
@@ -50,6 +52,10 @@ def _checks() -> Checks[Checkpoint, Checkpoint]:
     return CHECKS
 
 
+def _tensors(model: Checkpoint) -> Iterable[Tensor]:
+    return (tensor for header in model.headers for tensor in header.tensors.values())
+
+
 def _sketch(model: Checkpoint) -> Sketch:
     from validator.formats.safetensors.sketch import sketch
 
@@ -57,5 +63,5 @@ def _sketch(model: Checkpoint) -> Sketch:
 
 
 SAFETENSORS = Format(
-    "safetensors", _recognizes, _open, _checks, _sketch, open_source=_open_source, as_source=_as_source
+    "safetensors", _recognizes, _open, _checks, _sketch, _tensors, open_source=_open_source, as_source=_as_source
 )
