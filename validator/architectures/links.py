@@ -88,11 +88,11 @@ def links_of(shapes: Mapping[str, Shape], config: ModelConfig) -> list[Link]:
     for module, shape in shapes.items():
         if place := _IN_BLOCK.fullmatch(module):
             grouped[place["block"]][module] = shape
-    norms_feed_residual = family_of(config).norms_feed_residual(config)
+    family = family_of(config)
     links: list[Link] = []
     for name, members in grouped.items():
         block = _Block(name, members)
-        if not norms_feed_residual:
+        if not family.norms_feed_residual(config, set(map(leaf, block.norms))):
             links.extend(block.norm_links())
         links.extend(block.matrix_links(config))
     return links

@@ -43,7 +43,7 @@ def check_epsilons(layers: Layers, config: ModelConfig) -> Iterator[Finding]:
 def _severity(found: set[float], allowed: set[float], config: ModelConfig) -> Severity:
     """Many models give a few norms PyTorch's default, or less. Some, such as SegFormer, never read the setting."""
     is_plain_decoder = "rms_norm_eps" in config.values and config.model_type in ROTARIES
-    is_known = is_plain_decoder or family_of(config).is_known
+    is_known = is_plain_decoder or family_of(config).reads_epsilon
     has_tower = "vision_config" in config.values
     may_be_hard_coded = all(0 < epsilon <= _AS_STORED for epsilon in found - allowed)
     if has_tower or (found & allowed and not is_plain_decoder):
