@@ -106,7 +106,7 @@ class _Search:
         pair = each.pair
         scalings = [scaling for scaling in self.scalings.get(each, ()) if with_scalings or scaling.along_rows]
         columns = pair.stored.shape[-1]
-        shape = (each.size // columns, columns)  # stacked experts read the same channels
+        shape = (pair.size // columns, columns)  # stacked experts read the same channels
         expected = scaled(pair.expected, scalings).reshaped(shape)
         return estimate_factors(as_codes(pair.stored).reshaped(shape), expected, pair.source_dtype, axis=axis)
 
