@@ -262,7 +262,7 @@ class TestExcuses:
     def test_an_added_bias_is_accounted_for_only_if_it_is_zero(self, tmp_path, route):
         zero = judge(tmp_path / "zero", route, rounded(changed({"gate_bias": np.zeros(WIDTH)})))
         assert (zero.failed, zero.incomplete) == (False, False)
-        step = judge(tmp_path, route, rounded(changed({"gate_bias": S["up_bias"]})))
+        step = judge(tmp_path, route, rounded(changed({"gate_bias": 4 * NOISE[0]})))
         assert step.failed or (
             step.incomplete and route == "safetensors"
         )  # transformers ignores it, and others may not

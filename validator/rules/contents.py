@@ -8,8 +8,8 @@ WEIGHTS_CONSTANT = Rule(
     "Weight matrices are all zero, or hold one value throughout.",
     "Such a matrix has learned nothing: it was never written, or was overwritten. This is an error if such matrices "
     "hold most of the model's weights, and otherwise a warning, since a whole layer can be pruned or start at zero. "
-    "Biases, norms, sparse matrices and the zero half of a fresh LoRA adapter are not reported. With a source, the "
-    "`weights` step judges each matrix instead.",
+    "Biases, norms, sparse matrices and the zero half of a fresh LoRA adapter are not reported. With a source, only "
+    "the error is, and the `weights` step judges each matrix.",
     "Copy or download the file again, and check that the quantizer loaded the checkpoint's weights.",
 )
 DECLARED_SIZE_MISMATCH = Rule(

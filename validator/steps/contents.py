@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,6 +20,10 @@ MIN_MATRIX_SIZE = 64
 FIRST_READ = 256
 # Values read at a time after that.
 LATER_READS = 2**20
+# Weights that are looked at if there is a source. A fault that strikes most of a model strikes most of these.
+SAMPLED = 64
+
+Item = TypeVar("Item")
 
 _ADAPTER = re.compile("lora|adapter", re.IGNORECASE)
 
@@ -47,21 +52,28 @@ def is_constant(read: Callable[[int, int], Array], length: int) -> bool:
     return all(np.all(read(start, min(start + LATER_READS, length)) == first) for start in starts)
 
 
-def constant_weights(weights: Iterable[Matrix]) -> Iterator[Finding]:
+def spread(weights: Sequence[Item], *, has_source: bool) -> Sequence[Item]:
+    """Choose the weights to look at: all, or some from all over the model if the weights step will read the rest."""
+    return weights[:: -(-len(weights) // SAMPLED) or 1] if has_source else weights
+
+
+def constant_weights(weights: Iterable[Matrix], *, has_source: bool = False) -> Iterator[Finding]:
     """Report the matrices that hold one value throughout. Vectors and tiny tensors are passed over.
 
-    Give it the quantized weights, or the float ones if there are none, of a model that has no source to be compared
-    with: a source tells whether a matrix is meant to be constant.
+    Give it the quantized weights, or the float ones if there are none. A source tells whether a few matrices are
+    meant to be constant, but no source makes a model of them sound.
     """
     matrices = [weight for weight in weights if _should_vary(weight)]
     constant = [matrix for matrix in matrices if is_constant(matrix.read, matrix.length or prod(matrix.shape))]
     if not constant:
         return
     share = sum(prod(matrix.shape) for matrix in constant) / sum(prod(matrix.shape) for matrix in matrices)
+    if has_source and share <= 1 / 2:
+        return
     names = [matrix.name for matrix in constant]
     message = (
-        f"{len(constant):,} of {len(matrices):,} weight matrices, with {share:.0%} of their values, "
-        f"hold one value throughout: {first_few(names)}"
+        f"{len(constant):,} of {len(matrices):,} {'sampled' if has_source else 'weight'} matrices, "
+        f"with {share:.0%} of their values, hold one value throughout: {first_few(names)}"
     )
     severity = Severity.ERROR if share > 1 / 2 else Severity.WARNING
     yield WEIGHTS_CONSTANT.at(names[0], message, severity=severity, related=names)

@@ -400,7 +400,7 @@ def test_a_gemms_alpha_and_beta_count(tmp_path):
     assert finding.subject == "fc.bias"
 
 
-@pytest.mark.parametrize(("spread", "rule"), [(0.1, "weight_unexplained"), (0.5, "tensor_changed")])
+@pytest.mark.parametrize(("spread", "rule"), [(0.08, "weight_unexplained"), (0.12, "tensor_changed")])
 def test_onnxruntime_corrects_no_bias(tmp_path, spread, rule):
     def moved(bias):
         return bias + np.random.default_rng(0).normal(0, spread * bias.std(), bias.shape)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 
 from validator.bridges.onnx.matching import Matching
-from validator.bridges.onnx.slots import Slot
+from validator.bridges.onnx.slots import Role, Slot
 from validator.bridges.parameters import TASK_HEAD, is_filled_with
 from validator.bridges.samples import squeezed
+from validator.formats.onnx.checks.weights.promise import quantizer_of
 from validator.formats.onnx.match.layers import Layers
 from validator.report import Finding
 from validator.rules.conversion import PART_OF_CHECKPOINT
@@ -54,6 +56,22 @@ class Leftovers:
             # It has no source to be weighed by, so it counts as the float32 tensor that it stands for.
             size = slot.constant.size
             yield Unpaired(Line(slot.name, size, 4 * size), matters=None)
+        yield from self._added_biases()
+
+    def _added_biases(self) -> Iterator[Unpaired]:
+        """Bias correction gives a layer a bias, and so does folding a tensor that was not found."""
+        quantizer = quantizer_of(self._matching.layers)
+        may_be_folded = cache(lambda: not all(map(self._is_not_needed, self._unclaimed)))
+        plain = {match.slot.layer for match in self._matching.matches.values() if not match.candidate.how}
+        for slot in self._spare:
+            if slot.role is not Role.BIAS or slot.layer.weight is None or slot.layer not in plain or not slot.encoded:
+                continue
+            is_zero = not any(chunk.any() for chunk in slot.encoded.values().chunks())
+            if is_zero or (quantizer.corrects_biases and quantizer.is_calibrated()):
+                continue
+            line = Line(slot.name, slot.constant.size, 4 * slot.constant.size, is_matrix=False)
+            message = f"{slot.node.label} adds it, and the checkpoint has no such bias"
+            yield Unpaired(line, None if may_be_folded() else True, message, rule=TENSOR_CHANGED)
 
     def notes(self) -> Iterator[Finding]:
         absent = sorted({_tower(tensor.name) for tensor in self._unclaimed} - self._towers - {""})

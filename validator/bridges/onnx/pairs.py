@@ -15,6 +15,7 @@ from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constant
 from validator.formats.onnx.match import operands
 from validator.formats.onnx.match.layers import Layer
 from validator.formats.onnx.match.matching import Match as LayerMatch
+from validator.formats.onnx.match.names import node_stem
 from validator.formats.onnx.schemes.producer import Producer, producer_of
 from validator.tensors.lazy import Array, InMemory, Lazy, Mapped, Shape
 from validator.weights.correspond import Line, Use
@@ -114,7 +115,9 @@ def _weight_pair(match: Match, matching: Matching) -> WeightPair:
         uncertainty=uncertainty_of(sources, values),
         gain=gain,
         hypotheses=lambda: _hypotheses(candidate, shape),
-        label=Label(place, slot.layer.kind, stored_name=slot.name, place=place, hint=HINT, source_shape=slot.shape),
+        label=Label(
+            node_stem(place), slot.layer.kind, stored_name=slot.name, place=place, hint=HINT, source_shape=slot.shape
+        ),
         stored_bits=_stored_bits(slot),
         source_bytes=_source_bytes(candidate),
     )

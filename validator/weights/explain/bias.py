@@ -13,6 +13,7 @@ from validator.weights.measure import HALF_STEP, Cells, GridComparison, power
 from validator.weights.outcomes import wrong_outcome
 from validator.weights.pair import WeightPair
 from validator.weights.peers import Peers
+from validator.weights.thresholds import MAX_UNANNOUNCED_POWER
 from validator.weights.verdict import State, Verdict
 
 # Values. A straight line fits fewer than this by chance.
@@ -63,11 +64,11 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
     pair = bias.pair
     obstacle = "" if weight_changed else _why_not_corrected(quantizer)
     diagnosis = _fault(pair, verdict, weight_changed=weight_changed)
-    if diagnosis is None and _is_gross(verdict):
-        if bias.size >= MIN_DIAGNOSED and (sought := peers.diagnose(pair, verdict)).reproduced:
-            diagnosis = sought
-        elif obstacle and bias.is_certain:
-            diagnosis = Diagnosis(Cause.BIAS_NOT_CORRECTED, f"no bias correction moved it, since {obstacle}")
+    if diagnosis is None and _has_moved_by(verdict, GROSS_CHANGE) and bias.size >= MIN_DIAGNOSED:
+        sought = peers.diagnose(pair, verdict)
+        diagnosis = sought if sought.reproduced else None
+    if diagnosis is None and obstacle and bias.is_certain and _has_moved_by(verdict, MAX_UNANNOUNCED_POWER):
+        diagnosis = Diagnosis(Cause.BIAS_NOT_CORRECTED, f"no bias correction moved it, since {obstacle}")
     if diagnosis:
         bias.fault = wrong_outcome(pair, verdict, diagnosis).finding
         return None
@@ -82,9 +83,9 @@ def _why_not_corrected(quantizer: Quantizer) -> str:
     return "" if quantizer.corrects_biases else "its quantizer corrects no bias"
 
 
-def _is_gross(verdict: Verdict) -> bool:
+def _has_moved_by(verdict: Verdict, share: float) -> bool:
     error = verdict.deviation
-    return error is not None and error.noise > GROSS_CHANGE * error.signal
+    return error is not None and error.noise > share * error.signal
 
 
 def _fault(pair: WeightPair, verdict: Verdict, *, weight_changed: bool) -> Diagnosis | None:

@@ -18,7 +18,7 @@ from validator.report import Finding, Severity, StepName, StepResult
 from validator.report.facts.invariants import InvariantsFacts, Unchecked, UncheckedTensor
 from validator.report.facts.weights import WeightsFacts
 from validator.rules import gguf as rules
-from validator.steps.contents import Matrix, constant_weights
+from validator.steps.contents import Matrix, constant_weights, spread
 from validator.tensors.lazy import Array
 from validator.weights.ledger import Class
 
@@ -47,8 +47,8 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
         else:
             checked.append(tensor)
             findings += _non_finite(tensor, job.source) if is_suspect(tensor) else ()
-    if job.pair.source is None:
-        findings += constant_weights(_matrices(checked))
+    has_source = job.pair.source is not None
+    findings += constant_weights(spread(list(_matrices(checked)), has_source=has_source), has_source=has_source)
 
     listed = list(unchecked.items())[:LISTED]
     reason = model.gap or next((f"{name} was not checked: {obstacle}" for name, obstacle in listed), None)
@@ -110,10 +110,9 @@ def _non_finite(tensor: TensorInfo, source: GgufModel | None) -> Iterator[Findin
         return
     message = f"{counted} values are not finite, {found.nans:,} of them NaN; {first}"
     inherited = _count_in_source(tensor.name, source)
-    if inherited is None:
-        may_be_meant = not found.nans  # a mask is infinite on purpose
-    else:
-        may_be_meant = inherited >= found.count
+    may_be_meant = not found.nans  # a mask is infinite on purpose, and nothing is NaN on purpose
+    if inherited is not None:
+        may_be_meant &= inherited >= found.count
         message += f"; the source has {inherited:,}"
     yield rules.VALUE_NOT_FINITE.at(tensor.name, message, severity=Severity.WARNING if may_be_meant else None)
 

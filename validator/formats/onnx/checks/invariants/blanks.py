@@ -11,26 +11,26 @@ from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import Constant
 from validator.formats.onnx.match.layers import CONV, CONV_TRANSPOSE, Layer, Layers
 from validator.report import Finding, Severity
-from validator.steps.contents import Matrix, constant_weights
+from validator.steps.contents import Matrix, constant_weights, spread
 
 # Rows. A table with fewer is one of segment types, which is zero in models that were trained on one segment.
 _SMALLEST_VOCABULARY = 16
 
 
 def check(scope: Scope) -> Iterator[Finding]:
-    if scope.source is not None:
-        return
+    has_source = scope.source is not None
     layers = scope.model.derived(Layers)
     matrices: dict[Value, Matrix] = {}
     quantized: dict[Value, Matrix] = {}
-    for layer in layers.all:
-        for weight in _weights_of(layer):
-            matrices[weight.stored] = _as_matrix(weight, may_be_constant=_may_be_constant(layer, weight, layers))
-            if weight.is_quantized:
-                quantized[weight.stored] = matrices[weight.stored]
+    weights = [(layer, weight) for layer in layers.all for weight in _weights_of(layer)]
+    for layer, weight in spread(weights, has_source=has_source):
+        matrices[weight.stored] = _as_matrix(weight, may_be_constant=_may_be_constant(layer, weight, layers))
+        if weight.is_quantized:
+            quantized[weight.stored] = matrices[weight.stored]
     # The tables that stay float can outweigh all the codes, so those are also judged on their own.
-    of_codes = [finding for finding in constant_weights(quantized.values()) if finding.severity is Severity.ERROR]
-    yield from of_codes or constant_weights(matrices.values())
+    of_codes = constant_weights(quantized.values(), has_source=has_source)
+    errors = [finding for finding in of_codes if finding.severity is Severity.ERROR]
+    yield from errors or constant_weights(matrices.values(), has_source=has_source)
 
 
 def _weights_of(layer: Layer) -> list[Constant]:

@@ -8,7 +8,7 @@ from validator.formats.onnx.file.model import Graph, OnnxModel, Value
 from validator.formats.onnx.match.counterparts import Counterparts
 from validator.formats.onnx.match.exclusions import exclusions
 from validator.formats.onnx.match.layers import HEAVY
-from validator.formats.onnx.match.operands import Operand
+from validator.formats.onnx.match.operands import Operand, Role
 from validator.report import Finding
 from validator.report.words import first_few
 from validator.rules import weights as rules
@@ -24,7 +24,9 @@ def left_float(operand: Operand) -> bool:
 
 
 def check(source: OnnxModel, pairs: Counterparts, config: QuantConfig) -> Iterator[Finding]:
-    matrices = [operand for operand in pairs.operands if len(operand.source.shape) > 1]
+    matrices = [
+        operand for operand in pairs.operands if len(operand.source.shape) > 1 and operand.role is not Role.BIAS
+    ]
     quantized = [operand for operand in matrices if operand.found and operand.found.is_quantized]
     if not quantized:
         return
