@@ -77,6 +77,32 @@ def test_matrices_that_moved_by_more_than_rounding_are_another_model():
     assert listed("x_int8.onnx") == {"x_int8.onnx": None}
 
 
+@pytest.mark.parametrize("quantizer", ["dynamic", "nbits"])
+def test_a_model_whose_rows_and_columns_were_all_rescaled(quantizer):
+    def deep(seed=0):
+        return models.mlp(seed, widths=(64,) * 9)
+
+    equalized = deep()
+    for index, factor in enumerate(np.random.default_rng(0).uniform(0.5, 2, (7, 64)), 1):
+        for name in (f"dense{index}.weight", f"dense{index}.bias"):
+            models.edit(equalized, name, factor.__rmul__)
+        models.edit(equalized, f"dense{index + 1}.weight", factor[:, None].__rtruediv__)
+    save(QUANTIZERS[quantizer](equalized), "out/small.onnx")
+    save(deep(), "a/net.onnx")
+    save(deep(seed=1), "a/other.onnx")
+    assert listed("out") == {"out/small.onnx": "a/net.onnx"}
+
+
+@pytest.mark.parametrize(
+    "name", ["cnn_quark_mxfp4", "cnn_quark_bf16", "transformer_nncf", "transformer_quark_smoothquant"]
+)
+def test_what_real_tools_equalized_or_smoothed(name):
+    fixtures = FIXTURES.parent / "quantizers"
+    shutil.copy(fixtures / f"{name}.onnx", "small_int8.onnx")
+    shutil.copy(fixtures / f"{name.partition('_')[0]}.onnx", "net.onnx")
+    assert listed("small_int8.onnx") == {"small_int8.onnx": "net.onnx"}
+
+
 def test_equal_biases_alone_do_not_make_a_source():
     save(models.dynamic(models.mlp()), "x_int8.onnx")
     save(tuned(10, suffixes="weight"), "retrained.onnx")

@@ -115,8 +115,11 @@ class Onnx(Subject):
         self.source = source if isinstance(source, Path) else models.save(source, folder / "f" / "model.onnx")
         arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
         self.tensors = {name: values for name, values in arrays.items() if _is_weight(name, values, arrays)}
-        products = (node for node in model.graph.node if node.op_type in ("MatMul", "MatMulNBits"))
-        self.lacking = {f"{node.output[0]}.bias": (1,) for node in products}
+        weights = self.tensors.keys() | {
+            node.output[0] for node in model.graph.node if node.input[:1] and node.input[0] in self.tensors
+        }
+        layers = (node for node in model.graph.node if node.op_type.startswith("MatMul") and node.input[1] in weights)
+        self.lacking = {f"{node.output[0]}.bias": (1,) for node in layers if node.op_type != "MatMulInteger"}
 
     def write(self, tensors):
         model = onnx.load_from_string(self.model.SerializeToString())

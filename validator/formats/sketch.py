@@ -35,6 +35,8 @@ class Run:
 class Sample:
     runs: tuple[Run, ...]
     is_quantized: bool
+    corner: Run | None = None
+    """The start of a matrix's first rows, as a square. Factors on both its rows and its columns leave no run alone."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,9 @@ def sample_of(tensor: Encoded) -> Sample:
     """Read the runs of a tensor. Axes after the first count as one."""
     if len(tensor.shape) > 2:
         tensor = tensor.reshaped((tensor.shape[0], prod(tensor.shape[1:])))
-    return Sample(tuple(_run(tensor, box) for box in _boxes(tensor.shape)), is_quantized=not tensor.is_float)
+    runs = tuple(_run(tensor, box) for box in _boxes(tensor.shape))
+    corner = _run(tensor, ((0, RUN_LENGTH),) * 2) if len(runs) == 2 else None
+    return Sample(runs, is_quantized=not tensor.is_float, corner=corner)
 
 
 def _boxes(shape: tuple[int, ...]) -> Iterator[Box]:

@@ -1,29 +1,30 @@
 """Finding a model's source by its values, when names fail. A wrong pair is worse than none, so a doubt means none.
 
 Each sampled run of the model is fitted to each run of a candidate by a scale and an offset, which allows for folded
-BatchNorm, smoothing and the + 1 of some norms. What is left must be no more than rounding explains.
+BatchNorm, smoothing and the + 1 of some norms. What is left must be no more than rounding explains. Equalization
+rescales both the rows and the columns of a matrix, so one whose runs are not found is fitted by a square corner.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
-from itertools import chain
 from math import sqrt
 from pathlib import Path
 
 import numpy as np
 
-from validator.formats.sketch import RUN_LENGTH, Run, Sample, Sketch
+from validator.formats.sketch import RUN_LENGTH, Run, Sample, Sketch, root_mean_square
 from validator.plan.address import spelled
 from validator.plan.conventions import Match, ambiguous
 from validator.plan.inspection import Inspector
 from validator.plan.names import Container, container_of
 from validator.plan.shortlist import RunIndex
 from validator.report import plural
+from validator.tensors.lazy import Array
 from validator.system.paths import absolute
 
 # Rounding to the nearest value leaves an RMS error of 0.29 steps. Tuned rounding, as GPTQ's, leaves up to twice that.
@@ -43,6 +44,8 @@ MAX_MOVED_SHARE = 0.1
 CLEARLY_LESS_ERROR = 0.95
 # Of the model's quantized tensors, and of its others.
 MAX_COMPARED = 96
+# Alternating least squares gains a digit or two a round.
+FITTING_ROUNDS = 8
 # More candidates than this are narrowed by an index. At the coarsest rounding it finds two runs in three.
 MAX_FITTED_BLINDLY = 4
 MIN_INDEXED_SHARE = MIN_SAME_SHARE / 2
@@ -117,15 +120,38 @@ class Runs:
         values = np.array([run.values for run in runs]).reshape(-1, RUN_LENGTH)
         self.centered = values - values.mean(axis=1, keepdims=True)
         self.steps = np.array([run.step for run in runs])
+        corners = [sample.corner for sample in sketch.samples if sample.corner and _is_telling(sample.corner)]
+        squares = np.array([corner.values for corner in corners]).reshape(-1, RUN_LENGTH, RUN_LENGTH)
+        self.corners = np.concatenate([squares, squares.swapaxes(1, 2)])
+        self.corner_signs = np.sign(self.corners).astype(np.float32)
+        self.corner_steps = [corner.step for corner in corners] * 2
 
     def tally(self, samples: Sequence[Sample]) -> Tally:
         outcomes = []
         errors: list[float] = []
-        for runs in _compared(samples):
-            fits = [self.best_fit(run) for run in runs]
-            outcomes.append(_outcome_of_tensor({outcome for outcome, _ in fits}))
+        for sample in _compared(samples):
+            fits = [self.best_fit(run) for run in sample.runs]
+            outcome = _outcome_of_tensor({outcome for outcome, _ in fits})
+            if outcome in (Outcome.MOVED, Outcome.ABSENT) and sample.corner and self.holds_rescaled(sample.corner):
+                outcome = Outcome.RESCALED
+            outcomes.append(outcome)
             errors.extend(error for _, error in fits)
         return Tally(tuple(outcomes), tuple(errors))
+
+    def holds_rescaled(self, corner: Run) -> bool:
+        """Tell whether a corner is one of those here, with a factor on each row and each column."""
+        if not self.corner_steps or not _is_telling(corner):
+            return False
+        square = corner.values.reshape(RUN_LENGTH, RUN_LENGTH)
+        # Such factors keep the signs within a row, even those of a folded BatchNorm, which may be negative.
+        best = int(np.abs(np.einsum("nij,ij->ni", self.corner_signs, np.sign(square))).sum(axis=1).argmax())
+        source = self.corners[best]
+        factors = _factors(square, source)
+        allowed = MAX_ERROR_STEPS * (corner.step + root_mean_square(factors) * self.corner_steps[best])
+        error = root_mean_square(square - factors * source)
+        # Factors that hardly vary only absorb a little of some other difference.
+        gains_most = error < np.std(square - _factors(square, source, rounds=0) * source) / 2
+        return bool(gains_most and error <= min(allowed, MAX_RELATED_ERROR * np.std(square)))
 
     def best_fit(self, run: Run) -> tuple[Outcome, float]:
         """Fit a run to the most similar one here. Give the outcome, and the squared error in steps, at most 1."""
@@ -145,13 +171,28 @@ class Runs:
         return outcome, min(1.0, (error / run.step) ** 2)
 
 
-def _telling_runs(samples: Sequence[Sample]) -> list[list[Run]]:
-    return [runs for sample in samples if (runs := list(filter(_is_telling, sample.runs)))]
+def _telling(samples: Sequence[Sample]) -> list[Sample]:
+    """Keep the runs that can be recognized, and the samples that have any."""
+    return [replace(sample, runs=runs) for sample in samples if (runs := tuple(filter(_is_telling, sample.runs)))]
 
 
-def _compared(samples: Sequence[Sample]) -> list[list[Run]]:
-    telling = _telling_runs(samples)
+def _compared(samples: Sequence[Sample]) -> list[Sample]:
+    telling = _telling(samples)
     return telling[:: len(telling) // MAX_COMPARED + 1]
+
+
+def _factors(square: Array, source: Array, rounds: int = FITTING_ROUNDS) -> Array:
+    """Fit a factor to each row and each column, and give their products. With no rounds, one factor serves all."""
+    rows = np.full((RUN_LENGTH, 1), np.vdot(square, source) / np.vdot(source, source))
+    columns = np.ones((1, RUN_LENGTH))
+    for _ in range(rounds):
+        rows = _slopes(square, source * columns, axis=1)
+        columns = _slopes(square, source * rows, axis=0)
+    return np.asarray(rows * columns)
+
+
+def _slopes(found: Array, given: Array, axis: int) -> Array:
+    return np.nan_to_num((found * given).sum(axis, keepdims=True) / np.square(given).sum(axis, keepdims=True))
 
 
 def _is_telling(run: Run) -> bool:
@@ -182,7 +223,15 @@ class Pool:
 
     @cached_property
     def _index(self) -> RunIndex:
-        return RunIndex([list(chain(*_telling_runs(sketch.samples))) for sketch in self.sketches.values()])
+        by_sketch = (_telling(sketch.samples) for sketch in self.sketches.values())
+        return RunIndex([[run for sample in samples for run in sample.runs] for samples in by_sketch])
+
+    @cached_property
+    def _by_interface(self) -> dict[Hashable, list[Path]]:
+        groups: dict[Hashable, list[Path]] = {}
+        for path, sketch in self.sketches.items():
+            groups.setdefault(sketch.interface, []).append(path)
+        return groups
 
     def likely_for(self, model: Sketch) -> list[Path]:
         """List those that the model is worth fitting to."""
@@ -191,8 +240,10 @@ class Pool:
         quantized = _compared([sample for sample in model.samples if sample.is_quantized])
         tensors = quantized or _compared(model.samples)
         correlation = sqrt(1 - MAX_RELATED_ERROR**2)
-        hits = Counter(owner for runs in tensors for owner in self._index.owners_of(runs, correlation))
-        return [self._paths[owner] for owner, count in hits.items() if count >= MIN_INDEXED_SHARE * len(tensors)]
+        hits = Counter(owner for each in tensors for owner in self._index.owners_of(each.runs, correlation))
+        indexed = [self._paths[owner] for owner, count in hits.items() if count >= MIN_INDEXED_SHARE * len(tensors)]
+        alike = self._by_interface.get(model.interface, [])  # the index finds no run of an equalized model
+        return indexed or (alike if len(alike) <= MAX_FITTED_BLINDLY else [])
 
 
 @np.errstate(all="ignore")

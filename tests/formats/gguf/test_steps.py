@@ -84,13 +84,14 @@ def test_a_scale_that_is_not_finite_needs_no_source(tmp_path):
     assert "block 9 (row 1, columns 32 to 63)" in g.message(report, "gguf_scale_not_finite")
 
 
-def test_overflow_in_a_conversion_is_an_error_but_an_inherited_nan_is_not(tmp_path):
+def test_overflow_in_a_conversion_and_any_nan_are_errors_but_an_inherited_infinity_is_not(tmp_path):
     tensors = g.weights()
     tensors[g.UP][0, 0] = 1e6
-    tensors[g.NORM][3] = tensors[g.GATE][1, 1] = np.nan
+    tensors[g.NORM][3] = -np.inf
+    tensors[g.GATE][1, 1] = np.nan
     report = g.check(g.write(tmp_path / "q.gguf", tensors), g.write(tmp_path / "source.gguf", tensors, "F32"))
     assert {(f.rule, f.subject, f.severity) for f in report.models[0].findings} == {
         ("gguf_value_not_finite", g.UP, "error"),
-        ("gguf_value_not_finite", g.GATE, "warning"),
+        ("gguf_value_not_finite", g.GATE, "error"),
         ("gguf_value_not_finite", g.NORM, "warning"),
     }

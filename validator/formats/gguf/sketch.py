@@ -36,7 +36,8 @@ def _sample(tensor: TensorInfo) -> Sample:
     values = codecs.decode(tensor.type, np.concatenate(first_blocks)).astype(np.float64)
     steps = _steps(tensor, values)
     runs = (Run(values[0, :RUN_LENGTH], float(steps[0])), Run(values[:, 0], root_mean_square(steps)))
-    return Sample(tuple(run for run in runs if len(run.values) == RUN_LENGTH), is_quantized=True)
+    corner = Run(values[:, :RUN_LENGTH].ravel(), root_mean_square(steps)) if len(values) == RUN_LENGTH else None
+    return Sample(tuple(run for run in runs if len(run.values) == RUN_LENGTH), is_quantized=True, corner=corner)
 
 
 def _steps(tensor: TensorInfo, blocks: Array) -> Array:

@@ -10,6 +10,8 @@ from itertools import islice
 from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constant, Constants
 from validator.formats.onnx.schemes import sites
+from validator.formats.onnx.schemes.linear import QUANTIZERS
+from validator.formats.onnx.schemes.producer import Producer, producer_of
 from validator.formats.sketch import MAX_SAMPLES, RUN_LENGTH, Sample, Sketch, sample_of
 
 
@@ -23,13 +25,17 @@ def sketch(model: OnnxModel) -> Sketch:
 
 def _samples(model: OnnxModel) -> Iterator[Sample]:
     seen = set()
+    # Bias correction needs fixed ranges, and onnxruntime's quantizer has none of it.
+    may_be_corrected = producer_of(model) is not Producer.ONNXRUNTIME and any(
+        node.op in QUANTIZERS for node in model.nodes
+    )
     for weight in _weights(model):
-        is_quantized_bias = weight.is_quantized and len(weight.shape) < 2  # its scale comes from calibration
-        if weight.stored in seen or weight.size < RUN_LENGTH or is_quantized_bias:
+        is_calibrated = (weight.is_quantized or may_be_corrected) and max(weight.shape, default=1) == weight.size
+        if weight.stored in seen or weight.size < RUN_LENGTH or is_calibrated:
             continue
         seen.add(weight.stored)
         with suppress(*DECODE_ERRORS):
-            yield sample_of(weight.open())
+            yield sample_of((weight.unrounded or weight).open())
 
 
 def _weights(model: OnnxModel) -> Iterator[Constant]:
