@@ -17,8 +17,9 @@ from validator.report import Finding, StepName, StepResult
 from validator.report.facts.invariants import InvariantsFacts, Unchecked
 from validator.rules import invariants as rules
 from validator.rules.safetensors import SCHEME_UNKNOWN
-from validator.steps.contents import Matrix, constant_weights
+from validator.steps.contents import Matrix, constant_weights, spread
 from validator.tensors.dtypes import BFLOAT16, FLOAT16
+from validator.tensors.lazy import CHUNK
 from validator.tensors.tensor import Tensor
 
 MAX_LISTED_UNCHECKED = 50
@@ -41,8 +42,7 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     for tensor in layout.activation_parameters:
         findings += _activation_scale(tensor)
     findings += calibration.uncalibrated(layout.static_scales)
-    if job.source is None:  # with one, the weights step tells which values are meant
-        findings += _values(layout)
+    findings += _values(layout, has_source=job.source is not None and not job.source.gap)
 
     undecoded = [weight for weight in layout.weights.values() if weight.obstacle]
     unchecked = [Unchecked(subject=each.name, reason=str(each.obstacle)) for each in undecoded[:MAX_LISTED_UNCHECKED]]
@@ -110,15 +110,21 @@ def _activation_scale(tensor: Tensor) -> Iterator[Finding]:
         yield rules.SCALE_NEGATIVE.at(tensor.name, f"it is {lowest:g}", CALIBRATION_HINT)
 
 
-def _values(layout: Layout) -> Iterator[Finding]:
-    """Look for NaN in float tensors and float8 codes, and for matrices that hold one value throughout."""
+def _values(layout: Layout, *, has_source: bool) -> Iterator[Finding]:
+    """Look for NaN in float tensors and float8 codes, and for matrices that hold one value throughout.
+
+    With a source, the weights step finds each value that is not the source's, so a sample will do here.
+    """
     readable = [weight for weight in layout.weights.values() if weight.obstacle is None]
-    for weight in filter(_should_be_finite, readable):
+    small = [weight for weight in readable if not has_source or weight.tensor.size <= CHUNK]
+    for weight in filter(_should_be_finite, spread(small, has_source=has_source)):
         if bad := _count_not_finite(weight.tensor):
             message = f"{bad:,} of {weight.tensor.size:,} values are NaN or infinite"
             yield rules.VALUE_NOT_FINITE.at(weight.tensor.name, message, CALIBRATION_HINT)
     quantized = [weight for weight in readable if weight.layer]
-    yield from constant_weights(map(_matrix, quantized or readable))
+    yield from constant_weights(
+        map(_matrix, spread(quantized or readable, has_source=has_source)), has_source=has_source
+    )
 
 
 def _should_be_finite(weight: Weight) -> bool:
