@@ -24,8 +24,8 @@ from validator.plan.inspection import Inspector
 from validator.plan.names import Container, container_of
 from validator.plan.shortlist import RunIndex
 from validator.report import plural
-from validator.tensors.lazy import Array
 from validator.system.paths import absolute
+from validator.tensors.lazy import Array
 
 # Rounding to the nearest value leaves an RMS error of 0.29 steps. Tuned rounding, as GPTQ's, leaves up to twice that.
 MAX_ERROR_STEPS = 0.6
