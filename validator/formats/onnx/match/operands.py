@@ -13,7 +13,7 @@ import numpy as np
 
 from validator.formats.onnx.file.model import Value
 from validator.formats.onnx.graph.constants import Constant
-from validator.formats.onnx.match.layers import SCALE_SHIFT, Layer
+from validator.formats.onnx.match.layers import SCALE_SHIFT, Bias, Layer
 from validator.formats.onnx.match.matching import BATCH_NORM_SLOTS, Match
 from validator.formats.onnx.schemes.site import Site, Undecodable
 from validator.tensors.encoded import Encoded
@@ -173,13 +173,18 @@ def _operands_by_position(match: Match) -> Iterator[Operand]:
 
 def _combined_bias(match: Match, weight: Constant) -> Iterator[Operand]:
     terms = [*(bias.constant for bias in match.source.biases), *_folded_constants(match, _SHIFT_SLOTS)]
-    found = next((bias.constant for bias in match.target.biases), None)
+    found = next((bias.constant for bias in _longest_first(match.target)), None)
     if not terms and found is None:
         return
     # A bias that the quantizer made from nothing has no source tensor, so it goes under the weight's name.
     first, *others = terms or [weight]
     how = Derivation.FOLDED if _folded_steps(match) else Derivation.MERGED
     yield Operand(first, found, Role.BIAS, match, how, tuple(others))
+
+
+def _longest_first(layer: Layer) -> list[Bias]:
+    """A scalar cannot hold the sum of a layer's biases."""
+    return sorted(layer.biases, key=lambda bias: -bias.constant.size)
 
 
 def _folded_steps(match: Match) -> list[Layer]:
@@ -289,13 +294,13 @@ def _plain_frame(source: Constant, found: Constant) -> Frame:
 
 
 def _bias_frame(match: Match, found: Constant) -> Frame:
-    """Hold the first of the quantized layer's biases against all that the source adds, less the other biases."""
+    """Hold the longest of the quantized layer's biases against all that the source adds, less the other biases."""
     if match.target.weight:
         match.target.weight.open()  # its shape gives the number of channels, and must be backed by bytes
     folded = fold(match)
     shift = folded.shift
     channels = len(shift)
-    first, *others = match.target.biases
+    first, *others = _longest_first(match.target)
     for bias in others:
         shift = shift - bias.factor * _vector(bias.constant, channels)
     if found.size != channels:
