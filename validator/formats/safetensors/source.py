@@ -146,7 +146,7 @@ def _with_adapter(named: Checkpoint, on_failure: ExitStack) -> Source:
 def _merged(unmerged: Source, adapter: Adapter) -> Source:
     embedding = tied_embedding(unmerged)
     try:
-        changed = adapter.merged(unmerged.tensors, embedding and embedding.name)
+        changed = adapter.merged(unmerged.tensors, embedding.name if embedding else None)
     except NotMergeable as error:
         return replace(unmerged, obstacle=f"the source's adapter cannot be merged: {error}")
     merged = replace(unmerged, changed=changed, config={**unmerged.config, **_resized(unmerged, changed)})

@@ -19,7 +19,7 @@ from validator.formats.safetensors.weight import Weight
 from validator.job import Job
 from validator.profiles import Scope
 from validator.report import StepResult
-from validator.steps.target import check_targets
+from validator.steps.target import Part, check_targets
 from validator.tensors.tensor import Tensor
 
 # The layers that servers join into one matrix.
@@ -150,7 +150,7 @@ class LayerPart:
 
     @property
     def has_act_order(self) -> bool | None:
-        return self.weight.layer and self.weight.layer.has_act_order
+        return self.weight.layer.has_act_order if self.weight.layer else None
 
     @cached_property
     def _shares(self) -> tuple[int, int]:
@@ -286,7 +286,7 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     layout = layout_of(model)
     checkpoint = CheckpointPart(model, job.settings.tensor_parallel)
     layers = list(_layers(checkpoint, layout))
-    parts = {
+    parts: dict[Scope, Sequence[Part]] = {
         Scope.CHECKPOINT: [checkpoint],
         Scope.FILE: list(_files(model)),
         Scope.LAYER: layers,
