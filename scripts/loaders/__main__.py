@@ -20,6 +20,7 @@ from validator.loaders.facts import DATA
 TRANSFORMERS = ("5.27.1", "4.57.6")
 # Releases of llama-cpp-python, whose source archive holds llama.cpp's, each with the commit that it holds.
 LLAMA_CPP = {"0.3.36": "0c1e57098", "0.3.24": "af6528e6d"}
+COMPRESSED_TENSORS = "0.21.0"
 # What each version of transformers needs in place of the environment's own packages.
 TRANSFORMERS_NEEDS = {"4.57.6": ("huggingface_hub==0.36.2", "tokenizers==0.22.2")}
 
@@ -35,14 +36,21 @@ def installed(downloads, name, *requirements):
     return folder
 
 
-def probed_transformers(downloads, version):
+def probed_transformers(downloads, version, probe="probe_transformers.py", more=()):
     needs = TRANSFORMERS_NEEDS.get(version, ())
     folder = installed(downloads, f"transformers-{version}", f"transformers=={version}", *needs)
-    script = Path(__file__).with_name("probe_transformers.py")
-    environment = {**os.environ, "PYTHONPATH": str(folder), "HF_HUB_OFFLINE": "1"}
+    script = Path(__file__).with_name(probe)
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (folder, *more))), "HF_HUB_OFFLINE": "1"}
     return json.loads(
         subprocess.run([sys.executable, script], env=environment, stdout=subprocess.PIPE, check=True).stdout
     )
+
+
+def checkpoint_facts(downloads):
+    library = installed(
+        downloads, f"compressed-tensors-{COMPRESSED_TENSORS}", f"compressed-tensors=={COMPRESSED_TENSORS}", "loguru"
+    )
+    return probed_transformers(downloads, TRANSFORMERS[0], "probe_checkpoints.py", [library])
 
 
 def transformers_facts(downloads):
@@ -96,6 +104,7 @@ NEWEST, OLDER = LLAMA_CPP
 # Each data file, with the function that gathers it and the depth down to which an entry has a line.
 FILES = {
     "transformers": (transformers_facts, 2),
+    "checkpoints": (checkpoint_facts, 2),
     "llama_cpp": (partial(llama_cpp_facts, NEWEST), 2),
     "llama_cpp_older": (partial(llama_cpp_facts, OLDER), 2),
     "llama_cpp_text": (llama_cpp_text_facts, 2),

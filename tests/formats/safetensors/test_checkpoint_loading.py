@@ -169,13 +169,6 @@ def test_a_name_fails_if_transformers_drops_it(tmp_path, name, renamings):
     assert (MISNAMED in Checked(model, tmp_path / "source").errors) == bool(loaded["missing_keys"])
 
 
-@needs_torch
-def test_the_facts_are_those_of_the_installed_transformers():
-    import transformers
-
-    assert checkpoints.version().split(".")[0] == transformers.__version__.split(".")[0]
-
-
 def test_a_float_tower_must_be_on_the_ignore_list(tmp_path):
     tower = "vision_tower.vision_model.encoder.layers.0.mlp.fc1"
     tensors = {f"language_model.{name}": values for name, values in SOURCE.items()}
