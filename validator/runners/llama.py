@@ -24,6 +24,9 @@ from validator.system.children import exit_status, native_program, tells_of_fail
 LOOPBACK = "127.0.0.1"
 POLL_SECONDS = 0.02
 LOG_TAIL_BYTES = 4096
+# A program that refuses a file exits with this status, and often before its logging thread has written the reason.
+REFUSAL = 1
+ATTEMPTS_TO_HEAR_WHY = 20
 # On an assertion, ggml would start a debugger. Threads that spin take a small runner's cores from each other.
 _ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 _QUIET = ("--log-verbosity", "1", "--log-colors", "off")
@@ -114,13 +117,17 @@ class LlamaCpp:
             yield process
 
     def _run(self, name: str, *arguments: str | Path) -> None:
-        with self._started(name, *arguments) as process:
-            try:
-                code = process.wait(self._limits.seconds)
-            except subprocess.TimeoutExpired:
-                raise self._limits.out_of_time() from None
-        if code:
-            raise self._failure(name, code, [each for each in arguments if isinstance(each, Path)])
+        for _ in range(ATTEMPTS_TO_HEAR_WHY):
+            with self._started(name, *arguments) as process:
+                try:
+                    code = process.wait(self._limits.seconds)
+                except subprocess.TimeoutExpired:
+                    raise self._limits.out_of_time() from None
+            if code == 0:
+                return
+            if code != REFUSAL or self._log().strip():
+                raise self._failure(name, code, [each for each in arguments if isinstance(each, Path)])
+        raise RunFailure(Cause.UNAVAILABLE, f"{name} ends with status {REFUSAL}, and does not say why")
 
     def _log(self) -> str:
         with (self._folder / "stderr").open("rb") as file:

@@ -21,10 +21,17 @@ def _auxiliary(job: Job[GgufModel, Checkpoint]) -> StepResult:
     return StepResult.not_applicable(StepName.AUXILIARY, reason)
 
 
+def _outputs(job: Job[GgufModel, Checkpoint]) -> StepResult:
+    from validator.bridges.gguf.outputs import run
+
+    return run(job)
+
+
 CHECKS: Checks[GgufModel, Checkpoint] = {
     StepName.FUZZY: _fuzzy,
     StepName.AUXILIARY: _auxiliary,
     StepName.METADATA: metadata.run,
     StepName.MD5: md5.run,
     StepName.WEIGHTS: weights.run,
+    StepName.OUTPUTS: _outputs,
 }

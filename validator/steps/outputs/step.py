@@ -44,7 +44,7 @@ def weights_step_failed(job: Job[Model, Model]) -> bool:
 
 def _held_to_max_kl(job: Job[Model, Model], result: StepResult) -> StepResult:
     facts = result.facts_as(OutputsFacts)
-    if facts is None:
+    if facts is None or facts.inputs is None:  # no outputs were compared, which is reported as such
         return result
     for finding in check_max_kl(job.pair.quantized.as_posix(), facts, job.settings.run):
         error_message = facts.error_message or f"{finding.subject}: {finding.message}"

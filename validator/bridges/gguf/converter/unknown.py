@@ -74,7 +74,7 @@ def _spread(length: int) -> Array:
     return np.linspace(0, length - 1, SAMPLED_LINES).astype(int)
 
 
-def _directions(lines: Array) -> Array:
+def unit_rows(lines: Array) -> Array:
     """Scale each row to length 1. One that is zero, or not finite, becomes zero."""
     lines = lines.astype(np.float64)
     with np.errstate(all="ignore"):
@@ -82,7 +82,7 @@ def _directions(lines: Array) -> Array:
 
 
 def _sampled_rows(matrix: Lazy) -> Array:
-    return _directions(np.concatenate([span(matrix, 0, row, row + 1).array() for row in _spread(matrix.shape[0])]))
+    return unit_rows(np.concatenate([span(matrix, 0, row, row + 1).array() for row in _spread(matrix.shape[0])]))
 
 
 def _share_in_place(stored: Lazy, source: Lazy) -> float:
@@ -96,10 +96,10 @@ def _is_related(stored: Lazy, source: Lazy) -> bool:
     if _share_in_place(stored, source) > 0:
         return True
     rows = _sampled_rows(stored)
-    if any(np.abs(_directions(source.full(box)) @ rows.T).max() > PARALLEL for box in boxes(source.shape)):
+    if any(np.abs(unit_rows(source.full(box)) @ rows.T).max() > PARALLEL for box in boxes(source.shape)):
         return True
     sampled = Taken(stored, 1, _spread(stored.shape[1]))
-    columns = _directions(np.concatenate([sampled.full((box[0], (0, SAMPLED_LINES))) for box in boxes(stored.shape)]).T)
+    columns = unit_rows(np.concatenate([sampled.full((box[0], (0, SAMPLED_LINES))) for box in boxes(stored.shape)]).T)
     return _has_column_along(source, np.vstack([columns, rows]) if rows.shape == columns.shape else columns)
 
 

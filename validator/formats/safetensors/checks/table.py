@@ -20,6 +20,12 @@ def _metadata(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     return metadata_result(job.pair, [change.finding for change in changes])
 
 
+def _outputs(job: Job[Checkpoint, Checkpoint]) -> StepResult:
+    from validator.formats.safetensors.checks.outputs import run
+
+    return run(job)
+
+
 CHECKS: Checks[Checkpoint, Checkpoint] = {
     StepName.INTEGRITY: integrity.run,
     StepName.FUZZY: fuzzy.run,
@@ -29,4 +35,5 @@ CHECKS: Checks[Checkpoint, Checkpoint] = {
     StepName.INVARIANTS: invariants.run,
     StepName.WEIGHTS: weights.run,
     StepName.TARGET: target.run,
+    StepName.OUTPUTS: _outputs,
 }

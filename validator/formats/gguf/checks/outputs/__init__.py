@@ -1,0 +1,1 @@
+"""The `outputs` step for GGUF, which runs the file itself in llama.cpp."""
