@@ -114,7 +114,8 @@ def _llama_cpp(options: argparse.Namespace) -> Path:
 def _is_wrong(record: Record) -> bool:
     from benchmarks.architectures.sweep import HARMLESS_DECIBELS
 
-    is_false_alarm = record.get("decibels", 0) >= HARMLESS_DECIBELS and record.get("status") == "failed"
+    is_sound = record.get("decibels", 0) >= HARMLESS_DECIBELS and not record.get("defect")
+    is_false_alarm = is_sound and record.get("status") == "failed"
     return is_false_alarm or any(status == "success" for _, _, status in record.get("harmful", ()))
 
 

@@ -34,7 +34,7 @@ def build(recipe: Recipe, folder: Path) -> torch.nn.Module:
         raise ValueError(f"the model still has {count:,} parameters")
     torch.manual_seed(0)
     model = model_class(config).eval()
-    _randomize(model)
+    _randomize(model, recipe.spread)
     copy.deepcopy(model).to(torch.bfloat16).save_pretrained(folder)
     _respell_config(folder / "config.json", recipe)
     _respell_weights(folder / "model.safetensors", recipe, config.get_text_config())
@@ -72,7 +72,7 @@ def _shrunk(default: Any, sizes: dict[str, Any]) -> dict[str, Any]:
     return {key: size for key, size in sizes.items() if type(values.get(key)) is int and values[key] > 0}
 
 
-def _randomize(model: torch.nn.Module) -> None:
+def _randomize(model: torch.nn.Module, spread: float) -> None:
     """Give every value its own, large enough to matter. A fresh model's norms are all 1, and its biases 0."""
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
@@ -80,7 +80,7 @@ def _randomize(model: torch.nn.Module) -> None:
                 continue
             noise = torch.randn(tensor.shape)
             if tensor.ndim > 1 and "norm" not in name and "A_log" not in name:
-                tensor.copy_(0.12 * noise)
+                tensor.copy_(spread * noise)
             elif tensor.ndim:
                 tensor.copy_(tensor.nan_to_num(0, 0, 0) + 0.2 * noise)
             tensor.copy_(tensor.to(torch.bfloat16))
@@ -129,7 +129,7 @@ def _mtp_layer(tensors: dict[str, torch.Tensor], style: str, config: Any) -> dic
     shapes |= {f"{outer}{norm}.weight": (width,) for norm in norms} | {
         f"{outer}{projection}.weight": (width, 2 * width)
     }
-    return {name: (0.12 * torch.randn(shape)).to(torch.bfloat16) for name, shape in shapes.items()}
+    return {name: (Recipe.spread * torch.randn(shape)).to(torch.bfloat16) for name, shape in shapes.items()}
 
 
 def last_output(model: torch.nn.Module, tokens: list[int], *, embeds: bool) -> Any:

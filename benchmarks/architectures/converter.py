@@ -11,7 +11,7 @@ from pathlib import Path
 def load(llama_cpp: Path) -> None:
     """Import the converter from a llama.cpp source tree, with that tree's own `gguf` package."""
     assert "gguf" not in sys.modules, "the installed gguf package is older than the converter"
-    sys.path[:0] = [str(llama_cpp / "gguf-py"), str(llama_cpp)]
+    sys.path[1:1] = [str(llama_cpp / "gguf-py"), str(llama_cpp)]
     logging.basicConfig(level=logging.ERROR)
     import conversion
 

@@ -18,7 +18,7 @@ def make(recipe: Recipe, folder: Path) -> dict[str, Any]:
         record = forked(lambda: _make(recipe, folder), folder / "log.txt")
     except ChildError as error:
         record = {"stage": "not built", "reason": str(error)}
-    return record | {"embeds": recipe.embeds}
+    return record | {"embeds": recipe.embeds, "defect": recipe.defect}
 
 
 def _make(recipe: Recipe, folder: Path) -> dict[str, Any]:

@@ -39,6 +39,10 @@ class Recipe:
     flags: list[str] = field(default_factory=list)
     embeds: bool = False
     """The model gives embeddings and no logits."""
+    spread: float = 0.12
+    """The standard deviation of the matrices. A deep model with large ones is chaotic."""
+    defect: str = ""
+    """What is wrong with the converter's own file, which must therefore fail."""
     skip: str = ""
     """Why no pair is made."""
 

@@ -75,4 +75,6 @@ def _shortfall(record: Mapping[str, Any]) -> str:
     if record.get("status", "success") != "success":
         rules = dict.fromkeys(f"`{finding.split()[1]}`" for finding in record["findings"])
         parts.append(f"Our status is `{record['status']}`" + (f", with {', '.join(rules)}" if rules else ""))
+    if record.get("defect"):
+        parts.append(f"That is right: {record['defect']}")
     return ". ".join(parts)

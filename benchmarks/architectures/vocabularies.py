@@ -74,7 +74,7 @@ def _sentencepiece(folder: Path, *, prefix: bool = True) -> dict[str, int]:
     return {"bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}
 
 
-def _byte_fallback(folder: Path) -> dict[str, int]:
+def _byte_fallback(folder: Path, *, prefix: bool = False) -> dict[str, int]:
     """Gemma 4's: SentencePiece's BPE, but only as tokenizer.json."""
     from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
 
@@ -88,7 +88,8 @@ def _byte_fallback(folder: Path) -> dict[str, int]:
     vocabulary = {token: number for number, token in enumerate(tokens)}
     merges = [tuple(pair) for pair in model["merges"]]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
-    tokenizer.normalizer = trained.normalizer
+    steps = [normalizers.Prepend("▁"), trained.normalizer]
+    tokenizer.normalizer = normalizers.Sequence(steps) if prefix else trained.normalizer
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 2)])
     tokenizer.add_special_tokens(special)
@@ -130,6 +131,7 @@ WRITERS: dict[str, Callable[[Path], dict[str, int]]] = {
     "byte-level with BOS": partial(_byte_level, adds_bos=True),
     "gemma": partial(_sentencepiece, prefix=False),
     "byte-fallback": _byte_fallback,
+    "byte-fallback with a leading space": partial(_byte_fallback, prefix=True),
     "wordpiece": _wordpiece,
     "t5": _t5,
     "xlm-roberta": _xlm_roberta,

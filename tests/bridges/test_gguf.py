@@ -17,11 +17,9 @@ from tests.support.conversions import (
     verified,
     warnings,
 )
-from validator.bridges.gguf.architectures import ARCHITECTURES
 from validator.settings import QuantConfig
 
-UNKNOWN = ("arcee", "nemotron")
-KNOWN = [family for family in families("gguf") if family not in UNKNOWN]
+KNOWN = families("gguf")
 
 
 def converted(tmp_path, family):
@@ -37,11 +35,6 @@ def subjects(report):
 def test_the_converters_output_is_fully_verified(tmp_path, family):
     report = check(*converted(tmp_path, family))
     assert (errors(report), warnings(report), verified(report), report.incomplete) == (set(), set(), 1, False)
-
-
-def test_every_architecture_has_a_real_conversion(tmp_path):
-    found = {read_gguf(converted(tmp_path, family)[0])[0]["general.architecture"] for family in KNOWN}
-    assert set(ARCHITECTURES) - found == {"t5encoder"}
 
 
 @pytest.mark.parametrize("family", KNOWN)
@@ -170,24 +163,6 @@ def test_a_rotary_base_that_the_converter_never_writes_is_a_warning(tmp_path):
     edit_json(checkpoint / "config.json", rope_theta=5e4)
     report = check(model, checkpoint)
     assert (errors(report), warnings(report)) == (set(), {"hyperparameter_changed"})
-
-
-@pytest.mark.parametrize("family", UNKNOWN)
-def test_an_unknown_architecture_is_verified_with_a_warning(tmp_path, family):
-    report = check(*converted(tmp_path, family))
-    assert (errors(report), warnings(report), verified(report)) == (set(), {"architecture_unknown"}, 1)
-
-
-def test_an_unknown_architecture_is_matched_by_value_and_the_rest_is_unverified(tmp_path):
-    model, checkpoint = converted(tmp_path, "qwen2")
-    tensors = read_gguf(model)[1]
-    renamed = {name.replace("ffn_", "new_"): values for name, values in tensors.items()}
-    edit_gguf(model, keys={"general.architecture": "future"}, tensors={**dict.fromkeys(tensors), **renamed})
-    assert verified(check(model, checkpoint, only=["weights"])) == 1
-    edit_gguf(model, tensors={"blk.0.new_up.weight": renamed["blk.0.new_up.weight"][::-1]})
-    report = check(model, checkpoint, only=["weights"])
-    assert (errors(report), report.incomplete) == (set(), True)
-    assert "weights_unverified" in warnings(report)
 
 
 def test_an_incomplete_checkpoint_verifies_nothing(tmp_path):

@@ -138,7 +138,7 @@ _WRITTEN = {
 }
 
 # transformers lacks these, so no pair confirms them. They are read from the converter's source.
-_UNCONFIRMED = {
+_ONLY_READ = {
     **dict.fromkeys(("arctic", "llada", "nanbeige"), _LLAMA),
     **dict.fromkeys(("dream", "rnd1", "llada-moe", "hunyuan-moe", "maple", "minimax-01"), Architecture()),
     **dict.fromkeys(("pangu-embedded", "smallthinker"), Architecture()),
@@ -149,7 +149,9 @@ _UNCONFIRMED = {
     **dict.fromkeys(("neo-bert", "jina-bert-v2"), _BERT),
 }
 _RENAMED = {name: Architecture() for name, entry in generated()["architectures"].items() if entry.get("only_renamed")}
-ARCHITECTURES: Mapping[str, Architecture] = {**_RENAMED, **_UNCONFIRMED, **_WRITTEN}
+ARCHITECTURES: Mapping[str, Architecture] = {**_RENAMED, **_ONLY_READ, **_WRITTEN}
+# Those of which the converter's own output was seen, with its keys and its tokenizer.
+CONFIRMED = frozenset(name for name in ARCHITECTURES if "model_types" in generated()["architectures"][name])
 
 
 def converted_to(config: ModelConfig) -> list[str]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from validator.architectures.config import ModelConfig
+from validator.architectures.llama_cpp.transforms import COMMON_TRANSFORMS, Transform
 from validator.bridges.gguf.by_value import ExpertsAsStored, is_decodable
-from validator.bridges.gguf.conversion import Converted
-from validator.bridges.gguf.transforms import ALL_TRANSFORMS, Transform
+from validator.bridges.gguf.converter.converted import Converted
 from validator.bridges.samples import squeezed
 from validator.formats.gguf.expected import Alternative, Expectation
 from validator.formats.gguf.file.tensor_info import TensorInfo
@@ -26,7 +25,7 @@ ROPE_TOLERANCE = 2.0**-14
 def expectation(converted: Converted, stored: TensorInfo, config: ModelConfig, *, is_known: bool) -> Expectation:
     """For an architecture that is not known, any converter's transform is accepted, and a mismatch proves nothing."""
     sources = converted.sources
-    computes = not is_known or (converted.transform is not None and converted.transform.computes)
+    computes = not is_known or converted.arithmetic is not None
     # The converter widens BF16 to float32 before it computes, and leaves F16 as it is.
     working_type = FLOAT16 if sources[0].dtype is FLOAT16 else FLOAT
     return Expectation(
@@ -55,18 +54,18 @@ def _alternatives(
     converted: Converted, stored: TensorInfo, config: ModelConfig, *, is_known: bool
 ) -> Iterator[Alternative]:
     if converted.transform:
-        yield Alternative(converted.transform.omission, converted.untransformed, hint=CONVERT_AGAIN)
+        yield Alternative(converted.transform.omission, _as_stored(converted.untransformed, stored), hint=CONVERT_AGAIN)
     elif converted.how == "stacked" and converted.values.shape == stored.shape and is_decodable(stored):
         experts = ExpertsAsStored(converted.sources, stored)
         yield Alternative("its experts are not in the checkpoint's order", experts, hint=CONVERT_AGAIN)
     elif len(converted.sources) == 1:
-        for transform, values in _other_transforms(converted, config):
+        for transform, values in _other_transforms(converted, stored.name, config):
             description = f"it was {transform.how} as for another architecture"
             yield Alternative(description, values, is_sound=not is_known, hint=CONVERT_AGAIN)
 
 
-def _other_transforms(converted: Converted, config: ModelConfig) -> Iterator[tuple[Transform, Lazy]]:
-    for transform in ALL_TRANSFORMS:
-        applies = converted.values.shape and re.search(transform.applies_to, converted.sources[0].name)
+def _other_transforms(converted: Converted, name: str, config: ModelConfig) -> Iterator[tuple[Transform, Lazy]]:
+    for transform in COMMON_TRANSFORMS:
+        applies = converted.values.shape and transform.covers(name, converted.sources[0].name)
         if applies and (values := transform.apply(converted.values, config)):
             yield transform, values

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from validator.architectures.config import Setting
+from validator.architectures.llama_cpp.operations import reserved_positions
 from validator.bridges.gguf.source_settings import AnyOf, NoSetting, SourceSettings, Untraced
-from validator.bridges.gguf.transforms import reserved_positions
 
 Rule = tuple[str, ...] | Callable[[SourceSettings], Any]
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from validator.bridges.exclusions import Excluded, check_stayed_float
-from validator.bridges.gguf.weights import compare, obstacle
+from validator.bridges.gguf.converter.conversion import conversion_of
+from validator.bridges.gguf.weights import obstacle
 from validator.formats.gguf.file.reader import GgufModel
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.job import Job
@@ -21,7 +22,7 @@ def run(job: Job[GgufModel, Checkpoint]) -> StepResult:
         )
     if reason := obstacle(job):
         return StepResult.blocked(StepName.MD5, reason)
-    converted = compare(job).conversion.tensors
+    converted = conversion_of(job.reference, job.quantized).tensors
     stored = job.quantized.tensors
     spellings = {name: [name] for name in stored}
     for name in stored.keys() & converted.keys():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from validator.architectures.config import ModelConfig
-from validator.bridges.gguf.architectures import ARCHITECTURES, Architecture
+from validator.architectures.llama_cpp.catalogue import CONFIRMED, converted_to
 from validator.bridges.gguf.heads import lost_layers
 from validator.bridges.gguf.keys import compare_keys
 from validator.bridges.gguf.tokenizer import compare_tokenizer
@@ -25,11 +25,11 @@ def run(job: Job[GgufModel, Checkpoint]) -> StepResult:
     checkpoint = job.reference
     config = ModelConfig(checkpoint.config)
     name = metadata.architecture or ""
-    architecture = ARCHITECTURES.get(name)
+    is_known = name in CONFIRMED
     files = SideFiles(job.settings.source_model_dir or checkpoint.folder, checkpoint.workspace)
-    findings = list(_other_architecture(name, architecture, config)) if architecture else []
+    findings = list(_other_architecture(name, config)) if is_known else []
     if checkpoint.config:
-        findings += compare_keys(job.quantized, checkpoint, files, is_followed=architecture is not None)
+        findings += compare_keys(job.quantized, checkpoint, files, is_followed=is_known)
     if job.quantized.gap is None:
         findings += lost_layers(job.quantized.tensors, checkpoint.tensors, files)
 
@@ -39,9 +39,9 @@ def run(job: Job[GgufModel, Checkpoint]) -> StepResult:
     return metadata_result(job.pair, [*findings, *tokenizer_findings], undone)
 
 
-def _other_architecture(name: str, architecture: Architecture, config: ModelConfig) -> Iterator[Finding]:
+def _other_architecture(name: str, config: ModelConfig) -> Iterator[Finding]:
     """Some models run correctly as a related architecture, so this alone proves no fault."""
-    usual = [other for other, known in ARCHITECTURES.items() if config.model_type in known.model_types]
-    if usual and architecture.model_types and name not in usual:
+    usual = converted_to(config)
+    if usual and name not in usual:
         message = f"it is {name}, but a checkpoint whose model_type is {config.model_type} is converted to {usual[0]}"
         yield HYPERPARAMETER_CHANGED.at("general.architecture", message, severity=Severity.WARNING)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from validator.architectures.config import ModelConfig, Setting
-from validator.bridges.gguf.architectures import ARCHITECTURES
+from validator.architectures.llama_cpp.catalogue import CONFIRMED
 from validator.formats.gguf import tokenizer as keys
 from validator.formats.gguf.checks.tokenizer import unknown_keys
 from validator.formats.gguf.file.metadata import Metadata
@@ -48,7 +48,7 @@ def compare_tokenizer(metadata: Metadata, files: SideFiles, config: ModelConfig)
     has_vocabulary = len(source.tokens) > len(source.added)
     if not model.tokens:
         # A file may declare that it has no vocabulary, and other runtimes than llama.cpp keep theirs elsewhere.
-        severity = error_if(architecture in ARCHITECTURES and keys.MODEL not in metadata)
+        severity = error_if(architecture in CONFIRMED and keys.MODEL not in metadata)
         lost = TOKENIZER_CHANGED.at(
             keys.TOKENS, "the checkpoint has a tokenizer, but the model has none", severity=severity
         )

@@ -19,12 +19,12 @@ from validator.bridges.gguf.converter.computed import computed_tensors
 from validator.bridges.gguf.converter.converted import Converted
 from validator.bridges.parameters import parameters
 from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
+from validator.formats.gguf.tokenizer import TOKENS
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.loaders.transformers import effective_config
 from validator.tensors.lazy import Array, Joined, Shape
 from validator.tensors.tensor import Tensor
 
-_TOKENS = "tokenizer.ggml.tokens"
 _RERANKER_HEAD = "cls.output.weight"
 _BY_TOKEN = (EMBEDDING, OUTPUT, "per_layer_token_embd.weight")
 # The parts of multimodal models whose names do not say what they serve.
@@ -238,7 +238,7 @@ def _follow_head(conversion: Conversion, model: GgufModel) -> None:
 
 def _rows_for_yes_and_no(head: Converted, model: GgufModel) -> Converted | None:
     """Qwen3's rerankers are language models, of whose head the converter keeps two rows."""
-    tokens = (model.metadata and model.metadata.texts(_TOKENS)) or []
+    tokens = (model.metadata and model.metadata.texts(TOKENS)) or []
     rows = [tokens.index(word) for word in ("yes", "no") if word in tokens]
     if len(rows) != 2 or len(head.values.shape) != 2 or max(rows) >= head.values.shape[0]:
         return None
@@ -247,7 +247,7 @@ def _rows_for_yes_and_no(head: Converted, model: GgufModel) -> Converted | None:
 
 def _resize_embedding(conversion: Conversion, model: GgufModel) -> None:
     """The file may have a row for each token and no more. The settings step sees to it that no token was lost."""
-    tokens = model.metadata.length(_TOKENS) if model.metadata else None
+    tokens = model.metadata.length(TOKENS) if model.metadata else None
     for name in _BY_TOKEN:
         if name in model.tensors and name in conversion.tensors:
             shape = model.tensors[name].shape

@@ -1,0 +1,76 @@
+"""An architecture whose converter is not known is never `success`, never a false alarm, and no free pass."""
+
+import numpy as np
+import pytest
+
+from tests.support.conversions import check, edit_gguf, errors, verified, warnings
+from tests.support.conversions import write_checkpoint as write_weights
+from tests.support.fingerprints import values_for
+from tests.support.gguf_models import write
+
+WIDTH = 128
+UP = "blk.0.ffn_up.weight"
+EMBEDDING = "token_embd.weight"
+SOURCES = {
+    EMBEDDING: ("model.embed_tokens.weight", (48, WIDTH)),
+    "output_norm.weight": ("model.norm.weight", (WIDTH,)),
+    UP: ("model.layers.0.mlp.up_proj.weight", (WIDTH, WIDTH)),
+    "blk.0.ffn_gate.weight": ("model.layers.0.mlp.gate_proj.weight", (WIDTH, WIDTH)),
+}
+SOUND = {name: values_for(*source) for name, source in SOURCES.items()}
+ORDER = np.random.default_rng(0).permutation(WIDTH)
+NOISE = values_for("another model", (WIDTH, WIDTH))
+
+
+def checked(tmp_path, changes):
+    write_weights(tmp_path, {SOURCES[name][0]: values for name, values in SOUND.items()})
+    (tmp_path / "config.json").write_text('{"model_type": "future"}')
+    model = tmp_path / "model.gguf"
+    write(model, SOUND, kind="F32", architecture="future")
+    edit_gguf(model, tensors=changes)
+    return check(model, tmp_path, only=["weights"])
+
+
+def test_a_plain_copy_is_verified_and_still_partial(tmp_path):
+    report = checked(tmp_path, {})
+    assert (errors(report), warnings(report)) == (set(), {"architecture_unknown"})
+    assert (verified(report), report.incomplete) == (1, True)
+
+
+def test_a_name_that_no_table_has_is_matched_by_value(tmp_path):
+    report = checked(tmp_path, {UP: None, "blk.0.new.weight": SOUND[UP]})
+    assert (errors(report), verified(report)) == (set(), 1)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {UP: SOUND[UP][ORDER]},
+        {UP: SOUND[UP][:, ORDER]},
+        {UP: SOUND[UP].T},
+        {UP: SOUND[UP][ORDER] * np.linspace(-3, 2, WIDTH, dtype=np.float32)[:, None]},
+        {UP: np.sign(SOUND[UP])},
+        {UP: SOUND["blk.0.ffn_gate.weight"], "blk.0.ffn_gate.weight": SOUND[UP]},
+        {EMBEDDING: SOUND[EMBEDDING] * 12},
+        {"output_norm.weight": SOUND["output_norm.weight"] + 0.2},
+        {UP: SOUND[UP] @ np.linalg.qr(NOISE)[0], "output_norm.weight": np.ones(WIDTH, np.float32)},
+    ],
+    ids=["rows", "columns", "transposed", "scaled", "signs", "roles", "multiplier", "offset", "rotated"],
+)
+def test_what_some_converter_might_do_is_unverified_and_no_error(tmp_path, changes):
+    report = checked(tmp_path, changes)
+    assert (errors(report), report.incomplete) == (set(), True)
+    assert verified(report) < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "rule"),
+    [
+        (UP, NOISE, "weight_mismatch"),
+        (EMBEDDING, SOUND[EMBEDDING][::-1], "weight_mismatch"),
+        (EMBEDDING, np.roll(SOUND[EMBEDDING], 1, 0), "weight_mismatch"),
+        (EMBEDDING, None, "tensor_missing"),
+    ],
+)
+def test_what_no_converter_does_is_an_error(tmp_path, name, values, rule):
+    assert errors(checked(tmp_path, {name: values})) == {(rule, name)}
