@@ -1,5 +1,7 @@
+import importlib
 import os
 import socket
+import sys
 import tempfile
 from collections import Counter
 
@@ -28,6 +30,8 @@ def pytest_configure(config):
     config.add_cleanup(home.cleanup)
     address = f"http://127.0.0.1:{refusing.getsockname()[1]}"
     os.environ.update(HF_HOME=home.name, HF_ENDPOINT=address, GITHUB_API_URL=address)
+    if constants := sys.modules.get("huggingface_hub.constants"):  # a plugin or a conftest.py came first
+        importlib.reload(constants)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -11,6 +11,7 @@ from tests.support import models
 from tests.support.checkpoints import FIXTURES
 from tests.support.cli import LFS_POINTER, json_of, listed, quantvet, write
 from tests.support.layouts import checkpoint
+from validator.plan import contents
 
 QUANTIZERS = {
     "dynamic": models.dynamic,
@@ -198,3 +199,14 @@ def test_values_that_are_not_finite_fit_nothing_and_warn_of_nothing():
     g.write(Path("y.gguf"), {name: values * np.float32("inf") for name, values in g.weights().items()}, "F32")
     result = quantvet("list", "x-Q8_0.gguf")
     assert ("no source" in result.stdout, result.stderr) == (True, "")
+
+
+@pytest.mark.parametrize("quantizer", ["dynamic", "nbits", "bnb4"])
+def test_among_many_candidates_each_model_is_fitted_to_its_own_only(quantizer, monkeypatch):
+    for seed in range(8):
+        save(models.mlp(seed=seed), f"floats/{seed}.onnx")
+        save(QUANTIZERS[quantizer](models.mlp(seed=seed)), f"out/net{seed}.onnx")
+    fits = []
+    monkeypatch.setattr(contents, "fit", lambda *both, fit=contents.fit: fits.append(both) or fit(*both))
+    assert listed("out") == {f"out/net{seed}.onnx": f"floats/{seed}.onnx" for seed in range(8)}
+    assert len(fits) <= 2 * 8

@@ -106,17 +106,17 @@ def _join(parts: Sequence[_Part]) -> ModelReport:
             if step.failed and not known.failed:
                 results[step.step] = step
     results[StepName.WEIGHTS] = _join_weights(parts)
-    if StepName.INVARIANTS in results:
-        results[StepName.INVARIANTS] = _join_invariants(results[StepName.INVARIANTS], parts)
+    for name in results.keys() & {StepName.MD5, StepName.INVARIANTS}:
+        results[name] = _join_findings(results[name], parts)
     first = parts[0].model
     provenance = first.provenance and replace(first.provenance, contents=None)
     # A part's comparison with a baseline describes only its share.
     return replace(first, steps=tuple(results.values()), baseline=None, provenance=provenance)
 
 
-def _join_invariants(known: StepResult, parts: Sequence[_Part]) -> StepResult:
+def _join_findings(known: StepResult, parts: Sequence[_Part]) -> StepResult:
     """Each part may have looked at the values of its own tensors only."""
-    steps = [part.model.step(StepName.INVARIANTS) or known for part in parts]
+    steps = [part.model.step(known.step) or known for part in parts]
     if all(step.findings == known.findings for step in steps):
         return known
     rows = sorted(_rows(parts), key=lambda row: row.position or 0)

@@ -29,6 +29,8 @@ MAX_REQUESTS = 16
 LEAST = 2**15
 # Ranges this close are fetched as one. Alignment and the framing of an ONNX tensor are far shorter.
 NEAR = 2**12
+# Reads far from the window are a look at the middle of a tensor. More than this many show that the reader has moved.
+MAX_PROBES = 4
 
 Fetch = Callable[[int, memoryview], None]
 """Fills a buffer with a file's bytes from an offset on."""
@@ -153,7 +155,9 @@ class Streams:
         self._kept = 0
         self._pinned: list[tuple[_Piece, RemoteFile]] = []
         self._schedule = _Schedule(())
-        self._index: int | None = None
+        self._window = range(0)
+        """The scheduled requests that were made last."""
+        self._misses = 0
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -183,11 +187,13 @@ class Streams:
     def expecting(self, groups: Iterable[Iterable[Span]]) -> Iterator[None]:
         """Fetch ahead of a reader who takes these groups in order, and the spans of a group together."""
         outer = self._schedule
-        self._schedule, self._index = _Schedule(groups), None
+        self._schedule = _Schedule(groups)
+        with self._lock:
+            self._move_window(0)
         try:
             yield
         finally:
-            self._schedule, self._index = outer, None
+            self._schedule, self._window = outer, range(0)
 
     def read_into(self, file: RemoteFile, offset: int, out: memoryview) -> None:
         if self.failure:
@@ -208,13 +214,20 @@ class Streams:
             low, high = max(offset, piece.start), min(stop, piece.stop)
             out[low - offset : high - offset] = memoryview(piece.data)[low - piece.start : high - piece.start]
 
+    def _move_window(self, index: int) -> None:
+        requests = list(self._schedule.window(index))
+        self._window = range(index, index + len(requests))
+        self._misses = 0
+        for request in requests:
+            self._request(*request)
+            self._touch(*request)
+
     def _look_ahead(self, file: RemoteFile, offset: int, stop: int) -> None:
         index = self._schedule.index_at(file, offset)
         if index is not None:
-            if index != self._index:
-                self._index = index
-                for request in self._schedule.window(index):
-                    self._request(*request)
+            self._misses += any(file.gaps_in(offset, stop))
+            if index in self._window[1:] or self._misses > MAX_PROBES:
+                self._move_window(index)
             return
         # A reader who has come this far in a row will likely go as far again.
         goes_on = file.run.start <= offset <= file.run.stop + NEAR

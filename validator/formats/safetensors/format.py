@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from validator.formats import Check, Checks, Format
 from validator.formats.safetensors.file import names
+from validator.report import StepName
 
 if TYPE_CHECKING:
     from validator.formats.safetensors.file.checkpoint import Checkpoint
@@ -63,5 +64,13 @@ def _sketch(model: Checkpoint) -> Sketch:
 
 
 SAFETENSORS = Format(
-    "safetensors", _recognizes, _open, _checks, _sketch, _tensors, open_source=_open_source, as_source=_as_source
+    "safetensors",
+    _recognizes,
+    _open,
+    _checks,
+    _sketch,
+    _tensors,
+    open_source=_open_source,
+    as_source=_as_source,
+    runs_after={StepName.MD5: StepName.WEIGHTS},
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from validator.architectures.links import is_in_block
@@ -18,6 +18,7 @@ from validator.formats.safetensors.recipe import Recipe
 from validator.formats.safetensors.weight import Weight
 from validator.job import Job
 from validator.report import Finding, StepName, StepResult
+from validator.report.facts.weights import WeightsFacts
 from validator.rules import md5 as rules
 from validator.settings import QuantConfig
 from validator.steps.md5 import NO_RULES, Mismatch, check_sample, digest, unmatched
@@ -25,6 +26,7 @@ from validator.system.patterns import tensor_matcher
 from validator.tensors.computed import Computed
 from validator.tensors.tensor import Tensor
 from validator.weights.pair import Rounding
+from validator.weights.summary import Class
 
 HINT = "Add the layer to the quantizer's ignore list, keep the source's dtype, and quantize again."
 
@@ -126,10 +128,23 @@ def _hash(
     known = list(filter(None, (_header_mismatch(match) for match in comparable if match.name not in uncompared)))
     candidates = [(match.name, match) for match in comparable]
     config = replace(config, nodes_to_exclude=())
-    result = check_sample(candidates, _content_mismatch, config, known, findings, uncompared=uncompared)
+    result = check_sample(candidates, _comparer(job), config, known, findings, uncompared=uncompared)
     if gap:
         return replace(result, reason=f"some tensors were not hashed: {gap}", incomplete=True)
     return result
+
+
+def _comparer(job: Job[Checkpoint, Checkpoint]) -> Callable[[Match], Mismatch | None]:
+    """Read no float tensor again that the weights step found identical, or that another part of a split run reads."""
+    facts = next((step.facts for step in job.earlier if isinstance(step.facts, WeightsFacts)), WeightsFacts())
+    verdicts = {row.name: row.verdict for row in facts.tensors or ()}
+    unlisted = Class.IDENTICAL if facts.part else None
+
+    def compare(match: Match) -> Mismatch | None:
+        is_float = _as_stored(match.source).dtype.is_wide_float
+        return None if is_float and verdicts.get(match.name, unlisted) == Class.IDENTICAL else _content_mismatch(match)
+
+    return compare
 
 
 def _without_excused_absences(chosen: Sequence[Match], job: Job[Checkpoint, Checkpoint]) -> list[Match]:
