@@ -181,7 +181,7 @@ class Survey:
             is_in_quantized_block = pattern.partition("*")[0] in self.quantized_blocks
             signs.append(is_in_quantized_block and _LINEAR.fullmatch(leaf(name)) is not None)
             signs.append(self._is_unlisted_head(name, method))
-            signs.append(self._is_loaded_as_linear(name))
+            signs.append(method.needs_config_key and self._is_loaded_as_linear(name))
         return any(signs) and all(map(method.expects_codes, self._spellings(name)))
 
     def _spellings(self, name: str) -> list[str]:
@@ -189,7 +189,7 @@ class Survey:
         return [*spellings(name), *in_memory]
 
     def _is_loaded_as_linear(self, name: str) -> bool:
-        """A head has a test of its own."""
+        """For a method that transformers loads. A head has a test of its own."""
         is_known = self.loaded is not None and self.loaded.is_linear(f"{name}.weight")
         return is_known and bool(self.quantized_patterns) and not is_output_head(name)
 

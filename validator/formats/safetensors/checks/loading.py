@@ -103,10 +103,10 @@ def _misnamed(model: Checkpoint, layout: Layout, source: Checkpoint | None) -> I
     if loaded is None:
         yield from _renamed_for_unknown_code(layout, source)
         return
+    if all(map(loaded.place_of, {numbers_starred(name): name for name in layout.weights}.values())):
+        return  # one name of each pattern is enough to tell, and most of a large model's are alike
     places = {name: loaded.place_of(name) for name in layout.weights}
     strays = [name for name, place in places.items() if place is None]
-    if not strays:
-        return
     filled = set(filter(None, places.values()))
     if source:
         meant = _meant_for(strays, _lost_from(source, loaded, filled))
