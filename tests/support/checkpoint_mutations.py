@@ -199,7 +199,7 @@ def check_mutant(folder, pick):
     for _ in range(1 + pick(3)):
         mutant.mutate()
     mutant.write(folder)
-    settings = Settings(QuantConfig(exclude=("*norm*", "lm_head")[: 2 * pick(2)]))
+    settings = Settings(QuantConfig(exclude=("*norm*", "lm_head")[: 2 * pick(2)]), targets=("vllm",) * pick(2))
     sides = {0: (FIXTURES / name, folder), 1: (FIXTURES / "ct_w4a16", folder), 2: (folder, None)}
     report = check_pairs([Pair(*sides.get(role, (folder, FIXTURES / "source")), settings)])
     json.dumps(report.to_dict(), allow_nan=False)

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from validator.architectures.config import Declared, ModelConfig, Setting, token_ids
-from validator.architectures.roles import is_token_embedding, serves_another_modality
+from validator.architectures.roles import is_embedding, is_token_embedding, parent, serves_another_modality
 from validator.formats.safetensors.config import shown
 from validator.formats.safetensors.dispensable import ties_embeddings
 from validator.formats.safetensors.file import names
@@ -47,7 +47,8 @@ def contradictions(model: Checkpoint, layout: Layout) -> Iterator[Finding]:
 def _stacks(weights: list[Weight]) -> dict[str, Stack]:
     stacks: dict[str, Stack] = defaultdict(lambda: defaultdict(set))
     for weight in weights:
-        if place := _IN_BLOCK.fullmatch(weight.name):
+        place = _IN_BLOCK.fullmatch(weight.name)
+        if place and not is_embedding(parent(weight.name)):  # T5's first block has the table of positions for all
             stacks[place["stack"]][int(place["number"])].add(place["rest"])
     return stacks
 
