@@ -3,12 +3,12 @@
 import json
 
 import numpy as np
-from validator.text.merging import to_byte_level
 
 from tests.support import checkpoints, gguf_models
 from tests.support.tools import LLAMA
 from validator.engine import check_pairs
 from validator.settings import Pair, RunSettings, Settings
+from validator.text.merging import to_byte_level
 
 WIDTH, HEADS, LAYERS, CONTEXT = 64, 2, 4, 128
 MERGES = ["Ġ t", "h e", "Ġt he", "i n"]
