@@ -86,13 +86,16 @@ def test_a_usual_matrix_needs_no_numpy_pass(kernels, group, monkeypatch):
 
 
 def test_lengths_are_checked_before_a_call(kernels):
-    q8_0 = blocks.BlockKernel(kernels, blocks.Demands(type=8, test=blocks.Test.ENCODED_ABSMAX))
+    q8_0 = blocks.BlockKernels(kernels, 8)
     for stored, weights in (((2, 33), 64), ((2, 34), 63)):
         with pytest.raises(ValueError, match="do not go with"):
-            q8_0.clear(np.zeros(stored, np.uint8), np.zeros(weights, np.float32), dtypes.FLOAT)
-    for ggml_type, test in ((16, blocks.Test.SIGNS_KEPT), (12, blocks.Test.ENCODED_PEAK), (99, blocks.Test.NEAREST)):
-        with pytest.raises(ValueError, match="no kernel"):
-            blocks.BlockKernel(kernels, blocks.Demands(type=ggml_type, test=test))
+            q8_0.clear(np.zeros(stored, np.uint8), np.zeros(weights, np.float32), dtypes.FLOAT, blocks.Demands())
+    with pytest.raises(ValueError, match="no kernel has the test"):
+        demands = blocks.Demands(test=blocks.Test.SIGNS_KEPT)
+        q8_0.clear(np.zeros((2, 34), np.uint8), np.zeros(64, np.float32), dtypes.FLOAT, demands)
+    for without_its_grid_or_unknown in (16, 99):
+        with pytest.raises(ValueError, match="no kernel knows"):
+            blocks.BlockKernels(kernels, without_its_grid_or_unknown)
     whole = operands.Unwidened(InMemory(np.zeros((4, 64), np.float32)))
     too_few = operands.Unwidened(Spread(InMemory(np.ones((4, 3), np.float32)), (4, 64), (1, 16)))
     with pytest.raises(ValueError, match="do not cover"):

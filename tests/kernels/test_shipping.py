@@ -33,7 +33,7 @@ def test_with_a_compiler_the_wheel_has_kernels_that_can_be_turned_off(tmp_path):
     assert version_in(tmp_path).startswith(f"quantvet {__version__} (compiled kernels, ")
     assert version_in(tmp_path, "portable") == f"quantvet {__version__} (compiled kernels, portable)\n"
     assert version_in(tmp_path, "numpy") == f"quantvet {__version__} (numpy kernels)\n"
-    with (tmp_path / "validator/kernels/blocks.c").open("a") as source:
+    with (tmp_path / "validator/kernels/grids.c").open("a") as source:
         source.write("/* changed since it was compiled */")
     assert version_in(tmp_path) == f"quantvet {__version__} (numpy kernels)\n"
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
-SOURCES = ("blocks.c", "grids.c", "processor.c")
-HEADERS = ("packing.h", "vectors.h")
+SOURCES = ("clearing.c", "grids.c", "packing.c", "processor.c", "scanning.c")
+HEADERS = ("blocks.h", "vectors.h")
 # A fused multiply-add rounds once where numpy and ggml round twice, and would move ties.
 FLAGS = ("-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-fPIC", "-shared", "-fvisibility=hidden")
 PORTABLE = "portable"

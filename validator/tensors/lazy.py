@@ -331,11 +331,12 @@ class Spread(Lazy):
 
     __slots__ = ("_ahead", "block", "inner")
 
-    def __init__(self, inner: Lazy, shape: Shape, block: Shape) -> None:
+    def __init__(self, inner: Lazy, shape: Shape, block: Shape, ahead: int = CHUNK) -> None:
+        """`ahead` elements of `inner` are read at a time."""
         self.inner = inner
         self.shape = shape
         self.block = block
-        self._ahead = ReadAhead(inner, CHUNK)
+        self._ahead = ReadAhead(inner, ahead)
 
     def read_blocks(self, box: Box) -> Array:
         """Read one element for each block that a box touches."""

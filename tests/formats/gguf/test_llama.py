@@ -179,6 +179,7 @@ def test_self_test_passes_and_shows_a_mismatch(capsys, monkeypatch):
     rows = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines()}
     assert (rows["Q8_0"], rows["IQ2_XS"][-2:]) == (["ok"] * 3, ["skipped", "ok"])
     monkeypatch.setattr(packing, "IQ4_LEVELS", (-126, *packing.IQ4_LEVELS[1:]))
+    monkeypatch.setattr("validator.kernels.library.in_use", lambda: None)
     assert not self_test(g.LIBGGML, quick=True)
     assert "IQ4_NL random blocks: " in capsys.readouterr().out
 

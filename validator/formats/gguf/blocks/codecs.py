@@ -6,13 +6,28 @@ from functools import cache, partial
 
 import numpy as np
 
+from validator.formats.gguf.blocks.compiled import kernels_for
 from validator.formats.gguf.blocks.encoders import start_encoding
 from validator.formats.gguf.blocks.layouts import LAYOUTS
+from validator.formats.gguf.blocks.packing import Codes, look_up
 from validator.formats.gguf.file.tensor_info import TensorInfo
 from validator.formats.gguf.file.types import BF16, F64, GgmlType
 from validator.tensors.dtypes import as_float32
 from validator.tensors.lazy import Array, Lazy
 from validator.tensors.tensor import DecodedBlocks
+
+
+def unpack(ggml_type: GgmlType, blocks: Array) -> Codes:
+    """Give the codes and scales of a type that has scalar codes, or that a kernel knows."""
+    layout = LAYOUTS[ggml_type.name]
+    kernels = kernels_for(ggml_type)
+    if kernels is None:
+        assert layout.unpack is not None
+        return layout.unpack(blocks)
+    levels, scales, offsets = kernels.unpack(blocks)
+    if layout.levels and not layout.is_uniform:
+        levels = look_up(levels, layout.levels)
+    return Codes(levels, scales, offsets if layout.has_offsets else None)
 
 
 def decode(ggml_type: GgmlType, blocks: Array) -> Array:
@@ -22,8 +37,8 @@ def decode(ggml_type: GgmlType, blocks: Array) -> Array:
     if not ggml_type.is_quantized:
         return as_float32(blocks.view(ggml_type.dtype.numpy))
     layout = LAYOUTS.get(ggml_type.name)
-    if layout and layout.unpack:
-        return layout.unpack(blocks).decode()
+    if layout and (layout.unpack or kernels_for(ggml_type)):
+        return unpack(ggml_type, blocks).decode()
     from gguf import GGMLQuantizationType, dequantize
 
     # As one row, since the package would otherwise work through sixteen at a time.

@@ -48,6 +48,10 @@ class Layout:
         return self.reach * self.scale_underflow
 
     @property
+    def has_offsets(self) -> bool:
+        return self.levels[:1] == (0,)
+
+    @property
     def is_uniform(self) -> bool:
         """The levels are consecutive integers."""
         return bool(self.levels) and len(self.levels) == self.levels[-1] - self.levels[0] + 1

@@ -29,9 +29,6 @@ class Codes(NamedTuple):
     """float32 [blocks, groups]"""
     offsets: Array | None = None
 
-    def of_blocks(self, where: slice | Array) -> Codes:
-        return Codes(*(part[where] for part in self if part is not None))
-
     def per_weight(self, per_group: Array) -> Array:
         return repeat_columns(per_group, self.levels.shape[1] // self.scales.shape[1])
 
@@ -101,7 +98,7 @@ def _centred(codes: Array, zero: int) -> Array:
     return codes.view(np.int8) - np.int8(zero)
 
 
-def _look_up(codes: Array, levels: tuple[int, ...]) -> Array:
+def look_up(codes: Array, levels: tuple[int, ...]) -> Array:
     table = np.array(levels, np.int8).tobytes().ljust(256, b"\0")
     return np.frombuffer(codes.tobytes().translate(table), np.int8).reshape(codes.shape)
 
@@ -184,14 +181,14 @@ def q6_k(blocks: Array) -> Codes:
 
 
 def iq4_nl(blocks: Array) -> Codes:
-    return Codes(_look_up(_nibbles(blocks, 2, 18, run=16), IQ4_LEVELS), float16_at(blocks, 0))
+    return Codes(look_up(_nibbles(blocks, 2, 18, run=16), IQ4_LEVELS), float16_at(blocks, 0))
 
 
 def iq4_xs(blocks: Array) -> Codes:
     scale_low = _bit_fields(blocks[:, 4:8], 4).swapaxes(1, 2).reshape(-1, 8)
     scale_high = _bit_fields(blocks[:, 2:4], 2).swapaxes(1, 2).reshape(-1, 8)
     scales = float16_at(blocks, 0) * _centred(_with_high_bits(scale_low, scale_high, shift=4), 32)
-    return Codes(_look_up(_nibbles(blocks, 8, 136, run=16), IQ4_LEVELS), scales)
+    return Codes(look_up(_nibbles(blocks, 8, 136, run=16), IQ4_LEVELS), scales)
 
 
 def tq1_0(blocks: Array) -> Codes:
@@ -211,11 +208,11 @@ def tq2_0(blocks: Array) -> Codes:
 
 def mxfp4(blocks: Array) -> Codes:
     scales = np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128)
-    return Codes(_look_up(_nibbles(blocks, 1, 17, run=16), FP4_LEVELS), scales)
+    return Codes(look_up(_nibbles(blocks, 1, 17, run=16), FP4_LEVELS), scales)
 
 
 def nvfp4(blocks: Array) -> Codes:
     from gguf.quants import NVFP4
 
     scales = NVFP4.ue4m3_to_fp32(blocks[:, :4]).astype(np.float32)
-    return Codes(_look_up(_nibbles(blocks, 4, 36, run=8), FP4_LEVELS), scales)
+    return Codes(look_up(_nibbles(blocks, 4, 36, run=8), FP4_LEVELS), scales)

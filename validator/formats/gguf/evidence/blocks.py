@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -22,33 +23,29 @@ class Blocks:
     stored: Array
     source: Array
     """Contiguous float16 or float32."""
-    unpacked: Codes | Array
-    """The codes and scales or, for a type that has no scalar codes, the decoded values."""
 
     @staticmethod
-    def unpack(ggml_type: GgmlType, stored: Array, source: Array) -> Blocks:
+    def of(ggml_type: GgmlType, stored: Array, source: Array) -> Blocks:
         source = np.ascontiguousarray(source, np.float16 if source.dtype == np.float16 else np.float32)
-        layout = LAYOUTS.get(ggml_type.name)
-        if layout and layout.unpack:
-            return Blocks(ggml_type, stored, source, layout.unpack(stored))
-        return Blocks(ggml_type, stored, source, codecs.decode(ggml_type, stored))
+        return Blocks(ggml_type, stored, source)
 
     def __len__(self) -> int:
         return len(self.stored)
 
     def __getitem__(self, where: slice | Array) -> Blocks:
-        if isinstance(self.unpacked, Codes):
-            return Blocks(self.type, self.stored[where], self.source[where], self.unpacked.of_blocks(where))
-        return Blocks(self.type, self.stored[where], self.source[where], self.unpacked[where])
+        if isinstance(where, slice):
+            return Blocks(self.type, self.stored[where], self.source[where])
+        return Blocks(self.type, self.stored.take(where, 0), self.source.take(where, 0))
 
     @property
     def layout(self) -> Layout | None:
         """None for a float type."""
         return LAYOUTS.get(self.type.name)
 
-    @property
+    @cached_property
     def codes(self) -> Codes | None:
-        return self.unpacked if isinstance(self.unpacked, Codes) else None
+        """None for a type that has no scalar codes."""
+        return codecs.unpack(self.type, self.stored) if self.layout and self.layout.unpack else None
 
     def widen_source(self) -> Array:
         """Give the source as float32, which the caller must not change."""
@@ -56,9 +53,7 @@ class Blocks:
 
     def decode(self) -> Array:
         """Give the stored values as a new float32 array."""
-        if isinstance(self.unpacked, Codes):
-            return self.unpacked.decode()
-        return self.unpacked.copy()
+        return self.codes.decode() if self.codes else np.array(codecs.decode(self.type, self.stored))
 
     def residual(self) -> Array:
         return np.asarray(self.widen_source() - self.decode())

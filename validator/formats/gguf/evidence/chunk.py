@@ -14,7 +14,7 @@ from validator.formats.gguf.evidence.blocks import Blocks
 from validator.formats.gguf.evidence.damage import damage_flaws, plain_rounding_error
 from validator.formats.gguf.evidence.flaws import LOST, Flaw
 from validator.formats.gguf.evidence.plan import Encoder, Plan
-from validator.formats.gguf.evidence.rounding import cast_flaws, rounding_flaws
+from validator.formats.gguf.evidence.rounding import cast_flaws
 from validator.formats.gguf.evidence.scan import Scan, scan
 from validator.formats.gguf.evidence.tally import Example, ReferenceBlock, Tally
 from validator.tensors.lazy import Array
@@ -46,9 +46,9 @@ class Chunk:
         self.plan = plan
         self.numbers = batch.numbers
         self.among = batch.among
-        self.blocks = Blocks.unpack(plan.tensor.type, batch.stored, batch.source)
+        self.blocks = Blocks.of(plan.tensor.type, batch.stored, batch.source)
         in_python = plan.encoder is Encoder.PYTHON
-        self.scanned = scan(self.blocks, encode=in_python, screen=not in_python)
+        self.scanned = scan(self.blocks, encode=in_python, screen=None if in_python else plan.uncertainty)
         count = len(self.blocks)
         self.tally = Tally(blocks=count)
         self.flaws = np.zeros(count, np.uint8)
@@ -79,7 +79,7 @@ class Chunk:
     def inspect(self, indexes: Array) -> None:
         """Screen some blocks, and find their flaws that need no reference."""
         blocks = self.blocks[indexes]
-        self._inspect(indexes, blocks, scan(blocks, screen=True))
+        self._inspect(indexes, blocks, scan(blocks, screen=self.plan.uncertainty))
 
     def _inspect(self, where: Array | slice, blocks: Blocks, scanned: Scan) -> None:
         plan = self.plan
@@ -88,7 +88,7 @@ class Chunk:
             return
         plain_error = plain_rounding_error(plan.layout, scanned.peaks)
         damage = damage_flaws(plan.layout, blocks, scanned, plain_error, with_imatrix=plan.with_imatrix)
-        self.flaws[where] = damage | rounding_flaws(plan.layout, blocks, scanned.suspects, plan.uncertainty)
+        self.flaws[where] = damage | scanned.flaws
         self.sound_error[where] = plain_error
         self.baseline_error[where] = plain_error
 
@@ -104,7 +104,7 @@ class Chunk:
 
     def measure_reference(self, indexes: Array) -> Blocks:
         """Record the reference's own error in these blocks, and give its blocks."""
-        reference = Blocks.unpack(self.blocks.type, self.reference[indexes], self.blocks.source[indexes])
+        reference = Blocks(self.blocks.type, self.reference, self.blocks.source)[indexes]
         error = scan(reference).error
         self.baseline_error[indexes] = error
         self.sound_error[indexes] = np.fmax(self.sound_error[indexes], error)
@@ -126,10 +126,11 @@ class Chunk:
         if not self.is_finite:
             is_finite = np.isfinite(sum_of_squares(self.blocks.widen_source()))
             self._excuse(~is_finite)
-            scanned = scan(self.blocks[is_finite])
+            scanned = scan(self.blocks[np.flatnonzero(is_finite)])
             sound_error = sound_error[is_finite]
         tally.signal = scanned.signal
-        tally.decoded_power = scanned.decoded_power
+        if self.plan.layout and self.plan.layout.refits_scale:
+            tally.decoded_power = float(scanned.decoded_power.sum(dtype=np.float64))
         tally.error = float(scanned.error.sum(dtype=np.float64))
         tally.sound_error = float(sound_error.sum(dtype=np.float64))
         if tally.differences.differing_blocks:

@@ -8,15 +8,17 @@ from functools import cache
 
 import numpy as np
 
+from validator.formats.gguf.blocks.compiled import kernels_for
 from validator.formats.gguf.blocks.differences import Differences
 from validator.formats.gguf.blocks.layouts import LAYOUTS
 from validator.formats.gguf.evidence import damage
 from validator.formats.gguf.evidence.chunk import Batch
+from validator.formats.gguf.evidence.flaws import Uncertainty
 from validator.formats.gguf.evidence.plan import Encoder, Plan
+from validator.formats.gguf.evidence.rounding import ties_of
 from validator.formats.gguf.evidence.tally import Tally
 from validator.formats.gguf.file.types import F16, GgmlType
-from validator.kernels import library
-from validator.kernels.blocks import SOURCE_TYPES, BlockKernel, Demands, Sums, Test, geometry
+from validator.kernels.blocks import SOURCE_TYPES, Demands, Sums, Test
 from validator.kernels.operands import Unwidened
 from validator.tensors.dtypes import BFLOAT16, FLOAT, FLOAT16, DType, as_float32, widen_bfloat16
 from validator.tensors.lazy import Array
@@ -35,8 +37,9 @@ _MOST = 1 / 2
 
 def left_to_inspect(plan: Plan, chunks: Iterable[range], cleared: Tally) -> Iterator[Batch]:
     """Give the blocks of these rows that need inspecting, in their order, and add all others to `cleared`."""
-    kernel = _kernel_for(plan)
-    if kernel is None:
+    kernels = kernels_for(plan.tensor.type)
+    demands = _demands(plan.tensor.type, plan.encoder, plan.uncertainty) if kernels else None
+    if kernels is None or demands is None:
         yield from (Batch.of_rows(plan, rows) for rows in chunks)
         return
     source = Unwidened.of(plan.source)
@@ -47,7 +50,7 @@ def left_to_inspect(plan: Plan, chunks: Iterable[range], cleared: Tally) -> Iter
         stored = plan.tensor.data.blocks(first, count)
         values, dtype = _read_source(plan, source, rows)
         values = values.reshape(count, -1)
-        sums, doubtful = kernel.clear(stored, values, dtype)
+        sums, doubtful = kernels.clear(stored, values, dtype, demands)
         is_usable = len(doubtful) <= _MOST * count and math.isfinite(sums.signal + sums.error + sums.decoded_power)
         if pooled and (not is_usable or sum(len(batch.numbers) for batch in pooled) + len(doubtful) > count):
             yield _joined(pooled)
@@ -93,52 +96,32 @@ def _tally(plan: Plan, sums: Sums, blocks: int) -> Tally:
     return tally
 
 
-def _kernel_for(plan: Plan) -> BlockKernel | None:
-    kernels = library.in_use()
-    if kernels is None or plan.encoder is Encoder.LIBGGML:
-        return None
-    return _kernel(kernels, plan.tensor.type, plan.encoder is Encoder.PYTHON, plan.uncertainty.absolute)
-
-
 @cache
-def _kernel(kernels: library.Kernels, ggml_type: GgmlType, is_encoded: bool, uncertainty: float) -> BlockKernel | None:
-    known = geometry(kernels, ggml_type.code)
-    if (known.bytes, known.weights) != (ggml_type.block_bytes, ggml_type.block_values):
-        return None
+def _demands(ggml_type: GgmlType, encoder: Encoder | None, uncertainty: Uncertainty) -> Demands | None:
+    """Say what a block must meet for inspecting it to find nothing, or None if no kernel can tell."""
     if ggml_type == F16:
-        return BlockKernel(kernels, Demands(type=F16.code))
+        return Demands()
+    if encoder and (encoder is Encoder.LIBGGML or ggml_type.name not in _ENCODED):
+        return None
     layout = LAYOUTS[ggml_type.name]
     demands = Demands(
-        type=ggml_type.code,
+        test=Test.SIGNS_KEPT,
         refits_scale=layout.refits_scale,
         sign_changes=damage.SIGN_RUN if layout.sign_changes is None else layout.sign_changes,
         opposed_share=damage.UNRELATED_SIGN_SHARE,
-        # The least slack of rounding.py, without its 1% for arithmetic, which covers that of the kernel.
-        tie_share=FLOAT16.roundoff,
-        tie_slack=uncertainty + (0 if layout.rounds_to_stored_scale else layout.underflow_error),
         error_per_peak=damage.error_per_peak(layout),
         least_error=ggml_type.block_values * layout.underflow_error**2,
         error_ratio=damage.BLOCK_ERROR_RATIO**2,
     )
-    if is_encoded and ggml_type.name not in _ENCODED:
-        return None
     if not layout.levels:
-        demands.test = Test.SIGNS_KEPT
-        return BlockKernel(kernels, demands, _grid(ggml_type))
-    demands.lowest, demands.highest = layout.levels[0], layout.levels[-1]
-    if is_encoded:
+        return demands
+    ties = ties_of(layout, uncertainty)
+    demands.lowest, demands.highest, demands.code_book = ties.lowest, ties.highest, ties.code_book
+    # The least slack that a tie has, without its 1% for arithmetic, which covers that of the kernel.
+    demands.tie_share = FLOAT16.roundoff
+    demands.tie_slack = ties.absolute + ties.underflow_error
+    if encoder:
         demands.test = _ENCODED[ggml_type.name]
-    elif layout.is_uniform:
-        demands.test = Test.NEAREST
     else:
-        demands.test = Test.NEAREST_IN_BOOK
-        demands.code_book[:] = layout.levels
-    return BlockKernel(kernels, demands)
-
-
-def _grid(ggml_type: GgmlType) -> Array:
-    from gguf import quants
-
-    codec = getattr(quants, ggml_type.name)
-    codec.init_grid()
-    return np.asarray(codec.grid)
+        demands.test = Test.NEAREST if layout.is_uniform else Test.NEAREST_IN_BOOK
+    return demands

@@ -54,14 +54,11 @@ def damage_flaws(layout: Layout, blocks: Blocks, scanned: Scan, plain_error: Arr
         return np.asarray(indexes[peaks[indexes].max(axis=1) > smallest_stored])
 
     flaws = np.zeros(len(blocks), np.uint8)
-    # A block that decodes to zero is off by all of its peaks. Half of that leaves room for rounding.
-    far_off = np.flatnonzero(scanned.error > sum_of_squares(peaks) / 2)
-    if len(far_off):
-        flaws[storable(far_off[sum_of_squares(blocks[far_off].decode()) == 0])] = Flaw.ERASED
+    flaws[storable(np.flatnonzero(scanned.decoded_power == 0))] = Flaw.ERASED
     has_groups = peaks.shape[1] > 1
-    if blocks.codes is None:
+    if layout.unpack is None:
         flaws[storable(_with_wrong_signs(layout, blocks, peaks))] |= Flaw.FAR.value
-    elif has_groups and not with_imatrix:
+    elif has_groups and not with_imatrix and blocks.codes:
         flaws[_with_lost_groups(layout, blocks, blocks.codes, peaks)] |= Flaw.ERASED.value
 
     noisy = np.flatnonzero(~(scanned.error <= BLOCK_ERROR_RATIO**2 * plain_error))

@@ -9,7 +9,7 @@ from validator.formats.gguf.blocks.differences import compare
 from validator.formats.gguf.blocks.layouts import Layout
 from validator.formats.gguf.evidence.chunk import Chunk
 from validator.formats.gguf.evidence.flaws import Flaw
-from validator.formats.gguf.file.types import F16
+from validator.formats.gguf.file.types import F16, GgmlType
 from validator.tensors.dtypes import FLOAT16
 from validator.tensors.lazy import Array
 
@@ -65,8 +65,8 @@ def _with_other_scales(chunk: Chunk, layout: Layout, differing: Array) -> Array:
 
 
 def _scales_differ(chunk: Chunk, layout: Layout, indexes: Array, reference: Array) -> Array:
-    found = _scale_magnitudes(layout, chunk.blocks.stored[indexes])
-    expected = _scale_magnitudes(layout, reference)
+    found = _scale_magnitudes(chunk.blocks.type, chunk.blocks.stored[indexes])
+    expected = _scale_magnitudes(chunk.blocks.type, reference)
     allowed = np.zeros_like(expected)
     if chunk.plan.uncertainty.absolute >= FLOAT16.underflow:
         # A subnormal scale moves by a unit if the weight behind it was rounded to F16 on one side only.
@@ -74,8 +74,7 @@ def _scales_differ(chunk: Chunk, layout: Layout, indexes: Array, reference: Arra
     return np.asarray(~(np.abs(found - expected) <= allowed).all(axis=1))
 
 
-def _scale_magnitudes(layout: Layout, stored: Array) -> Array:
+def _scale_magnitudes(ggml_type: GgmlType, stored: Array) -> Array:
     """Give each block's scales and offsets without their signs, which a tie between two peaks decides."""
-    assert layout.unpack is not None
-    codes = layout.unpack(stored)
+    codes = codecs.unpack(ggml_type, stored)
     return np.asarray(np.abs(np.hstack([part for part in (codes.scales, codes.offsets) if part is not None])))

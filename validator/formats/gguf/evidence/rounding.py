@@ -7,7 +7,6 @@ checked exactly and without an encoder, for any build and any importance matrix.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import cache
 
 import numpy as np
@@ -16,6 +15,7 @@ from validator.formats.gguf.blocks.layouts import Layout
 from validator.formats.gguf.blocks.packing import Codes
 from validator.formats.gguf.evidence.blocks import Blocks
 from validator.formats.gguf.evidence.flaws import Flaw, Uncertainty
+from validator.kernels.blocks import Ties
 from validator.tensors.dtypes import FLOAT16, DType
 from validator.tensors.lazy import Array
 
@@ -25,11 +25,32 @@ TIE_SHIFT = 1.01 * FLOAT16.roundoff
 LARGEST_INVERSION = 1
 
 
-def with_nearer_level(layout: Layout, codes: Codes, steps: Array) -> Array:
-    """List the flat indexes of the weights that have a nearer level than their own.
+@cache
+def ties_of(layout: Layout, uncertainty: Uncertainty) -> Ties:
+    """Gather what decides a code's flaws, as float32, for numpy and for the kernels."""
+    ties = Ties(
+        lowest=layout.levels[0],
+        highest=layout.levels[-1],
+        widest_step=np.diff(layout.levels).max(),
+        tie_share=TIE_SHIFT,
+        absolute=uncertainty.absolute,
+        underflow_error=0 if layout.rounds_to_stored_scale else layout.underflow_error,
+        relative=uncertainty.relative,
+        # Under eight bits, an F16 source reproduces nearly all blocks even of an encoder that read more digits.
+        hides_rounding=uncertainty.relative <= FLOAT16.roundoff and layout.bits < 8,
+        refits_scale=layout.refits_scale,
+        largest_inversion=LARGEST_INVERSION,
+        has_code_book=not layout.is_uniform,
+    )
+    if ties.has_code_book:
+        nearest = _nearest_by_half_unit(layout.levels)
+        ties.code_book[: len(layout.levels)] = layout.levels
+        ties.nearest_by_half_unit[: len(nearest)] = nearest.tolist()
+    return ties
 
-    `steps` is each weight's residual over its scale, and is overwritten.
-    """
+
+def _with_nearer_level(layout: Layout, codes: Codes, steps: Array) -> Array:
+    """List the flat indexes of the weights that have a nearer level than their own."""
     if layout.is_uniform:
         could_be_higher = steps > 0.5
         could_be_higher &= codes.levels < layout.levels[-1]
@@ -40,15 +61,16 @@ def with_nearer_level(layout: Layout, codes: Codes, steps: Array) -> Array:
     return np.flatnonzero(_nearest_level(_clamp(steps, layout), layout.levels) != codes.levels)
 
 
-def rounding_flaws(layout: Layout, blocks: Blocks, suspects: Iterable[Array], uncertainty: Uncertainty) -> Array:
+def rounding_flaws(layout: Layout, blocks: Blocks, steps: Array, uncertainty: Uncertainty) -> Array:
     """Find the blocks with a code that is not the nearest, beyond what ties and `uncertainty` explain.
 
-    `suspects` are batches of the weights that have a nearer level.
+    `steps` is each weight's residual over its scale, and is overwritten.
     """
+    assert blocks.codes is not None
     flaws = np.zeros(len(blocks), np.uint8)
-    for batch in suspects:
-        if len(batch):
-            _flag_suspects(flaws, batch, layout, blocks, uncertainty)
+    suspects = _with_nearer_level(layout, blocks.codes, steps)
+    if len(suspects):
+        _flag_suspects(flaws, suspects, layout, blocks, ties_of(layout, uncertainty))
     if layout.refits_scale and flaws.any():
         doubtful = np.flatnonzero(flaws & Flaw.NOT_NEAREST.value)
         flaws &= Flaw.OFF_REFERENCE.value
@@ -56,7 +78,7 @@ def rounding_flaws(layout: Layout, blocks: Blocks, suspects: Iterable[Array], un
     return flaws
 
 
-def _flag_suspects(flaws: Array, suspects: Array, layout: Layout, blocks: Blocks, uncertainty: Uncertainty) -> None:
+def _flag_suspects(flaws: Array, suspects: Array, layout: Layout, blocks: Blocks, ties: Ties) -> None:
     """Add to `flaws` what these weights show. Arrays have an entry for each, measured from its group's offset."""
     codes = blocks.codes
     assert codes is not None
@@ -72,18 +94,15 @@ def _flag_suspects(flaws: Array, suspects: Array, layout: Layout, blocks: Blocks
     nearest = _nearest_level(position, layout.levels) * scale
     past_tie = (np.abs(weight - decoded) - np.abs(wanted - nearest)) / 2
 
-    slack = (np.maximum(np.abs(wanted), np.abs(stored)) + np.abs(offset)) * np.float32(TIE_SHIFT)
-    slack += np.float32(uncertainty.absolute)
-    if not layout.rounds_to_stored_scale:
-        slack += np.float32(layout.underflow_error)
-    slack_with_source = slack + np.abs(weight) * uncertainty.relative
-    # Under eight bits, an F16 source reproduces nearly all blocks even of an encoder that read more digits.
-    hides_rounding = uncertainty.relative <= FLOAT16.roundoff and layout.bits < 8
-    reference_slack = slack_with_source if hides_rounding else slack
+    slack = (np.maximum(np.abs(wanted), np.abs(stored)) + np.abs(offset)) * ties.tie_share
+    slack += ties.absolute
+    slack += ties.underflow_error
+    slack_with_source = slack + np.abs(weight) * ties.relative
+    reference_slack = slack_with_source if ties.hides_rounding else slack
     flaws[block[past_tie > reference_slack]] |= Flaw.OFF_REFERENCE.value
 
     flaws[block[past_tie > slack_with_source]] |= Flaw.NOT_NEAREST.value
-    widest_step = np.diff(layout.levels).max() * np.abs(scale)
+    widest_step = ties.widest_step * np.abs(scale)
     far = np.abs(position * scale - stored) > widest_step + slack_with_source
     flaws[block[far & (past_tie > slack)]] |= Flaw.FAR.value
 
@@ -112,12 +131,9 @@ def _order_flaws(blocks: Blocks) -> Array:
     """Check what is left where the scale was fitted after rounding: a larger weight has no smaller value."""
     codes = blocks.codes
     assert codes is not None
-    source = blocks.widen_source()
-    order = np.argsort(source, axis=1)
-    order += np.arange(0, source.size, source.shape[1])[:, None]
-    is_rising = np.diff(source.take(order)) > 0
-    rises = np.diff(codes.levels.take(order)) * is_rising * np.sign(codes.scales).astype(np.int8)
-    inversion = -rises.min(axis=1)
+    levels = codes.levels * np.sign(codes.scales).astype(np.int8)
+    in_order = np.take_along_axis(levels, np.lexsort((levels, blocks.widen_source())), axis=1)
+    inversion = (np.maximum.accumulate(in_order, axis=1) - in_order).max(axis=1)
     flaws = np.zeros(len(blocks), np.uint8)
     flaws[inversion > 0] |= Flaw.NOT_NEAREST.value
     flaws[inversion > LARGEST_INVERSION] |= Flaw.FAR.value

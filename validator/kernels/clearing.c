@@ -3,22 +3,16 @@
  * formats/gguf/evidence defines what there is to find. Each test here is that one, or a little stricter, and is
  * written so that NaN fails it.
  */
-#include "packing.h"
+#include "blocks.h"
 
-/* Weights that are unpacked at a time: whole blocks of every type, which stay in the first cache. */
-#define RUN 1024
-#define SMALLEST_GROUP 16
 /* A limit on a sum is kept with this share, since numpy adds in another order. */
 #define MARGIN 0.99f
 
-typedef struct { int32_t bytes, weights, group, grid_bytes; } Geometry;
-
 /* What a type's blocks are held to; see `Demands` in blocks.py. */
 typedef struct {
-    int32_t type, test;
+    int32_t test;
     float lowest, highest;
     int8_t code_book[16];
-    const int8_t *grid;
     int32_t refits_scale, sign_changes;
     float opposed_share, tie_share, tie_slack, error_per_peak, least_error, error_ratio;
 } Demands;
@@ -30,34 +24,6 @@ typedef struct {
 } Sums;
 
 typedef struct { Floats signal, error, decoded; } Powers;
-
-typedef struct {
-    float source[RUN], scales[RUN / SMALLEST_GROUP], offsets[RUN / SMALLEST_GROUP];
-    int8_t levels[RUN];
-} Run;
-
-EXPORT void describe_blocks(int32_t type, Geometry *found) {
-    switch (type) {
-#define X(number, name, ...) case number: *found = (Geometry){__VA_ARGS__}; break;
-        BLOCK_TYPES(X)
-#undef X
-    default: *found = (Geometry){0};
-    }
-}
-
-/* A type without offsets leaves them as they are. */
-static void unpack(int32_t type, const uint8_t *blocks, int64_t count, Codes out) {
-    switch (type) {
-#define X(number, name, bytes, weights, group, grid_bytes) \
-    case number: \
-        for (int64_t at = 0, groups = weights / group; at < count; at++) \
-            name(blocks + at * bytes, \
-                 (Codes){out.levels + at * weights, out.scales + at * groups, out.offsets + at * groups, out.grid}); \
-        break;
-        BLOCK_TYPES(X)
-#undef X
-    }
-}
 
 INLINE void add_squares(Powers *powers, Floats source, Floats decoded, int with_decoded) {
     ADD_SQUARE(powers->signal, source);
@@ -150,17 +116,6 @@ INLINE void clear_encoded(int test, Demands demands, Run *run, int blocks, int f
 
 /* The other types: is each code the nearest, as in evidence/rounding.py, and the error usual, as in damage.py? */
 
-/* Whether no weight of a block has a lower value than a smaller weight has. */
-static int is_in_order(const float *source, const int8_t *levels, float scale) {
-    Ints is_inverted = {0};
-    float sign = scale < 0 ? -1 : 1;
-    for (int at = 0; at < 32; at += LANES) {
-        Floats theirs = LOAD(Floats, source + at), their_levels = to_floats(load_int8(levels + at)) * sign;
-        for (int one = 0; one < 32; one++) is_inverted |= (theirs > source[one]) & (their_levels < levels[one] * sign);
-    }
-    return !lane_bits(is_inverted);
-}
-
 /* Whether the signs of a block of a grid type are surely those of its source. */
 INLINE int keeps_signs(Demands demands, const uint8_t *opposed, const uint8_t *agreeing) {
     int total = 0, changes = 0;
@@ -232,7 +187,7 @@ INLINE void clear_screened(int test, int weights, int group_size, Demands demand
         float plain_error = sum_of(square_peaks) * demands.error_per_peak + demands.least_error;
         int is_sound = test == SIGNS_KEPT ? keeps_signs(demands, opposed, agreeing) : all(is_nearest);
         if (!is_sound && demands.refits_scale && groups == 1)
-            is_sound = is_in_order(run->source + 32 * block, run->levels + 32 * block, run->scales[block]);
+            is_sound = !largest_inversion(run->source + 32 * block, run->levels + 32 * block, run->scales[block]);
         int may_be_erased = error == signal;
         if (is_sound && !may_be_erased && error < MARGIN * demands.error_ratio * plain_error) {
             sums->signal += signal;
@@ -245,20 +200,15 @@ INLINE void clear_screened(int test, int weights, int group_size, Demands demand
     }
 }
 
-/* `source` has the weights of `count` blocks, and `doubtful` room for `count` numbers. */
-EXPORT void clear_blocks(const Demands *given, const uint8_t *blocks, const uint8_t *source, int32_t source_type,
-                         int32_t count, Sums *result, int32_t *doubtful) {
+/* `doubtful` has room for the number of every block. */
+EXPORT void clear_blocks(const Blocks *blocks, const Demands *given, Sums *result, int32_t *doubtful) {
     Demands demands = *given;
     Sums sums = {0};
     Geometry shape;
-    describe_blocks(demands.type, &shape);
+    describe_blocks(blocks->type, &shape);
     Run run __attribute__((aligned(64))) = {0};
-    for (int first = 0, step = RUN / shape.weights; first < count; first += step) {
-        int taken = count - first < step ? count - first : step;
-        int64_t first_weight = (int64_t)first * shape.weights;
-        widen(source_type, source + first_weight * element_bytes(source_type), taken * shape.weights, run.source);
-        Codes codes = {run.levels, run.scales, run.offsets, demands.grid};
-        unpack(demands.type, blocks + (int64_t)first * shape.bytes, taken, codes);
+    for (int first = 0, taken; first < blocks->count; first += taken) {
+        taken = read_run(*blocks, shape, first, &run);
         switch (demands.test) {
 #define ENCODED(test) case test: clear_encoded(test, demands, &run, taken, first, &sums, doubtful); break;
 #define SCREENED(test, ...) clear_screened(test, __VA_ARGS__, demands, &run, taken, first, &sums, doubtful)
@@ -276,14 +226,14 @@ EXPORT void clear_blocks(const Demands *given, const uint8_t *blocks, const uint
 }
 
 /* The same for float16, where each weight is a block, and clear if it is its source rounded to the nearest. */
-EXPORT void clear_halves(const uint8_t *halves, const uint8_t *source, int32_t source_type, int32_t count,
-                         Sums *result, int32_t *doubtful) {
+EXPORT void clear_halves(const Blocks *blocks, Sums *result, int32_t *doubtful) {
+    int32_t count = blocks->count, source_type = blocks->source_type;
     Sums sums = {0};
     float wanted[RUN], found[RUN];
     for (int first = 0; first < count; first += RUN) {
         int taken = count - first < RUN ? count - first : RUN;
-        widen(source_type, source + (int64_t)first * element_bytes(source_type), taken, wanted);
-        widen(FLOAT16, halves + (int64_t)first * 2, taken, found);
+        widen(source_type, blocks->source + (int64_t)first * element_bytes(source_type), taken, wanted);
+        widen(FLOAT16, blocks->stored + (int64_t)first * 2, taken, found);
         Powers powers = {0};
         Ints zeros = {0};
         for (int at = 0; at < taken; at += LANES) {

@@ -1,14 +1,7 @@
 /* The bit layouts of GGUF's block types. formats/gguf/blocks/packing.py, and for the grid types the gguf package,
- * define them. A weight is scale * level + offset. A type with a code book gives its codes in place of levels.
+ * define them.
  */
-#pragma once
-#include "vectors.h"
-
-typedef struct {
-    int8_t *levels;
-    float *scales, *offsets; /* for each group */
-    const int8_t *grid;      /* the vectors that a grid type's codes stand for */
-} Codes;
+#include "blocks.h"
 
 #define UNPACK(name) INLINE void name(const uint8_t *block, Codes out)
 #define HALF_AT(offset) half(LOAD(uint16_t, block + (offset)))
@@ -207,3 +200,24 @@ UNPACK(iq1_m) {
     X(22, iq2_s, 82, 256, 16, 1024 * 8) \
     X(23, iq4_xs, 136, 256, 32, 0) \
     X(29, iq1_m, 56, 256, 16, 2048 * 8)
+
+EXPORT void describe_blocks(int32_t type, Geometry *found) {
+    switch (type) {
+#define DESCRIBE(number, name, ...) case number: *found = (Geometry){__VA_ARGS__}; break;
+        BLOCK_TYPES(DESCRIBE)
+    default: *found = (Geometry){0};
+    }
+}
+
+EXPORT void unpack_blocks(int32_t type, const uint8_t *blocks, int32_t count, const Codes *given) {
+    Codes out = *given;
+    switch (type) {
+#define UNPACK_ALL(number, name, bytes, weights, group, grid_bytes) \
+    case number: \
+        for (int64_t at = 0, groups = weights / group; at < count; at++) \
+            name(blocks + at * bytes, \
+                 (Codes){out.levels + at * weights, out.scales + at * groups, out.offsets + at * groups, out.grid}); \
+        break;
+        BLOCK_TYPES(UNPACK_ALL)
+    }
+}
