@@ -19,7 +19,7 @@ from tests.support.conversions import (
     warnings,
     write_checkpoint,
 )
-from validator.settings import QuantConfig
+from validator.settings import QuantConfig, RunSettings
 
 LLAMA_LAYER = "model.layers.{}.{}.weight"
 
@@ -184,6 +184,21 @@ def test_a_layer_that_the_export_lacks(tmp_path):
     assert errors(check(path, checkpoint)) == {("tensor_missing", name) for name in third}
 
 
+@pytest.mark.parametrize(("family", "pattern"), [("llama", "norm"), ("llama", "model.norm"), ("bert", "LayerNorm")])
+def test_norms_that_the_export_lacks_throughout(tmp_path, family, pattern):
+    def without_norms(model):
+        lost = {tensor.name for tensor in model.graph.initializer if pattern in tensor.name}
+        for node in model.graph.node:
+            if lost.intersection(node.input):
+                data = next(name for name in node.input if name not in lost)
+                node.CopyFrom(helper.make_node("Identity", [data], node.output[:1], node.name))
+        return model
+
+    path, checkpoint = exported(tmp_path, family, change=without_norms)
+    expected = {("tensor_missing", name) for name in read_checkpoint(checkpoint) if pattern in name}
+    assert errors(check(path, checkpoint, only=["weights"])) == expected
+
+
 def test_an_unused_head_is_no_loss_and_an_unknown_tensor_is_unverified(tmp_path):
     path, checkpoint = exported(tmp_path, "bert")
     matrix = np.random.default_rng(0).standard_normal((16, 16), np.float32)
@@ -247,6 +262,21 @@ def test_rotary_tables(tmp_path, scaling, frequencies):
     wrong = with_rotary_tables(tmp_path / "wrong" / "model.onnx", np.array(frequencies) * [1, 1, 1.01, 1])
     found = errors(check(wrong, checkpoint, only=["metadata"]))
     assert found == {("rotary_table_wrong", "cosines"), ("rotary_table_wrong", "sines")}
+
+
+@pytest.mark.parametrize("odd", [{"rope_theta": 1.0000000000000002}, {"beta_fast": 1e-320}, {"beta_slow": 1e18}])
+def test_odd_yarn_settings_give_a_report(tmp_path, odd):
+    path, checkpoint = exported(tmp_path, "llama")
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, **odd}
+    edit_json(checkpoint / "config.json", rope_scaling=scaling, rope_theta=odd.get("rope_theta", 500))
+    assert rules(check(path, checkpoint, only=["metadata"])) <= {"rotary_table_wrong"}
+
+
+def test_only_a_run_completes_the_check_of_an_export(tmp_path):
+    pair = exported(tmp_path, "llama")
+    (alone,) = check(*pair, only=["graph"]).steps
+    (with_run,) = check(*pair, only=["graph"], run=RunSettings(enabled=True)).steps
+    assert (alone.incomplete, alone.findings, with_run.incomplete) == (True, (), False)
 
 
 def test_configs_beside_the_model(tmp_path):

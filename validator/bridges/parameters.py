@@ -4,20 +4,12 @@ from __future__ import annotations
 
 import re
 
+from validator.architectures.roles import is_buffer
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.tensors.tensor import Tensor
 
-# Buffers that older versions of transformers saved, and that every runtime computes for itself.
-_BUFFER = re.compile(r"(\.inv_freq|\.(attn|attention)\.(bias|masked_bias)|(^|\.)position_ids)$")
 # The towers and projectors of a multimodal model.
 OTHER_MODALITY = re.compile(r"vision|visual|audio|image_|multi_modal_projector|(^|\.)connector\.")
-OUTPUT_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|proj_out|output_projection)\.weight$")
-INPUT_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared|embeddings?)\.weight$")
-# Heads that serve one task, or training only. A model that is exported for another task does without them.
-TASK_HEAD = re.compile(
-    r"(^|\.)(pooler|cls|classifier|pre_classifier|score|qa_outputs|vocab_\w+|\w*head|\w*_projection|embed_out|proj_out)\."
-    r"|(^|\.)(mask_token|masked_spec_embed|logit_scale|logit_bias|final_logits_bias|text_projection)$"
-)
 
 
 def parameters(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -25,7 +17,7 @@ def parameters(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return {
         name: tensor
         for name, tensor in checkpoint.tensors.items()
-        if tensor.dtype.is_float and tensor.size and not _BUFFER.search(name)
+        if tensor.dtype.is_float and tensor.size and not is_buffer(name)
     }
 
 

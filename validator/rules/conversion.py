@@ -6,7 +6,7 @@ HYPERPARAMETER_CHANGED = Rule(
     "hyperparameter_changed",
     Severity.ERROR,
     "The model was built with another setting than the checkpoint's config.json has.",
-    "Head counts, epsilons and rotary settings are in no weight. With one of them wrong, the model loads, runs and "
+    "Head counts, epsilons, windows and rotary settings are in no weight. With one wrong, the model loads, runs and "
     "answers worse. For an architecture whose converter is not known, a difference is a warning.",
     "Convert again from the checkpoint as it is now, with a current converter.",
 )
@@ -27,10 +27,18 @@ ARCHITECTURE_UNKNOWN = Rule(
     "unverified, not wrong.",
     "To check the quantization in full, name a float GGUF of the model as the source.",
 )
+WEIGHT_NOT_IN_CHECKPOINT = Rule(
+    "weight_not_in_checkpoint",
+    Severity.ERROR,
+    "The model applies a trained layer or a bias that the checkpoint does not have.",
+    "transformers fills a head that the checkpoint lacks with random values, and only prints a warning. An export of "
+    "that model runs, and its answers mean nothing.",
+    "Export with the task that the checkpoint was trained for, or name the fine-tuned checkpoint as the source.",
+)
 WEIGHT_MISPLACED = Rule(
     "weight_misplaced",
     Severity.ERROR,
-    "A layer holds a weight that belongs to another layer of the checkpoint.",
+    "A layer holds a weight that belongs to another layer of the checkpoint, or adds its bias twice.",
     "Every value of the checkpoint is present, but the layers do not come in the checkpoint's order.",
     "Export again from the checkpoint. Look at any script that renames, sorts or merges its tensors.",
 )

@@ -13,13 +13,14 @@ from enum import Enum, auto
 from functools import cached_property
 
 from validator.architectures.config import ModelConfig
+from validator.architectures.families import family_of
+from validator.architectures.roles import is_task_head, is_tied_copy, is_token_embedding
 from validator.bridges.onnx.batch_norms import BatchNorms
 from validator.bridges.onnx.candidates import Candidate, find_candidates
 from validator.bridges.onnx.folding import Folds
 from validator.bridges.onnx.names import NameIndex, module_path
 from validator.bridges.onnx.search import Search
 from validator.bridges.onnx.slots import Role, Slot, find_slots
-from validator.bridges.parameters import INPUT_EMBEDDING, OUTPUT_HEAD, TASK_HEAD
 from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.match.layers import Layer, Layers
@@ -57,13 +58,14 @@ class Matching:
         self.uses = Counter(slot.constant.stored for slot in self.slots)
         """How many slots read each stored constant. Exporters store equal tensors once."""
         self.matches: dict[Slot, Match] = {}
-        self._config = config
+        self.family = family_of(config)
+        self._is_tied = self.family.ties_head(config)
         norms = BatchNorms(parameters, config)
         candidates = [*find_candidates(parameters, config), *norms.frozen()]
         self.names = NameIndex(candidates)
         self._search = Search(candidates, config)
         self._folds = Folds(layers, parameters, norms, self._search)
-        self._heads = [candidate for candidate in candidates if OUTPUT_HEAD.search(candidate.name)]
+        self._heads = [candidate for candidate in candidates if _is_output_head(candidate.name)]
         self._first_bias = _first_biases(self.slots)
         self._by_place = _constants_by_place(self.slots)
 
@@ -129,8 +131,7 @@ class Matching:
 
     def _head_instead_of_embedding(self, slot: Slot, candidate: Candidate) -> Candidate:
         """A Linear layer may hold the embedding only in a model that ties the two."""
-        is_tied = self._config.values.get("tie_word_embeddings") is not False
-        if is_tied or slot.role is not Role.MATRIX or not INPUT_EMBEDDING.search(candidate.name):
+        if self._is_tied or slot.role is not Role.MATRIX or not is_token_embedding(candidate.name):
             return candidate
         return next(iter(self._search.fitting(self._heads, slot)), candidate)
 
@@ -194,6 +195,10 @@ def _place(slot: Slot) -> tuple[str, Role, Shape]:
     return module_path(slot.node), slot.role, slot.shape
 
 
+def _is_output_head(name: str) -> bool:
+    return is_tied_copy(name) and not is_token_embedding(name)
+
+
 def _is_free(candidate: Candidate, claimed: set[str]) -> bool:
-    is_optional = TASK_HEAD.search(candidate.name) and not OUTPUT_HEAD.search(candidate.name)
+    is_optional = is_task_head(candidate.name) and not _is_output_head(candidate.name)
     return not is_optional and claimed.isdisjoint(tensor.name for tensor in candidate.sources)

@@ -44,6 +44,8 @@ class SlotCounterpart(InGraph):
         super().__init__(pair.name, pair.size, pair)
         self._slot = match.slot
         self._match = LayerMatch(match.slot.layer, match.slot.layer, certain=True)
+        if scaling := _input_scaling(match.slot, matching):
+            self._match.smoothing = scaling.layer
         self._matching = matching
         self._weights = weights
 
@@ -146,11 +148,18 @@ def _smoothing(slot: Slot, matching: Matching) -> Lazy | None:
     return None if factors is None else InMemory(1 / factors.reshape(1, -1), slot.constant.shape)
 
 
-def _input_factors(slot: Slot, matching: Matching) -> Array | None:
+def _input_scaling(slot: Slot, matching: Matching) -> Slot | None:
     """Find the factors on a matrix's input that come from no tensor of the checkpoint."""
     data = matching.layers.origin(slot.layer.data)
     scaling = matching.spare_gains.get(data.producer) if data else None
     if scaling is None or slot.role is not Role.MATRIX or scaling.shape != slot.constant.shape[1:]:
+        return None
+    return scaling
+
+
+def _input_factors(slot: Slot, matching: Matching) -> Array | None:
+    scaling = _input_scaling(slot, matching)
+    if scaling is None:
         return None
     try:
         factors = scaling.constant.array().astype(np.float32)

@@ -116,7 +116,9 @@ def _duties_by_length(layers: Layers) -> Iterator[tuple[Value, frozenset[Use]]]:
     for switch, _ in _switches(layers):
         for branch in switch.subgraphs:
             use = Use.LONG if branch.name == "then_branch" else Use.SHORT
-            yield from ((value, frozenset({use})) for value in branch.outputs)
+            yield from (
+                (table.stored, frozenset({use})) for table in map(layers.constants.get, branch.outputs) if table
+            )
 
 
 def _longrope_differences(tables: list[_Table], layers: Layers, config: ModelConfig) -> Iterator[tuple[str, str]]:

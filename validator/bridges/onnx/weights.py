@@ -32,7 +32,8 @@ def run(job: Job[OnnxModel, Checkpoint]) -> StepResult:
 def correspond(job: Job[OnnxModel, Checkpoint]) -> Correspondence:
     checkpoint = job.reference
     matching = matching_of(job)
-    leftovers = Leftovers(matching, parameters(checkpoint))
+    # sentence-transformers keeps its Dense layers in folders of their own, and exports them with the model.
+    leftovers = Leftovers(matching, parameters(checkpoint), is_whole_source="modules.json" not in checkpoint.file_names)
     matches = list(matching.matches.values())
     pairs = SlotCounterpart.of_all([match for match in matches if match.slot.encoded is not None], matching)
     undecodable = [

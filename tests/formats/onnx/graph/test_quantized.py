@@ -5,7 +5,7 @@ import pytest
 from onnx import helper
 
 from tests.support import graph_mutations, models
-from tests.support.graph_pairs import graph, step, weights
+from tests.support.graph_pairs import IMAGE, graph, step, weights
 
 QUANTIZERS = {
     "qdq": lambda model: models.static(model, per_channel=True),
@@ -124,3 +124,38 @@ def test_the_rounding_of_a_short_table_is_no_rescale_that_excuses_a_fault(tmp_pa
     )
     (finding,) = step(tmp_path, models.dynamic(changed), source).findings
     assert (finding.rule, finding.subject) == ("graph_differs", "s")
+
+
+def integer_convolution(slope):
+    """As in the published Kokoro: the bias is rounded as the model runs, and added to the integer sums."""
+    kernel = weights(6, 4, 3, 3)
+    scale = np.abs(kernel).max() / np.float32(127)
+    arrays = {"kernel": kernel, "bias": weights(6), "scale": scale, "column": np.array([1, -1, 1, 1])}
+    arrays |= {"codes": (np.rint(kernel / scale) + 128).astype(np.uint8), "middle": np.uint8(128)}
+    body = """q, s, z = DynamicQuantizeLinear(x) sums = ConvInteger(q, codes, z, middle) step = Mul(s, scale)
+        d = Div(bias, step) f = Floor(d) i = Cast<to=6>(f) r = Reshape(i, column) a = Add(sums, r) w = Cast<to=1>(a)
+        c = Mul(w, step)"""
+    return (
+        graph(f"{body} y = LeakyRelu<alpha={slope}>(c)", IMAGE, **arrays),
+        graph("c = Conv(x, kernel, bias) y = LeakyRelu<alpha=0.01>(c)", IMAGE, **arrays),
+    )
+
+
+def test_a_bias_that_is_rounded_as_the_model_runs_is_a_bias(tmp_path):
+    sound = step(tmp_path, *integer_convolution(0.01))
+    assert (sound.findings, sound.incomplete) == ((), False)
+    assert [finding.subject for finding in step(tmp_path, *integer_convolution(0.1)).findings] == ["y"]
+
+
+@pytest.mark.parametrize(
+    ("original", "alpha", "rule"),
+    [
+        ("Sigmoid", 1 / 6, "graph_approximated"),
+        ("Sigmoid", 0.25, "graph_differs"),
+        ("HardSigmoid<alpha=0.2>", 1 / 6, "graph_differs"),
+    ],
+)
+def test_an_approximation_stands_only_for_its_own_operator(tmp_path, original, alpha, rule):
+    model = graph(f"y = HardSigmoid<alpha={alpha}>(x)")
+    model.producer_name = "quark.onnx"
+    assert [finding.rule for finding in step(tmp_path, model, graph(f"y = {original}(x)")).findings] == [rule]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import models
-from tests.support.graph_pairs import IMAGE, TOKENS, assert_equal, difference, graph, step, weights
+from tests.support.graph_pairs import IMAGE, TOKENS, assert_equal, difference, graph, runs_differently, step, weights
 
 W = weights(8, 8)
 ARRAYS = {
@@ -200,6 +200,35 @@ def test_a_constant_that_the_weights_step_rejects_is_one_error(tmp_path):
     model, source = (graph("y = Mul(x, c)", c=np.float32(factor)) for factor in (2, 3))
     report = models.check(tmp_path, model, source, only=("weights", "graph"))
     assert [finding.severity for step in report.steps for finding in step.findings] == ["error", "note"]
+
+
+@pytest.mark.parametrize(("bias_factor", "rules"), [(1, set()), (-1, {"tensor_changed"})])
+def test_a_factor_on_the_query_may_move_into_fused_attention(tmp_path, bias_factor, rules):
+    """As onnxruntime's optimizer does for Whisper, whose key has no bias."""
+    arrays = {f"w{name}": weights(8, 8, seed=seed) for seed, name in enumerate("qkv")}
+    arrays |= {
+        "bq": weights(8, seed=4),
+        "half": np.float32(0.5),
+        "heads": np.array([0, 0, 2, 4]),
+        "flat": np.array([0, 0, 8]),
+    }
+    projections = " ".join(f"{name} = MatMul(x, w{name})" for name in "qkv")
+    heads = " ".join(
+        f"{name}r = Reshape({name}, heads) {name}t = Transpose<perm={perm}>({name}r)"
+        for name, perm in (("s", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3]))
+    )
+    mixing = (
+        "a = MatMul(st, kt) p = Softmax(a) m = MatMul(p, vt) j = Transpose<perm=[0, 2, 1, 3]>(m) y = Reshape(j, flat)"
+    )
+    source = graph(f"{projections} b = Add(q, bq) s = Mul(b, half) {heads} {mixing}", **arrays)
+    joined = np.hstack([arrays[f"w{name}"] for name in "qkv"])
+    bias = np.concatenate([arrays["bq"] * bias_factor, np.zeros(16)]).astype(np.float32)
+    model = graph("y = com.microsoft.Attention<num_heads=2>(x, joined, bias)", joined=joined, bias=bias)
+
+    report = models.check(tmp_path, model, source, only=("weights", "graph"))
+
+    assert runs_differently(model, source) == bool(rules)
+    assert models.rules(report) == rules
 
 
 def test_softmax_changed_its_meaning_in_opset_13(tmp_path):
