@@ -116,6 +116,17 @@ def rope_places(cls, names):
     return places
 
 
+def part_defaults(cls, parts):
+    """Find the keys that a class fills in for a nested config that leaves them open."""
+    found = {}
+    for name, model_type in parts.items():
+        alone = built(CONFIG_MAPPING[model_type]) if model_type in CONFIG_MAPPING else None
+        nested = (built(cls, **{name: {"model_type": model_type}}) or {}).get(name) if alone else None
+        if filled := {key: value for key, value in (nested or {}).items() if alone.get(key, 0) is None and value}:
+            found[name] = filled
+    return found
+
+
 def config_class(cls, base):
     instance = built(cls)
     if instance is None:
@@ -144,7 +155,10 @@ def config_class(cls, base):
         "derived": derived,
         "aliases": dict(cls.attribute_map),
         "parts": parts,
+        "part_defaults": part_defaults(cls, parts),
+        "computed": sorted(key for key in instance if key not in known and key[0] != "_" and key != "transformers_version"),
         "rope_keys": rope_keys,
+        "legacy": sorted(key for key in legacy if key not in known and key != "rope_scaling" and key[0] != "_"),
         "optional": {key: value for key, value in optional.items() if key not in known and key[0] != "_"},
     }
     return {name: values for name, values in entry.items() if values}
@@ -179,6 +193,7 @@ def probe(model_types=None):
         "version": transformers.__version__,
         "base": base,
         "generation": plain(generation),
+        "layer_types": getattr(transformers.configuration_utils, "_LEGACY_LAYER_TYPE_REMAP", {}),
         "configs": {name: entry for name, entry in configs.items() if entry},
         "processors": {} if model_types else processor_classes(),
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -31,14 +31,48 @@ class ConfigClass:
     """Other names for keys, each with the class's own name."""
     parts: Mapping[str, str] = field(default_factory=dict)
     """The configs nested in it, each with its usual model type."""
+    part_defaults: Mapping[str, JsonObject] = field(default_factory=dict)
+    """What it fills in for them."""
+    computed: Sequence[str] = ()
+    """Keys that it works out itself, and saves."""
     rope_keys: Mapping[str, list[list[str]]] = field(default_factory=dict)
     """Older keys, each with the paths in `rope_parameters` to which it is moved."""
+    legacy: Sequence[str] = ()
+    """Older keys, from which the class works out keys of its own."""
     optional: JsonObject = field(default_factory=dict)
     """Keys that the class lacks and its model looks for, each with what it takes otherwise."""
 
 
-def version() -> str:
-    return f"transformers {fact('transformers', 'version')}"
+def versions() -> tuple[str, str]:
+    """Name the version that the facts are of, and the older one that they were compared with."""
+    return fact("transformers", "version"), fact("transformers", "older_version")
+
+
+def common_defaults() -> JsonObject:
+    """Give the defaults of the keys that every config has, whatever its class. Version 4 wrote more of them out."""
+    older = {key: value for key, value in fact("transformers", "older_base").items() if key != "tie_word_embeddings"}
+    return {**older, **fact("transformers", "base")}
+
+
+def older_defaults(model_type: str) -> JsonObject:
+    """Give the defaults in which the older version differs."""
+    return fact("transformers", "older_defaults", model_type) or {}
+
+
+def generation_defaults() -> JsonObject:
+    defaults: JsonObject = fact("transformers", "generation")
+    return defaults
+
+
+def processor_defaults(class_name: str) -> JsonObject | None:
+    """Give the defaults of an image processor or feature extractor, under any of the names that it has had."""
+    name = class_name.removesuffix("Fast").removesuffix("Pil")
+    spellings = (name.replace("FeatureExtractor", "ImageProcessor"), name)
+    return next(filter(None, (fact("transformers", "processors", spelling) for spelling in spellings)), None)
+
+
+def current_layer_type(name: object) -> object:
+    return fact("transformers", "layer_types").get(name, name) if isinstance(name, str) else name
 
 
 def config_class(model_type: object) -> ConfigClass | None:
@@ -53,6 +87,13 @@ def effective_config(values: JsonObject) -> dict[str, Any]:
     worked out stays absent. A config whose `model_type` transformers lacks comes back as it is.
     """
     return _effective(values, values.get("model_type"), MAX_NESTING)
+
+
+def part_type(part: JsonObject, whole_type: object, usual_type: str) -> object:
+    """Give the model type of a nested config. Version 4 saved some with that of the whole, or with one now gone."""
+    stated = part.get("model_type")
+    is_outdated = stated == whole_type or (config_class(stated) is None and "auto_map" not in part)
+    return usual_type if is_outdated and usual_type else stated
 
 
 def _effective(values: JsonObject, model_type: object, depth: int) -> dict[str, Any]:
@@ -70,7 +111,8 @@ def _effective(values: JsonObject, model_type: object, depth: int) -> dict[str, 
     for name, usual_type in known.parts.items():
         part = values.get(name)
         if isinstance(part, Mapping):
-            filled = _effective(part, part.get("model_type") or usual_type, depth - 1)
+            given = {**known.part_defaults.get(name, {}), **part}
+            filled = _effective(given, part_type(part, model_type, usual_type), depth - 1)
             # What the file says at the top of its text model outweighs a default below.
             overruled = set(values).difference(part, [ROPE]) if name == TEXT else ()
             config[name] = {key: value for key, value in filled.items() if key not in overruled}

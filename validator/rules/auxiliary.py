@@ -45,18 +45,19 @@ SIDE_FILE_NOT_COMPARED = Rule(
 SIDE_FILE_MALFORMED = Rule(
     "side_file_malformed",
     Severity.ERROR,
-    "A config or tokenizer file beside the model does not parse.",
+    "A config or tokenizer file beside the model does not parse, or is not plain UTF-8.",
     "transformers and onnxruntime-genai refuse to load the folder. If the source's copy is the same, the quantization "
     "did not cause it, and this is a warning.",
-    "Copy the file from the source's folder again. Look for a merge conflict or an interrupted download.",
+    "Copy the file from the source's folder again. Look for a merge conflict, an interrupted download, or an "
+    "editor that adds a byte order mark.",
 )
 CONFIG_CHANGED = Rule(
     "config_changed",
     Severity.ERROR,
     "A setting in a config file differs from the checkpoint's.",
     "The loader builds the model from these settings, so the same weights compute something else. Respellings such "
-    "as `rope_parameters` for `rope_theta` are no change. A default that only one side writes out is a note, and a "
-    "sampling default or a pad token a warning.",
+    "as `rope_parameters` for `rope_theta` are no change. An absent key counts as its class's default. A sampling "
+    "default, a pad token or a key that transformers does not read is at most a warning.",
     "Restore the source's value. Save with the major version of transformers that wrote the source.",
 )
 TOKENIZER_CHANGED = Rule(

@@ -52,6 +52,8 @@ def compare_keys(model: GgufModel, checkpoint: Checkpoint, files: SideFiles, *, 
     architecture = metadata.architecture or ""
     file = actual[0]
     source = SourceSettings(checkpoint.config, checkpoint.tensors, file)
+    # The table is held to the converter for every architecture that both llama.cpp and transformers have.
+    is_followed = is_followed or (source.has_class and bool(file.loader.tensors))
     differing: dict[str, _Wanted] = {}
     for name in dict.fromkeys([*file.keys, *(name for loading in actual for name in loading.loader.keys)]):
         source.consulted.clear()

@@ -12,8 +12,10 @@ from validator.steps.auxiliary.contents import Outcome
 from validator.steps.auxiliary.inventory import Inventory
 from validator.steps.side_files import folder
 from validator.steps.side_files.config import config_changes
-from validator.steps.side_files.differences import Change, setting_differences
+from validator.steps.side_files.differences import Change
 from validator.steps.side_files.generation import generation_changes
+from validator.steps.side_files.pooling import MODULES, pooling_changes, pooling_file
+from validator.steps.side_files.processors import processor_changes
 from validator.steps.side_files.tokenizer_changes import tokenizer_changes
 
 
@@ -53,6 +55,9 @@ def review(inventory: Inventory, outcomes: list[Outcome], origin: Origin) -> Rev
     differing = {outcome.name for outcome in outcomes if outcome.is_changed}.union(inventory.missing, inventory.extra)
     changes = list(_changes(inventory, differing, origin))
     unreadable = {*inventory.source.problems, *inventory.copy.problems}
+    pooling = pooling_file(inventory.source)
+    if pooling not in unreadable and all(change.subject != pooling for change in changes):
+        outcomes = [_saved_anew(outcome) if outcome.name == pooling else outcome for outcome in outcomes]
     if origin is Origin.COPIED:
         return _review_copy(inventory, outcomes, changes, unreadable)
 
@@ -78,8 +83,10 @@ def _changes(inventory: Inventory, differing: set[str], origin: Origin) -> Itera
         found += config_changes(source.json(folder.CONFIG), copy.json(folder.CONFIG))
     if not differing.isdisjoint((folder.CONFIG, folder.GENERATION_CONFIG, folder.GENAI_CONFIG)):
         found += generation_changes(source, copy)
-    for name in differing.intersection(folder.PROCESSOR_CONFIGS, inventory.shared):
-        found += _processor_changes(name, inventory)
+    if not differing.isdisjoint(folder.PROCESSOR_CONFIGS):
+        found += processor_changes(source, copy)
+    if not differing.isdisjoint((MODULES, pooling_file(source))):
+        found += pooling_changes(source, copy, is_needed=origin is not Origin.EXPORTED)
     findings = [change.finding for change in found]
     # Where the whole tokenizer is missing, that is said once, and not of each of its parts.
     has_tokenizer = any(map(copy.has, folder.TOKENIZER_FILES)) or not source.has_vocabulary
@@ -95,15 +102,6 @@ def _changes(inventory: Inventory, differing: set[str], origin: Origin) -> Itera
 
 def _is_of_tokenizer(name: str) -> bool:
     return name in folder.TOKENIZER_FILES or name.startswith(f"{folder.NAMED_CHAT_TEMPLATES}/")
-
-
-def _processor_changes(name: str, inventory: Inventory) -> Iterator[Change]:
-    for found in setting_differences(inventory.source.json(name), inventory.copy.json(name)):
-        names_a_class = found.keys[-1].endswith(("_type", "_class"))
-        is_respelt = found.is_added or found.is_lost or type(found.source) is not type(found.copy)
-        is_same_kind_of_number = {type(found.source), type(found.copy)} == {int, float}
-        harmless = names_a_class or (is_respelt and not is_same_kind_of_number)
-        yield Change(rules.CONFIG_CHANGED, name, str(found), Severity.NOTE if harmless else Severity.ERROR)
 
 
 def _review_copy(inventory: Inventory, outcomes: list[Outcome], changes: list[Finding], unreadable: set[str]) -> Review:

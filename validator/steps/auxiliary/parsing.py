@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Iterator
+from contextlib import closing
 from functools import lru_cache
 from pathlib import Path, PurePath
 
@@ -11,7 +13,7 @@ from validator.rules import auxiliary as rules
 from validator.settings import Settings
 from validator.steps.auxiliary.contents import LFS_HINT
 from validator.steps.auxiliary.listing import side_file_filter
-from validator.steps.side_files.folder import KNOWN_FILES, SideFiles
+from validator.steps.side_files.folder import GENAI_CONFIG, KNOWN_FILES, SideFiles
 from validator.steps.side_files.tokenizer import read_templates
 from validator.system.errors import Damage, ReadError
 from validator.text.faults import template_faults
@@ -26,16 +28,17 @@ def malformed_files(
     """Report the files that do not parse, other than those `reported` already."""
     counts = side_file_filter(settings.ignore)
     for name in _JSON_FILES:
-        if name in reported or not counts(PurePath(name)):
+        if not counts(PurePath(name)):
             continue
-        problem = _problem(root, name, settings.workspace)
+        problem = None if name in reported else _problem(root, name, settings.workspace)
+        problem = problem or _wrong_encoding(SideFiles(root, settings.workspace), name)
         if problem is None:
             continue
         if problem.damage is Damage.LFS_POINTER:
             yield rules.SIDE_FILE_NOT_COMPARED.at(name, "it is a Git LFS pointer, so it was not parsed", LFS_HINT)
         elif problem.damage is not Damage.MALFORMED:
             yield rules.SIDE_FILE_NOT_COMPARED.at(name, f"it was not parsed: {problem.message}")
-        elif name in as_in_source:
+        elif name in as_in_source and name not in reported:
             message = f"{problem.message}; the source's copy is the same"
             yield rules.SIDE_FILE_MALFORMED.at(name, message, severity=Severity.WARNING)
         else:
@@ -43,6 +46,20 @@ def malformed_files(
     templates, files = read_templates(SideFiles(root, settings.workspace))
     counted = [(files[name], template) for name, template in templates.items() if counts(PurePath(files[name]))]
     yield from template_faults(counted, for_llama_cpp=False)
+
+
+def _wrong_encoding(files: SideFiles, name: str) -> ReadError | None:
+    """Our reader takes any encoding that JSON allows. transformers and tokenizers take plain UTF-8 alone."""
+    try:
+        with closing(files.open(name)) as file:
+            encoding = json.detect_encoding(file.read(0, min(file.size, 4)))
+    except ReadError:
+        return None
+    # onnxruntime-genai has a parser of its own, which was not asked.
+    if encoding == "utf-8" or name == GENAI_CONFIG:
+        return None
+    what = "starts with a byte order mark" if encoding == "utf-8-sig" else f"is saved as {encoding[:6].upper()}"
+    return ReadError(Damage.MALFORMED, f"it {what}, and transformers reads only UTF-8 without a mark")
 
 
 def _problem(root: Path, name: str, workspace: Path) -> ReadError | None:

@@ -18,6 +18,7 @@ from validator.steps.auxiliary.inventory import MAX_FILES, Inventory, TooManyFil
 from validator.steps.auxiliary.listing import LITTER, WEIGHTS, folders_of, home_of
 from validator.steps.auxiliary.meaning import Origin, review
 from validator.steps.auxiliary.parsing import malformed_files
+from validator.steps.metadata import unaccounted
 from validator.steps.side_files.folder import SideFiles
 from validator.system.errors import ReadError
 from validator.system.files import resolve
@@ -89,7 +90,8 @@ def _compare(inventory: Inventory, settings: Settings, origin: Origin) -> StepRe
     if undone := _subjects(findings, rules.SIDE_FILE_NOT_COMPARED.id):
         reason = f"{len(undone)} of {len(inventory.expected)} side files were not compared"
         return StepResult(StepName.AUXILIARY, findings, facts, reason, incomplete=True)
-    return StepResult(StepName.AUXILIARY, findings, facts)
+    doubt = unaccounted(findings)
+    return StepResult(StepName.AUXILIARY, findings, facts, doubt, incomplete=doubt is not None)
 
 
 def _subjects(findings: Sequence[Finding], rule: str) -> list[str]:

@@ -6,12 +6,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from validator.architectures.config import ModelConfig, token_ids
+from validator.loaders.transformers import effective_config, generation_defaults
 from validator.report import Severity
 from validator.rules import auxiliary as rules
 from validator.steps.side_files.differences import Change, setting_differences
-from validator.steps.side_files.folder import CONFIG, GENAI_CONFIG, GENERATION_CONFIG, SideFiles, as_object
+from validator.steps.side_files.folder import CONFIG, GENAI_CONFIG, GENERATION_CONFIG, JsonObject, SideFiles, as_object
 
 _STOP_KEY = "eos_token_id"
+_WITHOUT_EFFECT = (
+    "use_cache",
+    "cache_implementation",
+    "output_attentions",
+    "output_hidden_states",
+    "trust_remote_code",
+)
 
 
 @dataclass(frozen=True)
@@ -33,14 +41,32 @@ def stop_tokens(files: SideFiles) -> StopTokens | None:
 
 
 def generation_changes(source: SideFiles, copy: SideFiles) -> Iterator[Change]:
-    yield from _stop_token_changes(stop_tokens(source), stop_tokens(copy))
+    yield from _stop_token_changes(stop_tokens(source), _or_by_default(stop_tokens(copy), copy))
     if not copy.has(GENERATION_CONFIG):
         return
-    for found in setting_differences(source.json(GENERATION_CONFIG), copy.json(GENERATION_CONFIG)):
-        if found.path[0] != _STOP_KEY:
+    for found in setting_differences(_effective(source), _effective(copy)):
+        if found.path[0] not in (_STOP_KEY, *_WITHOUT_EFFECT):
             # These are defaults that a request can override, and no fault in the model.
-            severity = Severity.NOTE if found.is_added else Severity.WARNING
-            yield Change(rules.CONFIG_CHANGED, GENERATION_CONFIG, str(found), severity)
+            is_token = found.is_added and found.keys[-1].endswith("_token_id")
+            yield Change(
+                rules.CONFIG_CHANGED, GENERATION_CONFIG, str(found), Severity.NOTE if is_token else Severity.WARNING
+            )
+
+
+def _effective(files: SideFiles) -> JsonObject:
+    """Without a file of their own, the settings for generation are those that config.json has."""
+    defaults = generation_defaults()
+    stated = files.json(GENERATION_CONFIG)
+    if not files.has(GENERATION_CONFIG):
+        stated = {key: value for key, value in ModelConfig(files.json(CONFIG)).values.items() if key in defaults}
+    return {**defaults, **{key: value for key, value in stated.items() if value is not None}}
+
+
+def _or_by_default(found: StopTokens | None, files: SideFiles) -> StopTokens | None:
+    """A config.json that names no stop token has that of its class."""
+    if found is None or found.ids or found.file != CONFIG:
+        return found
+    return StopTokens(CONFIG, token_ids(ModelConfig(effective_config(files.json(CONFIG))).values.get(_STOP_KEY)))
 
 
 def _stop_token_changes(source: StopTokens | None, copy: StopTokens | None) -> Iterator[Change]:

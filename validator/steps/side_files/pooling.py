@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from validator.rules.auxiliary import CONFIG_CHANGED, SIDE_FILE_MISSING
+from validator.steps.side_files.differences import Change, setting_differences
 from validator.steps.side_files.folder import CONFIG, JsonObject, SideFiles, as_list, as_object
 from validator.system.documents import parse_object
 from validator.system.errors import ReadError
@@ -52,6 +55,25 @@ def pooling_modes(values: JsonObject) -> list[str]:
     return [mode for mode, switch in _SWITCHES.items() if values.get(switch, mode == "mean")]
 
 
-def effective_pooling(values: JsonObject) -> JsonObject:
+def pooling_changes(source: SideFiles, copy: SideFiles, *, is_needed: bool) -> Iterator[Change]:
+    """Compare how the two folders pool. `is_needed`: the copy is for sentence-transformers, as its source is."""
+    before = pooling_file(source)
+    after = pooling_file(copy) or (before if before and copy.has(before) and not is_needed else None)
+    if before is None or not source.json(before):
+        return
+    was = _effective(source.json(before))
+    if after and copy.has(after):
+        for found in setting_differences(was, _effective(copy.json(after))):
+            yield Change(CONFIG_CHANGED, after, str(found))
+    elif after and is_needed:
+        yield Change(SIDE_FILE_MISSING, after, f"{MODULES} names it, so sentence-transformers cannot load the folder")
+    elif is_needed and was["pooling_mode"] != "mean":
+        message = (
+            f"no pooling is declared, so sentence-transformers takes the mean; the source has {was['pooling_mode']}"
+        )
+        yield Change(CONFIG_CHANGED, MODULES, message)
+
+
+def _effective(values: JsonObject) -> JsonObject:
     """Give a Pooling module's settings in one spelling. Its width is only what it reports, so it is left out."""
     return {"pooling_mode": " and ".join(pooling_modes(values)), "include_prompt": values.get("include_prompt", True)}

@@ -1,0 +1,113 @@
+"""One config.json as transformers reads it, in a spelling that does not depend on the version that saved it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from validator.architectures.config import ModelConfig, section
+from validator.loaders import transformers
+from validator.loaders.transformers import ROPE, TEXT, ConfigClass, config_class, effective_config, part_type
+from validator.steps.side_files.folder import JsonObject
+
+TIED = "tie_word_embeddings"
+T5_SCALING = "scale_decoder_outputs"
+# Version 4 reads these, and leaves `rope_parameters` unread. Version 5 reads them only in its absence.
+_OLDER_ROPE_KEYS = ("rope_theta", "rope_local_base_freq", "partial_rotary_factor")
+
+
+@dataclass(frozen=True)
+class ConfigSettings:
+    """A config, or one that is nested in it. The settings of its text model count as its own."""
+
+    file: JsonObject
+    model_type: object
+    """Whose defaults apply; None for none."""
+
+    @cached_property
+    def classes(self) -> list[ConfigClass]:
+        """Its own class and its text model's, if transformers has them."""
+        own = config_class(self.model_type)
+        if own is None:
+            return []
+        text = config_class(part_type(section(self.file.get(TEXT)), self.model_type, own.parts.get(TEXT, "")))
+        return [own, text] if text else [own]
+
+    @cached_property
+    def stated(self) -> JsonObject:
+        return ModelConfig(self.file).values
+
+    @cached_property
+    def parts(self) -> Mapping[str, str]:
+        """The other configs nested in it, each with its usual model type."""
+        return {name: kind for known in self.classes for name, kind in known.parts.items() if name != TEXT}
+
+    @cached_property
+    def absorbed(self) -> set[str]:
+        """The older keys and other names whose values `effective_config` has put in their present places."""
+        formulas = " ".join(formula for known in self.classes for formula in known.derived.values())
+        followed = {key for known in self.classes for key in known.legacy if key in formulas}
+        return followed.union(*(known.aliases for known in self.classes), *(known.rope_keys for known in self.classes))
+
+    @cached_property
+    def unfollowed(self) -> set[str]:
+        """The older keys that it states, from which its class works out others in a way that we do not follow."""
+        keys = {key for known in self.classes for key in known.legacy} - self.absorbed - {*_OLDER_ROPE_KEYS}
+        return {key for key in keys if self.stated.get(key) is not None}
+
+    @cached_property
+    def _known_keys(self) -> set[str]:
+        keys = {key for known in self.classes for key in (*known.defaults, *known.derived, *known.optional)}
+        rotary = ("rope_theta", "rope_scaling") if ROPE in keys else ()
+        return keys.union(transformers.common_defaults(), rotary, (TIED, T5_SCALING, "model_type"))
+
+    def is_stated(self, key: str) -> bool:
+        aliases = [alias for known in self.classes for alias, own in known.aliases.items() if own == key]
+        return any(name in self.stated for name in (key, *aliases))
+
+    def is_read(self, key: str) -> bool | None:
+        """Tell whether the model's code looks at a key; None if that code is not transformers' own."""
+        if key in self._known_keys:
+            return True
+        return None if not self.classes or "auto_map" in self.stated else False
+
+    def effective(self, *, as_newest: bool) -> dict[str, Any]:
+        """Give every setting that is stated or has a default, as the newest version reads it or as the older one."""
+        filled = effective_config({**self.file, "model_type": self.model_type}) if self.classes else self.file
+        flat = ModelConfig(filled).values
+        left_out = self.absorbed - {*_OLDER_ROPE_KEYS}
+        if as_newest and self.classes and ROPE in flat:
+            left_out |= {*_OLDER_ROPE_KEYS}
+        config = ModelConfig({key: value for key, value in flat.items() if key not in left_out})
+        optional = {key: value for known in self.classes for key, value in known.optional.items()}
+        values = {**transformers.common_defaults(), **optional, **config.canonical()}
+        values["model_type"] = self.file.get("model_type", self.model_type)
+        # The whole model's word outweighs its text model's, and so does its default.
+        values[TIED] = next((each[TIED] for each in (self.file, self.stated, filled, values) if TIED in each), None)
+        if values["rope_scaling"]["rope_type"] in ("yarn", "llama3", "longrope"):
+            trained = {"original_max_position_embeddings": values.get("max_position_embeddings")}
+            values["rope_scaling"] = {**trained, **values["rope_scaling"]}
+        if any(T5_SCALING in known.computed for known in self.classes):
+            # T5's key always switched a scaling too. Version 5 keeps that under a name of its own, and always ties.
+            values[T5_SCALING] = self.stated.get(T5_SCALING, True) and values[TIED] is not False
+            del values[TIED]
+        # Every attention falls back on these, whether or not its config class does.
+        values["head_dim"] = values.get("head_dim") or config.head_size
+        values["num_key_value_heads"] = values.get("num_key_value_heads") or config.kv_heads
+        if values.get("use_sliding_window") is False:
+            values |= {"sliding_window": None, "max_window_layers": None}
+        labels = section(values["id2label"])
+        values["id2label"] = [labels[index] for index in sorted(labels, key=lambda index: (len(index), index))]
+        values["label2id"] = str(sorted(section(values["label2id"]).items()))
+        elsewhere = {*self.parts, *self.absorbed, *_OLDER_ROPE_KEYS} - {"rope_theta"}
+        return {key: _respelt(value) for key, value in values.items() if key not in elsewhere}
+
+
+def _respelt(value: Any) -> Any:
+    """Follow version 5 in the names of layer types, and version 4 in how it writes infinity."""
+    if not isinstance(value, list):
+        return value
+    items = map(transformers.current_layer_type, value)
+    return [float("inf") if item == {"__float__": "Infinity"} else item for item in items]
