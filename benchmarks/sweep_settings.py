@@ -25,7 +25,7 @@ def key_trials(pair, scratch):
     """Yield the sound file's behaviour, and then each edit with its errors and a way to ask the judge."""
     model, source = (Path(name).absolute() for name in pair.split("="))
     file = key_sweep.File(model)
-    embeds = any(name.endswith(".attention.causal") or name.endswith(".pooling_type") for name in file.keys)
+    embeds = any(name.endswith((".attention.causal", ".pooling_type")) for name in file.keys)
     yield key_sweep.behaviour(model, embeds), key_sweep.errors(model, source)
     for edit in file.edits():
         path = file.write(scratch / "model.gguf", edit)

@@ -156,7 +156,9 @@ def config_class(cls, base):
         "aliases": dict(cls.attribute_map),
         "parts": parts,
         "part_defaults": part_defaults(cls, parts),
-        "computed": sorted(key for key in instance if key not in known and key[0] != "_" and key != "transformers_version"),
+        "computed": sorted(
+            key for key in instance if key not in known and key[0] != "_" and key != "transformers_version"
+        ),
         "rope_keys": rope_keys,
         "legacy": sorted(key for key in legacy if key not in known and key != "rope_scaling" and key[0] != "_"),
         "optional": {key: value for key, value in optional.items() if key not in known and key[0] != "_"},

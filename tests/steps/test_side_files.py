@@ -152,7 +152,9 @@ def test_a_damaged_file_is_not_taken_for_an_empty_one():
 
 def test_image_preprocessing():
     edit_json(SOURCE / "preprocessor_config.json", size=224, image_mean=[0.5, 0.5], feature_extractor_type="ViT")
-    edit_json(COPY / "preprocessor_config.json", size={"height": 224, "width": 224}, image_mean=[0.5, 0.5], do_rescale=True)
+    edit_json(
+        COPY / "preprocessor_config.json", size={"height": 224, "width": 224}, image_mean=[0.5, 0.5], do_rescale=True
+    )
     assert said(compare()) == set()
     edit_json(COPY / "preprocessor_config.json", image_mean=[0.5, 0.4])
     assert said(compare()) == {("error", "config_changed", "preprocessor_config.json")}

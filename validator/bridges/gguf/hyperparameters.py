@@ -166,6 +166,11 @@ def _reranker_labels(source: SourceSettings) -> list[str] | None:
     return ["yes", "no"] if "cls.output.weight" in source.file.tensors else None
 
 
+def _deepstack_layers(source: SourceSettings) -> int:
+    """llama.cpp feeds the omni models' images to the first layer only."""
+    return 0 if "omni" in source.config.model_type else len(source.items("vision_config.deepstack_visual_indexes"))
+
+
 def _each_layer(spelling: str) -> Rule:
     return lambda source: source.by_layer([source(spelling)] * source.layers, source(spelling))
 
@@ -259,7 +264,7 @@ GENERAL: dict[str, Rule] = {
     "hidden_activation": ("hidden_activation",),
     "use_parallel_residual": ("use_parallel_residual",),
     "swin_norm": ("swin_norm",),
-    "n_deepstack_layers": lambda source: len(source.items("vision_config.deepstack_visual_indexes")),
+    "n_deepstack_layers": _deepstack_layers,
     "classifier.output_labels": _labels,
     "classifier.pooling_type": lambda source: AnyOf(
         ({"mean": 1, "cls": 2}.get(source.optional("classifier_pooling")),)
@@ -427,7 +432,7 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
     **dict.fromkeys(("dream", "llada", "llada-moe", "rnd1", "nomic-bert", "nomic-bert-moe", "neo-bert"), _ENCODER),
     **dict.fromkeys(("deepseek2", "deepseek32", "glm-dsa", "mistral4"), _DEEPSEEK2),
     **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _GATED_DELTA),
-    **dict.fromkeys(("afmoe", "dots1", "exaone-moe", "glm4moe", "minimax-m2", "step35"), _SIGMOID),
+    **dict.fromkeys(("afmoe", "dots1", "exaone-moe", "glm4moe", "minimax-m2"), _SIGMOID),
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), _NEMOTRON_H),
     **dict.fromkeys(("hunyuan-dense", "hunyuan_vl"), _HUNYUAN),
     **dict.fromkeys(("minicpm3", "plm"), _UNSHARED_LATENT),
@@ -545,6 +550,7 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
     },
     "olmo": {"attention.layer_norm_epsilon": _fixed(1e-5)},
     **{name: {"classifier.output_labels": _reranker_labels} for name in ("qwen3", "qwen3vl")},
+    "step35": {**_SIGMOID, **dict.fromkeys(("attention.head_count", "attention.head_count_kv"), _untraced)},
     "starcoder": {"attention.head_count_kv": lambda source: 1 if source.optional("multi_query") else source.heads},
 }
 

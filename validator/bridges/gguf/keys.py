@@ -96,14 +96,22 @@ def compare_keys(model: GgufModel, checkpoint: Checkpoint, files: SideFiles, *, 
 def _allowed(architecture: str, name: str, source: SourceSettings, files: SideFiles) -> AnyOf:
     if name == "pooling_type":
         return expected_pooling(files, source)
+    key = source.file.loader.keys.get(name, Key(forms=("one", "list")))
     try:
-        return expected(architecture, name, source)
+        allowed = expected(architecture, name, source)
     except NoSetting:
         # A model with code of its own may spell the setting in any way, and a required key has one somewhere.
-        is_required = source.file.holds(source.file.loader.keys.get(name, Key()).required)
+        is_required = source.file.holds(key.required)
         if is_required or not (source.has_class or name in _ALWAYS_SPELT_ALIKE):
             raise Untraced from None
         return AnyOf((None,))
+    # A setting that the key cannot hold is not the one that the converter copied.
+    usual = allowed.values[0]
+    if (isinstance(usual, list) and "list" not in key.forms) or (
+        isinstance(usual, str) and key.type not in (None, "STRING")
+    ):
+        raise Untraced
+    return allowed
 
 
 def _why_open(name: str, versions: list[Loading]) -> str | None:

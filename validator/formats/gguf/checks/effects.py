@@ -153,6 +153,7 @@ _MEANINGS: dict[str, Callable[[Loading, str], Any]] = {
     "attention.scale": _zero_for(lambda loading: loading.item("attention.key_length", 0) ** -0.5),
     "embedding_length_out": _zero_for(lambda loading: loading.item("embedding_length", 0)),
     "attention.sliding_window": _window,
+    "hidden_activation": lambda loading, name: str(loading.keys.get(name, "gelu")).partition("_")[0],
 }
 # Keys that llama.cpp reads and then uses only in some models.
 _ONLY_IF: dict[str, Callable[[Loading], bool]] = {
@@ -161,5 +162,6 @@ _ONLY_IF: dict[str, Callable[[Loading], bool]] = {
         _is_yarn(loading) or _has_two_tables(loading) or bool(loading.keys.get("attention.temperature_scale"))
     ),
     "rope.scaling.finetuned": lambda loading: bool(loading.loader.keys["rope.scaling.finetuned"].sets),
+    "classifier.pooling_type": lambda loading: any(tensor.startswith("cls.") for tensor in loading.tensors),
     "expert_group_used_count": lambda loading: bool(loading.holds("expert_group_count > 1")),
 }

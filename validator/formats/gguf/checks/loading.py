@@ -12,7 +12,7 @@ from validator.formats.gguf.file.metadata import Metadata
 from validator.formats.gguf.file.reader import EMBEDDING, GgufModel
 from validator.formats.gguf.file.tensor_info import TensorInfo
 from validator.loaders.formulas import Undetermined
-from validator.loaders.llama_cpp import Formula, Key, Loading, TensorRule
+from validator.loaders.llama_cpp import VERSIONS, Formula, Key, Loading, TensorRule
 from validator.report import Finding, Severity, first_few
 from validator.rules import settings as rules
 from validator.rules.contents import DECLARED_SIZE_MISMATCH
@@ -34,6 +34,11 @@ def refusals(model: GgufModel) -> Iterator[Finding]:
     # Image generators and other programs use GGUF too. An architecture that llama.cpp lacks may be one of theirs.
     if not versions[0].loader.tensors and not (EMBEDDING in model.tensors and TOKENS in metadata):
         return
+    if len(versions) < len(VERSIONS) and versions[0].loader.tensors:
+        message = (
+            f"llama.cpp {versions[0].loader.version} knows {metadata.architecture}, and not every version in use does"
+        )
+        yield rules.LOADER_VERSIONS_DISAGREE.at("general.architecture", message, severity=Severity.NOTE)
     found = {each.loader.version: _Attempt(model, metadata, each).findings() for each in versions}
     refusing = [version for version, findings in found.items() if findings]
     accepting = [version for version in found if version not in refusing]
