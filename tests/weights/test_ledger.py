@@ -12,7 +12,7 @@ from tests.support.weight_pairs import cast, coded, in_blocks, moved, weight
 from validator.report.facts.weights import TensorRow
 from validator.rules.gguf import TENSOR_ADDED
 from validator.settings import Settings
-from validator.tensors.dtypes import DOUBLE, FLOAT16
+from validator.tensors.dtypes import DOUBLE, FLOAT8E4M3FN, FLOAT16, INT8
 from validator.weights.correspond import Correspondence, Counterpart, Line, Unpaired
 from validator.weights.decide import decide
 from validator.weights.describe import describe, error_map
@@ -133,6 +133,20 @@ class TestRows:
         sizes = {"a": 90, "b": 50, "c": 40, "d": 30}
         assert [names_in_part(sizes.items(), (index, 3)) for index in (1, 2, 3)] == [{"a"}, {"b"}, {"c", "d"}]
         assert [is_first(part) for part in (None, (1, 3), (2, 3))] == [True, True, False]
+
+
+@pytest.mark.parametrize("dtype", [INT8, FLOAT8E4M3FN], ids=lambda dtype: dtype.name)
+def test_stacked_weights_are_judged_as_each_would_be_alone(monkeypatch, dtype):
+    pairs = [coded(weight((4, 8), seed=seed), dtype=dtype, name=str(seed)) for seed in range(20)]
+    codes = pairs[7].stored.codes.array().astype(np.float32)
+    codes[1, 2] += pairs[7].stored.grid.gap(codes[1, 2]) * np.sign(codes[1, 2] - pairs[7].expected.array()[1, 2])
+    pairs[7] = coded(pairs[7].expected.array(), codes, dtype, name="7")
+    decided = []
+    monkeypatch.setattr("validator.weights.correspond.decide", lambda pair: decided.append(pair.name) or decide(pair))
+    stacked = checked(*pairs)
+    assert decided == ["0", "7"]
+    monkeypatch.setattr("validator.weights.stacks.WORTHWHILE", 21)
+    assert checked(*pairs) == stacked
 
 
 class TestMessages:

@@ -158,7 +158,10 @@ def _trimmed(comparison: GridComparison, latest: ChannelFit) -> ChannelFit:
 
 
 def _accepted(found: ChannelFit, *, is_tuned: bool) -> ChannelFit | None:
-    """Widen the factors' bounds for tuned codes, and refuse a fit that is wrong or has a negative factor."""
+    """Widen the factors' bounds for tuned codes, and refuse a fit that is wrong or has a negative factor.
+
+    A few factors may be zero, for channels that are dead or lost in rounding.
+    """
     if found.verdict.state is State.WRONG:
         return None
     error = found.verdict.deviation
@@ -167,5 +170,7 @@ def _accepted(found: ChannelFit, *, is_tuned: bool) -> ChannelFit | None:
         widening = max(TUNED_BOUND, BOUND_PER_RMS_STEP * error.rms_steps)
     inputs, outputs = (Factor(factor.value, factor.bound * widening) for factor in (found.inputs, found.outputs))
     if any((factor.value < -factor.bound).any() for factor in (inputs, outputs)):
+        return None
+    if any(np.count_nonzero(factor.value) <= factor.value.size / 2 for factor in (inputs, outputs)):
         return None
     return replace(found, inputs=inputs, outputs=outputs)

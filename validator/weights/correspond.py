@@ -6,12 +6,11 @@ from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-import numpy as np
-
 from validator.architectures.links import Link
 from validator.report import Finding, Rule
 from validator.tensors.encoded import Encoded
-from validator.tensors.lazy import Array, Shape, release_buffers, whole
+from validator.tensors.lazy import Array, Shape, release_buffers
+from validator.tensors.stacking import stack
 from validator.tensors.tensor import Tensor
 from validator.weights.decide import decide
 from validator.weights.excuse import Excuse
@@ -192,16 +191,12 @@ class Counterpart:
 
     def stacked(self, batch: Sequence[Self]) -> Stack:
         """Read weights that have this one's form."""
-        box = whole(self.pair.expected.shape)
-        columns: list[list[Array]] = [[], [], [], []]
-        for each in batch:
-            pair = each.pair
-            assert isinstance(pair.stored, Encoded)
-            parts = (pair.expected, pair.stored.codes, pair.stored.scale, pair.stored.zero)
-            for column, part in zip(columns, filter(None, parts), strict=False):
-                column.append(part.full(box))
-        expected, codes, scales, zeros = (np.array(column, np.float32) for column in columns)
-        return Stack(expected, codes, scales, zeros if zeros.size else None)
+        pairs = [each.pair for each in batch]
+        stored = [pair.stored for pair in pairs if isinstance(pair.stored, Encoded)]
+        scales = [each.scale for each in stored if each.scale]
+        zeros = [each.zero for each in stored if each.zero]
+        expected = stack([pair.expected for pair in pairs])
+        return Stack(expected, stack([each.codes for each in stored]), stack(scales), stack(zeros) if zeros else None)
 
 
 @dataclass(frozen=True, slots=True)

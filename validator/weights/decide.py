@@ -230,8 +230,7 @@ def _decide_on_tuning(comparison: GridComparison, error: Deviation, wrong: Verdi
         return replace(wrong, state=State.TUNED)
     if is_close:
         return replace(wrong, state=State.DOUBTFUL, doubt=SHOWS_NO_TUNING)
-    may_be_trained = rounding in (Rounding.TUNED, Rounding.UNKNOWN) or comparison.pair.fitted
-    most = thresholds.MAX_FINE_TUNING_POWER if may_be_trained else thresholds.MAX_UNANNOUNCED_POWER
+    most = thresholds.MAX_FINE_TUNING_POWER if rounding is Rounding.TUNED else thresholds.MAX_UNANNOUNCED_POWER
     if is_compensated or error.noise < most * error.signal:
         return replace(wrong, state=State.DOUBTFUL, doubt=MAY_BE_TUNED)
     return wrong

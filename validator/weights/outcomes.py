@@ -170,7 +170,7 @@ def outcome_of_absent(absent: Unpaired) -> Outcome:
 
 
 def _changed_throughout(host: Counterpart) -> bool:
-    return (host.verdict.differs or host.explanation in RESCALED) and not host.verdict.local
+    return (host.verdict.differs or (host.is_weight and host.explanation in RESCALED)) and not host.verdict.local
 
 
 def outcome_of_added(added: Unpaired) -> Outcome:

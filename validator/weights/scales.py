@@ -91,7 +91,8 @@ def _span_is_fixed(comparison: GridComparison, spans: Array) -> bool:
 
 def coarse_below(stored: Encoded) -> float:
     """Give the SQNR under which a tensor has lost half of the bits that its codes have."""
-    return stored.dtype.bits * thresholds.DECIBELS_PER_BIT / 2
+    bits = stored.dtype.mantissa + 2 if stored.dtype.is_float else stored.dtype.bits  # with its sign and leading 1
+    return bits * thresholds.DECIBELS_PER_BIT / 2
 
 
 def with_range_checked(comparison: GridComparison, sound: Verdict) -> Verdict:

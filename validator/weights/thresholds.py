@@ -85,7 +85,7 @@ TUNED_RMS_STEPS = 1.0
 TWICE_ROUNDED_RMS_STEPS = 0.5
 # Power, relative to the weight's (10 dB). Fine-tuning inside a quantizer refines a weight, and does not replace it.
 MAX_FINE_TUNING_POWER = 0.1
-# The same (20 dB) in a file that points to a tool which only rounds: no more than rounding to four bits would lose.
+# The same (20 dB) where no recipe announces tuning: no more than rounding to four bits would lose.
 MAX_UNANNOUNCED_POWER = 0.01
 # Ratio. An input channel that chance would leave exact once in this many tensors was rounded plainly on purpose.
 EXACT_CHANNEL_ODDS = 100

@@ -42,6 +42,7 @@ MIN_DIAGNOSED = 16
 
 _CORRECTED = Excuse(Grounds.BIAS_CORRECTION, "corrected", proven=True)
 _MOVED_FAR = Excuse(Grounds.BIAS_CORRECTION, "bias correction seldom moves a bias by more than its size")
+_MOVED_ALONE = Excuse(Grounds.BIAS_CORRECTION, "bias correction would have moved the other biases too")
 _WITH_ITS_WEIGHT = Excuse(Grounds.REWRITE, "the weight of its layer differs too")
 
 
@@ -51,9 +52,10 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
     1. its layer's weight or input is quantized;
     2. the weight was tuned or rescaled, or the model was calibrated by a tool that may correct biases;
     3. it moved throughout, and is not zeroed, reordered, a linear function of its source, or another layer's;
-    4. it moved by less than its own size. If it moved further, the excuse is not proven.
+    4. it moved by less than its own size, and by less than a tenth of that unless most other biases moved too.
 
-    One that breaks 3 is given its fault. So is one that breaks 2, unless it moved only a little.
+    One that breaks 3 is given its fault. So is one that breaks 2, unless it moved only a little. Without 4, the
+    excuse is not proven.
     """
     if use.weight is None:
         return None
@@ -74,7 +76,10 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
         return None
     if obstacle:
         return Excuse(Grounds.BIAS_CORRECTION, f"it moved a little, though {obstacle}")
-    return _CORRECTED if verdict.sqnr_db is None or verdict.sqnr_db > 0 else _MOVED_FAR
+    if verdict.sqnr_db is not None and verdict.sqnr_db <= 0:
+        return _MOVED_FAR
+    is_alone = _has_moved_by(verdict, MAX_UNANNOUNCED_POWER) and not peers.most_biases_moved
+    return _MOVED_ALONE if is_alone else _CORRECTED
 
 
 def _why_not_corrected(quantizer: Quantizer) -> str:
@@ -91,7 +96,7 @@ def _has_moved_by(verdict: Verdict, share: float) -> bool:
 def _fault(pair: WeightPair, verdict: Verdict, *, weight_changed: bool) -> Diagnosis | None:
     """Diagnose a bias, or give None if bias correction can have done this to it."""
     error = verdict.deviation
-    if error is None:
+    if error is None or (verdict.other_scales and not weight_changed):
         return verdict.diagnosis
     size = error.codes.total
     if verdict.local:

@@ -9,8 +9,6 @@ from functools import cached_property
 from itertools import permutations
 from typing import Self
 
-import numpy as np
-
 from validator.formats.onnx.checks.weights import surroundings
 from validator.formats.onnx.checks.weights.coverage import left_float
 from validator.formats.onnx.checks.weights.in_graph import InGraph, by_layer
@@ -24,7 +22,8 @@ from validator.formats.onnx.match.operands import Derivation, Operand, Role, Sha
 from validator.formats.onnx.schemes.producer import producer_of
 from validator.rules.weights import WEIGHT_MISMATCH
 from validator.tensors.dtypes import FLOAT
-from validator.tensors.lazy import Array, Shape, permuted
+from validator.tensors.lazy import permuted
+from validator.tensors.stacking import stack
 from validator.tensors.tensor import Tensor
 from validator.weights import thresholds
 from validator.weights.blocks import block_counts
@@ -244,20 +243,16 @@ class OperandCounterpart(InGraph):
     def stacked(self, batch: Sequence[Self]) -> Stack:
         stored = self.pair.stored.encoded()
         assert stored is not None
-        scale_shape = block_counts(stored.shape, stored.group)
-        sources, codes, scales, *zeros = zip(*(each._tensors() for each in batch), strict=True)
-        zero = _joined(zeros[0], scale_shape) if zeros else None
-        return Stack(_joined(sources, stored.shape), _joined(codes, stored.shape), _joined(scales, scale_shape), zero)
+        shapes = (stored.shape, stored.shape, *[block_counts(stored.shape, stored.group)] * 2)
+        columns = zip(*(each._tensors() for each in batch), strict=True)
+        parts = [stack(column).reshape(len(batch), *shape) for column, shape in zip(columns, shapes, strict=False)]
+        expected, codes, scales, *zeros = parts
+        return Stack(expected, codes, scales, zeros[0] if zeros else None)
 
 
 def is_setting(operand: Operand) -> bool:
     """Whether it is a scalar or the like, which says how an operator works and is no layer's weight or bias."""
     return operand.role is Role.OTHER and operand.source.size <= MAX_SETTING
-
-
-def _joined(tensors: Sequence[Tensor], shape: Shape) -> Array:
-    joined = b"".join([tensor.payload for tensor in tensors if isinstance(tensor.payload, bytes)])
-    return np.frombuffer(joined, tensors[0].dtype.numpy).astype(np.float32).reshape(len(tensors), *shape)
 
 
 def _may_have_folded_elsewhere(operand: Operand) -> bool:

@@ -71,6 +71,8 @@ class _Losses:
             yield from (Unpaired(line, matters=False) for line in (own, *terms))
         elif reader and not self.could_have_moved(operand.source.size):
             hosts = self.context.in_layers(surroundings.layers_around(self.found.matching.source, operand))
+            if operand.role is Role.BIAS:  # what is added can only go into something else that is
+                hosts = [each for each in hosts if not each.is_weight]
             message = f"{reader} reads it in the source, but no tensor of the quantized model can hold it"
             yield Unpaired(own, matters=True, reason=message, hosts=hosts)
             yield from (Unpaired(line, matters=True, hosts=hosts) for line in terms)
