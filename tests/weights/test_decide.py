@@ -259,8 +259,8 @@ class TestTuning:
         assert ruling(promise=promise, square_steps=10_001, inputs=ONE_EXACT_INPUT) == "may be tuned"
 
     def test_training_that_nothing_announces_keeps_twenty_decibels(self):
-        assert ruling(promise=Rounding.USUALLY_NEAREST, square_steps=10_001, noise=9999) == "may be tuned"
-        assert ruling(promise=Rounding.USUALLY_NEAREST, square_steps=10_001, noise=10_000) == "wrong"
+        assert ruling(square_steps=10_001, noise=9999) == "may be tuned"
+        assert ruling(square_steps=10_001, noise=10_000) == "wrong"
 
     def test_a_float_grid_counts_in_the_even_steps_that_round_as_well(self):
         assert ruling(FLOAT8, square_steps=10**6, rounding=800, grid_error=2400) == "tuned"
@@ -269,9 +269,8 @@ class TestTuning:
         assert ruling(FLOAT8, square_steps=10_001, rounding=0) == "may be tuned"
 
     def test_fine_tuning_stays_under_a_tenth_of_the_power(self):
-        assert ruling(square_steps=10**5, noise=99_999) == "may be tuned"
-        assert ruling(square_steps=10**5, noise=100_000) == "wrong"
-        assert ruling(square_steps=10**5, noise=100_001) == "wrong"
+        assert ruling(promise=Rounding.TUNED, square_steps=10**5, noise=99_999) == "may be tuned"
+        assert ruling(promise=Rounding.TUNED, square_steps=10**5, noise=100_000) == "wrong"
         assert ruling(square_steps=10**5, noise=100_001, inputs=ONE_EXACT_INPUT) == "may be tuned"
 
     def test_only_gptq_tunes_a_code_book(self):

@@ -82,14 +82,6 @@ class Comparison:
     new: tuple[Finding, ...] = ()
     fixed: tuple[Finding, ...] = ()
 
-    @property
-    def mended(self) -> tuple[Finding, ...]:
-        """`fixed`, under the name that it has in JSON."""
-        return self.fixed
-
-    def to_dict(self) -> dict[str, Any]:
-        return json_v1_writer.comparison(self)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Origin(Record):
