@@ -174,3 +174,12 @@ def test_the_parts_of_a_box_decode_to_its_values(block, box, zero_block):
     parts = encoded.parts(box)
     decoded = (parts.codes - parts.zero) * parts.scale
     np.testing.assert_array_equal(decoded.reshape(lazy.extent(box)), encoded.decode(box))
+
+
+@pytest.mark.parametrize(("start", "stop"), [(2**20 - 5, 2**20 + 7), (0, 2**20 + 7), (2**20 - 5, 2**21 + 7)])
+def test_a_run_across_experts_reads_little_more_than_itself(start, stop):
+    values = np.arange(3 * 2**20, dtype=np.int32).reshape(3, 2**10, 2**10)
+    sizes = []
+    counted = lazy.Mapped(lambda part: sizes.append(part.size) or part, lazy.InMemory(values))
+    assert np.array_equal(counted.flat(start, stop), np.arange(start, stop))
+    assert sum(sizes) <= stop - start + 2 * 2**10

@@ -126,6 +126,10 @@ class Lazy:
             offset += first * stride
             if first != last:
                 break
+        # A run from one expert into the next would read both of them whole.
+        if prod(extent(tuple(box))) > stop - start + CHUNK:
+            cut = offset + stride * (1 if start > offset else last - first)
+            return np.concatenate([self.flat(start, cut), self.flat(cut, stop)])
         return self.full(tuple(box)).reshape(-1)[start - offset : stop - offset]
 
     def transposed(self, perm: Sequence[int]) -> Lazy:
