@@ -124,3 +124,19 @@ def round_to_nearest(tensors, bits, group_size=None, ignore=("lm_head",)):
         stored[name] = codes.astype(np.int8).reshape(values.shape)
         stored[f"{module}.weight_scale"] = scale[..., 0]
     return stored
+
+
+def write_adapter(folder, tensors, size, **settings):
+    """Write a LoRA adapter for each projection, and give what it adds, which is about `size` times the weight."""
+    random = np.random.default_rng(0)
+    stored, changes = {}, {}
+    for name in sorted(name for name in tensors if name.endswith("_proj.weight")):
+        outputs, inputs = tensors[name].shape
+        down = random.normal(0, size * tensors[name].astype("f4").std() / 4, (4, inputs)).astype("f4")
+        up = random.normal(0, 1, (outputs, 4)).astype("f4")
+        module = f"base_model.model.{name.removesuffix('.weight')}"
+        stored |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+        changes[name] = 2 * up @ down
+    save(folder, stored, name="adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 8} | settings))
+    return changes

@@ -18,10 +18,13 @@ from validator.steps.side_files.folder import KNOWN_FILES, NAMED_CHAT_TEMPLATES
 SINGLE_FILE_SUFFIXES = (".onnx", ".gguf")
 WEIGHT_SUFFIXES = (*SINGLE_FILE_SUFFIXES, checkpoint_names.WEIGHTS_SUFFIX)
 MODEL_CARD = "README.md"
-# Where quantizers of checkpoints record what they did.
+# Where quantizers of checkpoints record what they did, and PEFT what its adapter is.
 _RECIPES = (
     "recipe.yaml",
     "quantization_config.json",
+    "quanto_qmap.json",
+    "quantization_map.json",
+    checkpoint_names.ADAPTER_CONFIG,
     "quantize_config.json",
     "quant_config.json",
     "hf_quant_config.json",

@@ -148,6 +148,13 @@ def test_quantized_layers_that_the_config_exempts(tmp_path, name, settings):
     assert checked.subjects("ignore_list_mismatch") == {module for module in MODULES if "mlp" in module}
 
 
+def test_gptq_that_declares_its_head_quantized_must_store_it_so(tmp_path):
+    model = copy_fixture("gptq", tmp_path)
+    with edit_declaration(model) as declaration:
+        declaration["lm_head"] = True
+    assert Checked(model).subjects("ignore_list_mismatch") == {"lm_head"}
+
+
 def test_modelopt_is_read_from_its_own_file(tmp_path):
     model = copy_fixture("modelopt_nvfp4", tmp_path)
     edit_config(model, quantization_config=None)

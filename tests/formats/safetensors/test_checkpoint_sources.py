@@ -17,6 +17,7 @@ from tests.support.checkpoints import (
     load,
     round_to_nearest,
     save,
+    write_adapter,
 )
 from tests.support.cli import quantvet
 from tests.support.tools import needs_torch
@@ -26,22 +27,6 @@ SOURCE = load(FIXTURES / "source" / "model.safetensors")
 CONFIG = json.loads((FIXTURES / "source" / "config.json").read_text())
 ROUTES = [("gguf", "model.gguf"), ("onnx", "dynamo.onnx")]
 NOT_MERGED = {("adapter_not_merged", "adapter_model.safetensors")}
-
-
-def write_adapter(folder, tensors, size, **settings):
-    """Write a LoRA adapter for each projection, and give what it adds, which is about `size` times the weight."""
-    random = np.random.default_rng(0)
-    stored, changes = {}, {}
-    for name in sorted(name for name in tensors if name.endswith("_proj.weight")):
-        outputs, inputs = tensors[name].shape
-        down = random.normal(0, size * tensors[name].astype("f4").std() / 4, (4, inputs)).astype("f4")
-        up = random.normal(0, 1, (outputs, 4)).astype("f4")
-        module = f"base_model.model.{name.removesuffix('.weight')}"
-        stored |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
-        changes[name] = 2 * up @ down
-    save(folder, stored, name="adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 8} | settings))
-    return changes
 
 
 def quantized(folder, tensors, bits=8):

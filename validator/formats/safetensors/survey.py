@@ -180,8 +180,9 @@ class Survey:
         if method.covers_every_linear:
             is_in_quantized_block = pattern.partition("*")[0] in self.quantized_blocks
             signs.append(is_in_quantized_block and _LINEAR.fullmatch(leaf(name)) is not None)
-            signs.append(self._is_unlisted_head(name, method))
             signs.append(method.needs_config_key and self._is_loaded_as_linear(name))
+        if method.covers_every_linear or method.quantizes_head:
+            signs.append(self._is_unlisted_head(name, method))
         return any(signs) and all(map(method.expects_codes, self._spellings(name)))
 
     def _spellings(self, name: str) -> list[str]:
