@@ -1,7 +1,7 @@
 name: Release
 
-# Releases the version in validator/version.py: publishes its image, and tags a commit whose action.yml names that
-# image. Users of the tag then pull the image, and build nothing. The branch itself keeps `image: Dockerfile`.
+# Releases the version in validator/version.py: publishes its image and its wheels, and tags a commit on this branch
+# whose action.yml names that image. Users of the tag then pull the image, and build nothing.
 
 on: workflow_dispatch
 
@@ -11,7 +11,7 @@ jobs:
   release:
     runs-on: ubuntu-latest
     permissions:
-      contents: write # the tag
+      contents: write # the two commits, the tag and the wheels
       packages: write
     defaults:
       run:
@@ -20,7 +20,17 @@ jobs:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - name: Build and test
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Build the wheels
+        run: |
+          pip install hatchling ziglang
+          for platform in $(python -c 'from hatch_build import PLATFORMS; print(*PLATFORMS)'); do
+            QUANTVET_PLATFORM=$platform python -m hatchling build --target wheel
+          done
+          CC=false python -m hatchling build --target wheel
+      - name: Build and test the image
         run: ENGINE=docker scripts/test-container.sh
       - name: Push the image that was tested, and tag the release
         env:
@@ -29,8 +39,7 @@ jobs:
           GH_TOKEN: ${{ github.token }}
         run: |
           : "${IMAGE:?set the repository variable IMAGE}"
-          version=$(docker run --rm localhost/quantvet-test --version)
-          tag=v${version##* }
+          tag=v$(python -m hatchling version)
           gh auth setup-git
           if git ls-remote --exit-code --tags origin "$tag"; then
             echo "::error::$tag is released already. Raise the version in validator/version.py."
@@ -40,4 +49,5 @@ jobs:
           docker tag localhost/quantvet-test "$IMAGE:$tag"
           docker push "$IMAGE:$tag"
           scripts/tag-release.sh "$tag" "$(docker inspect --format '{{index .RepoDigests 0}}' "$IMAGE:$tag")"
-          git push origin "$tag"
+          git push --atomic origin HEAD "$tag"
+          gh release create "$tag" dist/*.whl --verify-tag --notes "CHANGELOG.md says what is new."

@@ -9,22 +9,7 @@ permissions:
   contents: read
 
 jobs:
-  test:
-    runs-on: ubuntu-latest
-    strategy:
-      fail-fast: false
-      matrix:
-        python: ["3.11", "3.13"]
-    steps:
-      - uses: actions/checkout@v7
-        with:
-          persist-credentials: false
-      - uses: actions/setup-python@v6
-        with:
-          python-version: ${{ matrix.python }}
-      - run: make test
-
-  lint:
+  everything:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v7
@@ -33,12 +18,40 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: make lint
-      - name: Lint the workflows
+      - name: Install the CPU build of torch, where pip would take one for CUDA
         run: |
-          pip install check-jsonschema zizmor
-          GOBIN="$PWD/.tools/bin" go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
-          PATH="$PWD/.tools/bin:$PATH" scripts/lint-workflows.sh
+          python -m venv .venv
+          pipx run uv pip install --python .venv --torch-backend cpu "$(make --silent torch-version)"
+      - run: PATH="$PATH:$CONDA/bin" .ci/run
+
+  plain:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    env:
+      PYTHONUTF8: "1"
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: python -m pip install --editable ".[dev]"
+      - run: python -m pytest -n auto --dist loadfile
+
+  workflows:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: PATH="$PATH:$CONDA/bin" make test-workflows
 
   container:
     runs-on: ubuntu-latest

@@ -24,13 +24,13 @@ jobs:
       # The command rather than the Action, which would annotate the base branch's faults as errors.
       - name: Check the base branch
         env:
-          PACKAGE: quantvet[gguf,hub,run] @ git+https://github.com/OWNER/quantvet@v0.2.0
+          PACKAGE: quantvet[gguf,hub,run] @ git+https://github.com/OWNER/quantvet@main
         run: pipx run --spec "$PACKAGE" quantvet check --format json --output quantvet-baseline.json || true
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
           clean: false
-      - uses: OWNER/quantvet@v0.2.0
+      - uses: OWNER/quantvet@main
         with:
           # A base branch without models leaves no report; then every error is new.
           baseline: ${{ hashFiles('quantvet-baseline.json') && 'quantvet-baseline.json' || '' }}

@@ -21,7 +21,7 @@ jobs:
         with:
           persist-credentials: false
       - id: quantvet
-        uses: OWNER/quantvet@v0.2.0
+        uses: OWNER/quantvet@main
         with:
           comment: never
       - if: ${{ !cancelled() && steps.quantvet.outputs.json-path }}

@@ -25,7 +25,7 @@ jobs:
           path: untrusted
           run-id: ${{ github.event.workflow_run.id }}
           github-token: ${{ github.token }}
-      - uses: OWNER/quantvet@v0.2.0
+      - uses: OWNER/quantvet@main
         # A failed report exits with 1, which part 1 has shown already.
         continue-on-error: true
         with:

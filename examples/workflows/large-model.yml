@@ -1,35 +1,36 @@
-# Splits one large model over four runners by its tensors, then publishes the report that one runner would have given.
-# Each part is `partial` by itself, and a part that left no report fails the merge: require the job `report`.
+# Checks a model on the Hub that is larger than a runner's disk. Each of four runners streams a quarter of the tensors
+# and stores none; a last job publishes the report that one runner would have given.
+# Each part is `partial` by itself, and a part that left no report fails the merge: the verdict is the job `report`'s.
 # On GitHub Enterprise Server the artifact actions work only as v3; leave out `overwrite` and `pattern` there.
 name: quantvet
 
-on: pull_request
+on:
+  workflow_dispatch:
+    inputs:
+      model:
+        description: Such as hf://ORG/Model-GGUF@COMMIT/model-Q4_K_M.gguf
+        required: true
+      source:
+        description: Such as hf://ORG/Model@COMMIT
+        required: true
 
 permissions: {}
-
-# An older run that finished later would overwrite the comment.
-concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
-  cancel-in-progress: true
 
 jobs:
   shard:
     runs-on: ubuntu-latest
-    permissions:
-      contents: read
     strategy:
       fail-fast: false
       matrix:
         shard: [1, 2, 3, 4]
     steps:
-      - uses: actions/checkout@v7
+      - uses: OWNER/quantvet@main
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
         with:
-          persist-credentials: false
-          lfs: true
-      - uses: OWNER/quantvet@v0.2.0
-        with:
-          quantized-model-path: model-Q4_K_M.gguf
-          source-model-path: checkpoint
+          quantized-model-path: ${{ inputs.model }}
+          source-model-path: ${{ inputs.source }}
+          stream: true
           tensor-shard: ${{ matrix.shard }}/${{ strategy.job-total }}
           comment: never
       - if: ${{ !cancelled() }}
@@ -43,13 +44,12 @@ jobs:
     needs: shard
     if: ${{ !cancelled() }}
     runs-on: ubuntu-latest
-    permissions:
-      pull-requests: write
     steps:
       - uses: actions/download-artifact@v8
         with:
           pattern: quantvet-*
           path: shards
-      - uses: OWNER/quantvet@v0.2.0
+      - uses: OWNER/quantvet@main
         with:
           reports: shards
+          comment: never

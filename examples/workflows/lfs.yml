@@ -25,7 +25,7 @@ jobs:
         shell: bash
         env:
           GH_TOKEN: ${{ github.token }}
-          PACKAGE: quantvet[gguf,hub] @ git+https://github.com/OWNER/quantvet@v0.2.0
+          PACKAGE: quantvet[gguf,hub] @ git+https://github.com/OWNER/quantvet@main
         run: |
           gh auth setup-git
           git lfs install --local
@@ -37,7 +37,7 @@ jobs:
           else
             git lfs pull # when its own workflow changes, the Action checks every model
           fi
-      - uses: OWNER/quantvet@v0.2.0
+      - uses: OWNER/quantvet@main
         with:
           changed-only: true
           comment: failure

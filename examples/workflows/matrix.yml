@@ -24,7 +24,7 @@ jobs:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: OWNER/quantvet@v0.2.0
+      - uses: OWNER/quantvet@main
         with:
           shard: ${{ matrix.shard }}/${{ strategy.job-total }}
           comment: never
@@ -46,6 +46,6 @@ jobs:
         with:
           pattern: quantvet-*
           path: shards
-      - uses: OWNER/quantvet@v0.2.0
+      - uses: OWNER/quantvet@main
         with:
           reports: shards

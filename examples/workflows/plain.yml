@@ -22,7 +22,7 @@ jobs:
         with:
           persist-credentials: false
       - id: quantvet
-        uses: OWNER/quantvet@v0.2.0
+        uses: OWNER/quantvet@main
       - if: ${{ !cancelled() && steps.quantvet.outputs.html-path }}
         uses: actions/upload-artifact@v7
         with:

@@ -35,7 +35,7 @@ jobs:
           quantize_dynamic("fp32/model.onnx", "int8/model.onnx", nodes_to_exclude=["/head/MatMul"])
       - name: Bring the tokenizer and the configs along
         run: rsync --archive --exclude '*.onnx*' fp32/ int8/
-      - uses: OWNER/quantvet@v0.2.0
+      - uses: OWNER/quantvet@main
         with:
           quantized-model-path: int8/model.onnx
           source-model-path: fp32/model.onnx

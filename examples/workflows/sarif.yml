@@ -19,7 +19,7 @@ jobs:
         with:
           persist-credentials: false
       - id: quantvet
-        uses: OWNER/quantvet@v0.2.0
+        uses: OWNER/quantvet@main
         with:
           sarif: true
           comment: never

@@ -1,20 +1,16 @@
-"""Released names are still there. Add to these lists with each release; taking a name out breaks somebody's script."""
+"""Released names are still there. Taking one out, here or in fixtures/contract.txt, breaks somebody's script."""
 
 import dataclasses
 import inspect
 import json
 
-import click
 import pytest
-import yaml
 
 import quant_validation_onnx
 import validator
+from tests.api.promised import offered, pinned
 from tests.support import models
-from tests.support.cli import ROOT, json_of, quantvet, sound_pair, write
-from validator.cli import main
-from validator.plan.config import context, project, quant
-from validator.rules.catalogue import all_rules
+from tests.support.cli import json_of, quantvet, sound_pair, write
 
 FUNCTIONS = {
     "validate": "quantized, source=None, *, config=None",
@@ -28,28 +24,6 @@ FUNCTIONS = {
     ),
     "check_non_quantized_initializers_md5_unchanged": "source_model_path, output_model_path, quant_config",
 }
-COMMANDS = {
-    "check": """
-        --source --config --context --changed --changed-since --shard --quant-config --source-model-dir
-        --quantized-model-dir --ignore --ignore-rule --strict --run --inputs --rtol --atol --min-sqnr --min-cosine
-        --custom-op-library --libggml --imatrix --baseline --fail-on --format --output
-    """,
-    "list": "--source --config --context --changed --changed-since --shard --format",
-    "init": "--source --force",
-    "report": "--format --output --baseline --fail-on --publish --comment --comment-key",
-    "explain": "--all",
-    "fuzzy": "--model-path",
-    "auxiliary": "--source-model-dir --quantized-model-dir --ignore --max-examples --max-hash-bytes",
-    "metadata": "--source-model-path --quantized-model-path --extra-excluded-domain",
-    "md5": "--source-model-path --output-model-path --quant-config",
-    "self-test": "--libggml --quick",
-}
-ACTION_INPUTS = """
-    quantized-model-path source-model-path source-model-dir quantized-model-dir ignore quant-config config
-    ignore-rules strict run sample-inputs rtol atol min-sqnr min-cosine custom-op-library libggml imatrix
-    changed-only baseline fail-on shard reports comment comment-key github-token report-dir sarif
-"""
-ACTION_OUTPUTS = "ok status error-count warning-count report-path json-path sarif-path"
 FACTS = {
     "integrity": "",
     "fuzzy": """
@@ -75,31 +49,6 @@ FACTS = {
     "target": "",
     "outputs": "is_valid max_diff mean_diff num_outputs error_message output_details",
 }
-RULES = """
-    activation_range_clips activation_range_too_wide attention_scores_erased axis_invalid axis_mismatch
-    bias_saturated bias_scale_mismatch bias_zero_point_nonzero block_size_invalid clamp_removed dangling_input
-    declaration_invalid domain_not_imported domains_changed duplicate_node_name duplicate_value dynamic_axis_frozen
-    exclude_rule_unused exclude_rules_match_nothing excluded_tensor_changed excluded_tensor_missing
-    excluded_tensor_quantized excluded_tensor_rewritten excluded_tensor_unreadable excluded_tensors_sampled
-    external_data_missing external_data_outside external_data_overlap external_data_truncated
-    external_data_unreferenced file_empty file_html file_lfs_pointer file_malformed file_truncated file_unreadable
-    format_mismatch gguf_blocks_differ gguf_description_changed gguf_libggml_failed gguf_metadata_changed
-    gguf_name_repeated gguf_not_loadable gguf_reference_partial gguf_scale_not_finite gguf_shard_mismatch
-    gguf_shard_missing gguf_tensor_added gguf_tensor_misplaced gguf_trailing_bytes gguf_unsupported
-    gguf_value_not_finite graph_cycle header_changed inference_failed inference_limit_exceeded
-    initializer_inputs_dropped inputs_generated integer_kernel_saturates invariant_unchecked io_added io_removed
-    io_renamed io_reordered io_shape_changed io_shape_refined io_type_changed ir_version_changed ir_version_raised
-    ir_version_too_old limit_exceeded metadata_props_lost model_does_not_load node_invalid nodes_not_sorted
-    operator_not_in_opset operator_not_standard opset_changed opset_raised optimization_changes_output
-    output_diverges output_not_finite output_out_of_bounds output_ruined output_shape_changed output_slice_collapsed
-    output_unexplained packing_invalid payload_size_mismatch probabilities_collapsed producer_changed qdq_mismatch
-    source_already_quantized
-    quantization_did_not_run quantization_partial scale_denormal scale_invalid scale_negative scale_not_finite
-    scale_zero shape_mismatch shard_missing side_file_changed side_file_extra side_file_missing
-    side_file_not_compared side_file_reformatted subgraph_left_float symlink_escapes tensor_changed tensor_missing
-    type_mismatch type_not_in_opset value_not_finite verified_fraction_low version_unknown weight_mismatch
-    weight_ruined weight_sqnr_low weight_stored_twice weight_unexplained weights_unverified zero_point_invalid
-"""
 
 
 def lost(released, present):
@@ -123,36 +72,12 @@ def test_exports():
     assert not lost(FACTS["outputs"], (field.name for field in dataclasses.fields(validator.VerificationReport)))
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_commands_and_flags(name):
-    command = main.get_command(click.Context(main), name)
-    assert not lost(COMMANDS[name], (flag for parameter in command.params for flag in parameter.opts))
+def test_no_promised_name_is_lost():
+    assert sorted(pinned() - offered()) == []
 
 
-def test_keys_of_settings_files():
-    shared = "quant-config ignore strict min-verified-fraction min-weight-sqnr imatrix rules run"
-    assert not lost(f"models skip {shared}", project.TOP_KEYS)
-    assert not lost(f"quantized source source-model-dir quantized-model-dir {shared}", project.MODEL_KEYS)
-    assert not lost("enabled inputs rtol atol min-sqnr min-cosine dims timeout-seconds memory-mib", project.RUN_KEYS)
-    assert not lost("exclude exclude_initializers nodes_to_exclude op_types_to_quantize", quant.KEYS)
-    assert not lost("max_samples random_seed seed exclude_layers onnx_specific", quant.KEYS)
-    assert not lost("source_model_path quantized_model_path source_model_dir quantized_model_dir", context.KEYS)
-
-
-@pytest.mark.parametrize("path", ["action.yml", "composite/action.yml"])
-def test_action_inputs_and_outputs(path):
-    action = yaml.safe_load((ROOT / path).read_text("utf-8"))
-    assert not lost(ACTION_INPUTS, action["inputs"])
-    assert not lost(ACTION_OUTPUTS, action["outputs"])
-
-
-def test_hook_ids():
-    hooks = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text("utf-8"))
-    assert not lost("quantvet quantvet-docker", (hook["id"] for hook in hooks))
-
-
-def test_rule_ids():
-    assert not lost(RULES, all_rules())
+def test_every_name_is_pinned():
+    assert sorted(offered() - pinned()) == [], "run `make contract`"
 
 
 def test_exit_codes_and_formats(tmp_path, monkeypatch):

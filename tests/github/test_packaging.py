@@ -1,7 +1,9 @@
 """The files that put the Action on a runner."""
 
 import os
+import re
 import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -9,6 +11,8 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from tests.support.cli import write
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="runs bash")
@@ -51,16 +55,42 @@ def test_the_composite_action_installs_with_the_python_that_it_was_given(tmp_pat
     assert entrypoint.endswith("entrypoint.py")
 
 
-def test_a_release_tag_names_the_prebuilt_image_and_leaves_the_branch_alone(tmp_path):
-    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+def published_files(root):
+    return [root / "README.md", *root.glob("docs/*.md"), *root.glob("examples/workflows/*.yml")]
 
-    def run(*words):
-        return subprocess.check_output(words, cwd=tmp_path, env=env, text=True)
 
-    (tmp_path / "action.yml").write_bytes((ROOT / "action.yml").read_bytes())
+def named_refs(root):
+    texts = (path.read_text("utf-8") for path in published_files(root))
+    return {ref for text in texts for ref in re.findall(r"(?:/quantvet(?:/composite)?@|rev: )([a-z][\w.]*)", text)}
+
+
+def test_what_people_copy_names_one_ref_that_exists():
+    """That is the branch, until a release has put its own tag there."""
+    newest = re.search(r"(?m)^## ([0-9.]+)$", (ROOT / "CHANGELOG.md").read_text("utf-8"))
+    assert named_refs(ROOT) == {f"v{newest[1]}" if newest else "main"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="releases are made on Linux, with its sed")
+def test_a_release_names_its_image_and_lies_where_autoupdate_finds_it(tmp_path):
+    upstream, user = tmp_path / "upstream", tmp_path / "user"
+
+    def run(*words, cwd=upstream):
+        env = os.environ | {"PRE_COMMIT_HOME": str(tmp_path / "cache")}
+        return subprocess.check_output(words, cwd=cwd, env=env, text=True)
+
+    for path in (*published_files(ROOT), ROOT / "action.yml", ROOT / ".pre-commit-hooks.yaml"):
+        write(upstream / path.relative_to(ROOT), path.read_bytes())
+    write(upstream / "CHANGELOG.md", "## Unreleased\n")
     run("git", "init", "--quiet", "--initial-branch", "main")
     run("git", "add", ".")
     run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "--message", "Start")
     run("bash", ROOT / "scripts" / "tag-release.sh", "v1.2.3", "example.invalid/team/quantvet@sha256:12")
     images = [yaml.safe_load(run("git", "show", f"{ref}:action.yml"))["runs"]["image"] for ref in ("v1.2.3", "main")]
     assert images == ["docker://example.invalid/team/quantvet@sha256:12", "Dockerfile"]
+    assert (named_refs(upstream), (upstream / "CHANGELOG.md").read_text()) == ({"v1.2.3"}, "## 1.2.3\n")
+
+    repos = [{"repo": str(upstream), "rev": "main", "hooks": [{"id": "quantvet"}]}]
+    config = write(user / ".pre-commit-config.yaml", yaml.safe_dump({"repos": repos}))
+    run("git", "init", "--quiet", cwd=user)
+    run(sys.executable, "-m", "pre_commit", "autoupdate", cwd=user)
+    assert "rev: v1.2.3" in config.read_text()

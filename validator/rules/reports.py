@@ -14,8 +14,8 @@ SHARD_MISSING = Rule(
 SHARDS_DISAGREE = Rule(
     "shards_disagree",
     Severity.ERROR,
-    "The shards of a merge did not divide the same models.",
-    "Each shard works out its share alone. If they saw different files, or only some had the list of changes, "
-    "a model can be in no share at all.",
+    "The shards or parts of a merge are not those of one run.",
+    "Each shard works out its share alone. If they had different files, settings or versions, or only some had the "
+    "list of changes, a model or a tensor can be in no share at all.",
     "Run all shards again, on one commit and with the same inputs.",
 )

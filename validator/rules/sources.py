@@ -40,7 +40,8 @@ PATH_NOT_CHECKED = Rule(
     "path_not_checked",
     Severity.WARNING,
     "A path that may hold a model was left out.",
-    "A folder cannot be listed, or DVC tracks a model that was not pulled. It is only a note for a file that was "
-    "named along with models and is none itself, as a shell's `*` brings them.",
+    "A folder cannot be listed, DVC tracks a model that was not pulled, or a model is in a format that quantvet cannot "
+    "read. It is only a note for such a model if nothing calls it quantized, and for a file that a shell's `*` brought "
+    "along with models.",
     "Make it readable or fetch it, or list it under `skip` in quantvet.toml.",
 )

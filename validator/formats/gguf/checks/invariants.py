@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -78,7 +79,9 @@ def _suspects(job: Job[GgufModel, GgufModel]) -> Callable[[TensorInfo], bool]:
         if tensor.name not in rows:
             return facts.part is None
         # Blocks that are a rounding of finite values are finite. A copy may be a copy of NaN.
-        return not (tensor.type.is_quantized and rows[tensor.name].verdict == Class.QUANTIZED)
+        row = rows[tensor.name]
+        is_rounded = row.verdict in (Class.QUANTIZED, Class.EXPLAINED) and math.isfinite(row.sqnr_db or math.nan)
+        return not (tensor.type.is_quantized and is_rounded)
 
     return is_suspect
 
