@@ -135,14 +135,16 @@ class _Search:
     def undo_matrices(self, link: Link, *, is_expected: bool) -> None:
         assert link.rows is not None
         [reader] = link.readers
+        columns = self._estimate(reader, COLUMNS)
+        if not (is_expected or columns.is_rescaled):  # the producer's rows take longer to read
+            return
         rows = self._estimate(link.producer, ROWS)
         feeding = rows.take(link.rows)
-        columns = self._estimate(reader, COLUMNS)
         if not (feeding.is_rescaled or columns.is_rescaled):
             return
         left = feeding.times(columns)
         ratio = left.mismatch()
-        if not is_expected and (ratio or left.is_rescaled or not (feeding.is_rescaled and columns.is_rescaled)):
+        if not is_expected and (ratio or left.is_rescaled or not feeding.is_rescaled):
             return
         if ratio:
             self._refute(link.producer, reader, ratio, feeding.is_rescaled, columns.is_rescaled)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import permutations
@@ -182,8 +182,8 @@ class OperandCounterpart(InGraph):
                     self._operand = transposed
                     self._moved = "reshaped"
                     return other
-        if verdict.differs and (match := operand.match) and operand.role is Role.BIAS and _is_added_again(operand):
-            layer = match.target
+        if operand.match and operand.role is Role.BIAS and _is_added_again(operand, self._verdict_of):
+            layer = operand.match.target
             message = f"it is added {len(layer.biases)} times: by {layer.node.label} itself, and by the Add after it"
             self.fault = WEIGHT_MISMATCH.at(self.name, message, _ADDED_AGAIN_HINT)
         return verdict
@@ -284,20 +284,14 @@ def _stored_alike(source: Constant, found: Constant) -> bool:
     return source.perm is not None and (floats.shape, floats.perm) == (source.shape, source.perm)
 
 
-def _is_added_again(operand: Operand) -> bool:
+def _is_added_again(operand: Operand, verdict_of: Callable[[Operand], Verdict]) -> bool:
     """Whether the layer has more biases than its source, and each is the source's."""
     source = operand.source
     match = operand.match
     if match is None or match.folded or not 0 < len(match.source.biases) < len(match.target.biases):
         return False
-    values = source.open().values().reshaped((source.size,))
-    for bias in match.target.biases:
-        if bias.constant.size != source.size:
-            return False
-        stored = bias.constant.open().reshaped(values.shape)
-        if not decide(WeightPair(source.stored.name, values, source.tensor.dtype, stored)).exact:
-            return False
-    return True
+    biases = (Operand(source, bias.constant, Role.OTHER) for bias in match.target.biases)
+    return all(verdict_of(bias).exact for bias in biases)
 
 
 def _stored_as(found: Constant) -> str:
