@@ -44,10 +44,11 @@ WEIGHT_RANGE_UNUSED = Rule(
 WEIGHT_REQUANTIZED = Rule(
     "weight_requantized",
     Severity.WARNING,
-    "A weight was quantized from a Q8_0 copy of the source, not from the source itself.",
-    "It was rounded twice, as by llama-quantize's `--allow-requantize`. Q8_0 loses little, so the tensor counts as "
-    "verified. One that passed through a coarser type is a `weight_mismatch`, which names that type.",
-    "Quantize again from the float model, or name the Q8_0 file as the source.",
+    "A weight was quantized from a finer quantization of the source, not from the source itself.",
+    "It was rounded twice, as by llama-quantize's `--allow-requantize`. The second rounding loses more than the "
+    "first, so the tensor counts as verified. One that passed through a coarser type is a `weight_mismatch`, which "
+    "names that type.",
+    "Quantize again from the float model, or name the file that it was made from as the source.",
 )
 WEIGHT_UNEXPLAINED = Rule(
     "weight_unexplained",

@@ -12,6 +12,9 @@ from validator.tensors.computed import Margin
 from validator.tensors.dtypes import BFLOAT16, FLOAT16, DType, as_float32
 from validator.tensors.lazy import Array, Lazy, Mapped, RowMajor, Shape
 
+# The block types that a file can be made from, and that are encoded here without libggml.
+_INTERMEDIATE_TYPES = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
+
 
 @dataclass(frozen=True)
 class Alternative:
@@ -84,12 +87,17 @@ class Expectation:
         halves = [half for half in (F16, BF16) if is_computed or half.dtype is not self.source_dtype]
         return inputs + [_rounded(values, half) for values in inputs for half in halves if half != stored_type]
 
-    def requantized(self, type_name: str) -> Lazy | None:
-        """Give the values as a file of a block type would hold them; None if none could."""
-        kind = next(each for each in block_types().values() if each.name == type_name)
-        if self.source_dtype.is_block or self.values.shape[-1] % kind.block_values:
-            return None
-        return _Requantized(self.values, kind)
+    def requantized(self, stored_type: GgmlType, *, finer: bool) -> dict[Lazy, str]:
+        """Give the values as files of other block types would hold them: those with more bits, or those without."""
+        if self.source_dtype.is_block or not stored_type.is_quantized:
+            return {}
+        kinds = (kind for kind in block_types().values() if kind.name in _INTERMEDIATE_TYPES and kind != stored_type)
+        stored_bytes = stored_type.block_bytes / stored_type.block_values
+        return {
+            _Requantized(self.values, kind): kind.name
+            for kind in kinds
+            if (kind.block_bytes / kind.block_values > stored_bytes) == finer and self.size % kind.block_values == 0
+        }
 
 
 class _Requantized(RowMajor):

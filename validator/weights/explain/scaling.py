@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from validator.tensors.dtypes import FLOAT16
 from validator.tensors.lazy import Array, InMemory, Lazy, Mapped, Shape, boxes
 from validator.weights.excuse import SMOOTHED
 from validator.weights.measure import finite, power
@@ -50,7 +51,8 @@ def rescaled(pair: WeightPair, scalings: Sequence[Scaling]) -> WeightPair:
 
 
 def _share_of(values: Array, *shares: Array) -> Array:
-    return np.asarray(np.abs(values) * sum(share.astype(np.float32) for share in shares))
+    """A rescaled weight may have passed through float16, which rounds the tiniest by more than any share."""
+    return np.asarray(np.abs(values) * sum(share.astype(np.float32) for share in shares) + FLOAT16.underflow)
 
 
 def decibels_lost(pair: WeightPair) -> float:

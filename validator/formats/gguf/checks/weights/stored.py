@@ -23,8 +23,6 @@ from validator.weights.causes import Cause
 from validator.weights.pair import BlockEvidence, WeightPair
 
 MOVED_CODES = Flaw.FAR | Flaw.NOT_NEAREST
-# A tensor that was quantized from a copy of the source in this type has lost next to nothing for that.
-NEARLY_LOSSLESS = "Q8_0"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,10 +74,10 @@ class Encoding(_Stored):
     """Something other than llama.cpp's encoders may have chosen the file's codes."""
 
     def measure(self, pair: WeightPair) -> MeasuredEvidence:
-        by_way_of_q8 = self._by_way_of_q8()
+        requantized = self.expectation.requantized(self.tensor.type, finer=True)
         if pair.expected is self.expectation.values:
             _, *other_sources = self.expectation.encoder_inputs(self.tensor.type)
-            measurement = measure(self.plan, [*other_sources, *by_way_of_q8])
+            measurement = measure(self.plan, [*other_sources, *requantized])
         else:
             measurement = measure(_plan_for(self.plan, pair))
         tally = measurement.tally
@@ -92,7 +90,7 @@ class Encoding(_Stored):
             blocks=tally.blocks,
             reproduced=is_reproduced(measurement),
             exact=tally.equals_reference,
-            made_from=NEARLY_LOSSLESS if measurement.plan.source in by_way_of_q8 else "",
+            made_from=requantized.get(measurement.plan.source, ""),
             description=wording.describe_ruin(self.tensor.type, tally),
             hint=wording.GIVE_MORE_BITS,
         )
@@ -101,11 +99,6 @@ class Encoding(_Stored):
         if tally.unjudged_blocks:
             return replace(evidence, unjudged=f"the source of {tally.unjudged_blocks:,} blocks is not finite")
         return evidence
-
-    def _by_way_of_q8(self) -> list[Lazy]:
-        if not self.tensor.type.is_quantized or self.tensor.type.name == NEARLY_LOSSLESS:
-            return []
-        return list(filter(None, [self.expectation.requantized(NEARLY_LOSSLESS)]))
 
     def _with_fault(self, evidence: MeasuredEvidence, fault: Fault) -> MeasuredEvidence:
         evidence = replace(evidence, description=fault.description, doubt=fault.doubt, hint=fault.hint)

@@ -38,8 +38,6 @@ from validator.weights.pair import Certainty, Hypothesis, Label, Rounding, Weigh
 from validator.weights.step import check_weights
 from validator.weights.summary import Class
 
-# The block types that a file can be made from, and that are written here without libggml. Q8_0 is no mistake.
-_COARSE_TYPES = ("Q5_1", "Q5_0", "Q4_1", "Q4_0")
 UNUSED_IMATRIX = (
     "no reference was encoded with it: that takes --libggml, and a tensor that was made with an entry of it"
 )
@@ -203,9 +201,8 @@ def _hypotheses(tensor: TensorInfo, expectation: Expectation) -> Iterator[Hypoth
     for alternative in expectation.alternatives:
         if not alternative.is_sound:
             yield Hypothesis(expected=alternative.values, sentence=alternative.description, hint=alternative.hint)
+    for values, name in expectation.requantized(tensor.type, finer=False).items():
+        yield Hypothesis(expected=values, sentence=f"it was requantized from {name}", hint=wording.QUANTIZE_AGAIN)
     layout = LAYOUTS.get(tensor.type.name)
-    for name in _COARSE_TYPES if layout else ():
-        if name != tensor.type.name and (values := expectation.requantized(name)):
-            yield Hypothesis(expected=values, sentence=f"it was requantized from {name}", hint=wording.QUANTIZE_AGAIN)
     if layout and layout.bits in (3.5, 4):
         yield Hypothesis(cause=Cause.NIBBLES_SWAPPED, stored=as_encoded(tensor, swap_nibbles=True))
