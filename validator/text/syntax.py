@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -92,13 +91,24 @@ def _is_unusual(node: nodes.Node) -> bool:
             return node.name == "attr" or node.name not in environment().filters
         case nodes.Test():
             return node.name not in environment().tests
-        case nodes.Macro():
-            return any(_is_call_of(call, node.name) for call in node.find_all(nodes.Call))
+        case nodes.Macro():  # published ones that call themselves do so once for each part of a tool's schema
+            calls = [call for call in node.find_all(nodes.Call) if _is_call_of(call, node.name)]
+            is_on_numbers = any(isinstance(argument, nodes.Sub | nodes.Const) for call in calls for argument in call.args[:1])
+            return bool(calls) and (is_on_numbers or not any(node.find_all((nodes.If, nodes.For))))
         case nodes.For():
             return node.recursive
+        case nodes.Mul():
+            return node.find(nodes.Mul) is not None
         case nodes.Assign(target=nodes.NSRef() as target):  # in a loop, `ns.text = ns.text + ns.text` doubles it
-            return Counter(part.attr for part in node.find_all(nodes.Getattr))[target.attr] > 1
-    return isinstance(node, nodes.Pow | nodes.Mul | nodes.Include | nodes.Import | nodes.FromImport | nodes.Extends)
+            own = [part for part in _summands(node.node) if getattr(part, "attr", None) == target.attr]
+            return len(own) > 1 or isinstance(node.node, nodes.Mul)
+    return isinstance(node, nodes.Pow | nodes.Include | nodes.Import | nodes.FromImport | nodes.Extends)
+
+
+def _summands(node: nodes.Node) -> list[nodes.Node]:
+    if isinstance(node, nodes.Add | nodes.Concat):
+        return [part for child in node.iter_child_nodes() for part in _summands(child)]
+    return [node]
 
 
 def _is_call_of(call: nodes.Call, name: str) -> bool:

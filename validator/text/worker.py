@@ -26,6 +26,10 @@ class _Refused(Exception):
     """The template called `raise_exception`, as it does for a conversation that the model was not trained on."""
 
 
+class _Escape(Exception):
+    """The template looked at Python's internals."""
+
+
 def start() -> Callable[[bytes], bytes]:
     return _answer
 
@@ -59,14 +63,12 @@ def _encode(document: dict[str, Any], texts: list[str]) -> list[list[int]]:
 
 
 def _render(template: str, contexts: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    from jinja2.exceptions import SecurityError
-
     compiled = environment().from_string(template)
     renderings: list[dict[str, Any]] = []
     for context in contexts:
         try:
             text = compiled.render(context)
-        except (SecurityError, RecursionError, OverflowError, MemoryError):
+        except (_Escape, RecursionError, OverflowError, MemoryError):
             raise
         except Exception as error:  # a template can provoke any error of Python's
             renderings.append({"text": None, "error": _words(error), "is_refused": isinstance(error, _Refused)})
@@ -84,7 +86,6 @@ _TASKS: dict[str, Callable[..., Any]] = {"encode": _encode, "render": _render}
 def environment() -> Environment:
     """Set Jinja up as transformers does for chat templates."""
     from jinja2 import nodes
-    from jinja2.exceptions import SecurityError
     from jinja2.ext import Extension, loopcontrols
     from jinja2.parser import Parser
     from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -102,7 +103,7 @@ def environment() -> Environment:
         def unsafe_undefined(self, obj: Any, attribute: str) -> Any:
             """Jinja lets a look at Python's internals pass in silence, unless its result is used."""
             if attribute.startswith("__"):
-                raise SecurityError(f"it reaches for Python's {attribute}")
+                raise _Escape(f"it reaches for Python's {attribute}")
             return super().unsafe_undefined(obj, attribute)
 
     sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols])

@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 from validator.loaders.llama_cpp_text import llama_text
-from validator.report import Finding, Severity
+from validator.report import Finding, Severity, first_few
 from validator.text import pipeline
 from validator.text.child import ChildUnavailable, TextError
 from validator.text.compare.sides import Results, Sides, Undone, error_if
@@ -24,6 +24,7 @@ from validator.text.wording import MAX_CHARACTERS, quoted, tokenizations
 Words = list[str]
 """One text, split and spelt as in the vocabulary."""
 
+MAX_NAMES_SHOWN = 8
 # No pattern of llama.cpp's tells digits apart, nor words of one case, but for those that follow an apostrophe.
 _UNIT = re.compile(r"[a-z]+|[A-Z]+|.", re.DOTALL)
 _KINDS = str.maketrans(string.ascii_lowercase + string.ascii_uppercase + string.digits, "a" * 26 + "A" * 26 + "0" * 10)
@@ -99,8 +100,9 @@ def _other_splits(sides: Sides, splits: list[_Split], expected: list[Words]) -> 
         message = what + tokenizations(from_byte_level("".join(split.found)), found, wanted)
         if not sides.is_conversion:
             return sides.changed("pre_tokenizer", message)
-        if better := next((other for other, missed in closer.items() if split.probe not in missed), None):
-            advice = f"{quoted(better)} splits it as the source does"
+        if better := [other for other, missed in closer.items() if split.probe not in missed]:
+            best = [other for other in better if closer[other] == closer[better[0]]]
+            advice = f"the closest names are {first_few(best, MAX_NAMES_SHOWN)}"
             return sides.changed("pre_tokenizer", f"{message}; {advice}", error_if(probes[split.probe].isascii()))
         severity = Severity.WARNING if _PROSE.fullmatch(probes[split.probe]) else Severity.NOTE
         unavoidable = unavoidable or sides.changed("pre_tokenizer", f"{message}; no other name does better", severity)
