@@ -78,7 +78,7 @@ def test_merges_may_be_spelt_as_strings():
                     "pretokenizers": [DIGITS, {**BYTE_LEVEL, "add_prefix_space": True}],
                 }
             },
-            "the pre_tokenizer has other settings than the source's: \"",
+            "the pre_tokenizer has other settings than the source's",
         ),
         ({"normalizer": {"type": "Lowercase"}}, "the normalizer is Lowercase, but absent in the source"),
         (

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from validator.report.words import plural
 from validator.system.children import Child, ChildFailed, Ending, Program
 from validator.text import worker
 
-# With its imports, the largest published template takes a quarter of this for all sample conversations.
+# With its imports, the largest published template takes an eighth of this for all sample conversations.
 CPU_SECONDS = 2.0
 # `tokenizers` loads a vocabulary at about 10 MB a second.
 CPU_SECONDS_PER_BYTE = 5e-7
@@ -29,7 +30,10 @@ class ChildUnavailable(TextError):
 
 def ask(task: str, **arguments: Any) -> Any:
     """Run one of the worker's tasks, or raise TextError."""
-    encoded = json.dumps(arguments).encode()
+    try:
+        encoded = json.dumps(arguments).encode()
+    except RecursionError:
+        raise TextError("it is nested too deeply") from None
     seconds = CPU_SECONDS + len(encoded) * CPU_SECONDS_PER_BYTE
     memory = MEMORY_BYTES + len(encoded) * MEMORY_PER_BYTE
     head = f'{{"name": "{task}", "cpu_seconds": {seconds}, "arguments": '.encode()
@@ -41,10 +45,12 @@ def ask(task: str, **arguments: Any) -> Any:
         if failure.ending in (Ending.NOT_STARTED, Ending.KILLED):
             raise ChildUnavailable(f"the child process failed ({failure})") from None
         if failure.ending is Ending.TIMED_OUT or failure.status == "SIGPROF":
-            raise TextError(f"it takes more than {seconds:.0f} seconds") from None
+            raise TextError(f"it takes more than {plural(round(seconds), 'second')}") from None
         if failure.ending is Ending.OUT_OF_MEMORY or "memory allocation of" in failure.last_words:
             raise TextError(f"it takes more than {memory // 2**20:,} MiB") from None
         raise TextError(f"it crashes the process ({failure.status})") from None
+    if "missing" in reply:
+        raise ChildUnavailable(reply["missing"])
     if "failure" in reply:
         raise TextError(reply["failure"])
     return reply["result"]

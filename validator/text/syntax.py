@@ -93,7 +93,9 @@ def _is_unusual(node: nodes.Node) -> bool:
             return node.name not in environment().tests
         case nodes.Macro():  # published ones that call themselves do so once for each part of a tool's schema
             calls = [call for call in node.find_all(nodes.Call) if _is_call_of(call, node.name)]
-            is_on_numbers = any(isinstance(argument, nodes.Sub | nodes.Const) for call in calls for argument in call.args[:1])
+            is_on_numbers = any(
+                isinstance(argument, nodes.Sub | nodes.Const) for call in calls for argument in call.args[:1]
+            )
             return bool(calls) and (is_on_numbers or not any(node.find_all((nodes.If, nodes.For))))
         case nodes.For():
             return node.recursive

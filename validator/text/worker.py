@@ -44,6 +44,8 @@ def _answer(request: bytes) -> bytes:
         reply = {"result": _TASKS[task["name"]](**task["arguments"])}
     except MemoryError:
         raise
+    except ImportError as error:
+        reply = {"missing": _words(error)}
     except BaseException as error:  # a panic in Rust is no Exception
         reply = {"failure": _words(error)}
     return json.dumps(reply).encode()

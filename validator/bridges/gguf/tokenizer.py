@@ -35,8 +35,8 @@ _FIXED_VALUES: dict[str, dict[str, int]] = {
 def compare_tokenizer(metadata: Metadata, files: SideFiles, config: ModelConfig) -> tuple[list[Finding], str | None]:
     """Give the findings, and the reason if the tokenizers could not be compared in full."""
     architecture = metadata.architecture or ""
-    if architecture == "clip" or metadata.text("general.type") not in (None, "model"):
-        return [], None  # a projector or an adapter uses the tokenizer of the model that it is for
+    if not keys.is_language_model(metadata):
+        return [], None
     source = read_tokenizer(files)
     if files.problems:
         name, problem = next(iter(files.problems.items()))

@@ -72,6 +72,11 @@ _RANK_POOLING = 4
 MAX_STRINGS_BYTES = 64 * 2**20
 
 
+def is_language_model(metadata: Metadata) -> bool:
+    """A projector or an adapter uses the tokenizer of the model that it is for."""
+    return metadata.architecture != "clip" and metadata.text("general.type") in (None, "model")
+
+
 def defaults_of(metadata: Metadata) -> Defaults | None:
     """Give None for an algorithm that is not followed here, and for names that llama.cpp refuses."""
     model = metadata.text(MODEL)
@@ -109,7 +114,7 @@ def read_tokenizer(metadata: Metadata, *, with_ranks: bool = True) -> Tokenizer:
     algorithm = ALGORITHMS.get(model)
     is_spelt_as_pieces = model == "gpt2" and defaults is not None and not defaults.is_byte_level
     texts = read_strings(metadata, TOKENS)
-    spelt = dict(_special_by_spelling(texts))
+    spelt = _special_by_spelling(texts)
     added = {**_added(metadata, len(texts)), **dict.fromkeys(spelt, True)}
     roles = _roles(metadata, len(texts), defaults)
     stopping = (role for role, key in _ROLE_KEYS if key in llama_text().stopping_keys)
@@ -171,13 +176,15 @@ def _scores(metadata: Metadata, count: int) -> dict[int, float]:
 
 
 def _added(metadata: Metadata, count: int) -> dict[int, bool]:
-    types = enumerate(_numbers(metadata, "token_type", count))
-    return {index: _MATCHED_WHOLE[int(kind)] for index, kind in types if kind in _MATCHED_WHOLE}
+    types = metadata.numbers(PREFIX + "token_type")
+    if types is None:
+        return {}
+    found = np.flatnonzero(np.isin(types[:count], list(_MATCHED_WHOLE))).tolist()
+    return {index: _MATCHED_WHOLE[int(types[index])] for index in found}
 
 
-def _special_by_spelling(texts: Sequence[str]) -> Iterator[tuple[int, str]]:
-    spellings = frozenset(llama_text().special_by_spelling)
-    return ((index, text) for index, text in enumerate(texts) if text in spellings)
+def _special_by_spelling(texts: list[str]) -> dict[int, str]:
+    return {texts.index(text): text for text in sorted(set(llama_text().special_by_spelling).intersection(texts))}
 
 
 def _as_bert_spells(texts: Sequence[str], added: Mapping[int, bool]) -> Iterator[str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import cache
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 from validator.steps.side_files.folder import SENTENCEPIECE_MODELS, SideFiles
@@ -15,54 +16,57 @@ _MATCHED_WHOLE = {2: True, 3: True, 4: False}
 _ALGORITHMS = {1: Algorithm.UNIGRAM, 2: Algorithm.PIECE_BPE}
 # The largest published model has 5 MB. Parsed, a file of empty pieces takes twenty times its size.
 MAX_MODEL_BYTES = 16 * 2**20
+# XLM-RoBERTa puts these in the place of SentencePiece's first three.
+_FAIRSEQ_START = [(b"<s>", 0.0, 3), (b"<pad>", 0.0, 3), (b"</s>", 0.0, 3), (b"<unk>", 0.0, 2)]
 
 
 @dataclass(frozen=True)
 class Pieces:
+    """The pieces are listed only when asked for, as tokenizer.json often has them too."""
+
     file: str
-    algorithm: Algorithm | None
-    texts: list[str]
-    """By id, as are the scores."""
-    scores: list[float]
-    added: dict[int, bool]
-    normalization: Normalization
+    model: Any
+    is_fairseq: bool
+
+    @property
+    def algorithm(self) -> Algorithm | None:
+        return _ALGORITHMS.get(self.model.trainer.model_type)
+
+    @property
+    def normalization(self) -> Normalization:
+        spec = self.model.normalizer
+        return Normalization(spec.add_dummy_prefix, spec.remove_extra_whitespaces, character_map=spec.charsmap)
+
+    @cached_property
+    def _entries(self) -> list[tuple[bytes, float, int]]:
+        entries = [(piece.text, piece.score, piece.type) for piece in self.model.pieces]
+        return _FAIRSEQ_START + entries[3:] if self.is_fairseq else entries
+
+    def texts(self) -> dict[int, str]:
+        return {index: text.decode(errors="replace") for index, (text, _, _) in enumerate(self._entries)}
+
+    def scores(self) -> dict[int, float]:
+        return {index: score for index, (_, score, _) in enumerate(self._entries)}
+
+    def added(self) -> dict[int, bool]:
+        return {
+            index: _MATCHED_WHOLE[kind] for index, (_, _, kind) in enumerate(self._entries) if kind in _MATCHED_WHOLE
+        }
 
 
-def read_pieces(files: SideFiles) -> Pieces | None:
+def read_pieces(files: SideFiles, *, is_fairseq: bool) -> Pieces | None:
     """Give None if there is no such model: Llama 3's tokenizer.model is tiktoken's text. Raises ReadError."""
-    return next(filter(None, (_read(files, name) for name in SENTENCEPIECE_MODELS if files.has(name))), None)
+    for name in filter(files.has, SENTENCEPIECE_MODELS):
+        from google.protobuf.message import DecodeError
 
-
-def as_fairseq_numbers(pieces: Pieces) -> Pieces:
-    """XLM-RoBERTa puts four special tokens in the place of SentencePiece's three."""
-    special = ["<s>", "<pad>", "</s>", "<unk>"]
-    added = dict.fromkeys(range(len(special)), True) | {index + 1: kind for index, kind in pieces.added.items()}
-    scores = [0.0] * len(special) + pieces.scores[3:]
-    return replace(pieces, texts=special + pieces.texts[3:], scores=scores, added=added)
-
-
-def _read(files: SideFiles, name: str) -> Pieces | None:
-    from google.protobuf.message import DecodeError
-
-    data = files.data(name) or b""
-    limits.enforce(f"the size of {name}", len(data), MAX_MODEL_BYTES)
-    try:
-        model = _model_proto().FromString(data)
-    except DecodeError:
-        return None
-    if not model.pieces:
-        return None
-    limits.enforce(f"the number of pieces in {name}", len(model.pieces), MAX_TOKENS)
-    texts, scores, types = zip(*((piece.text, piece.score, piece.type) for piece in model.pieces), strict=True)
-    spec = model.normalizer
-    return Pieces(
-        file=name,
-        algorithm=_ALGORITHMS.get(model.trainer.model_type),
-        texts=[text.decode(errors="replace") for text in texts],
-        scores=list(scores),
-        added={index: _MATCHED_WHOLE[kind] for index, kind in enumerate(types) if kind in _MATCHED_WHOLE},
-        normalization=Normalization(spec.add_dummy_prefix, spec.remove_extra_whitespaces, character_map=spec.charsmap),
-    )
+        data = files.data(name) or b""
+        limits.enforce(f"the size of {name}", len(data), MAX_MODEL_BYTES)
+        with suppress(DecodeError):
+            model = _model_proto().FromString(data)
+            limits.enforce(f"the number of pieces in {name}", len(model.pieces), MAX_TOKENS)
+            if model.pieces:
+                return Pieces(name, model, is_fairseq)
+    return None
 
 
 @cache

@@ -12,7 +12,7 @@ from validator.architectures.config import ModelConfig, token_ids
 from validator.steps.side_files import folder
 from validator.steps.side_files.folder import JsonObject, SideFiles
 from validator.steps.side_files.generation import stop_tokens
-from validator.steps.side_files.sentencepiece import Pieces, as_fairseq_numbers, read_pieces
+from validator.steps.side_files.sentencepiece import Pieces, read_pieces
 from validator.steps.side_files.vocabulary import read_vocabulary
 from validator.system.documents import as_list, as_object
 from validator.system.errors import ReadError
@@ -36,9 +36,8 @@ def read_tokenizer(files: SideFiles, *, with_pieces: bool = True) -> Tokenizer:
     config = ModelConfig(files.json(folder.CONFIG)).values
     family = str(options.get("tokenizer_class", "")).partition("Tokenizer")[0]
     try:
-        pieces = read_pieces(files) if with_pieces else None
-        if pieces and (family == "XLMRoberta" or config.get("model_type") == "xlm-roberta"):
-            pieces = as_fairseq_numbers(pieces)
+        is_fairseq = family == "XLMRoberta" or config.get("model_type") == "xlm-roberta"
+        pieces = read_pieces(files, is_fairseq=is_fairseq) if with_pieces else None
         found = read_vocabulary(files, pipeline, options, pieces)
     except ReadError as error:
         name = next(name for name in (*folder.VOCABULARY_FILES, folder.BPE_MERGES) if name in error.message)
@@ -55,9 +54,9 @@ def read_tokenizer(files: SideFiles, *, with_pieces: bool = True) -> Tokenizer:
         texts = {**_BERT_ROLES, **texts}
     roles = {role: token(text) for role, text in texts.items()}
     templates, template_files = read_templates(files)
-    places = {**found.storage.places, **dict.fromkeys(ROLES, folder.TOKENIZER_CONFIG)}
+    places = {**found.storage.places, **dict.fromkeys((*ROLES, *Normalization._fields), folder.TOKENIZER_CONFIG)}
     if not pipeline:
-        places |= dict.fromkeys((*Framing._fields, *Normalization._fields), folder.TOKENIZER_CONFIG)
+        places |= dict.fromkeys(Framing._fields, folder.TOKENIZER_CONFIG)
     generation = files.json(folder.GENERATION_CONFIG)
     configured = {
         role: [*token_ids(config.get(f"{role}_id")), *token_ids(generation.get(f"{role}_id"))] for role in ROLES
@@ -129,7 +128,10 @@ def _normalization(
         return Normalization(
             lowercase=lowercase, strips_accents=_first_flag(options.get("strip_accents"), stated, usual)
         )
-    if algorithm not in (Algorithm.PIECE_BPE, Algorithm.UNIGRAM):
+    if algorithm is Algorithm.BYTE_BPE:
+        prepends = parts.get("ByteLevel", {}).get("add_prefix_space", False)
+        return Normalization(_first_flag(options.get("add_prefix_space"), prepends))
+    if algorithm is None:
         return Normalization()
     stored = pieces.normalization if pieces else _pipeline_normalization(parts)
     # For Llama's class, transformers 4 obeys a tokenizer.json that puts no space first, and version 5 puts one anyway.

@@ -21,7 +21,7 @@ def read_vocabulary(files: SideFiles, pipeline: JsonObject, options: JsonObject,
     """Give a tokenizer that has only its algorithm, tokens, scores and merges. Raises ReadError past a limit."""
     if "vocab" in as_object(pipeline.get("model")):
         found = _from_pipeline(pipeline)
-        found = _with_pieces(found, pieces) if pieces else found
+        found = _with_pieces(found, pieces) if pieces and not found.scores else found
     else:
         found = _from_pieces(pieces) if pieces else _from_older_files(files)
     added = list(_added_tokens(files, options, pipeline))
@@ -41,12 +41,15 @@ def _from_pipeline(pipeline: JsonObject) -> Tokenizer:
     vocabulary = model["vocab"]
     merges = as_list(model.get("merges"))
     limits.enforce(f"the number of merges in {folder.TOKENIZER}", len(merges), MAX_TOKENS)
-    scored = [(index, entry) for index, entry in enumerate(as_list(vocabulary)) if len(as_list(entry)) == 2]
+    limits.enforce(f"the number of tokens in {folder.TOKENIZER}", len(as_list(vocabulary)), MAX_TOKENS)
+    scored = [entry if type(entry) is list and len(entry) == 2 else ["", 0.0] for entry in as_list(vocabulary)]
     return Tokenizer(
         _stored_in(folder.TOKENIZER),
         _algorithm(pipeline),
-        tokens=_by_id(as_object(vocabulary), folder.TOKENIZER) or {index: str(entry[0]) for index, entry in scored},
-        scores={index: entry[1] for index, entry in scored if isinstance(entry[1], float) or entry[1] == 0},
+        tokens=_by_id(as_object(vocabulary), folder.TOKENIZER) or dict(enumerate(str(text) for text, _ in scored)),
+        scores={
+            index: score for index, (_, score) in enumerate(scored) if type(score) in (float, int) and abs(score) < 1e30
+        },
         merges=_merge_texts(merges),
         ignores_merges=model.get("ignore_merges") is True,
     )
@@ -55,7 +58,7 @@ def _from_pipeline(pipeline: JsonObject) -> Tokenizer:
 def _merge_texts(merges: list[Any]) -> list[str]:
     """tokenizers 0.20 went from "left right" to ["left", "right"]."""
     try:
-        return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+        return list(map(" ".join if merges and isinstance(merges[0], list) else str, merges))
     except TypeError:
         return list(map(str, merges))
 
@@ -79,16 +82,17 @@ def _by_id(vocabulary: Mapping[str, Any], name: str) -> dict[int, str]:
 
 def _with_pieces(found: Tokenizer, pieces: Pieces) -> Tokenizer:
     """Add what only the SentencePiece model has, unless tokenizer.json numbers the pieces otherwise."""
-    respellings = {index: text for index, text in enumerate(pieces.texts) if found.tokens.get(index) != text}
-    if len(respellings) > len(pieces.texts) / 2:
+    texts = pieces.texts()
+    respellings = {index: text for index, text in texts.items() if found.tokens.get(index) != text}
+    if len(respellings) > len(texts) / 2:
         return found
-    return replace(found, respellings=respellings, scores=found.scores or dict(enumerate(pieces.scores)))
+    return replace(found, respellings=respellings, scores=pieces.scores())
 
 
 def _from_pieces(pieces: Pieces) -> Tokenizer:
-    tokens = dict(enumerate(pieces.texts))
-    scores = dict(enumerate(pieces.scores))
-    return Tokenizer(_stored_in(pieces.file), pieces.algorithm, tokens, added=pieces.added, scores=scores)
+    return Tokenizer(
+        _stored_in(pieces.file), pieces.algorithm, pieces.texts(), added=pieces.added(), scores=pieces.scores()
+    )
 
 
 def _from_older_files(files: SideFiles) -> Tokenizer:

@@ -43,11 +43,11 @@ class _Split(NamedTuple):
 def changes(sides: Sides) -> Results:
     try:
         expected, found = _words(sides.source), _words(sides.model)
-    except ChildUnavailable as error:
-        yield Undone(f"the pre-tokenizers were not compared: {error}")
-        return
     except TextError as error:
-        yield sides.changed("pre_tokenizer", f"tokenizer.json's pre_tokenizer cannot be run: {error}")
+        if not isinstance(error, ChildUnavailable):
+            message = f"the pre_tokenizer in tokenizer.json cannot be run: {error}"
+            yield sides.changed("pre_tokenizer", message, error_if(sides.model.pipeline))
+        yield Undone(f"the pre-tokenizers were not compared: {error}")
         return
     if expected is None or found is None:
         whose = "source" if expected is None else "model"

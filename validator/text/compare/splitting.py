@@ -14,7 +14,7 @@ from validator.report import Severity
 from validator.text import pipeline
 from validator.text.child import ChildUnavailable, TextError
 from validator.text.compare import pre_tokenizer
-from validator.text.compare.sides import Results, Sides, Undone
+from validator.text.compare.sides import Results, Sides, Undone, error_if
 from validator.text.encoding import encode, run_pipeline
 from validator.text.merging import from_byte_level
 from validator.text.tokenizer import WORD_START, Algorithm, Tokenizer
@@ -37,16 +37,16 @@ _RUNS = [character * 40 + "!" for character in "aA1 \n."]
 def changes(sides: Sides) -> Results:
     source, model = sides.source, sides.model
     if source.pipeline and model.pipeline:
-        # For WordPiece, transformers applies its options on top of the pipeline.
-        is_overridden = source.algorithm is Algorithm.WORDPIECE
-        yield from list(_pipeline_changes(sides)) or (_normalization_changes(sides) if is_overridden else ())
+        # transformers applies its options on top of the pipeline: always for WordPiece, else for some classes.
+        by_options = _normalization_changes(sides, error_if(source.algorithm is Algorithm.WORDPIECE))
+        yield from list(_pipeline_changes(sides)) or by_options
     elif source.algorithm is model.algorithm is Algorithm.BYTE_BPE:
         yield from pre_tokenizer.changes(sides)
     else:
         yield from _normalization_changes(sides)
 
 
-def _normalization_changes(sides: Sides) -> Results:
+def _normalization_changes(sides: Sides, severity: Severity = Severity.ERROR) -> Results:
     source, model = sides.source, sides.model
     for part, (if_on, if_off, texts) in _STEPS.items():
         expected, found = getattr(source.normalization, part), getattr(model.normalization, part)
@@ -58,7 +58,7 @@ def _normalization_changes(sides: Sides) -> Results:
             results = (encode(replace(model, pipeline={}, normalization=each), texts, framed=False) for each in steps)
             if example := _first_difference(texts, *results, model):
                 message = f"{if_on if found else if_off}: {example}"
-        yield sides.changed(part, message)
+        yield sides.changed(part, message, severity)
 
 
 def _first_difference(

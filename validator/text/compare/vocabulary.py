@@ -42,7 +42,11 @@ def changes(sides: Sides) -> Results:
 
 def _wrong_ids(sides: Sides) -> list[int]:
     expected, found = sides.source.tokens, sides.model.tokens
-    differing = [index for index, text in expected.items() if found.get(index) != text]
+    differing = (
+        []
+        if expected.items() <= found.items()
+        else [index for index in expected if found.get(index) != expected[index]]
+    )
     if sides.is_conversion:  # it fills the embedding's spare rows with placeholders
         readable = (index for index in differing if index >= 0 and (sides.rows is None or index < sides.rows))
         return sorted(index for index in readable if not _is_respelt(index, found.get(index), sides.source))

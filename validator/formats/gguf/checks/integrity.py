@@ -32,7 +32,7 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
         findings += _placement(header)
         findings += _beyond_llama_limits(header)
     findings += contradicted_declarations(model)
-    findings += tokenizer.check_alone(model)
+    findings += tokenizer.check_alone(model, has_source=job.pair.source is not None)
     if job.source is not None:
         findings += _lost_data(job.source, "in the source, ")
     unsupported = _unsupported(model)

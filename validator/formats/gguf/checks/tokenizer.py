@@ -10,12 +10,14 @@ from itertools import zip_longest
 
 from validator.formats.gguf import tokenizer as keys
 from validator.formats.gguf.file.metadata import Metadata, Value
-from validator.formats.gguf.file.reader import GgufModel
+from validator.formats.gguf.file.reader import EMBEDDING, GgufModel
+from validator.loaders.llama_cpp import loaders
 from validator.loaders.llama_cpp_text import llama_text
 from validator.report import Finding, Severity, first_few
 from validator.rules import auxiliary as rules
 from validator.rules.gguf import METADATA_CHANGED
 from validator.rules.reading import BY_DAMAGE
+from validator.rules.settings import LOADER_VERSIONS_DISAGREE
 from validator.system.errors import ReadError
 from validator.text.faults import endless_turns, template_faults
 from validator.text.tokenizer import Tokenizer
@@ -36,15 +38,19 @@ def tokenizer_keys(metadata: Metadata) -> list[str]:
     return [key for key in metadata if is_tokenizer_key(key) and key != _TEMPLATE_NAMES]
 
 
-def check_alone(model: GgufModel) -> Iterator[Finding]:
-    """Will llama.cpp load the tokenizer, and can it chat with the template?"""
+def check_alone(model: GgufModel, *, has_source: bool) -> Iterator[Finding]:
+    """Will llama.cpp load the tokenizer, and can it chat with the template?
+
+    Whether a model should have a tokenizer at all is shown by its source, and without one by its architecture.
+    """
     metadata = model.metadata
     if metadata is None:
         return
     templates = [(keys.template_key(name), text) for name, text in keys.read_templates(metadata).items()]
     yield from template_faults(templates, for_llama_cpp=True)
-    has_vocabulary = any(key.startswith(keys.PREFIX) for key in tokenizer_keys(metadata))
-    if not has_vocabulary or metadata.text("general.type") not in (None, "model") or metadata.architecture == "clip":
+    has_vocabulary = keys.MODEL in metadata or keys.TOKENS in metadata
+    needs_one = not has_source and EMBEDDING in model.tensors and bool(loaders(metadata.architecture or ""))
+    if not (has_vocabulary or needs_one) or not keys.is_language_model(metadata):
         return
     refusals = [*_wrong_types(metadata), *_wrong_names(metadata)]
     yield from refusals
@@ -57,6 +63,7 @@ def check_alone(model: GgufModel) -> Iterator[Finding]:
         return
     yield from _unusable_vocabulary(metadata, tokenizer)
     yield from endless_turns(tokenizer)
+    yield from _ignored_keys(tokenizer)
 
 
 def _refused(key: str, fault: str, severity: Severity = Severity.ERROR) -> Finding:
@@ -111,6 +118,17 @@ def _unusable_vocabulary(metadata: Metadata, tokenizer: Tokenizer) -> Iterator[F
         yield _refused(
             tokenizer.storage.place(role), f"every text is to get the {role}, and llama.cpp aborts as there is none"
         )
+
+
+def _ignored_keys(tokenizer: Tokenizer) -> Iterator[Finding]:
+    """The file is as right as it can be, so this is only for the reader's choice of a runtime."""
+    known = llama_text()
+    for part in ("lowercase", "strips_accents"):
+        key = tokenizer.storage.place(part)
+        is_read = key.removeprefix(keys.PREFIX) in known.key_types
+        if getattr(tokenizer.normalization, part) is False and key not in tokenizer.storage.absent and not is_read:
+            message = f"llama.cpp {known.version} takes it to be true whatever it says; {known.later_version} obeys it"
+            yield LOADER_VERSIONS_DISAGREE.at(key, message, severity=Severity.NOTE)
 
 
 def unknown_keys(metadata: Metadata) -> list[str]:
