@@ -78,7 +78,9 @@ def _role_severity(sides: Sides, role: str, expected: Token, found: Token | None
     if not model.storage.is_gguf:
         return error_if(role != "pad_token")  # padding is masked out
     has_no_key = role not in model.storage.places or role in _STOPPING_ROLES
-    frames_a_text = any(found in side for framing in source.framings for side in framing)
+    # The converter gives these two roles to whichever tokens frame a text.
+    framed = ({"bos_token": framing.before, "eos_token": framing.after} for framing in source.framings)
+    frames_a_text = any(found in by_role.get(role, ()) for by_role in framed)
     if has_no_key or isinstance(expected, str) or (sides.is_conversion and frames_a_text):
         return None
     is_used = {
