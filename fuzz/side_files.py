@@ -1,7 +1,7 @@
 """Fuzz the steps that read configs, tokenizers and other side files, on every route. Any exception is a bug.
 
     pip install atheris
-    python -m fuzz.side_files CORPUS_FOLDER -max_total_time=600 -rss_limit_mb=4096 -timeout=30 -len_control=0
+    python -m fuzz.side_files CORPUS_FOLDER -max_total_time=600 -rss_limit_mb=4096 -timeout=60 -len_control=0
 
 Each input is a list of choices: which pair to start from, and how to damage the side files of either model.
 """

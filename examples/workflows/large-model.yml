@@ -31,7 +31,7 @@ jobs:
           quantized-model-path: ${{ inputs.model }}
           source-model-path: ${{ inputs.source }}
           stream: true
-          tensor-shard: ${{ matrix.shard }}/${{ strategy.job-total }}
+          tensor-shard: ${{ matrix.shard }}/4
           comment: never
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v7

@@ -26,7 +26,7 @@ jobs:
           persist-credentials: false
       - uses: OWNER/quantvet@main
         with:
-          shard: ${{ matrix.shard }}/${{ strategy.job-total }}
+          shard: ${{ matrix.shard }}/3
           comment: never
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v7

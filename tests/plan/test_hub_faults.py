@@ -49,6 +49,11 @@ def test_a_sound_pair_passes_by_address_and_by_its_place_in_the_cache(hub, route
     assert json_of("check", model, "--source", source)["status"] == "success"
 
 
+def test_the_cache_may_be_named_from_the_workspace(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", "../cache")
+    assert json_of(*PAIR)["status"] == "success"
+
+
 def test_a_cache_without_links_serves(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", True)
     assert json_of(*PAIR)["status"] == "success"

@@ -54,6 +54,7 @@ def act(stand_ins, github, hub, tmp_path):  # noqa: F811
         places = [f"actions/{name}@{version}={ACTIONS / name}" for name, version in used if name != "checkout"]
         variables = {"STAND_INS": stand_ins, "REAL_PYTHON": sys.executable, "GITHUB_REPOSITORY": "team/models"}
         variables |= {"GITHUB_API_URL": github.url, "HF_ENDPOINT": hub.url, "HF_HOME": tmp_path / "home"}
+        variables["CC"] = "false"  # compiling the kernels in each job would take longer than the rest
         words = [
             *(LLAMA / "bin/act", event, "--eventpath", write(tmp_path / "event.json", json.dumps(payload))),
             *("--platform", "ubuntu-latest=-self-hosted", "--container-daemon-socket", "-"),

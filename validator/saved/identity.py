@@ -32,11 +32,11 @@ class Identities:
         self._roles = {model.quantized: "\0model", model.source: "\0source"}
         folders = model.facts(AuxiliaryFacts) or AuxiliaryFacts()
         self._paths = {model.quantized, model.source, folders.source_model_dir, folders.quantized_model_dir}
-        self._comparing = {
-            finding.rule for step in model.steps if step.step in _COMPARING_STEPS for finding in step.findings
-        }
         own, theirs = model.provenance, other.provenance
         self._is_worded_alike = bool(own and theirs and own.version == theirs.version)
+        # A subject of `metadata` is one key, so between versions it says enough.
+        steps = _COMPARING_STEPS if self._is_worded_alike else (StepName.AUXILIARY,)
+        self._comparing = {finding.rule for step in model.steps if step.step in steps for finding in step.findings}
         self._fingerprints = {file.name: file.fingerprint for file in own.quantized_files} if own and theirs else {}
 
     def place(self, rule: str, subject: str) -> Identity:

@@ -17,6 +17,7 @@ from validator.plan.address import Repository, is_inside
 from validator.plan.hub.requests import IDENTITY, retried
 from validator.system.errors import UsageError
 from validator.system.output import write_atomically
+from validator.system.paths import absolute
 
 TIMEOUT_SECONDS = 30
 SHA1 = re.compile("[0-9a-f]{40}")
@@ -67,7 +68,7 @@ class Listing:
 
 
 def cache_of(repository: Repository) -> Path:
-    return Path(constants.HF_HUB_CACHE, f"models--{repository.id.replace('/', '--')}").absolute()
+    return absolute(constants.HF_HUB_CACHE) / f"models--{repository.id.replace('/', '--')}"
 
 
 def list_files(repository: Repository) -> Listing:
