@@ -25,6 +25,8 @@ class Source:
             r"LLM_ARCH_\w+", re.search(r"^bool llm_arch_is_recurrent.*?^\}", names, re.S | re.M)[0]
         )
         model = self.read("src/llama-model.cpp")
+        # These keep no cache, and llama.cpp never makes their attention causal.
+        self.encoders = re.findall(r"LLM_ARCH_\w+", re.search(r"::create_memory\(.*?res = nullptr;", model, re.S)[0])
         self.classes = dict(re.findall(r"case (LLM_ARCH_\w+):\s*return new (\w+)\(", model))
         self.bases = dict(re.findall(r"^struct (\w+) : public (\w+)", self.read("src/models/models.h"), re.M))
         header = self.read("src/llama-model.h")

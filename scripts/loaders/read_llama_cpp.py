@@ -33,6 +33,8 @@ class Reading(Follower):
         self.refusals = []
         self.values |= {"arch": constant, "hparams.vocab_only": False, "ml.load_mtp": False}
         self.enter(source.method(self.owner, "load_hparams"), ChainMap(), [], False)
+        if constant in source.encoders:
+            self.values["hparams.causal_attn"] = False
         self.settings = dict(self.values)
         self.derived = {}
         for variable, value in self.settings.items():

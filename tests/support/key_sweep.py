@@ -96,7 +96,7 @@ def _other(value):
     return value * 4 or 4.0 if isinstance(value, float) else value // 2 + 3
 
 
-def behaviour(path, embeds=False):
+def behaviour(path, embeds=False, text=TEXT):
     """Give the last logits, or the embeddings; None if llama.cpp refuses the file or stops."""
     with tempfile.TemporaryDirectory() as out:
         call = [
@@ -104,7 +104,7 @@ def behaviour(path, embeds=False):
             "-m",
             path,
             "-p",
-            TEXT,
+            text,
             "-t",
             "1",
             "-c",

@@ -106,8 +106,6 @@ class ModelConfig:
     def canonical(self) -> Mapping[str, Any]:
         values = {key: value for key, value in self.values.items() if key not in _ROPE_KEYS}
         values.pop("original_max_position_embeddings", None)
-        if "num_experts" in values:  # transformers 5 renames it for some models
-            values.setdefault("num_local_experts", values.pop("num_experts"))
         scaling = dict(self.rope)
         values["rope_theta"] = scaling.pop("rope_theta", None)
         values["rope_scaling"] = scaling

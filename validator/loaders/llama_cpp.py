@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from validator.loaders.facts import fact
@@ -69,7 +69,8 @@ class Loader:
     names_every_tensor: bool
 
 
-def loaders(architecture: str) -> list[Loader]:
+@lru_cache(maxsize=8)
+def loaders(architecture: str) -> Sequence[Loader]:
     """List the versions that know an architecture, the newest first."""
     found = []
     for name in VERSIONS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from validator.loaders.facts import fact
@@ -77,13 +77,16 @@ def current_layer_type(name: object) -> object:
 
 def config_class(model_type: object) -> ConfigClass | None:
     entry = fact("transformers", "configs", model_type) if isinstance(model_type, str) else None
-    return ConfigClass(**entry) if entry else None
+    if entry is None:
+        return None
+    known = ConfigClass(**entry)
+    return replace(known, defaults={known.aliases.get(key, key): value for key, value in known.defaults.items()})
 
 
 def effective_config(values: JsonObject) -> dict[str, Any]:
     """Fill in what transformers takes for each absent key, in nested configs too.
 
-    Every key of the file stays, and the rotary settings are also given as `rope_parameters`. A default that cannot be
+    Every key of the file stays, but for a window that is switched off, and the rotary settings are also given as `rope_parameters`. A default that cannot be
     worked out stays absent. A config whose `model_type` transformers lacks comes back as it is.
     """
     return _effective(values, values.get("model_type"), MAX_NESTING)
@@ -106,6 +109,8 @@ def _effective(values: JsonObject, model_type: object, depth: int) -> dict[str, 
         if config.get(key) is None:
             with suppress(Undetermined):
                 config[key] = evaluate(formula, _Settings({**known.optional, **config}))
+    if "use_sliding_window" in known.defaults and not config["use_sliding_window"]:
+        config["sliding_window"] = None
     if isinstance(known.defaults.get(ROPE), dict):
         config[ROPE] = _rope_parameters(values, known)
     for name, usual_type in known.parts.items():

@@ -19,7 +19,7 @@ FIRST_LAYER, LAST_LAYER = "cls.weight", "cls.output.weight"
 def expected_pooling(files: SideFiles, source: SourceSettings) -> AnyOf:
     """Give the right values of `pooling_type`, or raise Untraced."""
     has_head = FIRST_LAYER in source.file.tensors or LAST_LAYER in source.file.tensors
-    is_encoder = source.file.keys.get("attention.causal") is False
+    is_encoder = source.file.setting("attention.causal")[0] is False
     if has_head:  # the converter marks only a decoder as a reranker, and leaves an encoder to a flag
         return AnyOf((RANK, None) if is_encoder else (RANK,))
     name = pooling_file(files)
@@ -28,10 +28,11 @@ def expected_pooling(files: SideFiles, source: SourceSettings) -> AnyOf:
             raise Untraced  # the source may be a copy of the model without its sentence-transformers files
         return AnyOf((None,))
     modes = pooling_modes(files.json(name))
-    if not files.json(name) or len(modes) != 1 or modes[0] not in POOLING:
+    if not files.json(name):
         raise Untraced
-    source.consulted[f"the pooling in {name}"] = modes[0]
-    return AnyOf((POOLING[modes[0]],))
+    mode = source.consulted[f"the pooling in {name}"] = " and ".join(modes)
+    # For a mode that llama.cpp lacks, the right file leaves the pooling to its caller.
+    return AnyOf((POOLING.get(mode),))
 
 
 def lost_layers(stored: Collection[str], checkpoint: Collection[str], files: SideFiles) -> Iterator[Finding]:

@@ -78,7 +78,7 @@ def _context(source: SourceSettings) -> AnyOf:
 
 def _predictors(source: SourceSettings) -> AnyOf:
     stored = {name.split(".")[2] for name in source.tensors if name.startswith("mtp.layers.")}
-    return AnyOf((source.optional("num_nextn_predict_layers", "mtp_num_hidden_layers") or len(stored), None))
+    return AnyOf((source.optional("num_nextn_predict_layers", "mtp_num_hidden_layers") or len(stored), 0, None))
 
 
 def _feed_forward(source: SourceSettings) -> AnyOf:
@@ -356,6 +356,7 @@ GENERAL: dict[str, Rule] = {
     "ssm.dt_b_c_rms": lambda source: source.config.model_type == "falcon_mamba",
     "shortconv.l_cache": ("conv_L_cache",),
     "hyper_connection.count": ("hc_mult", "hc_count"),
+    "hyper_connection.magnitude": ("hc_magnitude",),
     "hyper_connection.epsilon": ("hc_eps",),
     "hyper_connection.sinkhorn_iterations": ("hc_sinkhorn_iters",),
     **{
@@ -430,7 +431,7 @@ _GEMMA4_HEAD = _gemma4_full("head_dim", "global_head_dim")
 BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
     **dict.fromkeys(("eurobert", "jina-bert-v2", "jina-bert-v3", "gemma-embedding"), _ENCODER),
     **dict.fromkeys(("dream", "llada", "llada-moe", "rnd1", "nomic-bert", "nomic-bert-moe", "neo-bert"), _ENCODER),
-    **dict.fromkeys(("deepseek2", "deepseek32", "glm-dsa", "mistral4"), _DEEPSEEK2),
+    **dict.fromkeys(("deepseek2", "deepseek32", "glm-dsa", "mistral4", "hy_v4"), _DEEPSEEK2),
     **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _GATED_DELTA),
     **dict.fromkeys(("afmoe", "dots1", "exaone-moe", "glm4moe", "minimax-m2"), _SIGMOID),
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), _NEMOTRON_H),
@@ -538,7 +539,7 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
         "attention.indexer.local_blocks": ("sparse_attention_config.sparse_local_block", "index_local_blocks"),
     },
     "mimo2": {
-        "nextn_predict_layers": _fixed(3, None),
+        "nextn_predict_layers": _fixed(3, 0, None),
         "attention.head_count_kv": _untraced,
         "attention.sliding_window_pattern": lambda source: source.by_layer(source.items("hybrid_layer_pattern"), 1),
     },
@@ -550,7 +551,11 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
     },
     "olmo": {"attention.layer_norm_epsilon": _fixed(1e-5)},
     **{name: {"classifier.output_labels": _reranker_labels} for name in ("qwen3", "qwen3vl")},
-    "step35": {**_SIGMOID, **dict.fromkeys(("attention.head_count", "attention.head_count_kv"), _untraced)},
+    "step35": {
+        **_SIGMOID,
+        **dict.fromkeys(("attention.head_count", "attention.head_count_kv"), _untraced),
+        "rope.dimension_count": lambda source: source.head_size,  # llama.cpp halves it for the layers of full attention
+    },
     "starcoder": {"attention.head_count_kv": lambda source: 1 if source.optional("multi_query") else source.heads},
 }
 

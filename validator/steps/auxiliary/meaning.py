@@ -15,7 +15,7 @@ from validator.steps.side_files.config import config_changes
 from validator.steps.side_files.differences import Change
 from validator.steps.side_files.generation import generation_changes
 from validator.steps.side_files.pooling import MODULES, pooling_changes, pooling_file
-from validator.steps.side_files.processors import processor_changes
+from validator.steps.side_files.processors import PROCESSOR, has_processor_part, processor_changes
 from validator.steps.side_files.tokenizer_changes import tokenizer_changes
 
 
@@ -160,6 +160,8 @@ def _missing_from_checkpoint(name: str, inventory: Inventory, origin: Origin) ->
     copy = inventory.copy
     if name in folder.TOKENIZER_FILES and copy.has_vocabulary:
         return _missing_from_tokenizer(name, inventory)
+    if name in folder.PROCESSOR_CONFIGS and has_processor_part(copy, name):
+        return rules.SIDE_FILE_REFORMATTED.at(name, f"it is gone, and {PROCESSOR} holds its settings")
     is_needed = name in folder.TOKENIZER_FILES or name.endswith(_NEEDED_ENDINGS)
     if origin is Origin.EXPORTED or not is_needed:
         return _missing(name, inventory, Severity.NOTE)

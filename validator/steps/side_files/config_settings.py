@@ -54,7 +54,7 @@ class ConfigSettings:
     @cached_property
     def unfollowed(self) -> set[str]:
         """The older keys that it states, from which its class works out others in a way that we do not follow."""
-        keys = {key for known in self.classes for key in known.legacy} - self.absorbed - {*_OLDER_ROPE_KEYS}
+        keys = {key for known in self.classes for key in known.legacy} - self.absorbed - {*_OLDER_ROPE_KEYS, TIED}
         return {key for key in keys if self.stated.get(key) is not None}
 
     @cached_property

@@ -56,6 +56,11 @@ def processor_changes(source: SideFiles, copy: SideFiles) -> Iterator[Change]:
                 yield _judged(found, after.file, before.defaults or after.defaults)
 
 
+def has_processor_part(files: SideFiles, name: str) -> bool:
+    """Tell whether a folder has the settings of one of the processor files, in that file or nested in another."""
+    return bool(_part(files, name).values)
+
+
 def _part(files: SideFiles, name: str) -> _Part:
     shared = files.json(PROCESSOR)
     if name == PROCESSOR:

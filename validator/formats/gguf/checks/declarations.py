@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from validator.formats.gguf.checks.keys import TOKENS
-from validator.formats.gguf.checks.loading import refusals
+from validator.formats.gguf.checks.loading import are_tensors_followed, refusals
 from validator.formats.gguf.file.metadata import Metadata
 from validator.formats.gguf.file.reader import EMBEDDING, GgufModel
 from validator.formats.gguf.file.tensor_info import TensorInfo
@@ -63,8 +63,10 @@ def contradicted_declarations(model: GgufModel) -> Iterator[Finding]:
     is_whole_model = metadata.text("general.type") in (None, "model") and model.gap is None
     if metadata.architecture and is_whole_model:
         declared = _Model(model.tensors, metadata, metadata.architecture)
+        refused = list(refusals(model))
+        is_loaded = are_tensors_followed(metadata) and all(each.severity is not Severity.ERROR for each in refused)
         # A wrong count of layers is one fault, and not as many as it makes tensors missing.
-        yield from list(_layer_count(declared)) or refusals(model)
+        yield from ([] if is_loaded else list(_layer_count(declared))) or refused
         if not loaders(metadata.architecture):
             yield from _embedding_sizes(declared)
 

@@ -52,7 +52,17 @@ def _changes(name: str, ours: Loading, theirs: Loading) -> bool:
         return True
     # A default that follows another key is wrong only if it would be so with that key put right.
     alone = theirs.with_keys({key: value for key, value in theirs.keys.items() if key != name})
+    if name in _ONLY_SIZES and ours.loader.tensors:
+        return _asked_shapes(alone) != _asked_shapes(theirs)
     return not _acts_alike(name, alone, theirs)
+
+
+def _asked_shapes(loading: Loading) -> dict[str, list[Any]] | None:
+    asked = loading.asked_tensors()
+    try:
+        return {name: [loading.at(size, layer) for size in rule.shape] for name, rule, layer, _ in asked}
+    except Undetermined:
+        return None
 
 
 def disagreement(subject: str, message: str, versions: Sequence[Loading]) -> Finding:
@@ -155,6 +165,13 @@ _MEANINGS: dict[str, Callable[[Loading, str], Any]] = {
     "attention.sliding_window": _window,
     "hidden_activation": lambda loading, name: str(loading.keys.get(name, "gelu")).partition("_")[0],
 }
+# These decide nothing but which tensors are asked for, and many a model has none of those that they size.
+_ONLY_SIZES = (
+    "feed_forward_length",
+    "expert_shared_count",
+    "expert_feed_forward_length",
+    "expert_shared_feed_forward_length",
+)
 # Keys that llama.cpp reads and then uses only in some models.
 _ONLY_IF: dict[str, Callable[[Loading], bool]] = {
     **_for_all(_YARN_KEYS, _is_yarn),

@@ -12,7 +12,7 @@ from validator.formats.gguf.file.metadata import Metadata
 from validator.formats.gguf.file.reader import EMBEDDING, GgufModel
 from validator.formats.gguf.file.tensor_info import TensorInfo
 from validator.loaders.formulas import Undetermined
-from validator.loaders.llama_cpp import VERSIONS, Formula, Key, Loading, TensorRule
+from validator.loaders.llama_cpp import VERSIONS, Formula, Key, Loading, TensorRule, loaders
 from validator.report import Finding, Severity, first_few
 from validator.rules import settings as rules
 from validator.rules.contents import DECLARED_SIZE_MISMATCH
@@ -52,6 +52,11 @@ def refusals(model: GgufModel) -> Iterator[Finding]:
             yield finding
 
 
+def are_tensors_followed(metadata: Metadata) -> bool:
+    """Tensors without any tokenizer are a part for some other program, such as an image generator's text encoder."""
+    return any(key.startswith("tokenizer.") for key in metadata) and bool(loaders(metadata.architecture or ""))
+
+
 @dataclass(frozen=True)
 class _Attempt:
     model: GgufModel
@@ -60,9 +65,8 @@ class _Attempt:
 
     def findings(self) -> list[Finding]:
         """Stop at the first stage that fails, as llama.cpp does: the later ones would only repeat it."""
-        # Tensors without any tokenizer are a part for some other program, such as an image generator's text encoder.
-        is_whole = any(key.startswith("tokenizer.") for key in self.metadata)
-        for stage in (self._unreadable_keys, *((self._contradicting_keys, self._tensors) if is_whole else ())):
+        later = (self._contradicting_keys, self._tensors) if are_tensors_followed(self.metadata) else ()
+        for stage in (self._unreadable_keys, *later):
             if found := list(stage()):
                 return found
         return []
@@ -115,7 +119,7 @@ class _Attempt:
 
     def _tensors(self) -> Iterator[Finding]:
         tensors = self.model.tensors
-        if not tensors or not self.loading.loader.tensors:  # a vocabulary alone, or an unknown architecture
+        if not tensors:  # a vocabulary alone
             return
         asked: set[str] = set()
         missing: dict[str, None] = {}

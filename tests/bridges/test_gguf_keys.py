@@ -1,0 +1,128 @@
+"""A GGUF file's keys and head against the checkpoint's effective settings."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+
+from tests.support.conversions import check, edit_checkpoint, edit_gguf, edit_json, errors, messages, unpack, warnings
+
+CHANGED = "hyperparameter_changed"
+TYPE, FACTOR, TRAINED = (f"llama.rope.scaling.{key}" for key in ("type", "factor", "original_context_length"))
+YARN_KEYS = {TYPE: "yarn", FACTOR: 4.0, TRAINED: 8}
+YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}}
+
+
+def checked(tmp_path, family, keys=None, config=None, tensors=None):
+    checkpoint = unpack("gguf", family, tmp_path)
+    edit_gguf(checkpoint / "model.gguf", keys=keys, tensors=tensors)
+    edit_json(checkpoint / "config.json", **(config or {}))
+    return again(checkpoint)
+
+
+def again(checkpoint):
+    return check(checkpoint / "model.gguf", checkpoint, only=["metadata"])
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "config"),
+    [
+        ("llama", YARN_KEYS, YARN),
+        ("llama", {FACTOR: 2.0}, {"rope_scaling": {"type": "linear", "factor": 2}}),
+        ("llama", {"llama.rope.freq_base": None}, {"rope_theta": None}),
+        ("llama", dict.fromkeys(("llama.attention.key_length", "llama.rope.dimension_count", "llama.vocab_size")), {}),
+        ("llama", {"llama.attention.causal": True, "llama.attention.sliding_window": 2}, {}),
+        ("gemma2", {"gemma2.final_logit_softcapping": None}, {"final_logit_softcapping": 30.0}),
+        ("bert", {"bert.attention.causal": None}, {}),
+        ("qwen3moe", {"qwen3moe.feed_forward_length": None}, {}),
+        ("granite", {"granite.residual_scale": None}, {"residual_multiplier": 1.0}),
+    ],
+    ids=str,
+)
+def test_keys_that_give_what_the_checkpoint_asks_for(tmp_path, family, keys, config):
+    report = checked(tmp_path, family, keys, config)
+    assert (errors(report), warnings(report), report.incomplete) == (set(), set(), False)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "keys", "config", "words"),
+    [
+        ("llama", FACTOR, {FACTOR: 4.0}, {}, "it is 4, but the checkpoint asks for no such key"),
+        ("llama", "llama.attention.causal", {"llama.attention.causal": False}, {}, "asks for true"),
+        ("llama", TRAINED, {**YARN_KEYS, TRAINED: None}, YARN, "asks for 8 (original_max_position_embeddings is 8)"),
+        ("llama", FACTOR, {**YARN_KEYS, FACTOR: None}, YARN, "the key is missing"),
+        ("llama", "llama.pooling_type", {"llama.pooling_type": 1}, {}, "no such key"),
+        ("llama", "llama.rope.freq_base", {}, {"rope_theta": None}, "asks for 10000"),
+        ("gemma2", "gemma2.attn_logit_softcapping", {}, {"attn_logit_softcapping": 7.0}, "asks for 7"),
+    ],
+    ids=str,
+)
+def test_a_key_counts_by_the_value_that_llama_cpp_takes(tmp_path, family, key, keys, config, words):
+    report = checked(tmp_path, family, keys, config)
+    assert errors(report) == {(CHANGED, key)}
+    assert words in messages(report)
+
+
+def test_a_key_that_nobody_knows_is_not_accounted_for(tmp_path):
+    report = checked(tmp_path, "llama", {"llama.novel": 3})
+    assert (errors(report), warnings(report), report.incomplete) == (set(), {"setting_not_accounted_for"}, True)
+
+
+def test_a_model_with_its_own_code_may_spell_a_setting_in_any_way(tmp_path):
+    report = checked(tmp_path, "granite", config={"model_type": "own", "embedding_multiplier": None, "own_scale": 12})
+    assert (errors(report), report.incomplete) == (set(), True)
+    assert "not known which setting" in messages(report)
+
+
+def test_no_config_makes_the_comparison_crash(tmp_path):
+    checkpoint = unpack("gguf", "granitemoe", tmp_path)
+    config = json.loads((checkpoint / "config.json").read_text())
+    rng = random.Random(0)
+    odd = [0, -1, 10**400, 1e308, "x", "x" * 9, [], [1, None], {}, {"a": []}, True]
+    for _ in range(40):
+        changes = {key: rng.choice(odd) for key in rng.sample([*config, "layer_types", "id2label", "text_config"], 3)}
+        (checkpoint / "config.json").write_text(json.dumps({**config, **changes}))
+        assert again(checkpoint).step("metadata").status in ("ok", "fail", "skipped")
+
+
+def with_modules(checkpoint, *kinds, **pooling):
+    modules = [
+        {"path": f"{at}_{kind}", "type": f"sentence_transformers.models.{kind}"} for at, kind in enumerate(kinds, 1)
+    ]
+    (checkpoint / "modules.json").write_text(json.dumps(modules))
+    (checkpoint / "1_Pooling").mkdir(exist_ok=True)
+    (checkpoint / "1_Pooling/config.json").write_text(json.dumps(pooling))
+
+
+@pytest.mark.parametrize(
+    ("pooling", "right"),
+    [({"pooling_mode_mean_tokens": True}, 1), ({"pooling_mode": "cls"}, 2), ({"pooling_mode": ["lasttoken"]}, 3)],
+)
+def test_pooling_is_that_of_sentence_transformers(tmp_path, pooling, right):
+    checkpoint = unpack("gguf", "bert", tmp_path)
+    with_modules(checkpoint, "Pooling", **pooling)
+    for stored in (None, 1, 2, 3):
+        edit_gguf(checkpoint / "model.gguf", keys={"bert.pooling_type": stored})
+        assert errors(again(checkpoint)) == (set() if stored == right else {(CHANGED, "bert.pooling_type")})
+
+
+def test_a_lost_dense_module_and_a_pooling_that_llama_cpp_lacks(tmp_path):
+    checkpoint = unpack("gguf", "bert", tmp_path)
+    edit_gguf(checkpoint / "model.gguf", keys={"bert.pooling_type": 1})
+    with_modules(checkpoint, "Pooling", "Dense", pooling_mode="mean")
+    assert warnings(again(checkpoint)) == {"classifier_incomplete"}
+    with_modules(checkpoint, "Pooling", pooling_mode="max")
+    assert errors(again(checkpoint)) == {(CHANGED, "bert.pooling_type")}
+
+
+def test_a_classifier_needs_its_pooler(tmp_path):
+    checkpoint = unpack("gguf", "bert", tmp_path)
+    head, pooler = np.ones((2, 16), np.float32), np.ones((16, 16), np.float32)
+    edit_checkpoint(checkpoint, bert__pooler__dense__weight=pooler)
+    assert errors(again(checkpoint)) == set()  # an embedder does not read it
+    edit_checkpoint(checkpoint, classifier__weight=head)
+    edit_gguf(checkpoint / "model.gguf", tensors={"cls.output.weight": head})
+    assert errors(again(checkpoint)) == {("classifier_incomplete", "cls.weight")}
+    edit_gguf(checkpoint / "model.gguf", tensors={"cls.weight": pooler}, keys={"bert.pooling_type": 4})
+    assert (errors(again(checkpoint)), warnings(again(checkpoint))) == (set(), set())
