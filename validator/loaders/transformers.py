@@ -86,8 +86,9 @@ def config_class(model_type: object) -> ConfigClass | None:
 def effective_config(values: JsonObject) -> dict[str, Any]:
     """Fill in what transformers takes for each absent key, in nested configs too.
 
-    Every key of the file stays, but for a window that is switched off, and the rotary settings are also given as `rope_parameters`. A default that cannot be
-    worked out stays absent. A config whose `model_type` transformers lacks comes back as it is.
+    Every key of the file stays, but for a window that is switched off, and the rotary settings are also given as
+    `rope_parameters`. A default that cannot be worked out stays absent. A config whose `model_type` transformers lacks
+    comes back as it is.
     """
     return _effective(values, values.get("model_type"), MAX_NESTING)
 
