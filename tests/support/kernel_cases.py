@@ -1,184 +1,218 @@
-"""Seeded tensors for holding the compiled kernels to numpy: sound ones, damaged ones, and every awkward float."""
+"""A small graph for each operator that the `graph` step evaluates, and for each attribute that it follows."""
 
-import dataclasses
-import math
-from contextlib import contextmanager
-from types import SimpleNamespace
-from unittest import mock
-
-import ml_dtypes
 import numpy as np
 
-from validator.formats.gguf.blocks import codecs
-from validator.formats.gguf.blocks.layouts import LAYOUTS
-from validator.formats.gguf.evidence import measure, plan
-from validator.formats.gguf.evidence.flaws import Uncertainty
-from validator.formats.gguf.file.types import F16, block_types
-from validator.kernels import library
-from validator.tensors import dtypes
-from validator.tensors.encoded import Encoded, Grid
-from validator.tensors.lazy import InMemory, Spread, Taken, Unpacked
-from validator.tensors.tensor import Tensor
-from validator.weights.deviation import measure_deviation
-from validator.weights.measure import GridComparison
-from validator.weights.pair import Channels, WeightPair
-from validator.weights.screen import screen
+from tests.support.graph_pairs import IMAGE, TOKENS, weights
 
-TYPES = {each.name: each for each in (F16, *block_types().values())}
-ENCODED = ("F16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
-SEARCHED = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
-GRIDS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
-_STORAGE = {dtypes.FLOAT: np.float32, dtypes.FLOAT16: np.float16, dtypes.BFLOAT16: ml_dtypes.bfloat16}
-_AWKWARD = (np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, 6e-8, 65504, 1e30)
-_BOOK = (-1.0, -0.7, -0.4, -0.1, 0.0, 0.2, 0.55, 1.0)
-
-
-@contextmanager
-def computing_with(kernels):
-    """None stands for numpy."""
-    with mock.patch.object(library, "in_use", lambda: kernels), np.errstate(all="ignore"):
-        yield
-
-
-def pick(rng, *choices):
-    return choices[rng.integers(len(choices))]
-
-
-def draw_weights(rng, shape):
-    """Heavy tails, sometimes so tiny that scales are subnormal, on a grid that is full of ties, or with zero rows."""
-    values = rng.standard_t(6, shape) * pick(rng, 0.02, 0.02, 0.02, 3.0, 1e-4, 3e-7)
-    if rng.random() < 0.25:
-        values = rng.integers(-8, 9, shape) / 16
-    if rng.random() < 0.2:
-        values[rng.integers(shape[0])] = pick(rng, 0.0, -0.0)
-    return values
-
-
-def as_tensor(values, dtype):
-    return Tensor("w", dtype, values.shape, values.astype(_STORAGE[dtype]).tobytes())
-
-
-def spoil(rng, values):
-    """Put awkward floats in a few places of some tensors."""
-    values = np.array(values, np.float32)
-    if rng.random() < 0.2:
-        values.flat[rng.integers(values.size, size=2)] = pick(rng, *_AWKWARD)
-    return values
-
-
-def flip_bits(rng, octets):
-    octets = np.array(octets)
-    flat = octets.reshape(-1).view(np.uint8)
-    flips = pick(rng, 0, 0, 1, 5, flat.size // 4)
-    flat[rng.integers(flat.size, size=flips)] ^= 1 << rng.integers(8, size=flips).astype(np.uint8)
-    return octets
-
-
-def block_plan(rng, name, encode=None):
-    """Plan the measuring of a GGUF tensor. Without an encoder for the type, its source is noise on random blocks."""
-    kind = TYPES[name]
-    shape = (int(rng.integers(1, 12)), kind.block_values * int(rng.integers(1, 5 if kind.is_quantized else 300)))
-    dtype = pick(rng, *(dtype for dtype in _STORAGE if dtype is not kind.dtype))
-    values = as_tensor(draw_weights(rng, shape), dtype).array().astype(np.float32)
-    is_plain = name in ENCODED and not (encode and name not in ("F16", "Q8_0"))
-    if is_plain:
-        stored = codecs.encode(kind, values)
-    elif encode:
-        stored = encode(kind, values, rng.lognormal(size=shape[1]).astype(np.float32))
-    else:
-        stored = rng.integers(256, size=(values.size // kind.block_values, kind.block_bytes), dtype=np.uint8)
-        stored[rng.random(len(stored)) < 0.9] |= pick(rng, 0, 0x11)  # most groups then have a scale
-        for offset in LAYOUTS[name].float16_fields:  # scales of either sign under 2^-7
-            stored[:, offset + 1] &= 0x9F
-        decoded = np.nan_to_num(codecs.decode(kind, stored), posinf=0, neginf=0).clip(-6e4, 6e4)
-        values = (decoded * rng.normal(1, pick(rng, 1e-4, 1e-3, 0.02), decoded.shape)).reshape(shape)
-    data = Tensor("w", kind.dtype, shape, flip_bits(rng, stored).tobytes())
-    tensor = SimpleNamespace(name="w", type=kind, shape=shape, size=values.size, row_length=shape[1], data=data)
-    source = as_tensor(spoil(rng, values), dtype)
-    uncertainty = Uncertainty(pick(rng, 0, dtype.roundoff), pick(rng, 0, dtypes.FLOAT16.underflow))
-    encoder = plan.Encoder.PYTHON if is_plain else None
-    return plan.Plan(tensor, source, dtype, uncertainty, encoder, with_imatrix=not is_plain and rng.random() < 0.5)
-
-
-def tally_of(planned):
-    """Measure in chunks of two rows, so that the blocks of several are pooled."""
-    with mock.patch.object(plan, "CHUNK_VALUES", 2 * planned.tensor.row_length):
-        return measure.measure(planned).tally
-
-
-def _packed(codes, bits, axis):
-    """Store codes as fields of 32-bit words, and view them as unpacked."""
-    per_word = 32 // bits
-    last = np.moveaxis(codes, axis, -1).astype(np.uint32)
-    padded = np.pad(last, [(0, 0)] * (last.ndim - 1) + [(0, -last.shape[-1] % per_word)])
-    fields = padded.reshape(*last.shape[:-1], -1, per_word) << bits * np.arange(per_word, dtype=np.uint32)
-    words = np.ascontiguousarray(np.moveaxis(fields.sum(-1, dtype=np.uint32), -1, axis))
-    return Unpacked(Tensor("q", dtypes.UINT32, words.shape, words.tobytes()), 32, bits, axis, codes.shape[axis])
-
-
-def _stored_codes(rng, codes, grid):
-    if grid.levels:
-        return InMemory(spoil(rng, codes))
-    if grid.dtype is dtypes.FLOAT8E4M3FN:
-        return Tensor("q", grid.dtype, codes.shape, flip_bits(rng, codes.astype(ml_dtypes.float8_e4m3fn)).tobytes())
-    if grid.dtype.kind == "uint" and rng.random() < 0.7:
-        return _packed(codes, grid.dtype.bits, int(rng.integers(codes.ndim)))
-    return InMemory(codes.astype(grid.dtype.numpy))
-
-
-def grid_pair(rng):
-    """Codes of any grid beside their source: nearest, clipped, tuned or damaged, in any shape and grouping."""
-    shape = pick(rng, (3, 1000), (5, 1024), (70, 64), (33, 17), (1, 9), (45,), (4, 3, 5), (1, 6, 32), (2, 1, 600))
-    group = tuple(min(size, pick(rng, 1, 1, 3, 32, 128, size)) for size in shape)
-    dtype = pick(rng, *_STORAGE)
-    values = as_tensor(draw_weights(rng, shape), dtype).array().astype(np.float32)
-    kinds = (dtypes.INT8, dtypes.UINT8, dtypes.UINT4, dtypes.UINT4, dtypes.UINT2, dtypes.INT16, dtypes.FLOAT8E4M3FN)
-    grid = pick(rng, *map(Grid, kinds), Grid(dtypes.UINT4, _BOOK), Grid(dtypes.FLOAT16))
-    if grid.dtype is dtypes.FLOAT16:
-        stored = Encoded(InMemory(flip_bits(rng, values.astype(np.float16))), grid)
-        return WeightPair("w", as_tensor(spoil(rng, values), dtypes.FLOAT), dtypes.FLOAT, stored)
-    counts = tuple(math.ceil(size / share) for size, share in zip(shape, group, strict=True))
-    low, high = grid.range
-    scale_type = pick(rng, dtypes.FLOAT, dtypes.FLOAT16)
-    reach = np.abs(values).max() * rng.uniform(pick(rng, 0.3, 1), 1.2, counts) * pick(rng, 1, 1, -1)
-    scales = as_tensor(2 * reach / (high - low), scale_type).array()
-    scale = Spread(InMemory(scales), shape, group)
-    zero = None
-    if grid.dtype.kind == "uint" and not grid.levels:
-        middle = (high + 1) // 2
-        by_group = Spread(InMemory(rng.integers(middle - 1, middle + 1, counts, np.uint8)), shape, group)
-        zero = pick(rng, by_group, InMemory(np.array(middle, np.uint8), shape))
-    positions = np.nan_to_num(values / scale.array() + (zero.array() if zero else 0))
-    positions += rng.normal(0, pick(rng, 0, 0, 0.4), shape) + (rng.random(shape) < pick(rng, 0, 0, 0.002))
-    codes = _stored_codes(rng, grid.nearest(positions), grid)
-    scale = Spread(InMemory(spoil(rng, scales)), shape, group)
-    stored = Encoded(codes, grid, pick(rng, scale, scale, InMemory(scale.array())), zero, scale_type, group)
-    source = as_tensor(spoil(rng, values), dtype)
-    source = pick(rng, source, Taken(source, 0, np.arange(shape[0])), InMemory(np.asfortranarray(source.array())))
-    channels = Channels((1, shape[1]), (shape[0], 1)) if len(shape) == 2 else None
-    return WeightPair("w", source, dtype, stored, channels)
-
-
-def measures_of(pair, box=2**9):
-    """Both passes over a pair, in boxes that cut its rows and groups."""
-    with mock.patch("validator.weights.screen.BOX", box), mock.patch("validator.weights.tile.UNIFORM_TILE", 4 * box):
-        comparison = GridComparison(pair)
-        deviation = measure_deviation(comparison)
-        # Which of two equally bad blocks is the worst, and what a refit wins, hang on the last bit of a sum.
-        grid = deviation.grid._replace(with_best_scales=0, with_best_zero_points=0, products=0, codes=0)
-        return {"screen": screen(comparison), "deviation": dataclasses.replace(deviation, worst=None, grid=grid)}
-
-
-def differences(ours, theirs, path=""):
-    """List where two results differ: counts at all, and floats by more than another order of adding explains."""
-    if dataclasses.is_dataclass(ours) and type(ours) is type(theirs):
-        return differences(vars(ours), vars(theirs), path)
-    if hasattr(ours, "_asdict") and type(ours) is type(theirs):
-        return differences(ours._asdict(), theirs._asdict(), path)
-    if isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys() == theirs.keys():
-        return [found for key in ours for found in differences(ours[key], theirs[key], f"{path}.{key}")]
-    if isinstance(ours, float | np.ndarray) and theirs is not None:
-        is_same = np.allclose(ours, theirs, rtol=2e-5, atol=1e-35, equal_nan=True)
-    else:
-        is_same = ours == theirs
-    return [] if is_same else [f"{path}: {ours} != {theirs}"]
+ARRAYS = {
+    "kernel": weights(6, 4, 3, 3),
+    "grouped": weights(4, 2, 3, 2),
+    "depthwise": weights(8, 1, 3, 3),
+    "six": weights(6),
+    "four": weights(4, seed=1),
+    "positive": weights(4, mean=3),
+    "matrix": weights(8, 8),
+    "gain": weights(8, mean=1),
+    "shift": weights(8, seed=2),
+    "qkv": weights(8, 24),
+    "qkv_bias": weights(24),
+    "cos": weights(9, 2),
+    "sin": weights(9, 2, seed=3),
+    "table": weights(70, 8),
+    "places": weights(9, 8, seed=1),
+    "half": np.float32(0.5),
+    "two": np.float32(2),
+    "zero": np.array(0),
+    "three": np.array(3),
+    "minus_seven": np.array(-7),
+    "one": np.array([1]),
+    "last": np.array([-1]),
+    "before_all": np.array([-100]),
+    "back": np.array([-2]),
+    "parts": np.array([3, 5]),
+    "ids": np.array([[-1, 0], [2, 2]]),
+    "flat": np.array([0, -1]),
+    "repeats": np.array([1, 2, 1]),
+    "widths": np.array([0, 0, 1, -1, 0, 1, 2, 2]),
+    "margins": np.array([0, 0, 1, 2, 0, 0, 2, 1]),
+    "up": np.float32([1, 1, 2, 1.5]),
+    "down": np.float32([1, 1, 0.5, 0.7]),
+    "sizes": np.array([2, 4, 9, 4]),
+    "lengths": np.int32([7, 4]),
+    "rows": np.int32([[1, 1, 1, 1, 0, 0, 0], [1] * 7]),
+    "past": weights(2, 2, 2, 3, 4),
+    "score_bias": weights(1, 2, 7, 7),
+    **{f"in{gates}": weights(2, 3 * gates, 8) for gates in (1, 3, 4)},
+    **{f"back{gates}": weights(2, 3 * gates, 3, seed=1) for gates in (1, 3, 4)},
+    **{f"bias{gates}": weights(2, 6 * gates) for gates in (1, 3, 4)},
+    "steps": np.int32([2, 1, 2, 1, 1, 2, 2]),
+    "state": weights(2, 7, 3),
+    "peepholes": weights(2, 9),
+    "grid": weights(2, 2, 3, 2, spread=1),
+    "picks": np.array([[[1], [0]], [[1], [1]]]),
+    "updates": weights(2, 2, 1),
+    "slabs": weights(2, 2, 7, 8),
+    "off_on": np.float32([0, 1]),
+    "kept": np.array([False, True]),
+    "turns": weights(2, 7, 1),
+    "spatial": np.array([9, 4]),
+}
+UNARY = "Abs Ceil Cos Erf Exp Floor HardSwish Neg Reciprocal Relu Round Sigmoid Sign Sin Softplus Tanh Gelu Mish"
+ON_TOKENS = [
+    *(f"y = {op}(x)" for op in UNARY.split()),
+    *(f"y = {op}(x, gain)" for op in ("Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "PRelu")),
+    *(
+        f"c = {op}(x, shift) y = Where(c, x, half)"
+        for op in ("Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Equal")
+    ),
+    *(
+        f"a = Less(x, gain) b = Less(shift, x) c = {op}(a, b) d = Not(c) y = Cast<to=1>(d)"
+        for op in ("And", "Or", "Xor")
+    ),
+    *(f"y = Reduce{kind}<keepdims=0>(x, one)" for kind in ("L2", "Max", "Mean", "Min", "Prod", "Sum", "L1")),
+    *(f"y = {op}<axis=1>(x)" for op in ("Softmax", "LogSoftmax", "Flatten")),
+    *(f"a = Mul(x, x) y = {op}(a)" for op in ("Sqrt", "Log")),
+    "a = Abs(x) b = Pow(a, half) c = Pow(x, two) y = Add(b, c)",
+    "a = Log(x) b = IsNaN(a) y = CastLike(b, x)",
+    'y = Gelu<approximate="tanh">(x)',
+    "y = HardSigmoid<alpha=0.3>(x)",
+    "y = LeakyRelu(x)",
+    "y = Clip(x, half, two)",
+    "y = Clip(x, , half)",
+    "y = ReduceMean(x)",
+    "y = LayerNormalization<epsilon=0.5>(x, gain, shift)",
+    "y = SimplifiedLayerNormalization<epsilon=0.5>(x, gain)",
+    "y = Reshape(x, flat)",
+    "a = Unsqueeze(x, one) y = Squeeze(a, one)",
+    "y = Slice(x, last, before_all, one, back)",
+    "a, y = Split<axis=-1>(x, parts)",
+    "a, b, y = Split<axis=1, num_outputs=3>(x)",
+    "y = Gather<axis=1>(x, ids)",
+    "y = Concat<axis=-1>(x, x)",
+    "y = Tile(x, repeats)",
+    "y = Transpose(x)",
+    "y = Trilu<upper=0>(x, three)",
+    "y = CumSum(x, zero)",
+    'y = Einsum<equation="btk,kn->bnt">(x, matrix)',
+    "s = Shape(x) y = Expand(gain, s)",
+    "s = Shape<start=1>(x) y = ConstantOfShape<value=float[1] {3}>(s)",
+    "n = Size(x) r = Range(minus_seven, n, three) q = Div(r, three) m = Mod(r, three) t = Add(q, m) y = Cast<to=1>(t)",
+    "a = Relu(x) n = NonZero(a) y = Cast<to=1>(n)",
+    "y = MatMul(x, matrix)",
+    "a = ReduceSum<keepdims=0>(x, one) y = Gemm<transB=1, alpha=0.5, beta=2.0>(a, matrix, shift)",
+    "a = ReduceSum<keepdims=0>(x, one) y = Gemm<transA=1>(a, a)",
+    "y = com.microsoft.FusedMatMul<transB=1, alpha=0.25>(x, x)",
+    "y = com.microsoft.BiasGelu(x, shift)",
+    "y = com.microsoft.FastGelu(x, shift)",
+    "y = com.microsoft.QuickGelu<alpha=1.5>(x)",
+    "r = Relu(x) y = com.microsoft.SkipLayerNormalization<epsilon=0.1>(x, r, gain, shift, gain)",
+    "r = Relu(x) a, b, c, y = com.microsoft.SkipSimplifiedLayerNormalization<epsilon=0.1>(x, r, gain)",
+    "r = Relu(x) y = com.microsoft.SkipSimplifiedLayerNormalization<epsilon=0.1>(x, r, gain)",
+    "y = com.microsoft.Attention<num_heads=2>(x, qkv, qkv_bias, lengths)",
+    "y = com.microsoft.Attention<num_heads=4, unidirectional=1, scale=0.3>(x, qkv, qkv_bias, rows)",
+    "y = com.microsoft.Attention<num_heads=2>(x, qkv, qkv_bias, , , score_bias)",
+    "y, p = com.microsoft.Attention<num_heads=2, unidirectional=1>(x, qkv, qkv_bias, , past)",
+    "a, y = com.microsoft.Attention<num_heads=2, unidirectional=1>(x, qkv, qkv_bias, , past)",
+    "k = Relu(x) y = com.microsoft.MultiHeadAttention<num_heads=2>(x, k, k, qkv_bias, rows)",
+    "y = com.microsoft.RotaryEmbedding(x, one, cos, sin)",
+    "y = com.microsoft.RotaryEmbedding<interleaved=1>(x, one, cos, sin)",
+    "y, m = com.microsoft.EmbedLayerNormalization(rows, rows, table, places, table, gain, shift, rows)",
+]
+BOTH_WAYS = 'hidden_size=3, direction="bidirectional"'
+ON_TOKENS += [
+    f"y = LSTM<{BOTH_WAYS}, clip=0.7>(x, in4, back4, bias4, steps, state, state, peepholes)",
+    f"a, b, y = LSTM<{BOTH_WAYS}, input_forget=1>(x, in4, back4)",
+    f'a, y = LSTM<{BOTH_WAYS}, activations=["Sigmoid", "Relu", "Tanh", "Tanh", "Tanh", "Relu"]>(x, in4, back4)',
+    f"y = GRU<{BOTH_WAYS}, linear_before_reset=1, clip=0.7>(x, in3, back3, bias3, steps, state)",
+    f'a, y = GRU<{BOTH_WAYS}, activations=["Sigmoid", "Relu", "Tanh", "Tanh"]>(x, in3, back3, bias3)',
+    f'y = RNN<{BOTH_WAYS}, activations=["Relu", "Tanh"], clip=0.7>(x, in1, back1, bias1)',
+    *(
+        f"r = Round(x) a = {op}<axis=1, keepdims=0, select_last_index=1>(r) y = Cast<to=1>(a)"
+        for op in ("ArgMax", "ArgMin")
+    ),
+    *(f"y = {op}<alpha=0.3>(x)" for op in ("Celu", "Elu", "LeakyRelu", "ThresholdedRelu")),
+    "y = Selu<alpha=0.3, gamma=2.0>(x)",
+    "y = HardSigmoid<beta=0.3>(x)",
+    "y = Hardmax<axis=1>(x)",
+    "y = Compress<axis=0>(x, kept)",
+    "y = GatherElements<axis=1>(x, picks)",
+    "y = GatherND<batch_dims=1>(x, picks)",
+    'y = ScatterElements<axis=1, reduction="add">(x, picks, updates)',
+    'y = ScatterND<reduction="add">(x, picks, slabs)',
+    "y = OneHot<axis=0>(ids, three, off_on)",
+    "y = CumSum<exclusive=1, reverse=1>(x, zero)",
+    "y = LpNormalization<axis=1, p=2>(x)",
+    "y = LpNormalization<p=1>(x)",
+    "y, a = TopK<axis=1, largest=0>(x, one)",
+    "y = Mod<fmod=1>(x, two)",
+    "y = Reshape<allowzero=1>(x, last)",
+    "y = Transpose<perm=[1, 0, 2]>(x)",
+    "y = LayerNormalization<axis=1>(x, gain)",
+    "y = ReduceSum<noop_with_empty_axes=1>(x)",
+    "a = Abs(x) y = ReduceLogSum<keepdims=0>(a, one)",
+    *(f"y = {op}<keepdims=0>(x, one)" for op in ("ReduceLogSumExp", "ReduceSumSquare")),
+    "y = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1, scale=0.1>(x, x, x)",
+    "y = com.microsoft.MultiHeadAttention<num_heads=2, mask_filter_value=-2.0>(x, x, x, , rows)",
+    "y = com.microsoft.RotaryEmbedding<num_heads=1, rotary_embedding_dim=4>(x, one, cos, sin)",
+]
+IN_OPSET_23 = [
+    "y = Attention<q_num_heads=2, kv_num_heads=2, is_causal=1, scale=0.3>(x, x, x)",
+    "y = Attention<q_num_heads=2, kv_num_heads=2, softcap=0.5>(x, x, x)",
+    "y = RotaryEmbedding<num_heads=2, interleaved=1, rotary_embedding_dim=2>(x, turns, turns)",
+    "y = RMSNormalization<axis=1, epsilon=0.5>(x, gain)",
+]
+ON_IMAGES = [
+    'y = GridSample<mode="nearest", align_corners=1, padding_mode="border">(x, grid)',
+    "y = GroupNormalization<num_groups=2, epsilon=0.5>(x, positive, four)",
+    "y = InstanceNormalization<epsilon=0.5>(x, positive, four)",
+    "y = LRN<size=3, alpha=0.5, beta=0.6, bias=2.0>(x)",
+    'y = DepthToSpace<blocksize=2, mode="CRD">(x)',
+    "y = SpaceToDepth<blocksize=2>(x)",
+    'y = AveragePool<kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_LOWER">(x)',
+    "y = AveragePool<kernel_shape=[2, 2], dilations=[2, 2]>(x)",
+    'y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_LOWER">(x)',
+    "y = ConvTranspose<strides=[2, 2], dilations=[1, 2], output_shape=[12, 12]>(x, grouped)",
+    "y = Resize<axes=[3, 2]>(x, , , spatial)",
+    "y = Conv<pads=[1, 0, 2, 1], strides=[2, 1]>(x, kernel, six)",
+    "y = Conv<group=2, dilations=[2, 1]>(x, grouped)",
+    'y = Conv<group=4, auto_pad="SAME_LOWER", strides=[2, 2]>(x, depthwise)',
+    'y = Conv<auto_pad="SAME_UPPER", strides=[2, 2]>(x, kernel)',
+    'y = com.microsoft.FusedConv<activation="LeakyRelu", activation_params=[0.2]>(x, kernel, six)',
+    'y = com.microsoft.FusedConv<activation="Clip", activation_params=[0.0, 1.0], pads=[1, 1, 1, 1]>(x, kernel)',
+    "y = ConvTranspose<strides=[2, 2], pads=[1, 0, 1, 1], output_padding=[1, 0], group=2>(x, grouped, four)",
+    'y = ConvTranspose<strides=[2, 2], auto_pad="SAME_UPPER">(x, grouped)',
+    "y = MaxPool<kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 0], ceil_mode=1>(x)",
+    "y = MaxPool<kernel_shape=[2, 2], dilations=[2, 2]>(x)",
+    "y = AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x)",
+    "y = AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], count_include_pad=1, ceil_mode=1>(x)",
+    "y = GlobalAveragePool(x)",
+    "y = GlobalMaxPool(x)",
+    "y = BatchNormalization<epsilon=0.1>(x, four, four, four, positive)",
+    "y = InstanceNormalization(x, positive, four)",
+    "y = DepthToSpace<blocksize=2>(x)",
+    "y = Pad(x, widths, half)",
+    'y = Pad<mode="reflect">(x, margins)',
+    "y = Resize(x, , up)",
+    'y = Resize<nearest_mode="floor", coordinate_transformation_mode="asymmetric">(x, , , sizes)',
+    'y = Resize<mode="linear">(x, , down)',
+    'y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , , sizes)',
+    'y = Resize<mode="cubic", coordinate_transformation_mode="pytorch_half_pixel">(x, , up)',
+    'y = Resize<mode="cubic", exclude_outside=1, cubic_coeff_a=-0.5>(x, , up)',
+]
+IN_OLD_OPSETS = [
+    (11, "a = Unsqueeze<axes=[0, 2]>(x) y = Squeeze<axes=[2]>(a)"),
+    (7, "y = Upsample<scales=[1.0, 1.0, 2.0, 3.0]>(x)"),
+    (11, "y = Softmax<axis=1>(x)"),
+    (11, "y = ReduceMean<axes=[1, 2]>(x)"),
+    (11, "a, y = Split<axis=1, split=[1, 3]>(x)"),
+    (10, "y = Pad<pads=[0, 0, 1, 1, 0, 0, 1, 1], value=2.0>(x)"),
+    (10, "y = Clip<min=0.5>(x)"),
+    (9, "y = Slice<starts=[1], ends=[4], axes=[2]>(x)"),
+    (9, 'y = Upsample<mode="linear">(x, up)'),
+]
+CASES = [
+    *((TOKENS, 21, body) for body in ON_TOKENS),
+    *((TOKENS, 23, body) for body in IN_OPSET_23),
+    *((IMAGE, 21, body) for body in ON_IMAGES),
+    *((IMAGE, opset, body) for opset, body in IN_OLD_OPSETS),
+]

@@ -1,6 +1,7 @@
 """What cannot be compared is said, and no file makes the step take long or run anything unknown."""
 
 import itertools
+import random
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ import pytest
 
 from tests.support import models
 from tests.support.graph_pairs import IMAGE, graph, step, weights
+from tests.support.odd_graphs import check_odd_graph
 from validator.formats.onnx.equivalence.evaluation.cost import MAX_ELEMENTS, Budget
 
 W = {"w": weights(8, 8), "w2": weights(8, 8, seed=1)}
@@ -92,6 +94,12 @@ def test_a_huge_computation_is_not_attempted(tmp_path, body):
 
     assert rules(result) == ["graph_not_compared"]
     assert peak < 4 * MAX_ELEMENTS
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_odd_settings_give_a_result_within_the_limit_on_memory(tmp_path, seed):
+    for index in range(25):
+        check_odd_graph(tmp_path, random.Random(f"{seed} {index}").randbytes(32))
 
 
 def test_kernels_that_are_slower_than_their_work_says_are_stopped(tmp_path, monkeypatch):

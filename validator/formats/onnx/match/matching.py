@@ -218,6 +218,7 @@ class Matching:
         kept = _next_affine(self.target, match.target, owner)
         while step is not None and step not in self.taken:
             if _is_one_factor(step) and _is_scaled_by_attention(self.target, match.target):
+                self.taken.add(step)  # the `graph` step compares the factor
                 return
             if kept and kept not in self.taken and _form(kept) == _form(step):
                 self._pair(step, kept, certain=match.certain)
