@@ -96,10 +96,9 @@ def test_a_huge_computation_is_not_attempted(tmp_path, body):
     assert peak < 4 * MAX_ELEMENTS
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_odd_settings_give_a_result_within_the_limit_on_memory(tmp_path, seed):
-    for index in range(25):
-        check_odd_graph(tmp_path, random.Random(f"{seed} {index}").randbytes(32))
+def test_odd_settings_give_a_result_within_the_limit_on_memory(tmp_path):
+    results = [check_odd_graph(tmp_path, random.Random(seed).randbytes(32)) for seed in range(40)]
+    assert {"graph_differs", "graph_not_compared"} <= {rule for result in results for rule in rules(result)}
 
 
 def test_kernels_that_are_slower_than_their_work_says_are_stopped(tmp_path, monkeypatch):
