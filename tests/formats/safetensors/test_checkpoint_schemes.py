@@ -50,7 +50,8 @@ def test_a_run_of_damaged_codes_fails(name, tmp_path):
         codes = next(tensors[key] for part in (*CODE_PARTS, "weight") if (key := f"{LAYER}.{part}") in tensors)
         codes.reshape(-1).view(np.uint8)[:256] ^= 0xAA
     checked = Checked(model)
-    assert (checked.errors, checked.subjects("weight_mismatch")) == ({"weight_mismatch"}, {f"{LAYER}.weight"})
+    errors = checked.errors - {"value_not_finite"}  # some float8 codes turn into NaN
+    assert (errors, checked.subjects("weight_mismatch")) == ({"weight_mismatch"}, {f"{LAYER}.weight"})
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
