@@ -6,7 +6,17 @@ from itertools import combinations
 
 import pytest
 
-from tests.support.reports import finding, model, quoting, show, tensor, with_outputs, with_tensors, without_source
+from tests.support.reports import (
+    finding,
+    model,
+    partial,
+    quoting,
+    show,
+    tensor,
+    with_outputs,
+    with_tensors,
+    without_source,
+)
 from tests.support.tools import CHROMIUM, needs_chromium
 from validator.report import Report
 from validator.report.facts.weights import ErrorMap
@@ -74,7 +84,8 @@ def variants():
 
 
 def column(page, number):
-    return page.locator(f"#tensor-table td:nth-child({number})").all_inner_texts()
+    """The first line of each cell."""
+    return [text.partition("\n")[0] for text in page.locator(f"#tensor-table td:nth-child({number})").all_inner_texts()]
 
 
 def test_variants_are_plotted_by_size_and_quality_with_labels_apart(visit):
@@ -84,7 +95,10 @@ def test_variants_are_plotted_by_size_and_quality_with_labels_apart(visit):
     half, eight = (points[name].locator("circle").bounding_box() for name in ("fp16", "int8"))
     assert half["x"] > eight["x"]
     assert half["y"] < eight["y"]
-    boxes = [point.locator("text").bounding_box() for point in points.values()]
+    assert_apart([point.locator("text").bounding_box() for point in points.values()])
+
+
+def assert_apart(boxes):
     for one, other in combinations(boxes, 2):
         left, right = sorted((one, other), key=lambda box: box["x"])
         assert left["x"] + left["width"] <= right["x"] or abs(one["y"] - other["y"]) > 0.8 * one["height"]
@@ -99,18 +113,19 @@ def test_a_failed_tensor_is_marked_in_the_map_and_its_error_drawn(visit):
     stripe = failed.locator(".error-picture path:not(.not-finite)").bounding_box()
     assert (stripe["x"] - frame["x"]) / frame["width"] == pytest.approx(0.75, abs=0.02)
     assert failed.locator(".not-finite").count() == 1
-    assert "onnx::" not in page.inner_text("main")
+    assert "onnx::" not in page.inner_text("#findings") + page.inner_text("#models")
+    assert page.inner_text("#tensor-table td").split() == ["/encoder/layer.1/attention/key", "onnx::MatMul_11"]
 
 
 def test_the_table_sorts_filters_and_pages_by_keyboard(visit):
     page = visit(variants())
     assert column(page, 2)[0] == "-3.0"
     page.focus("#search")
-    page.keyboard.type("DENSE layer.1")
-    assert page.inner_text("#count") == "1 to 15 of 15"
-    for key in ("Tab", "ArrowDown", "Tab", "Tab", "Tab", "Enter"):  # choose the first model, then sort by layer
+    page.keyboard.type("DENSE layer.")
+    assert page.inner_text("#count") == "1 to 50 of 59"
+    for key in ("Tab", "ArrowDown", "Tab", "Tab", "Tab", "Tab", "Enter"):  # choose the first model, then sort by layer
         page.keyboard.press(key)
-    assert column(page, 1) == [f"/encoder/layer.{number}/output/dense" for number in (1, 10, 11)]
+    assert column(page, 1) == [f"/encoder/layer.{number}/output/dense" for number in range(1, 12)]
     page.keyboard.press("Space")
     assert column(page, 1)[0] == "/encoder/layer.11/output/dense"
     assert page.inner_text("th[aria-sort=descending]").strip() == "Layer"
@@ -137,6 +152,140 @@ def test_a_hundred_thousand_tensors_keep_the_page_small(visit):
     assert page.inner_text("#count") == "1 to 50 of 100"
 
 
+def test_the_worst_come_first_by_their_exact_figures_and_scalars_do_not_lead(visit):
+    rows = [
+        tensor("epsilon", -95.0, is_matrix=False),
+        tensor("b", 21.24),
+        tensor("a", 21.16),
+        tensor("copied", None, "identical"),
+        tensor("unknown", None, "unverified"),
+        tensor("blk.3.nan", None, "wrong"),
+    ]
+    page = visit(Report((with_tensors(model(finding("blk.3.nan")), rows),)))
+    assert column(page, 1) == ["blk.3.nan", "unknown", "a", "b", "epsilon", "copied"]
+    assert page.locator(".map .wrong, .map .unverified").all_inner_texts() == ["?", "✕"]
+
+
+def damaged(path, name, row):
+    """A model of 200 tensors, one of which has a flipped bit in a cell that is no worse than its noise."""
+    errors = ErrorMap(shape=(128, 64), cells=((0.01, 0.012), (0.011, 0.013)), worst=(row, 63), is_local=True)
+    rows = [*(tensor(f"blk.{index}.up", 20 + index / 100) for index in range(199)), tensor(name, 44, "wrong")]
+    rows[-1] = replace(rows[-1], error_map=errors)
+    classes = {"wrong": {"count": 1}, "quantized": {"count": 199}}
+    return with_tensors(model(finding(name), path=path, sqnr_db=21, classes=classes), rows)
+
+
+@pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_a_finding_leads_to_its_own_models_row_and_picture(visit, viewport):
+    twins = (damaged("encoder/int8.onnx", "blk.1.key", 5), damaged("decoder/int8.onnx", "blk.2.value", 97))
+    page = visit(Report(twins), viewport)
+    second = page.locator("#findings .sighting").nth(1)
+    assert second.locator("code").all_inner_texts() == ["decoder/int8.onnx", "blk.2.value"]
+    second.get_by_text("Its row").click()
+    assert page.inner_text(".sought td") == "blk.2.value"
+    assert page.inner_text("#count") == "1 to 50 of 200"
+    assert 0 < page.locator(".sought").bounding_box()["y"] < viewport["height"]
+
+    page.evaluate("document.querySelectorAll('details').forEach(details => details.open = false)")
+    second.get_by_text("Its picture").click()
+    picture = page.locator(":target")
+    assert "row 97, column 63" in picture.inner_text()
+    assert picture.locator(".axes span").all_inner_texts() == ["column 0", "63", "row 0", "127"]
+    frame, ring = (picture.locator(part).bounding_box() for part in ("svg", ".mark"))
+    assert (ring["y"] + ring["height"] / 2 - frame["y"]) / frame["height"] == pytest.approx(97.5 / 128, abs=0.02)
+    assert picture.locator("path").count() == 0
+
+
+def test_only_the_worst_failures_are_drawn_and_the_page_says_so(visit):
+    errors = ErrorMap(shape=(2, 2), cells=((1.0,),))
+    rows = [tensor(f"w{index}", 60 - index, "wrong", error_map=errors if index >= 40 else None) for index in range(60)]
+    page = visit(Report((with_tensors(model(finding("w0")), rows),)))
+    assert page.locator(".error-picture code").all_inner_texts()[:2] == ["w59", "w58"]
+    assert "Of 60 that failed, the worst 20" in page.inner_text("#model-0")
+
+
+def test_models_of_one_file_name_stay_apart_in_the_table(visit):
+    parts = [model(path=f"{part}/model_int8.onnx", source=f"{part}/model.onnx") for part in ("encoder", "decoder")]
+    page = visit(Report(tuple(with_tensors(part, [tensor(part.source)]) for part in parts)))
+    page.select_option("#model", label="decoder/model_int8.onnx")
+    assert column(page, 1) == ["decoder/model.onnx"]
+
+
+def test_one_layer_can_be_picked_however_it_is_spelt(visit):
+    names = ["layers.1.up", "/layers.1/down", "layers.10.up", "layers.11.experts.1.up"]
+    page = visit(Report((with_tensors(model(), map(tensor, names)),)))
+    page.fill("#search", "layers/1")
+    assert column(page, 1) == names[:2]
+    page.fill("#search", "")
+    page.select_option("#number", "1")
+    assert column(page, 1) == names[:2]
+
+
+def test_after_back_the_controls_and_the_table_agree(visit):
+    page = visit(variants())
+    page.fill("#search", "layer.7/output")
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_function("() => document.querySelectorAll('#tensor-table tbody tr').length === 5")
+    assert page.input_value("#search") == "layer.7/output"
+
+
+def test_a_link_from_outside_unfolds_its_model(visit):
+    page = visit(variants())
+    address = page.url
+    page.goto("about:blank")
+    page.goto(f"{address}#model-3")
+    page.wait_for_selector("#model-3[open]")
+
+
+def test_on_a_phone_next_shows_the_top_of_the_page_and_names_are_whole(visit):
+    page = visit(variants(), PHONE)
+    page.click("#next")
+    assert 0 <= page.locator("#tensor-table tbody tr").first.bounding_box()["y"] < PHONE["height"]
+    cut = "elements => elements.filter(element => element.scrollWidth > element.clientWidth + 1).length"
+    assert page.eval_on_selector_all(".map th, .steps .badge", cut) == 0
+    assert page.locator("#model-0 .steps .badge", has_text="skipped").bounding_box()["height"] < 30
+
+
+def test_a_failed_or_partial_variant_is_never_drawn_like_a_sound_one(visit):
+    sound = model(path="q8_0.gguf", sqnr_db=44)
+    flipped = model(finding(), path="flip.gguf", sqnr_db=44, classes={"wrong": {"count": 1}})
+    renamed = model(finding(), path="keys.gguf", sqnr_db=44)
+    tenth = partial(model(path="tenth.gguf", sqnr_db=60, verified_fraction=0.1))
+    plot = visit(Report((sound, flipped, renamed, tenth))).locator(".plot")
+    points = {point.locator("text").text_content(): point for point in plot.locator(".point").all()}
+    assert list(points) == ["q8_0", "tenth", "flip", "keys"]  # the last lie on top
+    dot = points["q8_0"].locator("circle").bounding_box()
+    assert points["keys"].locator(".cross").bounding_box()["width"] > dot["width"]
+    assert points["flip"].locator(".cross").bounding_box()["y"] > dot["y"] + 100
+    assert points["tenth"].locator(".diamond").bounding_box()["y"] > dot["y"] + 100
+    assert plot.locator(".symbols span").all_inner_texts() == [" passed", " partly checked", " failed"]
+
+
+@pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_twenty_five_variants_are_all_drawn_with_labels_apart_and_inside(visit, viewport):
+    models = [
+        model(
+            path=f"Name-{index}-bits-with-embeddings-in-Q8_{index}.gguf",
+            quantized_bytes=10**6 + 9000 * index,
+            sqnr_db=20 + index / 9,
+        )
+        for index in range(25)
+    ]
+    page = visit(Report(tuple(models)), viewport)
+    frame = page.locator(".plot > svg").bounding_box()
+    boxes = [label.bounding_box() for label in page.locator(".point text").all()]
+    assert len(boxes) == page.locator(".plot li").count() == 25
+    assert all(frame["x"] <= box["x"] <= frame["x"] + frame["width"] - box["width"] for box in boxes)
+    assert_apart(boxes)
+
+
+def test_backticks_in_a_name_stay(visit):
+    page = visit(Report((model(finding("`a`"), replace(finding("w", "other"), message="it reads x`y`z")),)))
+    assert "the scale of `a` is" in page.inner_text("#findings")
+    assert "it reads x`y`z" in page.inner_text("#findings")
+
+
 HOSTILE = [
     "</script><script>alert(1)</script>",
     '"><img src=x onerror=alert(1)>',
@@ -149,7 +298,9 @@ HOSTILE = [
 @pytest.mark.parametrize("name", [" ".join(HOSTILE), " ".join(reversed(HOSTILE))], ids=["forward", "backward"])
 def test_hostile_names_stay_text(visit, name):
     def elements(page):
-        return page.evaluate("[...document.querySelectorAll('*')].map(e => [e.tagName, e.getAttributeNames()])")
+        """A plot lists names only if they are long."""
+        found = "document.querySelectorAll(':not(.plot ol, .plot li)')"
+        return page.evaluate(f"[...{found}].map(e => [e.tagName, e.getAttributeNames()])")
 
     expected = elements(visit(quoting("word", 2)))
     page = visit(quoting(name, 2))

@@ -58,6 +58,11 @@ def with_outputs(entry, **facts):
     return replace(entry, steps=(*entry.steps, StepResult("outputs", facts=OutputsFacts(inputs="given", **facts))))
 
 
+def partial(entry, reason="some are unverified"):
+    *others, last = entry.steps
+    return replace(entry, steps=(*others, replace(last, incomplete=True, reason=reason)))
+
+
 def without_source(path="lone.onnx", accepted=False):
     reason = "there is no source"
     warning = Finding("source_not_found", Severity.WARNING, path, "no float model fits it", "Name the source.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import re
+import zlib
 from functools import lru_cache
 
 MAX_NAME = 200
@@ -13,7 +14,7 @@ _OPENING_MARKS = "(\"'"
 _CLOSING_MARKS = ".,;:?!)\"'"
 # A code span of ours, or a word. A shape or a list in brackets is one word.
 _PIECES = re.compile(r"`([^`]+)`|((?:\[[^][`]*]|\S)+)")
-_WORD = re.compile(r"[^\W_]+(?:['-][^\W\d_][^\W_]*)*|[-+]?\d[\d,./]*(?:e[-+]?\d+)?[%x]?|[=+×·→]|")  # noqa: RUF001
+_WORD = re.compile(r"[^\W_]+(?:['-][^\W\d_][^\W_]*)*|[-+]?\d[\d,./]*(?:e[-+]?\d+)?[%x]?|[=+±×·→]|")  # noqa: RUF001
 # At the start of a line, `1.` or `+` would open a list, `=` make a heading, and `::` a workflow command.
 _OPENER = re.compile(r"^(\d*)([.)](?= |$)|:(?=:)|(?<!\d)[=+])")
 # GitHub links these although they hold no punctuation: a commit's hash, and the start of an address.
@@ -23,7 +24,8 @@ _LINKED = re.compile(r"(?i)(?:.*[-'])?(?:[0-9a-f]{7,}|www)(?:[-'].*)?")
 def printable(text: str, limit: int = MAX_SENTENCE) -> str:
     """One line in which controls, bidi marks and other invisible characters are spelled out, cut in the middle."""
     if len(text) > limit:
-        text = f"{text[: limit * 2 // 3]}...{text[-(limit // 3) :]}"
+        checksum = zlib.crc32(text.encode(errors="backslashreplace")) % 10**4  # tells apart what the cut would not
+        text = f"{text[: limit * 2 // 3]}...{checksum:04}...{text[-(limit // 3) :]}"
     if not text.isprintable():
         text = "".join(map(_spelled_out, text))
     return text.replace("##[", "##\\x5b")  # GitHub's runner takes this for a command, anywhere in a line

@@ -5,12 +5,13 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator
 from enum import StrEnum
+from itertools import chain
 from typing import NamedTuple
 
 from validator.render import bars
 from validator.render.escape import MAX_NAME, inert_line, printable
 from validator.render.view.types import Cause, Family, ModelView, Occurrence, ReportView, Standing, StepView, Table
-from validator.report import Severity, and_more
+from validator.report import Severity
 
 NAMED_PLACES = 4
 NARROWEST_SCREEN = 50
@@ -32,6 +33,7 @@ class Style(StrEnum):
 _STANDING_STYLES = {
     Standing.FAILED: Style.RED,
     Standing.INCOMPLETE: Style.YELLOW,
+    Standing.WARNED: Style.YELLOW,
     Standing.PASSED: Style.GREEN,
     Standing.NOT_APPLICABLE: Style.DIM,
 }
@@ -107,7 +109,7 @@ def _causes(causes: tuple[Cause, ...], screen: Screen) -> Iterator[str]:
         if alike:
             yield ""
         for cause in alike:
-            for occurrence in cause.shown:
+            for occurrence in chain.from_iterable(sighting.shown for sighting in cause.sightings):
                 yield from _occurrence(cause, occurrence, screen)
             if severity is not Severity.NOTE:
                 yield from screen.wrap(cause.fix, 9, f"    {screen.paint('fix:', Style.BOLD)} ")
@@ -118,7 +120,7 @@ def _occurrence(cause: Cause, occurrence: Occurrence, screen: Screen) -> Iterato
     place = printable(occurrence.place, MAX_NAME)
     if occurrence.subject != occurrence.place:  # the settings name a finding by its subject
         place += f" ({printable(occurrence.subject, MAX_NAME)})"
-    heading = f"  {label} {and_more(place, len(occurrence.others))}"
+    heading = f"  {label} {place}{occurrence.rest}".rstrip()
     if cause.waived:
         heading += " (an error that the baseline has too)"
     is_note = cause.severity is Severity.NOTE
@@ -130,7 +132,7 @@ def _occurrence(cause: Cause, occurrence: Occurrence, screen: Screen) -> Iterato
     if occurrence.others and not is_note:
         named = [printable(other, MAX_NAME) for other in occurrence.others[:NAMED_PLACES]]
         if len(occurrence.others) > NAMED_PLACES:
-            named.append("...")
+            named.append(f"and {len(occurrence.others) - NAMED_PLACES:,} more")
         yield from screen.wrap(", ".join(named), 10, "    also: ")
 
 

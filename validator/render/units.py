@@ -32,6 +32,12 @@ def figure(value: float | None, form: str = "{:.3g}") -> str:
     return form.format(value)
 
 
+def with_error(value: float | None, standard_error: float | None) -> str:
+    """Two digits, and the first of the standard error."""
+    error = figure(standard_error, " ± {:.1g}")
+    return figure(value, "{:.2g}" + error)
+
+
 def decibels(value: float | None) -> str:
     return figure(value, "{:.1f} dB")
 

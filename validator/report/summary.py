@@ -60,20 +60,18 @@ def _count_models(models: Sequence[ModelReport]) -> str:
 
 
 def _count_verdicts(models: Sequence[ModelReport]) -> str:
+    """A model that was checked only in part has not passed."""
     failed = sum(not model.ok for model in models)
-    compared = [model for model in models if not model.weights_not_checked]
-    unchecked = len(models) - len(compared)
-    if failed:
-        text = f"{failed} of {len(models)} models failed"
-    elif not compared:
-        return f"{WEIGHTS_NOT_CHECKED} in {unchecked} of {len(models)} models"
-    else:
-        text = f"{len(compared)} of {len(models)} models passed"
-        if partial := sum(model.incomplete for model in compared):
-            text += f", {partial} only partly checked"
-    if unchecked:
-        text += f", {WEIGHTS_NOT_CHECKED} in {unchecked}"
-    return text
+    unchecked = sum(model.weights_not_checked for model in models)
+    partial = sum(model.ok and model.incomplete and not model.weights_not_checked for model in models)
+    passed = len(models) - unchecked - partial
+    phrases = []
+    if failed or passed:
+        phrases.append(f"{failed or passed} of {len(models)} models {'failed' if failed else 'passed'}")
+    for count, phrase in ((partial, "{} only partly checked"), (unchecked, WEIGHTS_NOT_CHECKED + " in {}")):
+        if count:
+            phrases.append(phrase.format(count if phrases else f"{count} of {len(models)} models"))
+    return ", ".join(phrases)
 
 
 def evidence(models: Sequence[ModelReport]) -> Iterator[str]:
@@ -90,7 +88,8 @@ def evidence(models: Sequence[ModelReport]) -> Iterator[str]:
                 yield f"{model.quantized}: {step.step} is incomplete: {step.reason}"
     for model in models:
         if model.ok:
-            yield f"{model.quantized}: passed {', '.join(step.step for step in model.steps if step.ok)}"
+            passed = [step.step for step in model.steps if step.ok and not step.incomplete]
+            yield f"{model.quantized}: passed {', '.join(passed)}"
 
 
 def next_actions(models: Sequence[ModelReport]) -> Iterator[str]:

@@ -108,6 +108,22 @@ TENSOR_ADDED = Rule(
     "use. An `output.weight` made from a tied embedding is checked against the embedding instead.",
     "Check that the source is the model that was quantized.",
 )
+TYPE_FELL_BACK = Rule(
+    "gguf_type_fell_back",
+    Severity.WARNING,
+    "Most weights are not stored in the type that the file's name gives.",
+    "The K and IQ types need rows that are a multiple of 256 long. llama-quantize gives other rows a wider or plainer "
+    "type, so the file is larger than its name suggests, and may nearly equal that of another preset.",
+    "Publish a preset that suits the model's width, such as Q4_0, Q5_0 or IQ4_NL, or say so beside the file.",
+)
+IMATRIX_UNUSED = Rule(
+    "gguf_imatrix_unused",
+    Severity.WARNING,
+    "The file names an importance matrix that changed nothing.",
+    "llama-quantize records a matrix even if it has no entry for any tensor, and the file is then the plain rounding. "
+    "A sample of each tensor in Q4_0 to Q5_1 or Q4_K to Q6_K tells.",
+    "Make the matrix from this very model with llama-imatrix, and quantize again.",
+)
 BLOCKS_DIFFER = Rule(
     "gguf_blocks_differ",
     Severity.NOTE,

@@ -64,8 +64,7 @@ WEIGHTS_UNVERIFIED = Rule(
     "More than 1% of the source's weights could not be judged.",
     "Their counterparts were not found, could not be read, or use an unknown operator. They may well be right, but "
     "work not done is no pass. Even one such tensor makes the run `partial`, with a reason and no warning.",
-    "Fix the reason given, or compare the outputs with `--run`. If an optimizer ran before the quantizer, name its "
-    "output as the source.",
+    "Fix the reason given. Meanwhile, `--run` shows whether the two models compute the same.",
 )
 VERIFIED_FRACTION_LOW = Rule(
     "verified_fraction_low",

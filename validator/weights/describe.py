@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from validator.report.facts.weights import ErrorMap
-from validator.report.words import plural
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Array, Shape, boxes
 from validator.weights.measure import finite, power
@@ -39,10 +38,10 @@ def describe(pair: WeightPair, verdict: Verdict) -> str:
     position = list(_translate(error.worst.position, pair.stored.shape, pair.label.source_shape))
     values = f"found {_numbers(error.worst.decoded)}, expected {_numbers(error.worst.expected)}"
     if isinstance(pair.stored, Encoded) and pair.stored.scale is None:
-        bits = f" ({plural(_differing_bits(pair), 'bit')})" if pair.must_be_identical else ""
+        bits = f", in {_differing_bits(pair):,} of their bits" if pair.must_be_identical else ""
         return f"{error.off:,} of {error.codes.total:,} values differ{bits}; at {position}: {values}"
     bad = error.blocks.far or error.blocks.off
-    quality = "" if verdict.sqnr_db is None else f", SQNR {verdict.sqnr_db:.1f} dB"
+    quality = "" if verdict.sqnr_db is None or math.isinf(verdict.sqnr_db) else f", SQNR {verdict.sqnr_db:.1f} dB"
     return (
         f"{bad:,} of {error.blocks.total:,} blocks ({bad / error.blocks.total:.1%}) are bad, "
         f"up to {error.max_steps:.3g} steps off where rounding allows 0.5{quality}; "
@@ -73,7 +72,7 @@ def _bytes(values: Array) -> Array:
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
 
 
-def error_map(pair: WeightPair) -> ErrorMap:
+def error_map(pair: WeightPair, verdict: Verdict) -> ErrorMap:
     """Cut the tensor, as a matrix, into a grid. Each cell gets its RMS error over the RMS of the whole source."""
     shape = pair.stored.shape
     columns = shape[-1] if shape else 1
@@ -100,7 +99,22 @@ def error_map(pair: WeightPair) -> ErrorMap:
         noise[np.ix_(*cells)] += squares
         counts[np.ix_(*cells)] += np.outer(*sizes)
     ratios = np.sqrt(noise / counts / np.float64(signal / pair.size))
-    return ErrorMap(shape=shape, cells=tuple(tuple(map(_three_digits, row)) for row in ratios.tolist()))
+    worst = _worst_value(verdict, shape)
+    return ErrorMap(
+        shape=shape,
+        cells=tuple(tuple(map(_three_digits, row)) for row in ratios.tolist()),
+        worst=None if worst is None else divmod(worst, columns),
+        is_local=verdict.local,
+    )
+
+
+def _worst_value(verdict: Verdict, shape: Shape) -> int | None:
+    """Give the flat index of the value that `describe` names."""
+    if verdict.evidence and verdict.evidence.description:
+        return verdict.evidence.worst_value
+    if verdict.deviation and verdict.deviation.worst and len(verdict.deviation.worst.position) == len(shape) > 0:
+        return int(np.ravel_multi_index(verdict.deviation.worst.position, shape))
+    return None
 
 
 def _three_digits(value: float) -> float | None:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from validator.report import Finding, StepResult
-from validator.report.facts.weights import ErrorMap, TensorRow
+from validator.report.facts.weights import TensorRow
 from validator.rules import weights as rules
 from validator.settings import Settings
 from validator.tensors.lazy import release_buffers
@@ -32,7 +34,8 @@ class _Row:
     sqnr_db: float | None = None
     max_steps: float | None = None
     exact: bool = False
-    error_map: ErrorMap | None = None
+    failed: Counterpart | None = None
+    """The use whose error a map can show."""
 
     def add(self, line: Line, outcome: Outcome) -> None:
         if self.line.is_term and not line.is_term:
@@ -60,7 +63,6 @@ class Ledger:
         self._found = found
         self._rows: dict[Hashable, _Row] = {}
         self._findings: dict[Hashable, Finding] = {}
-        self._maps = 0
         self._names: set[str] | None = None
         """Those that this job of a split run judges."""
         self._positions: dict[Hashable, int] = {}
@@ -79,11 +81,8 @@ class Ledger:
             if row is None or line.is_term:
                 continue
             row.add_precision(line, outcome, each.verdict)
-            if outcome.kind is Class.WRONG and each.has_failed and not row.error_map and self._maps < MAX_ERROR_MAPS:
-                self._maps += 1
-                with suppress(*self._found.decode_errors):  # the finding stands without its picture
-                    row.error_map = error_map(each.pair)
-                release_buffers()
+            if outcome.kind is Class.WRONG and each.has_failed:
+                row.failed = row.failed or each
 
     def enter_unpaired(self, each: Unpaired, rule: Callable[[Unpaired], Outcome]) -> None:
         if self._names is None or each.line.name in self._names:
@@ -101,9 +100,18 @@ class Ledger:
 
     def conclude(self, findings: Iterable[Finding], settings: Settings) -> StepResult:
         rows = [_as_fact(row, self._positions.get(key)) for key, row in self._rows.items()]
+        self._draw_the_worst(rows)
         totals = (summarize_part if settings.tensor_shard else summarize)(rows, settings, self._found.sizes)
         below_bound = _below_bound(list(self._rows.values()), settings.min_weight_sqnr)
         return replace(totals, findings=(*self._findings.values(), *findings, *totals.findings, *below_bound))
+
+    def _draw_the_worst(self, rows: list[TensorRow]) -> None:
+        failed = {index: row.failed for index, row in enumerate(self._rows.values()) if row.failed}
+        for index in sorted(failed, key=lambda index: rows[index].urgency())[:MAX_ERROR_MAPS]:
+            each = failed[index]
+            with suppress(*self._found.decode_errors), np.errstate(all="ignore"):  # the finding stands without it
+                rows[index] = replace(rows[index], error_map=error_map(each.pair, each.verdict))
+            release_buffers()
 
 
 def _key(line: Line, owner: object) -> Hashable:
@@ -127,7 +135,6 @@ def _as_fact(row: _Row, position: int | None) -> TensorRow:
         exact=row.exact,
         sqnr_db=_rounded(row.sqnr_db),
         max_steps=_rounded(row.max_steps),
-        error_map=row.error_map,
         position=position,
     )
 

@@ -107,6 +107,8 @@ class BlockEvidence:
     """Set if the tensor as a whole is wrong, whatever its single blocks say."""
     description: str = ""
     """What is wrong, for the finding. Of a sound tensor, what to say if its SQNR is too low."""
+    worst_value: int | None = None
+    """The flat index of the value that the description names."""
     doubt: Excuse | None = None
     """Why the flaws may have an innocent cause."""
     made_from: str = ""

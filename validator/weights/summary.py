@@ -51,7 +51,7 @@ class FileSizes(NamedTuple):
 
 def summarize(rows: Sequence[TensorRow], settings: Settings, sizes: FileSizes) -> StepResult:
     """Give the totals of a whole model, and the findings about how much of it was verified."""
-    facts = _totals(_with_first_maps(rows), sizes)
+    facts = _totals(_with_worst_maps(rows), sizes)
     verified = _verified_fraction(rows)
     unverified = _unverified(rows)
     findings = tuple(_coverage(unverified, verified, settings))
@@ -89,10 +89,10 @@ def reason_of_part(index: int, count: int) -> str:
     return f"only part {index} of {count} of the weights was judged"
 
 
-def _with_first_maps(rows: Sequence[TensorRow]) -> list[TensorRow]:
-    """Keep only as many error maps as an unsplit run draws."""
+def _with_worst_maps(rows: Sequence[TensorRow]) -> list[TensorRow]:
+    """Keep the error maps that an unsplit run draws."""
     kept = list(rows)
-    mapped = [index for index, row in enumerate(rows) if row.error_map]
+    mapped = sorted((index for index, row in enumerate(rows) if row.error_map), key=lambda index: rows[index].urgency())
     for index in mapped[MAX_ERROR_MAPS:]:
         kept[index] = replace(rows[index], error_map=None)
     return kept
@@ -116,6 +116,7 @@ def _totals(rows: Sequence[TensorRow], sizes: FileSizes) -> WeightsFacts:
         float_fraction=_float_fraction(used),
         bits_per_weight=_bits_per_weight(used),
         sqnr_db=_overall_sqnr(measured, _noiseless_elements(rows)),
+        weighted_sqnr_db=overall_weighted_sqnr(rows),
         source_bytes=sizes.source,
         quantized_bytes=sizes.quantized,
         worst_layers=_worst_layers(measured),
@@ -154,6 +155,11 @@ def _noiseless_elements(rows: Sequence[TensorRow]) -> int:
     """Count the values of the matrices that were kept as they were. Without them, rounding one would raise the SQNR."""
     kept = (row for row in rows if row.verdict == Class.IDENTICAL and row.sqnr_db is None)
     return sum(row.elements for row in kept if row.is_matrix)
+
+
+def overall_weighted_sqnr(rows: Sequence[TensorRow]) -> float | None:
+    """Average over the matrices that an importance matrix covers."""
+    return _overall_sqnr([(row, row.weighted_sqnr_db) for row in rows if row.weighted_sqnr_db is not None], 0)
 
 
 def _overall_sqnr(measured: Sequence[tuple[TensorRow, float]], noiseless_elements: int) -> float | None:

@@ -3,34 +3,35 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from validator.render.html.labels import without_shared_module
-from validator.render.view.layers import layer_of
+from validator.render.view.layers import kind_of, layer_of, number_of
 from validator.render.view.types import ModelView
-from validator.report.facts.weights import TensorRow
+from validator.report.facts.weights import UNVERIFIED, WRONG, TensorRow
 
 MAX_KINDS = 40
 MAX_COLUMNS = 96
 # A shade is 6 dB, which is what one more bit gives.
 SHADE_DB = 6
 SHADES = [f"{shade * SHADE_DB}" for shade in range(9)]
-# As in `layer.3.`, `blk.3.` and `Conv_3`. Later numbers, such as an expert's, do not make a kind of their own.
-_NUMBER = re.compile(r"(?<![^._/])[0-9]{1,9}(?![^._/])")
 
 
 class Cell(NamedTuple):
     """The worst of the tensors that fall into it."""
 
-    sqnr_db: float
-    layer: str
-    failed: bool
+    tensor: TensorRow
+    index: int
+
+    @property
+    def mark(self) -> str:
+        """The verdict, if it is one that no shade may stand for."""
+        return self.tensor.verdict if self.tensor.verdict in (WRONG, UNVERIFIED) else ""
 
     @property
     def shade(self) -> int:
-        return min(max(int(self.sqnr_db // SHADE_DB), 0), len(SHADES) - 1)
+        return min(max(int((self.tensor.sqnr_db or 0) // SHADE_DB), 0), len(SHADES) - 1)
 
 
 class Row(NamedTuple):
@@ -61,23 +62,19 @@ def layer_map_of(model: ModelView) -> LayerMap | None:
 
 
 def _worst_cells(tensors: Iterable[TensorRow]) -> dict[str, dict[int | None, Cell]]:
-    """Sort the measured matrices by name pattern, then by the first number in their name, if there is one."""
+    """Sort the measured matrices, and any tensor that is not sound, by name pattern and then by layer number."""
     by_kind: dict[str, dict[int | None, Cell]] = {}
-    for tensor in tensors:
-        if tensor.sqnr_db is None or not (tensor.is_matrix and math.isfinite(tensor.sqnr_db)):
-            continue
-        layer = layer_of(tensor)
-        match = _NUMBER.search(layer)
-        number = int(match[0]) if match else None
-        cell = Cell(tensor.sqnr_db, layer, failed=tensor.verdict == "wrong")
-        cells = by_kind.setdefault(_NUMBER.sub("*", layer), {})
-        cells[number] = min(cells.get(number, cell), cell, key=_badness)
+    for index, tensor in enumerate(tensors):
+        cell = Cell(tensor, index)
+        if cell.mark or (tensor.is_matrix and tensor.sqnr_db is not None):
+            number = number_of(layer_of(tensor))
+            cells = by_kind.setdefault(kind_of(layer_of(tensor)), {})
+            cells[number] = min(cells.get(number, cell), cell, key=_badness)
     return by_kind
 
 
-def _badness(cell: Cell) -> tuple[bool, float]:
-    """A sort key that puts the worst first."""
-    return not cell.failed, cell.sqnr_db
+def _badness(cell: Cell) -> tuple[int, float]:
+    return cell.tensor.urgency()
 
 
 def _columns(numbers: set[int | None]) -> dict[str, list[int | None]]:

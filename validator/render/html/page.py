@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from validator.render import units
 from validator.render.escape import printable, python_string
 from validator.render.html import error_picture, layer_map, scatter, tensor_table
 from validator.render.view.families import LEGEND
+from validator.render.view.layers import layer_of
 from validator.render.view.types import Name, ReportView, Standing
 from validator.version import __version__
 
@@ -22,6 +24,8 @@ _FOLDER = Path(__file__).parent
 _VERDICTS = {"success": "Passed", "partial": "Partly checked", "failed": "Failed"}
 # Longer lists are cut. The JSON report has them whole.
 MAX_ROWS = 200
+# Messages and fixes set code between backticks. One inside a word is part of a name.
+_CODE_SPAN = re.compile(r"(?<![^\s(])`([^`]+)`(?![^\s.,;:)'])")
 
 
 @cache
@@ -39,6 +43,7 @@ def _template() -> Template:
     environment.tests["a_name"] = lambda value: isinstance(value, Name)
     environment.filters.update(
         decibels=units.decibels,
+        spans=_CODE_SPAN.split,
         thousands="{:,}".format,
         python_string=lambda text: Markup.escape(python_string(text)),  # not cut, as other text is
     )
@@ -56,7 +61,9 @@ def html(view: ReportView) -> str:
         tensors=tensor_table.rows_by_model(models),
         plots_of=scatter.plots_of,
         layer_map_of=layer_map.layer_map_of,
-        error_pictures_of=error_picture.pictures_of,
+        numbers={model.path: number for number, model in enumerate(models)},
+        pictures=[error_picture.pictures_of(model) for model in models],
+        layer_of=layer_of,
         shades=layer_map.SHADES,
         frame=scatter.FRAME,
         legend=LEGEND,

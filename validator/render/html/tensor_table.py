@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from validator.render.escape import MAX_NAME, printable
 from validator.render.view.families import short_path
-from validator.render.view.layers import layer_of
+from validator.render.view.layers import layer_of, number_of
 from validator.render.view.types import ModelView
 from validator.report.facts.weights import TensorRow
 
@@ -24,16 +25,22 @@ class Row(NamedTuple):
     elements: int
     bits: float | None
     sqnr_db: float | None
+    urgency: int
+    """Sorting by SQNR goes by this first."""
+    number: int | None
+    """Of its layer."""
     verdict: str
     detail: str
 
 
 def rows_by_model(models: Sequence[ModelView]) -> list[dict[str, Any]]:
-    return [
-        {"model": _text(short_path(model)), "rows": [_row(tensor) for tensor in model.tensors]}
-        for model in models
-        if model.tensors
-    ]
+    """List the rows of each model, or nothing if none has any. A model goes by its whole path if its name recurs."""
+    names = Counter(map(short_path, models))
+    listed = []
+    for model in models:
+        name = short_path(model) if names[short_path(model)] == 1 else model.path
+        listed.append({"model": _text(name), "rows": [_row(tensor) for tensor in model.tensors]})
+    return listed if any(model.tensors for model in models) else []
 
 
 def _row(tensor: TensorRow) -> Row:
@@ -47,6 +54,8 @@ def _row(tensor: TensorRow) -> Row:
         elements=tensor.elements,
         bits=_rounded(tensor.stored_bits / tensor.elements) if is_stored else None,
         sqnr_db=_rounded(tensor.sqnr_db),
+        urgency=tensor.urgency()[0],
+        number=number_of(layer),
         verdict=_text(tensor.verdict),
         detail=_text(tensor.detail),
     )
@@ -59,4 +68,4 @@ def _text(value: str | None) -> str:
 def _rounded(value: float | None) -> float | None:
     if value is None or not math.isfinite(value):
         return None
-    return round(value, 1)
+    return round(value, 2)

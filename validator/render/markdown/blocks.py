@@ -102,7 +102,7 @@ def rule_title(cause: Cause) -> str:
 
 
 def text_of(value: str) -> str:
-    return code(value) if isinstance(value, Name) else prose(value)
+    return code(value) if value and isinstance(value, Name) else prose(value)
 
 
 def grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -13,7 +13,7 @@ from validator.render.markdown.blocks import Room
 from validator.render.view.changes import UNCHANGED
 from validator.render.view.families import LEGEND
 from validator.render.view.types import Cause, Family, ModelView, Occurrence, ReportView, Standing, Undone
-from validator.report import Severity, and_more, plural
+from validator.report import Severity, plural
 
 # GitHub states its limit of 65,536 in characters; counting bytes is safe under either reading.
 MAX_COMMENT_BYTES = 65_000
@@ -21,6 +21,8 @@ MAX_COMMENT_BYTES = 65_000
 OPEN_ROWS = 12
 # With more items than this, the warnings beside errors fold away.
 OPEN_ITEMS = 4
+# Under one rule, the findings of so many models are spelt out.
+NAMED_SIGHTINGS = 3
 _SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:[kMGTd]?B)\b)")
 
 
@@ -116,20 +118,25 @@ def _to_do(view: ReportView, room: Room) -> Iterator[str]:
 
 
 def _cause(cause: Cause, *, name_models: bool) -> str:
-    title = blocks.rule_title(cause)
-    if name_models and cause.models:
-        title += f" in {blocks.names(cause.models)}"
-    lines = [title, *(_occurrence(occurrence, cause) for occurrence in cause.shown)]
+    """Each finding stands under the models that it is true of."""
+    lines = [blocks.rule_title(cause)]
+    for sighting in cause.sightings[:NAMED_SIGHTINGS]:
+        if name_models and sighting.models and len(cause.sightings) == 1:
+            lines[0] += f" in {blocks.names(sighting.models)}"
+        elif name_models and sighting.models:
+            lines.append(f"In {blocks.names(sighting.models)}:")
+        lines += map(_occurrence, sighting.shown)
+    if others := [path for sighting in cause.sightings[NAMED_SIGHTINGS:] for path in sighting.models]:
+        lines.append(f"Also in {blocks.names(others)}, as the full report shows.")
     if cause.fix:
         lines.append(f"**Fix:** {prose(cause.fix)}")
     return "\\\n  ".join(filter(None, lines))
 
 
-def _occurrence(occurrence: Occurrence, cause: Cause) -> str:
-    is_whole_model = occurrence.place in cause.models[:1] and not occurrence.others
-    if is_whole_model or occurrence.needs_no_label:
+def _occurrence(occurrence: Occurrence) -> str:
+    if occurrence.needs_no_label:
         return prose(occurrence.message)
-    return f"{and_more(code(occurrence.place), len(occurrence.others))}: {prose(occurrence.message)}"
+    return f"{code(occurrence.place)}{occurrence.rest}: {prose(occurrence.message)}"
 
 
 def _undone(undone: Undone, *, name_models: bool) -> str:

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from validator.render.view.layers import LayerNames
-from validator.render.view.types import Cause, Occurrence, Undone
+from validator.render.view.types import Cause, Occurrence, Sighting, Undone
 from validator.report import Finding, ModelReport, Severity, StepName, StepResult, plural, total
 
 # A cause with more findings than this shows its first, and a count.
 MAX_UNFOLDED = 3
-# Some rules name the tensor in their fix. Past this many fixes, the further findings join the last cause.
+# Some rules name the tensor in their fix. Past this many fixes, the further findings make one cause.
 MAX_CAUSES_PER_RULE = 3
+OWN_FIXES = "Each has a fix of its own, which the JSON report gives."
 NO_REASON = "no reason was given"
 
 
@@ -41,25 +42,35 @@ def causes_of(located: Iterable[Located]) -> tuple[Cause, ...]:
         finding = item.finding
         by_fix = by_rule.setdefault((finding.severity, finding.rule, finding.waived), {})
         fix = finding.hint
-        if fix not in by_fix and len(by_fix) == MAX_CAUSES_PER_RULE:
-            fix = next(reversed(by_fix))
+        if fix not in by_fix and len(by_fix) >= MAX_CAUSES_PER_RULE:
+            fix = OWN_FIXES
         by_fix.setdefault(fix, []).append(item)
     return tuple(_cause(group) for by_fix in by_rule.values() for group in by_fix.values())
 
 
 def _cause(group: list[Located]) -> Cause:
-    first = group[0]
+    first = group[0].finding
     every = tuple(map(_occurrence, group))
-    in_first_model = [shown for shown, item in zip(every, group, strict=True) if item.model is first.model]
+    by_model: dict[str, list[Occurrence]] = {}
+    for occurrence, item in zip(every, group, strict=True):
+        by_model.setdefault("" if item.model.is_placeholder else item.model.quantized, []).append(occurrence)
+    alike: dict[tuple[Occurrence, ...], list[str]] = {}
+    for path, occurrences in by_model.items():
+        shown = tuple(_in_model(each, path) for each in _fold(occurrences))
+        alike.setdefault(shown, []).extend(filter(None, [path]))
     return Cause(
-        rule=first.finding.rule,
-        severity=first.finding.severity,
-        waived=first.finding.waived,
-        fix=first.finding.hint,
-        models=tuple(dict.fromkeys(item.model.quantized for item in group if not item.model.is_placeholder)),
-        shown=_fold(in_first_model),
+        rule=first.rule,
+        severity=first.severity,
+        waived=first.waived,
+        fix=first.hint if all(item.finding.hint == first.hint for item in group) else OWN_FIXES,
+        sightings=tuple(Sighting(tuple(paths), shown) for shown, paths in alike.items()),
         every=every,
     )
+
+
+def _in_model(occurrence: Occurrence, path: str) -> Occurrence:
+    is_whole_model = occurrence.place == path and not occurrence.others
+    return occurrence._replace(place="", subject="") if is_whole_model else occurrence
 
 
 def _occurrence(item: Located) -> Occurrence:
@@ -69,6 +80,7 @@ def _occurrence(item: Located) -> Occurrence:
         subject=finding.subject,
         message=names.reword(finding.message),
         others=tuple(map(names.place, finding.also)),
+        tensor=names.index_of(finding.subject),
     )
 
 

@@ -43,13 +43,14 @@ def in_brief(comparison: Comparison) -> str:
     """A few words for a table's cell."""
     if comparison.model is None:
         return "new model"
-    phrases = [figure.in_brief(change) for change, figure in _moved_figures(comparison) if figure.in_brief]
+    moved = [figure.in_brief(change) for change, figure in _moved_figures(comparison) if figure.in_brief]
+    phrases = [", ".join(filter(None, moved))]
     if new := tally(comparison.new):
-        phrases.append(f"{new} new")
+        phrases.append(f"new: {new}")
     if fixed := tally(comparison.fixed):
-        phrases.append(f"{fixed} fixed")
+        phrases.append(f"fixed: {fixed}")
     if any(phrases):
-        return ", ".join(filter(None, phrases))
+        return "; ".join(filter(None, phrases))
     if any(_moved_figures(comparison)) or any(_moved_layers(comparison)):
         return "details changed"
     return UNCHANGED

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import singledispatch
 
 from validator.render import units
+from validator.render.view.causes import tally
 from validator.report import StepResult, plural
 from validator.report.facts.auxiliary import AuxiliaryFacts
 from validator.report.facts.fuzzy import FuzzyFacts
@@ -17,12 +18,16 @@ from validator.report.facts.metadata import MetadataFacts
 from validator.report.facts.outputs import OutputsFacts
 from validator.report.facts.record import Facts
 from validator.report.facts.target import TargetFacts
-from validator.report.facts.weights import WeightsFacts
+from validator.report.facts.weights import WRONG, WeightsFacts
+
+_NOTHING_DIFFERS = "nothing differs but for quantization"
 
 
 def figures_of(step: StepResult) -> tuple[str, ...]:
     """Say what a step looked at, and why it did no more."""
     phrases = list(_phrases(step.facts_as(Facts) or Facts()))
+    if step.incomplete or tally(step.findings):
+        phrases = [phrase for phrase in phrases if phrase != _NOTHING_DIFFERS]
     facts = step.facts_as(Facts)
     if facts and facts.ignored_findings:
         phrases.append(f"{plural(sum(facts.ignored_findings.values()), 'finding')} ignored by the settings")
@@ -52,6 +57,7 @@ def _integrity(facts: IntegrityFacts) -> Iterator[str]:
 @_phrases.register
 def _fuzzy(facts: FuzzyFacts) -> Iterator[str]:
     yield facts.scheme
+    yield units.figure(facts.bits_per_weight, "{:.3g} bits a weight")
     if operators := facts.op_type_counts:
         yield f"{plural(sum(operators.values()), 'node')} of {plural(len(operators), 'type')}"
     yield _counted(facts.quark_custom_op_count, "Quark op")
@@ -72,7 +78,7 @@ def _auxiliary(facts: AuxiliaryFacts) -> Iterator[str]:
 
 @_phrases.register
 def _metadata(facts: MetadataFacts) -> Iterator[str]:
-    yield _counted(facts.mismatch_count, "unexplained difference") or "nothing differs but for quantization"
+    yield _counted(facts.mismatch_count, "unexplained difference") or _NOTHING_DIFFERS
 
 
 @_phrases.register
@@ -97,7 +103,9 @@ def _weights(facts: WeightsFacts) -> Iterator[str]:
     if facts.float_fraction:
         yield f"{units.percent(facts.float_fraction)} left float"
     yield units.figure(facts.bits_per_weight, "{:.3g} bits a weight")
-    yield units.figure(facts.sqnr_db, "SQNR {:.1f} dB")
+    if not facts.count_of(WRONG):  # an average would hide them
+        yield units.figure(facts.sqnr_db, "SQNR {:.1f} dB")
+        yield units.figure(facts.weighted_sqnr_db, "{:.1f} dB by importance")
     if facts.source_bytes and facts.quantized_bytes:
         yield f"{units.size(facts.source_bytes)} to {units.size(facts.quantized_bytes)}"
 

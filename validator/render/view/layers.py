@@ -10,10 +10,22 @@ from validator.report.facts.weights import TensorRow, WeightsFacts
 
 # The name that torch gives a constant which it folded, and what a quantizer appends to it, such as `_scale`.
 _GENERATED_NAME = re.compile(r"(onnx::[A-Za-z]+_\d+)(?:_(\w+))?")
+# As in `layer.3.`, `blk.3.` and `Conv_3`.
+_NUMBER = re.compile(r"(?<![^._/])[0-9]{1,9}(?![^._/])")
 
 
 def layer_of(tensor: TensorRow) -> str:
     return tensor.layer or tensor.name
+
+
+def number_of(layer: str) -> int | None:
+    """Give the first number in a name. Later ones are such as an expert's."""
+    match = _NUMBER.search(layer)
+    return int(match[0]) if match else None
+
+
+def kind_of(layer: str) -> str:
+    return _NUMBER.sub("*", layer)
 
 
 class LayerNames:
@@ -25,6 +37,15 @@ class LayerNames:
         if self._weights is None:
             return {}
         return {tensor.name: tensor.layer for tensor in self._weights.tensors or () if tensor.layer}
+
+    @cached_property
+    def _indexes(self) -> dict[str, int]:
+        tensors = self._weights.tensors or () if self._weights else ()
+        return {tensor.name: index for index, tensor in enumerate(tensors)}
+
+    def index_of(self, subject: str) -> int | None:
+        """Which of the model's tensors a finding's subject is."""
+        return self._indexes.get(subject)
 
     def place(self, subject: str) -> str:
         """The layer of a finding's subject, or the subject itself."""

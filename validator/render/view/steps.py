@@ -49,7 +49,7 @@ def _standing(step: StepResult) -> Standing:
         return Standing.INCOMPLETE
     if step.skipped:
         return Standing.NOT_APPLICABLE
-    return Standing.PASSED
+    return Standing.WARNED if tally(step.findings) else Standing.PASSED
 
 
 def _status(step: StepResult) -> str:
@@ -59,4 +59,4 @@ def _status(step: StepResult) -> str:
         return "skipped"
     if step.incomplete:
         return "partial"
-    return "ok"
+    return "warning" if tally(step.findings) else "ok"

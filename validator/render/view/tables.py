@@ -17,7 +17,7 @@ from validator.report.facts.md5 import Md5Facts
 from validator.report.facts.metadata import MetadataFacts
 from validator.report.facts.outputs import OutputDetail, OutputsFacts
 from validator.report.facts.record import Facts
-from validator.report.facts.weights import WeightsFacts
+from validator.report.facts.weights import UNVERIFIED, WeightsFacts
 
 Counts = Mapping[str, int]
 
@@ -117,7 +117,9 @@ def _weights(facts: WeightsFacts, names: LayerNames) -> Iterator[Table]:
     classes = [(name, f"{of.count:,}", units.size(of.bytes)) for name, of in facts.classes.items() if of.count]
     yield Table(("Source tensors", "Count", "Size"), classes)
     yield _histogram(("Explained as", "Tensors"), facts.explained)
-    unverified = [(Name(names.place(tensor.name)), tensor.reason) for tensor in facts.unverified]
+    unverified: list[tuple[str, str]] = [(Name(names.place(tensor.name)), tensor.reason) for tensor in facts.unverified]
+    if left_out := max(facts.count_of(UNVERIFIED) - len(unverified), 0):
+        unverified.append((f"and {left_out:,} smaller ones", "the table of all tensors has each"))
     yield Table(("Unverified tensor", "Reason"), unverified)
 
 

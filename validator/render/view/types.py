@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from validator.report import Severity
+from validator.report import Severity, plural
 from validator.report.facts.weights import TensorRow
 
 
@@ -38,11 +38,26 @@ class Occurrence(NamedTuple):
     message: str
     others: tuple[str, ...]
     """The further places that this one stands for."""
+    tensor: int | None = None
+    """Which of its model's tensors the subject is."""
+
+    @property
+    def rest(self) -> str:
+        """What follows the place, if it stands for others."""
+        return f" and {plural(len(self.others), 'more finding')}" if self.others else ""
 
     @property
     def needs_no_label(self) -> bool:
         """The message opens with the only place, so that a label before it would say the same twice."""
-        return not self.others and self.message.startswith(f"{self.place} ")
+        return not self.place or (not self.others and self.message.startswith(f"{self.place} "))
+
+
+class Sighting(NamedTuple):
+    """A few findings that stand for the rest, and the models of which they are true word for word."""
+
+    models: tuple[str, ...]
+    shown: tuple[Occurrence, ...]
+    """A finding about a whole model has no place."""
 
 
 class Cause(NamedTuple):
@@ -52,10 +67,7 @@ class Cause(NamedTuple):
     severity: Severity
     waived: bool
     fix: str
-    models: tuple[str, ...]
-    """Where it was found. The first is the model that `shown` is about."""
-    shown: tuple[Occurrence, ...]
-    """A few of `every`, which stand for the rest."""
+    sightings: tuple[Sighting, ...]
     every: tuple[Occurrence, ...]
 
 
@@ -84,9 +96,10 @@ class StepView(NamedTuple):
 
 class WorstLayer(NamedTuple):
     name: str
-    sqnr_db: float
+    sqnr_db: float | None
     among: int
     """How many like-named layers it is the worst of."""
+    failed: bool = False
 
 
 class Advice(NamedTuple):
@@ -101,12 +114,23 @@ class Measures(NamedTuple):
 
     size_bytes: int | None = None
     source_bytes: int | None = None
+    size_share: float | None = None
+    """Of the source, less the tensors that this model has no use for."""
     bits_per_weight: float | None = None
     weight_sqnr_db: float | None = None
+    weighted_sqnr_db: float | None = None
+    without_sqnr: str = ""
+    """Why those two are withheld: an average over the other tensors would hide the wrong or unverified ones."""
+    is_tuned: bool = False
+    """Its codes were chosen on data, or with an importance matrix."""
     output_sqnr_db: float | None = None
     output_cosine: float | None = None
     top1_agreement: float | None = None
     kl_divergence: float | None = None
+    kl_standard_error: float | None = None
+    perplexity_ratio: float | None = None
+    text: str | None = None
+    """A digest of the tokens on which those were measured."""
 
 
 class ModelView(NamedTuple):
@@ -130,6 +154,8 @@ class ModelView(NamedTuple):
     worst_layers: tuple[WorstLayer, ...]
     advice: Advice | None
     tensors: tuple[TensorRow, ...]
+    beaten_by: str = ""
+    """The variant of the same source that is no larger, and better."""
 
 
 class Family(NamedTuple):

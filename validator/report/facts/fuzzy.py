@@ -45,3 +45,5 @@ class FuzzyFacts(Facts):
     weights_by_type: Mapping[str, int] | None = None
     file_type: str | None = nullable(beside="weights_by_type")
     bits_per_weight: float | None = nullable(beside="weights_by_type")
+    imatrix: bool | None = None
+    """The file says that it was made with an importance matrix."""

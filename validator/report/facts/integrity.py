@@ -11,6 +11,8 @@ from validator.report.facts.record import Facts, nullable
 @dataclass(frozen=True, kw_only=True)
 class IntegrityFacts(Facts):
     tensor_count: int = 0
+    size_bytes: int | None = None
+    """Of all the files that hold the model's weights."""
 
     # ONNX
     node_count: int | None = None

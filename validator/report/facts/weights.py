@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from validator.report.facts.record import Facts, Record, nullable
+
+# The verdicts of a tensor that a report treats apart.
+WRONG = "wrong"
+UNVERIFIED = "unverified"
+REMOVED = "removed"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +46,10 @@ class ErrorMap(Record):
     """Of the tensor. The grid's columns span its last axis, and the rows all other axes."""
     cells: tuple[tuple[float | None, ...], ...] = ()
     """Row by row, each cell's RMS error over the RMS of the whole source tensor; None if it is not finite."""
+    worst: tuple[int, ...] | None = None
+    """The row and column, in that matrix, of the value that the finding names."""
+    is_local: bool | None = None
+    """The fault is in a few places, and the other cells hold only rounding noise."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,10 +75,20 @@ class TensorRow(Record):
     left_float: bool = False
     exact: bool = False
     sqnr_db: float | None = None
+    weighted_sqnr_db: float | None = None
+    """With each column weighted by the importance matrix that was given."""
     max_steps: float | None = None
     error_map: ErrorMap | None = None
     position: int | None = None
     """Only in a part of a split run: the row's index in the report of an unsplit one."""
+
+    def urgency(self) -> tuple[int, float]:
+        """A sort key: wrong tensors, unverified ones, measured matrices, and the rest; each by SQNR."""
+        if self.verdict in (WRONG, UNVERIFIED):
+            return int(self.verdict == UNVERIFIED), -math.inf if self.sqnr_db is None else self.sqnr_db
+        if self.sqnr_db is None:
+            return 4, 0
+        return 2 if self.is_matrix else 3, self.sqnr_db
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +157,8 @@ class WeightsFacts(Facts):
     bits_per_weight: float | None = nullable()
     sqnr_db: float | None = None
     """Of all measured weight matrices together."""
+    weighted_sqnr_db: float | None = None
+    """The same by the importance matrix that was given, in the matrices that it covers."""
     source_bytes: int = 0
     quantized_bytes: int = 0
     worst_layers: tuple[WorstLayer, ...] = ()
@@ -151,3 +173,6 @@ class WeightsFacts(Facts):
     part: WeightsPart | None = None
     """Set if only a share of the tensors was judged. All other figures then describe that share."""
     tensors: tuple[TensorRow, ...] | None = None
+
+    def count_of(self, verdict: str) -> int:
+        return self.classes.get(verdict, ClassTotal()).count

@@ -108,5 +108,8 @@ class Converted:
 
     @property
     def source_name(self) -> str:
-        first = self.sources[0].name
-        return first if len(self.sources) == 1 else f"{first} and {len(self.sources) - 1:,} more"
+        """Several tensors, such as a layer's experts, go by the parts of their names that they share."""
+        names = [source.name.split(".") for source in self.sources]
+        if len(set(map(len, names))) > 1:
+            return ", ".join(source.name for source in self.sources)
+        return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in zip(*names, strict=True))

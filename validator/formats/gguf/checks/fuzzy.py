@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from validator.formats.gguf.checks.naming import FLOAT_PRESETS, misleading_name
+from validator.formats.gguf.evidence.plan import records_imatrix
 from validator.formats.gguf.file.reader import GgufModel
 from validator.job import Job
 from validator.report import Finding, StepName, StepResult
@@ -29,9 +30,11 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
     patterns = _patterns(model)
     bits = _bits_per_weight(model)
     did_run = model.is_quantized or _was_converted_to_half(model, job.source)
+    with_imatrix = model.metadata is not None and records_imatrix(model)
     facts = FuzzyFacts(
         model_path=model.path.as_posix(),
-        scheme=_scheme(model, weights_by_type, bits),
+        scheme=_scheme(model, weights_by_type, with_imatrix=with_imatrix),
+        imatrix=with_imatrix,
         quantization_signal="present" if did_run else "missing",
         file_type=model.preset,
         bits_per_weight=bits,
@@ -81,7 +84,7 @@ def _did_not_run(model: GgufModel, type_names: list[str]) -> Iterator[Finding]:
     yield rules.QUANTIZATION_DID_NOT_RUN.at(model.path.as_posix(), message, HINT)
 
 
-def _scheme(model: GgufModel, weights_by_type: Counter[str], bits: float | None) -> str:
+def _scheme(model: GgufModel, weights_by_type: Counter[str], *, with_imatrix: bool) -> str:
     words = "GGUF"
     if model.preset and model.is_quantized:
         words += f" {model.preset}"
@@ -90,6 +93,6 @@ def _scheme(model: GgufModel, weights_by_type: Counter[str], bits: float | None)
     shares = {name: weights_by_type[name] / total for name in largest}
     if named := [f"{share:.0%} {name}" for name, share in shares.items() if share >= NAMED_SHARE]:
         words += f" ({', '.join(named)})"
-    if bits:
-        words += f", {bits:.3g} bits a weight"
+    if with_imatrix:
+        words += ", imatrix"
     return words

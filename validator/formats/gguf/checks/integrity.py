@@ -40,6 +40,7 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
 
     first = model.headers[0]
     facts = IntegrityFacts(
+        size_bytes=model.size,
         gguf_version=first.version,
         alignment=first.alignment,
         shard_count=len(model.shards),

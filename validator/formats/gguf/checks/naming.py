@@ -14,6 +14,7 @@ from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
 from validator.formats.gguf.file.tensor_info import TensorInfo
 from validator.report import Finding
 from validator.rules.contents import NAME_CONTRADICTS_CONTENTS
+from validator.rules.gguf import TYPE_FELL_BACK
 from validator.steps.contents import Storage, name_contradicted
 
 FLOAT_PRESETS = ("F32", "F16", "BF16")
@@ -57,6 +58,19 @@ def misleading_name(model: GgufModel, scheme: str) -> Iterator[Finding]:
         yield from name_contradicted(subject, model.path.stem, stored, scheme)
     elif not any(_is_borne_out(claim, model.preset, matrices) for claim in claims):
         yield NAME_CONTRADICTS_CONTENTS.at(subject, f"the name says {claims[-1].group()}, but the weights are {scheme}")
+    else:
+        yield from _fell_back(subject, claims[-1], matrices, scheme)
+
+
+def _fell_back(subject: str, claim: re.Match[str], matrices: list[TensorInfo], scheme: str) -> Iterator[Finding]:
+    """Report a name that holds only because of the fallback, which took most of the weights."""
+    preset = claim["preset"]
+    needs_long_rows = preset in FALLBACKS or (preset.startswith("IQ") and preset != "IQ4_NL")
+    short = sum(tensor.size for tensor in matrices if tensor.row_length % SUPER_BLOCK)
+    share = short / max(sum(tensor.size for tensor in matrices), 1)
+    if needs_long_rows and share > 1 / 2:
+        cause = f"{share:.0%} of the layers' weights lie in rows that are no multiple of {SUPER_BLOCK} long"
+        yield TYPE_FELL_BACK.at(subject, f"the name says {claim.group()}, but {cause}: it is {scheme}")
 
 
 def _claimed_presets(name: str) -> list[re.Match[str]]:

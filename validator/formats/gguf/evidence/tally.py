@@ -6,6 +6,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from validator.formats.gguf.blocks.differences import Differences
 from validator.formats.gguf.evidence.flaws import Flaw
 from validator.tensors.lazy import Array
@@ -28,6 +30,11 @@ class Example:
     decoded: Array
     stored: bytes
     reference: ReferenceBlock | None
+
+    @property
+    def furthest(self) -> int:
+        """Which of its weights lies furthest from the reference's, or else from the source."""
+        return int(np.abs(self.decoded - (self.reference.decoded if self.reference else self.source)).argmax())
 
 
 def _worse(first: Example | None, second: Example) -> Example:

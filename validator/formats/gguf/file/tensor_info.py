@@ -91,9 +91,12 @@ class TensorInfo:
 
     def locate(self, block: int) -> str:
         row, column = divmod(block * self.type.block_values, self.row_length)
+        place = f"row {row}"
+        if len(self.shape) > 2 and "_exps." in self.name:
+            place = "expert {}, row {}".format(*divmod(row, self.shape[-2]))
         if not self.type.is_quantized:
-            return f"value {block} (row {row}, column {column})"
-        return f"block {block} (row {row}, columns {column} to {column + self.type.block_values - 1})"
+            return f"value {block} ({place}, column {column})"
+        return f"block {block} ({place}, columns {column} to {column + self.type.block_values - 1})"
 
     def describe(self) -> str:
         return f"{self.type.name} {list(self.shape)}"

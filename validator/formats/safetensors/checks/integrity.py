@@ -38,7 +38,7 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
         findings += contents.lost_head(model, job.source)
         if job.source is None:  # with one, the other steps say what differs
             findings += contents.contradictions(model, layout)
-    facts = IntegrityFacts(tensor_count=len(model.tensors), shard_count=len(model.shards))
+    facts = IntegrityFacts(tensor_count=len(model.tensors), size_bytes=model.size, shard_count=len(model.shards))
     return StepResult(StepName.INTEGRITY, tuple(findings), facts)
 
 

@@ -102,6 +102,8 @@ class Encoding(_Stored):
 
     def _with_fault(self, evidence: MeasuredEvidence, fault: Fault) -> MeasuredEvidence:
         evidence = replace(evidence, description=fault.description, doubt=fault.doubt, hint=fault.hint)
+        if fault.worst:
+            evidence = replace(evidence, worst_value=fault.worst.index * len(fault.worst.source) + fault.worst.furthest)
         if not fault.bad_blocks:
             return replace(evidence, cause=Cause.UNKNOWN)
         # The judge weighs moved codes as it does in any format. Other flaws it takes as they are.

@@ -14,7 +14,7 @@ from validator.architectures.gguf_links import gguf_links
 from validator.formats.gguf.blocks import codecs
 from validator.formats.gguf.blocks.layouts import LAYOUTS
 from validator.formats.gguf.blocks.views import as_encoded
-from validator.formats.gguf.checks.weights import wording
+from validator.formats.gguf.checks.weights import importance, wording
 from validator.formats.gguf.checks.weights.copies import is_copy
 from validator.formats.gguf.checks.weights.statistics import BlockStatistics
 from validator.formats.gguf.checks.weights.stored import Copy, Encoding, MeasuredEvidence
@@ -36,7 +36,7 @@ from validator.weights.causes import Cause
 from validator.weights.correspond import Correspondence, Counterpart, Line, Unpaired
 from validator.weights.pair import Certainty, Hypothesis, Label, Rounding, WeightPair, channels_of, is_matrix
 from validator.weights.step import check_weights
-from validator.weights.summary import Class
+from validator.weights.summary import Class, overall_weighted_sqnr
 
 UNUSED_IMATRIX = (
     "no reference was encoded with it: that takes --libggml, and a tensor that was made with an entry of it"
@@ -72,9 +72,14 @@ def check_tensors(
         plans = _plans(model, comparable, Planner(model, library, imatrix))
         if imatrix and not any(plan.imatrix for plan in plans.values()):
             findings.append(rules.REFERENCE_PARTIAL.at("imatrix", UNUSED_IMATRIX))
+        if model.metadata is not None and records_imatrix(model):
+            findings += importance.unused_matrix(plans.values(), model.path.as_posix())
         pairs = [Counterpart.of(pair) for pair in _pairs(model, comparable, plans)]
         found = replace(rest, pairs=pairs, absent=absent, findings=findings)
         result = _with_block_statistics(check_weights(job, _with_wiring(found, model)), pairs)
+        if imatrix and (facts := result.facts_as(WeightsFacts)):
+            rows = tuple(importance.with_weighted_sqnr(facts.tensors or (), plans, imatrix))
+            result = replace(result, facts=replace(facts, tensors=rows, weighted_sqnr_db=overall_weighted_sqnr(rows)))
     if library is None or library.failure is None:
         return result
     failure = rules.LIBGGML_FAILED.at(library.path.name, library.failure)

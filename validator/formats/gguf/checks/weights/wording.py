@@ -61,7 +61,7 @@ def _count_by_flaw(tally: Tally, flaws: Flaw) -> str:
 def _describe_block(tensor: TensorInfo, block: Example) -> str:
     reference = block.reference
     right = reference.decoded if reference else block.source
-    at = int(np.abs(block.decoded - right).argmax())
+    at = block.furthest
     text = f"the worst is {tensor.locate(block.index)}"
     if math.isfinite(block.error_ratio):
         baseline = "the reference" if reference else "plain rounding"

@@ -26,6 +26,7 @@ def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     findings += data.layout(model)
     findings += defects
     facts = IntegrityFacts(
+        size_bytes=model.size,
         node_count=len(model.nodes),
         tensor_count=len(model.tensors),
         ir_version=model.proto.ir_version,

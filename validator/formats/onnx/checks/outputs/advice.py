@@ -17,7 +17,6 @@ from validator.report import Finding, plural
 from validator.report.facts.outputs import Exclusion
 from validator.rules import outputs as rules
 from validator.runners.failures import RunFailure
-from validator.runners.worker import MIB
 from validator.steps.outputs.step import report_progress
 
 # A list that gains less than this is within what one quantization differs from the next.
@@ -76,7 +75,7 @@ def _describe(advice: Advice, became: Mapping[Node, Node]) -> str:
     return (
         f"with {plural(len(nodes), 'node')} left in float, expect a cosine of {chosen.quality.cosine:.3f} "
         f"({chosen.quality.sqnr_db:.1f} dB) in place of {advice.start.cosine:.3f} ({advice.start.sqnr_db:.1f} dB), "
-        f"at {chosen.size_bytes / MIB:,.1f} MiB: nodes_to_exclude={json.dumps(names, ensure_ascii=False)}"
+        f"at {chosen.size_bytes / 1e6:,.1f} MB: nodes_to_exclude={json.dumps(names, ensure_ascii=False)}"
     )
 
 
