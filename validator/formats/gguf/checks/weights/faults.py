@@ -61,7 +61,7 @@ def find_fault(measurement: Measurement) -> Fault | None:
     bad_blocks = tally.count(flaws)
     return Fault(
         description=wording.describe_bad_blocks(measurement.plan.tensor, tally, flaws, worst),
-        hint=_hint(measurement, flaws),
+        hint=_hint(measurement, flaws, worst),
         flaws=flaws,
         bad_blocks=bad_blocks,
         worst=worst,
@@ -69,10 +69,10 @@ def find_fault(measurement: Measurement) -> Fault | None:
     )
 
 
-def _hint(measurement: Measurement, flaws: Flaw) -> str:
+def _hint(measurement: Measurement, flaws: Flaw, worst: Example) -> str:
     plan = measurement.plan
     may_have_had_imatrix = plan.layout is not None and plan.layout.uses_imatrix and not plan.with_imatrix
-    if flaws == Flaw.NOISY and may_have_had_imatrix:
+    if flaws == Flaw.NOISY and may_have_had_imatrix and math.isfinite(worst.error_ratio):
         return f"{wording.QUANTIZE_AGAIN} {wording.PASS_THE_IMATRIX}"
     return wording.QUANTIZE_AGAIN
 
