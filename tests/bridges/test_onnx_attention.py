@@ -122,6 +122,19 @@ def test_gemma_3_turns_by_another_table_where_it_has_a_window(tmp_path, caches):
     assert checked(tmp_path, model, "gemma3_text", **config).ok == (caches == ("_local", ""))
 
 
+@pytest.mark.parametrize(("cosines", "sines", "is_sound"), [("a", "b", True), ("b", "a", False)])
+def test_the_tables_are_known_by_their_inputs(tmp_path, cosines, sines, is_sound):
+    cos, sin = tables(FREQUENCIES).values()
+    attention = f"com.microsoft.GroupQueryAttention<do_rotary=1>(x, x, x, , , one, one, {cosines}, {sines})"
+    assert checked(tmp_path, graph(f"y = {attention}", one=np.int32([1]), a=cos, b=sin), "llama").ok == is_sound
+
+
+@pytest.mark.parametrize(("factor", "is_sound"), [(1.003, True), (1.01, False)])
+def test_inverse_frequencies_may_have_been_rounded_to_bfloat16(tmp_path, factor, is_sound):
+    model = graph("a = Mul(x, inverse) y = Cos(a)", inverse=np.float32(FREQUENCIES * factor))
+    assert checked(tmp_path, model, "llama").ok == is_sound
+
+
 SHORT, LONG = np.array([1, 1.1, 1.2, 1.3]), np.array([1, 2, 3, 4.0])
 LONGROPE = {
     "original_max_position_embeddings": 64,

@@ -157,7 +157,7 @@ class Matching:
         basis = Basis.NAME if named else Basis.VALUE
         self.matches[slot] = Match(slot, fold.weight, basis)
         if bias:
-            self.matches[bias] = Match(bias, fold.bias, basis)
+            self.matches[bias] = Match(bias, fold.bias, Basis.NAME)
         return True
 
     def _match_leftovers(self) -> None:
