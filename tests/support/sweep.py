@@ -148,8 +148,9 @@ class Onnx(Subject):
     @cached_property
     def _feeds(self):
         """Token ids stay under the smallest vocabulary, and nothing is masked."""
-        limits = {"attention_mask": np.ones_like, "token_type_ids": np.zeros_like, "input_ids": lambda ids: ids % 16}
+        limits = {"attention_mask": np.ones_like, "token_type_ids": np.zeros_like, "input_ids": lambda ids: ids % 12}
         limits["position_ids"] = lambda ids: np.broadcast_to(np.arange(ids.shape[-1]), ids.shape).copy()
+        limits["pixel_values"] = lambda images: np.tile(images[:, :3], (4, 4))
         feeds = models.samples(self.model, 2)
         return [{name: limits.get(name, np.asarray)(values) for name, values in feed.items()} for feed in feeds]
 

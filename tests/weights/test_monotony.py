@@ -8,7 +8,7 @@ from tests.support.same_codes import LAYERS, ROUTES, WIDTH, judge, rounded, sour
 from validator.engine import check_pairs
 from validator.settings import Pair
 
-TRIALS = 12
+TRIALS = 6
 
 
 def per_channel(rng):

@@ -19,7 +19,8 @@ KEYS = {"llama.feed_forward_length": WIDTH, "llama.attention.head_count_kv": 2}
 def block():
     rng = np.random.default_rng(0)
     tensors = {kind: rng.standard_t(6, (rows, WIDTH)) * 0.02 for kind, rows in ROWS.items()}
-    return tensors | {kind: rng.uniform(0.5, 1.5, WIDTH) for kind in ("attn_norm", "ffn_norm")}
+    tensors |= {kind: rng.uniform(0.5, 1.5, WIDTH) for kind in ("attn_norm", "ffn_norm")}
+    return {kind: values.astype(np.float16).astype(np.float64) for kind, values in tensors.items()}
 
 
 def as_awq_leaves_it():
