@@ -83,14 +83,19 @@ def _role_severity(sides: Sides, role: str, expected: Token, found: Token | None
     frames_a_text = any(found in by_role.get(role, ()) for by_role in framed)
     if has_no_key or isinstance(expected, str) or (sides.is_conversion and frames_a_text):
         return None
+    is_written = any(role in template for template in model.templates.values())
+    stops_anyway = found is None and expected in model.stops
     is_used = {
-        "eos_token": model.algorithm is not Algorithm.WORDPIECE,
-        "bos_token": any("bos_token" in template for template in model.templates.values()),
+        "eos_token": is_written or not (stops_anyway or model.algorithm is Algorithm.WORDPIECE),
+        "bos_token": is_written,
         "unk_token": model.algorithm in (Algorithm.WORDPIECE, Algorithm.UNIGRAM),
     }.get(role, False)
     is_unstated = any(side.storage.place(role) in side.storage.absent for side in (source, model))
     if is_unstated and not is_used:
         return None
+    has_only_pieces = sides.is_conversion and source.algorithm is Algorithm.UNIGRAM and not source.pipeline
+    if is_unstated and role == "unk_token" and has_only_pieces:
+        return Severity.WARNING  # the converter finds this id only in tokenizer.json
     # A checkpoint's files can disagree among themselves, and converters differ in which they believe.
     return error_if(is_used and found not in source.configured.get(role, ()))
 
