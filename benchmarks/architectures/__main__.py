@@ -7,11 +7,13 @@ The stages, all by default:
 build   Make each tiny pair, and compare llama.cpp's output at F32 with torch's. Needs torch and sentencepiece.
 names   Write validator/architectures/llama_cpp/names.json.
 check   Hold our account of the converter to its F32 file, and check the Q8_0 file.
+unknown Check that file under the name of an architecture that is not known.
+links   Move a factor along each link that we take for certain, and let llama.cpp say whether the output stays.
 sweep   Edit each key and each kind of tensor, let llama.cpp say what does harm, and check those files.
 record  Write the tests' record of what the converter does, tests/fixtures/conversions/architectures.json.xz.
 table   Write docs/architectures.md.
 
-Exits 1 if a file that llama.cpp runs as torch does fails, or if a harmful edit is `success`.
+Exits 1 if a file that llama.cpp runs as torch does fails, if a link is false, or if a harmful edit is `success`.
 """
 
 from __future__ import annotations
@@ -76,6 +78,24 @@ def check(options: argparse.Namespace) -> None:
             print(folder.name, record["status"], *record["departures"][:3], *record["findings"][:3], sep="\n    ")
 
 
+def unknown(options: argparse.Namespace) -> None:
+    from benchmarks.architectures.sweep import verdict_if_unknown
+
+    for folder, record in updating(options, "run", "not run"):
+        record["status_if_unknown"], findings = verdict_if_unknown(folder)
+        if record["status_if_unknown"] != "partial":
+            print(folder.name, record["status_if_unknown"], *sorted(findings)[:3], sep="\n    ")
+
+
+def links(options: argparse.Namespace) -> None:
+    from benchmarks.architectures.links import false_links
+
+    for folder, record in updating(options, "run"):
+        record["links"], record["false_links"] = false_links(folder, embeds=record["embeds"])
+        if record["false_links"]:
+            print(folder.name, "false links from", *record["false_links"])
+
+
 def sweep(options: argparse.Namespace) -> None:
     from benchmarks.architectures.sweep import sweep
 
@@ -102,7 +122,7 @@ def table(options: argparse.Namespace) -> None:
     print(*support.totals(records(options.folder)), sep="\n")
 
 
-STAGES = {stage.__name__: stage for stage in (build, names, check, sweep, record, table)}
+STAGES = {stage.__name__: stage for stage in (build, names, check, unknown, links, sweep, record, table)}
 
 
 def _llama_cpp(options: argparse.Namespace) -> Path:
@@ -115,8 +135,12 @@ def _is_wrong(record: Record) -> bool:
     from benchmarks.architectures.sweep import HARMLESS_DECIBELS
 
     is_sound = record.get("decibels", 0) >= HARMLESS_DECIBELS and not record.get("defect")
-    is_false_alarm = is_sound and record.get("status") == "failed"
-    return is_false_alarm or any(status == "success" for _, _, status in record.get("harmful", ()))
+    is_false_alarm = is_sound and "failed" in (record.get("status"), record.get("status_if_unknown"))
+    return (
+        is_false_alarm
+        or bool(record.get("false_links"))
+        or any(status == "success" for _, _, status in record.get("harmful", ()))
+    )
 
 
 def main() -> int:
@@ -129,8 +153,8 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     stages = options.stages or list(STAGES)
-    if unknown := set(stages) - set(STAGES):
-        parser.error(f"there is no stage {unknown.pop()}")
+    if strange := set(stages) - set(STAGES):
+        parser.error(f"there is no stage {strange.pop()}")
     options.folder = options.folder.resolve()
     options.folder.mkdir(parents=True, exist_ok=True)
     sys.stdout.reconfigure(line_buffering=True)

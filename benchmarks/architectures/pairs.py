@@ -10,6 +10,9 @@ from benchmarks.architectures import checkpoints, converter, runtime
 from benchmarks.architectures.forks import ChildError, forked
 from benchmarks.architectures.recipes import Recipe
 
+# llama.cpp may exit before its log has said why.
+ATTEMPTS = 5
+
 
 def make(recipe: Recipe, folder: Path) -> dict[str, Any]:
     shutil.rmtree(folder, ignore_errors=True)
@@ -34,7 +37,7 @@ def _make(recipe: Recipe, folder: Path) -> dict[str, Any]:
         return {"stage": "not converted", "reason": str(error)}
     record = {"architecture": gguf.GGUFReader(folder / "F32.gguf").fields["general.architecture"].contents()}
     try:
-        found = runtime.behaviour(folder / "F32.gguf", embeds=recipe.embeds)
+        found = runtime.behaviour(folder / "F32.gguf", embeds=recipe.embeds, attempts=ATTEMPTS)
     except runtime.RefusedError as error:
         return record | {"stage": "not run", "reason": str(error)[:200]}
     try:

@@ -29,7 +29,8 @@ class Behaviour:
     """The logits of the last token, or its embedding."""
 
 
-def behaviour(model: Path, *, embeds: bool) -> Behaviour:
+def behaviour(model: Path, *, embeds: bool, attempts: int = 1) -> Behaviour:
+    """Run the file. One that is refused without a word is tried again, up to `attempts` times in all."""
     with tempfile.TemporaryDirectory() as folder:
         call = [LLAMA / "bin/llama-debug", "-m", model, "-p", TEXT, "-t", "1", "-c", "512", "--no-warmup"]
         call += ["-fit", "off", "-fa", "off", "-ctk", "f32", "-ctv", "f32", *(_EMBEDDING_FLAGS if embeds else ())]
@@ -38,6 +39,8 @@ def behaviour(model: Path, *, embeds: bool) -> Behaviour:
         saved = {path.name.endswith("-tokens.bin"): path for path in Path(folder).glob("*.bin")}
         if done.returncode or len(saved) != 2:
             complaint = _COMPLAINT.search(done.stderr)
+            if complaint is None and attempts > 1:
+                return behaviour(model, embeds=embeds, attempts=attempts - 1)
             raise RefusedError(complaint[complaint.lastindex] if complaint else f"exit status {done.returncode}")
         tokens = np.fromfile(saved[True], np.int32).tolist()
         output = np.fromfile(saved[False], np.float32)

@@ -34,6 +34,11 @@ def totals(records: Records) -> Iterator[str]:
         f"{sum(map(_agrees, run))} of those agree with torch."
     )
     yield f"{statuses['success']} are `success`, {statuses['partial']} `partial` and {statuses['failed']} fail."
+    renamed = Counter(record.get("status_if_unknown") for record in run)
+    yield f"Under the name of an unknown architecture, {renamed['partial']} are `partial` and {renamed['failed']} fail."
+    false = sum(len(record.get("false_links", ())) for record in run)
+    links = sum(record.get("links", 0) for record in run)
+    yield f"A factor was moved along each of {links:,} links; {false} kinds of them changed the output."
     edits = f"Of the {harmful.total():,} harmful edits that were tried"
     yield f"{edits}, {harmful['failed']:,} fail and {harmful['success']} are `success`."
     not_made = stages["not built"] + stages["not converted"]

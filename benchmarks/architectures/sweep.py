@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,14 +55,17 @@ def edits(reader: gguf.GGUFReader) -> Iterator[Edit]:
         yield from (Edit("tensor", name, label, change) for label, change in _TENSOR_CHANGES.items())
 
 
-def write_edited(reader: gguf.GGUFReader, path: Path, edit: Edit) -> None:
-    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+def write_edited(reader: gguf.GGUFReader, path: Path, changes: Mapping[str, Change], renamed: str = "") -> None:
+    """Write a copy with changed keys and tensors. `renamed` is another name for its architecture."""
+    architecture = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(path, renamed or architecture)
     for key, field in reader.fields.items():
-        value = edit.change(field.contents()) if key == edit.name else field.contents()
+        value = changes[key](field.contents()) if key in changes else field.contents()
         if value is not None and key != "general.architecture" and not key.startswith("GGUF."):
-            writer.add_key_value(key, value, field.types[0], field.types[-1] if len(field.types) > 1 else None)
+            name = renamed + key.removeprefix(architecture) if renamed and key.startswith(f"{architecture}.") else key
+            writer.add_key_value(name, value, field.types[0], field.types[-1] if len(field.types) > 1 else None)
     for tensor in reader.tensors:
-        values = edit.change(tensor.data) if tensor.name == edit.name else tensor.data
+        values = changes[tensor.name](tensor.data) if tensor.name in changes else tensor.data
         if values is not None:
             writer.add_tensor(tensor.name, np.ascontiguousarray(values), raw_dtype=tensor.tensor_type)
     writer.write_header_to_file()
@@ -71,7 +74,7 @@ def write_edited(reader: gguf.GGUFReader, path: Path, edit: Edit) -> None:
     writer.close()
 
 
-def _does_harm(sound: runtime.Behaviour, model: Path, *, embeds: bool) -> bool:
+def does_harm(sound: runtime.Behaviour, model: Path, *, embeds: bool) -> bool:
     try:
         edited = runtime.behaviour(model, embeds=embeds)
     except runtime.RefusedError:
@@ -79,6 +82,14 @@ def _does_harm(sound: runtime.Behaviour, model: Path, *, embeds: bool) -> bool:
     if edited.tokens != sound.tokens or edited.output.shape != sound.output.shape:
         return True
     return runtime.agreement(sound.output, edited.output) < HARMLESS_DECIBELS
+
+
+def verdict_if_unknown(folder: Path) -> tuple[str, list[str]]:
+    """Check the file as if its architecture were newer than we are. Every real converter is a test of that path."""
+    with tempfile.TemporaryDirectory() as scratch:
+        renamed = Path(scratch, "Q8_0.gguf")
+        write_edited(gguf.GGUFReader(folder / renamed.name), renamed, {}, "newer")
+        return verdict(renamed, folder / "source")
 
 
 def sweep(folder: Path, *, embeds: bool, sample: int | None, seed: int) -> list[tuple[str, str, str]]:
@@ -93,7 +104,7 @@ def sweep(folder: Path, *, embeds: bool, sample: int | None, seed: int) -> list[
     with tempfile.TemporaryDirectory() as scratch:
         edited = Path(scratch, model.name)
         for edit in chosen:
-            write_edited(reader, edited, edit)
-            if _does_harm(sound, edited, embeds=embeds):
+            write_edited(reader, edited, {edit.name: edit.change})
+            if does_harm(sound, edited, embeds=embeds):
                 results.append((edit.kind, f"{edit.name} {edit.label}", verdict(edited, folder / "source")[0]))
     return results

@@ -9,6 +9,7 @@ import pytest
 from tests.support.tools import needs_torch
 from validator.architectures.config import ModelConfig
 from validator.architectures.families import family_of
+from validator.architectures.gguf_links import gguf_links
 from validator.architectures.links import links_of
 from validator.architectures.roles import predicts_further_tokens
 
@@ -85,3 +86,38 @@ def test_a_norm_that_the_residual_reads_passes_no_factor(values, has_link):
 )
 def test_layers_for_multi_token_prediction(name, is_mtp):
     assert predicts_further_tokens(name, ModelConfig({"num_hidden_layers": 4})) is is_mtp
+
+
+def certain_links(model_type, modules, **values):
+    """Each module is a norm, or a square matrix."""
+    shapes = {f"layers.0.{module}": (8,) if "norm" in module else (8, 8) for module in modules.split()}
+    links = links_of(shapes, ModelConfig({"model_type": model_type, **values}))
+    return {link.producer.removeprefix("layers.0.") for link in links if link.is_certain}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "modules", "values", "producers"),
+    [
+        ("llama", "mlp.gate_proj mlp.up_proj mlp.down_proj", {}, {"mlp.up_proj"}),
+        ("nemotron", "mlp.up_proj mlp.down_proj", {"hidden_act": "relu2"}, set()),
+        ("llama", "self_attn.v_proj self_attn.o_proj self_attn.q_norm", {}, {"self_attn.v_proj"}),
+        ("bitnet", "self_attn.v_proj self_attn.o_proj self_attn.attn_sub_norm", {}, set()),
+        ("gemma4_text", "self_attn.v_proj self_attn.o_proj", {}, set()),
+        ("olmo", "self_attn.v_proj self_attn.o_proj", {"clip_qkv": 8.0}, set()),
+        ("mixtral", "ffn_norm mlp.gate mlp.experts.0.w1", {}, {"ffn_norm"}),
+        ("gpt_oss", "ffn_norm mlp.router", {}, set()),
+        ("llama", "ffn_norm another_norm mlp.up_proj", {}, set()),
+    ],
+)
+def test_a_link_is_certain_only_where_the_factor_cancels(model_type, modules, values, producers):
+    assert certain_links(model_type, modules, **values) == producers
+
+
+def test_gguf_names_have_links_too():
+    shapes = {"blk.0.attn_norm": (8,), **{f"blk.0.attn_{kind}": (8, 8) for kind in ("q", "k", "v", "output")}}
+    readers = {link.producer: link.readers for link in gguf_links(shapes, 2, "llama")}
+    assert readers == {
+        "blk.0.attn_norm": ("blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v"),
+        "blk.0.attn_v": ("blk.0.attn_output",),
+    }
+    assert [link.producer for link in gguf_links(shapes, 2, "gemma4")] == ["blk.0.attn_norm"]

@@ -29,6 +29,8 @@ class Family:
     """A norm follows each residual sum, so the next sum reads it too."""
     is_pre_norm: bool = False
     """It does not, although the norms have BART's names."""
+    unlinked: tuple[str, ...] = ()
+    """Modules that cannot pass a factor on, although their names say so."""
     reads_epsilon: bool = False
     """Every norm is known to take its epsilon from the config."""
 
@@ -78,6 +80,14 @@ _POST_NORM = "openai-gpt nomic_bert bert camembert distilbert roberta xlm-robert
 _PRE_NORM_WITH_BARTS_NAMES = (
     "opt whisper mbart m2m_100 nllb-moe pegasus pegasus_x bigbird_pegasus blenderbot xglm biogpt speech_to_text"
 )
+# Gemma's values pass a norm without a weight, and Kimi's a convolution. The norms have readers outside their sections.
+_UNLINKED = {
+    "gemma3n_text": ("input_layernorm", "v_proj"),
+    "gemma4_text": ("v_proj",),
+    "gemma4_unified_text": ("v_proj",),
+    "kimi_linear": ("v_proj",),
+    "falcon_h1": ("input_layernorm",),
+}
 _READ_EPSILON = (
     "llama mistral mixtral ministral ministral3 granite granitemoe olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_moe qwen3 "
     "qwen3_moe qwen3_next qwen3_5_text qwen3_5_moe_text stablelm gpt_neox gptj smollm3 cohere cohere2 gpt_bigcode "
@@ -105,6 +115,7 @@ def _family(model_type: str, wrapper_type: str) -> Family:
         has_conv1d=model_type in _WITH_CONV1D.split(),
         ties_by_default=bool(wrapper.defaults.get(_TIES, known.defaults.get(_TIES, True))),
         is_post_norm=model_type in _POST_NORM.split(),
+        unlinked=_UNLINKED.get(model_type, ()),
         reads_epsilon=model_type in _READ_EPSILON.split(),
         is_pre_norm=model_type in _PRE_NORM_WITH_BARTS_NAMES.split(),
     )

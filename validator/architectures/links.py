@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import numpy as np
@@ -32,8 +32,8 @@ class _Section(Enum):
 
 _SECTION_NAMES = {
     _Section.CROSS_ATTENTION: re.compile("encoder_attn|cross_?att|EncDecAttention"),
-    _Section.ATTENTION: re.compile("attn|attention|mixer", re.IGNORECASE),
-    _Section.FEED_FORWARD: re.compile("mlp|moe|ffn|feed_forward|experts|fc[12]|DenseReluDense|intermediate"),
+    _Section.ATTENTION: re.compile("attn|attention|mixer|mamba", re.IGNORECASE),
+    _Section.FEED_FORWARD: re.compile("mlp|moe|ffn|feed_forward|expert|fc[12]|DenseReluDense|intermediate"),
 }
 # The norm in front of each section. Where a block has several of these, the first is meant.
 _NORMS_BEFORE = {
@@ -53,14 +53,17 @@ _LATENT_READERS = {"q_a_layernorm": "q_b_proj", "kv_a_layernorm": "kv_b_proj"}
 # The matrix that ends a section. Where a module has several of these, the first is meant.
 LAST_MATRICES = (
     *("o_proj", "out_proj", "down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2", "linear_fc2", "output_linear"),
-    *("wo", "w2", "o", "dense", "proj"),
+    *("wo", "Wo", "w2", "o", "dense", "proj"),
 )
 _QUERIES = ("q_proj", "q", "q_attn", "query")
 _VALUES = ("v_proj", "wv", "v", "value")
 _VALUES_LAST = ("qkv_proj", "W_pack", "Wqkv", "c_attn", "qkv")
-_UPS = ("up_proj", "w3", "wi_1")
+# The linear half of a gated unit, and its gate.
+_UPS = {"up_proj": "gate_proj", "w3": "w1", "wi_1": "wi_0"}
 _UPS_LAST = ("gate_up_proj", "input_linear")
-_BEFORE_ACTIVATION = ("fc1", "c_fc", "wi", "dense_h_to_4h", "fc_in")
+_BEFORE_ACTIVATION = ("fc1", "c_fc", "wi", "dense_h_to_4h", "fc_in", "up_proj")
+_ROUTERS = ("gate", "router", "gate_inp")
+_NORM_OF_QUERIES_OR_KEYS = re.compile(r"(q|k|qk|query|key|q_a|kv_a)_?(layer)?(norm|ln)|sinks")
 _NORM_AFTER_A_SECTION = re.compile(r"post_\w*norm|\w*[qk]_(layer)?norm")
 
 
@@ -93,8 +96,9 @@ def links_of(shapes: Mapping[str, Shape], config: ModelConfig) -> list[Link]:
     for name, members in grouped.items():
         block = _Block(name, members)
         if not family.norms_feed_residual(config, set(map(leaf, block.norms))):
-            links.extend(block.norm_links())
-        links.extend(block.matrix_links(config))
+            for link in block.norm_links():
+                links.append(replace(link, is_certain=False) if leaf(link.producer) in family.unlinked else link)
+        links.extend(link for link in block.matrix_links(config) if leaf(link.producer) not in family.unlinked)
     return links
 
 
@@ -151,19 +155,32 @@ class _Block:
 
     def norm_links(self) -> Iterator[Link]:
         readers = self._readers()
+        strange = [
+            norm for norm in self.norms if norm not in readers and not _NORM_AFTER_A_SECTION.fullmatch(leaf(norm))
+        ]
+        # Such a norm may be the one that some of those matrices read.
+        rival_shapes = {self.shapes[norm] for norm in strange if parent(norm) == self.name}
         for norm in self.norms:
             if norm in readers:
-                yield Link(norm, self._as_wide_as(norm, readers[norm]))
-            elif not _NORM_AFTER_A_SECTION.fullmatch(leaf(norm)):
+                own = self._as_wide_as(norm, readers[norm])
+                yield Link(norm, own, is_certain=self.shapes[norm] not in rival_shapes and not self._lacks_experts(own))
+            elif norm in strange:
                 yield Link(norm, self._as_wide_as(norm, self.matrices[:MAX_CANDIDATES]), is_certain=False)
+
+    def _lacks_experts(self, readers: Sequence[str]) -> bool:
+        """What a router reads, its experts read too. They may be in a layout that is not among the shapes."""
+        has_router = any(leaf(module) in _ROUTERS for module in readers)
+        return has_router and not any(".experts." in module or len(self.shapes[module]) == 3 for module in readers)
 
     def _as_wide_as(self, norm: str, matrices: list[str]) -> tuple[str, ...]:
         return tuple(module for module in matrices if self.shapes[module][-1] == self.shapes[norm][0])
 
     def matrix_links(self, config: ModelConfig) -> Iterator[Link]:
+        inner_norms = (norm for norm in self.norms if not _NORM_OF_QUERIES_OR_KEYS.fullmatch(leaf(norm)))
+        with_inner_norm = set(map(parent, inner_norms)) - {self.name}  # which undoes a factor, as BitNet's do
         for owner in list(self.children):
             consumer = self._last_matrix(owner)
-            if consumer is None or len(self.shapes[consumer]) != 2:
+            if consumer is None or len(self.shapes[consumer]) != 2 or owner in with_inner_norm:
                 continue
             if self._section(consumer) is _Section.FEED_FORWARD:
                 link = self._feed_forward_link(owner, consumer, config)
@@ -176,7 +193,10 @@ class _Block:
 
     def _feed_forward_link(self, owner: str, consumer: str, config: ModelConfig) -> Link | None:
         """The `up` half of a gated unit is linear. Without a gate, only ReLU lets a factor through."""
-        producer = self._child(owner, (*_UPS, *_UPS_LAST))
+        if config.values.get("swiglu_limit") or config.values.get("swiglu_limits"):
+            return None
+        gated = (up for up, gate in _UPS.items() if gate in self.children[owner])
+        producer = self._child(owner, (*gated, *_UPS_LAST))
         if producer is None and "relu" in (config.values.get(key) for key in ("activation_function", "hidden_act")):
             producer = self._child(owner, _BEFORE_ACTIVATION)
         if producer is None:
@@ -188,7 +208,7 @@ class _Block:
     def _attention_link(self, owner: str, consumer: str, config: ModelConfig) -> Link | None:
         """Attention mixes positions and leaves channels alone. Several heads may share the values of one."""
         producer = self._child(owner, (*_VALUES, *_VALUES_LAST, "kv_b_proj", "query_key_value"))
-        if producer is None:
+        if producer is None or config.values.get("clip_qkv"):
             return None
         rows = self.shapes[producer][0]
         columns = self.shapes[consumer][1]
@@ -207,7 +227,7 @@ def _value_rows(producer: str, rows: int, columns: int, heads: int) -> Array | N
     """Give the rows that compute the values, as [value heads, head size]."""
     head_size = columns // heads
     if producer in ("kv_b_proj", "query_key_value"):  # each head has its keys, and then its values
-        if rows % heads or rows < 2 * columns:
+        if rows % heads or (rows < 2 * columns if producer == "kv_b_proj" else rows != 3 * columns):
             return None
         return np.arange(rows).reshape(heads, -1)[:, -head_size:]
     count = rows if producer in _VALUES else (rows - columns) // 2

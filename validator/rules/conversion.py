@@ -24,7 +24,7 @@ ARCHITECTURE_UNKNOWN = Rule(
     "It is not known what the converter should do to this architecture's tensors.",
     "A tensor counts as verified if it matches the checkpoint's as it is, or after any transform that converters "
     "use. Whether this architecture needs that transform is not checked, and a tensor that matches nothing is "
-    "unverified, not wrong.",
+    "unverified, unless no converter could have made it.",
     "To check the quantization in full, name a float GGUF of the model as the source.",
 )
 WEIGHT_NOT_IN_CHECKPOINT = Rule(

@@ -239,8 +239,9 @@ def _follow_head(conversion: Conversion, model: GgufModel) -> None:
 def _rows_for_yes_and_no(head: Converted, model: GgufModel) -> Converted | None:
     """Qwen3's rerankers are language models, of whose head the converter keeps two rows."""
     tokens = (model.metadata and model.metadata.texts(TOKENS)) or []
-    rows = [tokens.index(word) for word in ("yes", "no") if word in tokens]
-    if len(rows) != 2 or len(head.values.shape) != 2 or max(rows) >= head.values.shape[0]:
+    unknown = model.metadata and model.metadata.integer("tokenizer.ggml.unknown_token_id")
+    rows = [tokens.index(word) if word in tokens else unknown or 0 for word in ("yes", "no")]
+    if len(head.values.shape) != 2 or not 0 <= min(rows) <= max(rows) < head.values.shape[0]:
         return None
     return head.moved(lambda values: Joined([span(values, 0, row, row + 1) for row in rows], 0), "cut")
 
