@@ -6,38 +6,23 @@ Keys are named without the architecture in front. A rule is the spellings of the
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from validator.architectures.config import Setting
-from validator.architectures.llama_cpp.operations import reserved_positions
+from validator.bridges.gguf import key_rules as rules
+from validator.bridges.gguf.key_rules import Rule
 from validator.bridges.gguf.source_settings import AnyOf, NoSetting, SourceSettings, Untraced
-
-Rule = tuple[str, ...] | Callable[[SourceSettings], Any]
-
-# The values of `expert_gating_func`.
-GATING = {"softmax": 1, "sigmoid": 2, "sqrtsoftplus": 4}
-_GATING_SPELLINGS = (
-    "score_function",
-    "scoring_func",
-    "score_func",
-    "moe_router_activation_func",
-    "expert_selection_fn",
-)
-_CONTEXT = (*Setting.CONTEXT_LENGTH.value, "max_seq_len", "seq_length", "max_sequence_length", "max_context_length")
-_SHARED_EXPERTS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
-_ATTENTION_LAYERS = ("attention", "full_attention", "*")
-_FEED_FORWARD_LAYERS = ("mlp", "moe", "-", "E")
 
 
 def expected(architecture: str, name: str, source: SourceSettings) -> AnyOf:
     """Give the right values of a key, or raise NoSetting or Untraced."""
-    rules = BY_ARCHITECTURE.get(architecture, {})
-    if rules is _DEEPSEEK2 and "blk.0.attn_kv_b.weight" in source.file.tensors:
-        rules = _EARLY_DEEPSEEK2
+    special = BY_ARCHITECTURE.get(architecture, {})
+    if special is _DEEPSEEK2 and "blk.0.attn_kv_b.weight" in source.file.tensors:
+        special = _EARLY_DEEPSEEK2
     if name.startswith("expert_") and not any("_exps." in tensor for tensor in source.file.tensors):
         return AnyOf((source.file.keys.get(name),))  # a dense model of a class that may have experts
-    rule = rules.get(name) or GENERAL.get(name, _untraced)
+    rule = special.get(name) or GENERAL.get(name, rules.untraced)
     try:
         # A config that spells a setting twice allows either value.
         value = AnyOf(tuple(source.every(*rule))) if isinstance(rule, tuple) else rule(source)
@@ -55,234 +40,44 @@ def _is_storable(value: Any) -> bool:
     return value is None or isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**63)
 
 
-def _untraced(source: SourceSettings) -> Any:
-    raise Untraced
-
-
-def _fixed(*values: Any) -> Rule:
-    """For a key that the architecture fixes, and no config states."""
-    return lambda source: AnyOf(values)
-
-
-def _as_stored(name: str) -> Rule:
-    """For a key that nothing in the checkpoint bounds."""
-    return lambda source: source.file.keys.get(name)
-
-
-def _context(source: SourceSettings) -> AnyOf:
-    """A length that the config leaves to its class bounds nothing, unless a table of positions has it."""
-    if not any(name in source.stated for name in _CONTEXT):
-        return AnyOf((source.file.keys.get("context_length"),))
-    return AnyOf(tuple(length - reserved_positions(source.config) for length in source.every(*_CONTEXT)))
-
-
-def _predictors(source: SourceSettings) -> AnyOf:
-    stored = {name.split(".")[2] for name in source.tensors if name.startswith("mtp.layers.")}
-    return AnyOf((source.optional("num_nextn_predict_layers", "mtp_num_hidden_layers") or len(stored), 0, None))
-
-
-def _feed_forward(source: SourceSettings) -> AnyOf:
-    spellings = ("prefix_dense_intermediate_size", "dense_intermediate_size", "ffn_hidden_size", "mlp_hidden_size")
-    if sizes := source.every(*spellings, *Setting.FEED_FORWARD_SIZE.value):
-        return AnyOf(tuple(sizes))
-    return AnyOf((4 * source.width, None))  # the classic ratio, or a model that has only experts
-
-
-def _rotated(source: SourceSettings) -> Any:
-    if source.optional("qk_rope_head_dim", "rotary_dim") is not None:
-        return source("qk_rope_head_dim", "rotary_dim")
-    return int(source.head_size * source.optional("partial_rotary_factor", "rotary_pct", "rope_pct", default=1))
-
-
-def _scaling_type(source: SourceSettings) -> str:
-    """Llama 3's scaling is a tensor, and the dynamic one acts only past the trained length."""
-    kind = source.optional("rope_type")
-    return str(kind) if kind in ("linear", "yarn", "longrope") else "none"
-
-
-def _if_scaled(*spellings: str) -> Rule:
-    return lambda source: source(*spellings) if _scaling_type(source) in ("linear", "yarn") else None
-
-
-def _longrope_gain(source: SourceSettings) -> AnyOf:
-    """Phi-3 works its gain out from the two lengths, where the config does not state one."""
-    if _scaling_type(source) != "longrope":
-        raise NoSetting
-    trained = source("original_max_position_embeddings")
-    gain = math.sqrt(1 + math.log(max(1, source(*_CONTEXT) / trained)) / math.log(trained))
-    return AnyOf((gain, *source.every("attention_factor", "long_mscale")))
-
-
-def _window(source: SourceSettings) -> Any:
-    if source.optional("use_sliding_window") is False:
-        raise NoSetting
-    return source("sliding_window", "local_attention", "sliding_window_size", "window_size")
-
-
-def _layers_of(kind: str, *, predictor: bool = False) -> Rule:
-    return lambda source: source.by_layer([each == kind for each in source.items("layer_types")], predictor)
-
-
-def _dense_layers(source: SourceSettings) -> AnyOf:
-    counts = source.every("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
-    if kinds := source.optional("mlp_layer_types"):
-        counts.insert(0, next((layer for layer, kind in enumerate(kinds) if kind != "dense"), len(kinds)))
-    return AnyOf(tuple(counts))
-
-
-def _shared_size(source: SourceSettings) -> Any:
-    spellings = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size")
-    if source.optional(*spellings, "share_expert_dim") is not None:
-        return source(*spellings, "share_expert_dim")
-    return source("moe_intermediate_size", "intermediate_size") * source(*_SHARED_EXPERTS)
-
-
-def _gating(usual: str | None = None) -> Rule:
-    def rule(source: SourceSettings) -> int:
-        name = source.optional(*_GATING_SPELLINGS, default=usual)
-        if name is None:
-            raise Untraced
-        return GATING[name]
-
-    return rule
-
-
-def _sections(source: SourceSettings) -> list[Any]:
-    return [*source.items("mrope_section", "xdrope_section"), 0, 0, 0, 0][:4]
-
-
-def _causal(source: SourceSettings) -> bool:
-    return source.optional("is_causal") is not False and source.optional("use_bidirectional_attention") is not True
-
-
-def _labels(source: SourceSettings) -> AnyOf:
-    """Two labels that nobody named are transformers' default, and are written only for a head that has two rows."""
-    labels = source.optional("id2label", default={"0": "LABEL_0", "1": "LABEL_1"})
-    names = [str(labels[index]) for index in sorted(labels, key=int)]
-    return AnyOf((names, None))
-
-
-def _reranker_labels(source: SourceSettings) -> list[str] | None:
-    return ["yes", "no"] if "cls.output.weight" in source.file.tensors else None
-
-
-def _deepstack_layers(source: SourceSettings) -> int:
-    """llama.cpp feeds the omni models' images to the first layer only."""
-    return 0 if "omni" in source.config.model_type else len(source.items("vision_config.deepstack_visual_indexes"))
-
-
-def _each_layer(spelling: str) -> Rule:
-    return lambda source: source.by_layer([source(spelling)] * source.layers, source(spelling))
-
-
-def _first(spelling: str) -> Rule:
-    """For a setting that may be repeated for each layer."""
-    return lambda source: source.items(spelling)[0] if isinstance(source.optional(spelling), list) else source(spelling)
-
-
-def _attention_layers(source: SourceSettings) -> list[Any]:
-    """Count the key and value heads of each layer of a hybrid model: none where it has no attention."""
-    if kinds := source.optional("hybrid_override_pattern", "layers_block_type", "layer_types"):
-        return source.layers_where(lambda layer: kinds[layer] in _ATTENTION_LAYERS, source.kv_heads)
-    if (indices := source.optional("attn_layer_indices", "full_attn_idxs")) is not None:
-        return source.layers_where(indices.__contains__, source.kv_heads)
-    period, offset = source("attn_layer_period"), source("attn_layer_offset")
-    return source.layers_where(lambda layer: layer % period == offset, source.kv_heads)
-
-
-def _ssm_width(source: SourceSettings) -> Any:
-    if source.optional("mamba_d_ssm", "d_inner"):
-        return source("mamba_d_ssm", "d_inner")
-    return int(source.optional("mamba_expand", "expand", default=2) * source.width)
-
-
-def _step_rank(source: SourceSettings) -> Any:
-    rank = source.optional("time_step_rank", "mamba_dt_rank", "dt_rank", default="auto")
-    return math.ceil(source.width / 16) if rank == "auto" else rank
-
-
-def _gemma4_full(name: str, spelling: str) -> Callable[[SourceSettings], Any]:
-    """Read a size of Gemma 4's layers of full attention, which newer configs give for each such layer."""
-
-    def rule(source: SourceSettings) -> Any:
-        by_layer = [each[name] for each in source.optional("per_layer_config", default={}).values() if name in each]
-        return source.optional(spelling) or (by_layer[0] if by_layer else source(name))
-
-    return rule
-
-
-def _gemma4_kv_heads(source: SourceSettings) -> list[Any]:
-    kinds = source.items("layer_types")
-    full = _gemma4_full("num_key_value_heads", "num_global_key_value_heads")(source)
-    return source.layers_where(lambda layer: kinds[layer] == "sliding_attention", source.kv_heads, full)
-
-
-def _gemma4_feed_forward(source: SourceSettings) -> list[Any]:
-    size = source("intermediate_size")
-    doubled = source("num_kv_shared_layers") if source.optional("use_double_wide_mlp") else 0
-    return source.layers_where(lambda layer: layer < source.layers - doubled, size, 2 * size)
-
-
-def _nemotron_feed_forward(source: SourceSettings) -> list[Any]:
-    kinds = source.items("hybrid_override_pattern", "layers_block_type")
-    size = source("moe_intermediate_size" if "expert_count" in source.file.keys else "intermediate_size")
-    return source.layers_where(lambda layer: kinds[layer] in _FEED_FORWARD_LAYERS, size)
-
-
-def _hunyuan_base(source: SourceSettings) -> Any:
-    """Its dynamic scaling is a larger base, which the converter works out unless it stores `rope.scaling.alpha`."""
-    alpha = 1 if "rope.scaling.alpha" in source.file.keys else source.optional("alpha", default=1)
-    return source("rope_theta") * math.pow(alpha, source.head_size / (source.head_size - 2))
-
-
-def _sliding_rotated(source: SourceSettings) -> Any:
-    share = source.optional("rope_parameters.sliding_attention.partial_rotary_factor", default=1)
-    return int(source.head_size * share)
-
-
-def _stack(source: SourceSettings) -> Any:
-    return source("num_layers_per_stack", *Setting.LAYERS.value)
-
-
-def _granite_has_rope(source: SourceSettings) -> bool:
-    return source.config.model_type == "bamba" or source.optional("position_embedding_type") == "rope"
-
-
 _EPSILON = (*Setting.NORM_EPSILON.value, "layernorm_epsilon")
 GENERAL: dict[str, Rule] = {
     "block_count": lambda source: source.layers + source.predictors,
-    "nextn_predict_layers": _predictors,
+    "nextn_predict_layers": rules.predictors,
     "decoder_block_count": ("num_decoder_layers", "num_layers"),
     "decoder_start_token_id": ("decoder_start_token_id",),
-    "context_length": _context,
+    "context_length": rules.context,
     "embedding_length": lambda source: source.width,
-    "embedding_length_out": _fixed(None),
+    "embedding_length_out": rules.fixed(None),
     "embedding_length_per_layer_input": lambda source: source.optional("hidden_size_per_layer_input", default=0),
-    "feed_forward_length": _feed_forward,
+    "feed_forward_length": rules.feed_forward,
     "vocab_size": Setting.VOCABULARY_SIZE.value,
-    "tokenizer.ggml.token_type_count": _as_stored("tokenizer.ggml.token_type_count"),  # only a tensor needs it
+    "tokenizer.ggml.token_type_count": rules.as_stored("tokenizer.ggml.token_type_count"),  # only a tensor needs it
     "hidden_activation": ("hidden_activation",),
     "use_parallel_residual": ("use_parallel_residual",),
     "swin_norm": ("swin_norm",),
-    "n_deepstack_layers": _deepstack_layers,
-    "classifier.output_labels": _labels,
+    "num_loops": ("num_loops",),
+    "skip_loop_final_norm": ("skip_loop_final_norm",),
+    "n_deepstack_layers": rules.deepstack_layers,
+    "classifier.output_labels": rules.labels,
     "classifier.pooling_type": lambda source: AnyOf(
         ({"mean": 1, "cls": 2}.get(source.optional("classifier_pooling")),)
     ),
     # Attention
-    "attention.causal": _causal,
+    "attention.causal": rules.causal,
     "attention.head_count": lambda source: source.optional("num_attention_heads_per_layer") or source.heads,
     "attention.head_count_kv": lambda source: source.kv_heads,
     "attention.key_length": lambda source: source.head_size,
     "attention.value_length": lambda source: source.optional("v_head_dim") or source.head_size,
-    "attention.key_length_swa": _fixed(None),
-    "attention.value_length_swa": _fixed(None),
+    "attention.key_length_swa": rules.fixed(None),
+    "attention.value_length_swa": rules.fixed(None),
     "attention.layer_norm_epsilon": _EPSILON,
     "attention.layer_norm_rms_epsilon": _EPSILON,
-    "attention.sliding_window": _window,
-    "attention.sliding_window_pattern": _layers_of("sliding_attention"),
-    "attention.recurrent_layers": _layers_of("linear_attention"),
-    "full_attention_interval": lambda source: source.optional("full_attention_interval", default=4),
+    "attention.sliding_window": rules.window,
+    "attention.sliding_window_pattern": rules.layers_of("sliding_attention"),
+    "attention.recurrent_layers": rules.layers_of("linear_attention"),
+    "full_attention_interval": ("full_attention_interval",),
+    "attention.rope_pattern": lambda source: source.items("no_rope_layers"),
     "attention.shared_kv_layers": ("num_kv_shared_layers",),
     "attention.relative_buckets_count": ("relative_attention_num_buckets",),
     "attention.clamp_kqv": ("clip_qkv", "attn_config.clip_qkv"),
@@ -304,23 +99,23 @@ GENERAL: dict[str, Rule] = {
     "attn_logit_softcapping": Setting.ATTENTION_SOFTCAP.value,
     "final_logit_softcapping": Setting.FINAL_SOFTCAP.value,
     "embedding_scale": ("embedding_multiplier", "scale_emb", "embedding_scale"),
-    "residual_scale": ("residual_multiplier",),
+    "residual_scale": ("residual_multiplier", "layernorm_full_attention_alpha", "full_attn_alpha_factor"),
     "logit_scale": ("logit_scale", "logits_scaling", "output_multiplier"),
-    "swiglu_clamp_exp": _each_layer("swiglu_limit"),
-    "swiglu_clamp_shexp": _each_layer("swiglu_limit"),
+    "swiglu_clamp_exp": rules.each_layer("swiglu_limit"),
+    "swiglu_clamp_shexp": rules.each_layer("swiglu_limit"),
     # Rotary positions
-    "rope.dimension_count": _rotated,
-    "rope.dimension_count_swa": _fixed(None),
-    "rope.dimension_sections": _sections,
+    "rope.dimension_count": rules.rotated,
+    "rope.dimension_count_swa": rules.fixed(None),
+    "rope.dimension_sections": rules.sections,
     "rope.freq_base": ("rope_theta", "rotary_emb_base", "attn_config.rope_theta", "rope_freq_constant"),
     "rope.freq_base_swa": lambda source: source("rope_local_base_freq", "swa_rope_theta", "rope_theta"),
-    "rope.scale_linear": _fixed(None),
-    "rope.scaling.type": _scaling_type,
-    "rope.scaling.factor": _if_scaled("factor"),
+    "rope.scale_linear": rules.fixed(None),
+    "rope.scaling.type": rules.scaling_type,
+    "rope.scaling.factor": rules.if_scaled("factor"),
     "rope.scaling.original_context_length": ("original_max_position_embeddings",),
-    "rope.scaling.attn_factor": _fixed(None),
-    "rope.scaling.alpha": _fixed(None),
-    "rope.scaling.finetuned": _fixed(None),
+    "rope.scaling.attn_factor": rules.fixed(None),
+    "rope.scaling.alpha": rules.fixed(None),
+    "rope.scaling.finetuned": rules.fixed(None),
     "rope.scaling.yarn_beta_fast": ("beta_fast",),
     "rope.scaling.yarn_beta_slow": ("beta_slow",),
     "rope.scaling.yarn_log_multiplier": lambda source: 0.1 * source("mscale_all_dim"),
@@ -333,17 +128,17 @@ GENERAL: dict[str, Rule] = {
     "expert_feed_forward_length": lambda source: source(
         "moe_intermediate_size", "expert_intermediate_size", "intermediate_size"
     ),
-    "expert_shared_count": _SHARED_EXPERTS,
-    "expert_shared_feed_forward_length": _shared_size,
+    "expert_shared_count": rules.SHARED_EXPERTS,
+    "expert_shared_feed_forward_length": rules.shared_size,
     "expert_group_count": ("n_group",),
     "expert_group_used_count": ("topk_group",),
-    "expert_gating_func": _gating(),
+    "expert_gating_func": rules.gating(),
     "expert_weights_norm": ("norm_topk_prob", "route_norm", "moe_renormalize", "norm_expert_weight"),
     "expert_weights_scale": (
         *("routed_scaling_factor", "route_scale", "router_scaling_factor"),
         *("moe_routed_scaling_factor", "moe_router_scaling_factor"),
     ),
-    "leading_dense_block_count": _dense_layers,
+    "leading_dense_block_count": rules.dense_layers,
     "interleave_moe_layer_step": ("interleave_moe_layer_step", "moe_layer_interval"),
     "moe_every_n_layers": ("moe_every_n_layers",),
     "moe_latent_size": ("moe_latent_size",),
@@ -352,25 +147,22 @@ GENERAL: dict[str, Rule] = {
     "ssm.state_size": ("state_size", "d_state", "mamba_d_state", "ssm_state_size", "linear_key_head_dim"),
     "ssm.group_count": ("n_groups", "mamba_n_groups", "mamba_num_groups", "linear_num_key_heads"),
     "ssm.time_step_rank": ("mamba_n_heads", "mamba_num_heads", "num_heads", "linear_num_value_heads"),
-    "ssm.inner_size": _ssm_width,
+    "ssm.inner_size": rules.ssm_width,
     "ssm.dt_b_c_rms": lambda source: source.config.model_type == "falcon_mamba",
     "shortconv.l_cache": ("conv_L_cache",),
     "hyper_connection.count": ("hc_mult", "hc_count"),
     "hyper_connection.magnitude": ("hc_magnitude",),
     "hyper_connection.epsilon": ("hc_eps",),
     "hyper_connection.sinkhorn_iterations": ("hc_sinkhorn_iters",),
-    **{
-        f"xielu.{name}": (lambda source, name=name: source.tensor_values(f"mlp.act_fn.{name}"))  # type: ignore[misc]
-        for name in ("alpha_n", "alpha_p", "beta", "eps")
-    },
+    **{f"xielu.{name}": rules.from_tensors(f"mlp.act_fn.{name}") for name in ("alpha_n", "alpha_p", "beta", "eps")},
 }
 
-_ENCODER: dict[str, Rule] = {"attention.causal": _fixed(False)}
-_ANY_CONTEXT: dict[str, Rule] = {"context_length": _as_stored("context_length")}
-_SIGMOID: dict[str, Rule] = {"expert_gating_func": _gating("sigmoid")}
+_ENCODER: dict[str, Rule] = {"attention.causal": rules.fixed(False)}
+_ANY_CONTEXT: dict[str, Rule] = {"context_length": rules.as_stored("context_length")}
+_SIGMOID: dict[str, Rule] = {"expert_gating_func": rules.gating("sigmoid")}
 # Latent attention is stored as one shared head of keys and values, with the real heads' sizes beside it.
 _LATENT: dict[str, Rule] = {
-    "attention.head_count_kv": _fixed(1),
+    "attention.head_count_kv": rules.fixed(1),
     "attention.key_length": lambda source: source("kv_lora_rank") + source("qk_rope_head_dim"),
     "attention.value_length": ("kv_lora_rank",),
 }
@@ -378,59 +170,59 @@ _UNSHARED_LATENT: dict[str, Rule] = {
     "attention.key_length": GENERAL["attention.key_length_mla"],
     "attention.value_length": lambda source: AnyOf((source("v_head_dim"), None)),
 }
+_SOFTMAX_ROUTERS = ("deepseek_v2", "mistral4", "youtu")
 _DEEPSEEK2: dict[str, Rule] = {
     **_LATENT,
-    "expert_gating_func": lambda source: GATING[
+    "expert_gating_func": lambda source: rules.GATING[
         source.optional("scoring_func")
         or ("softmax" if source.config.text_model_type in _SOFTMAX_ROUTERS else "sigmoid")
     ],
     "leading_dense_block_count": lambda source: (
-        _dense_layers(source) if source.optional(*Setting.EXPERTS.value) else source.layers
+        rules.dense_layers(source) if source.optional(*Setting.EXPERTS.value) else source.layers
     ),
-    "expert_shared_count": lambda source: source.optional(*_SHARED_EXPERTS, default=0),
+    "expert_shared_count": lambda source: source.optional(*rules.SHARED_EXPERTS, default=0),
 }
 # Earlier converters gave each head its own keys and values. llama.cpp still reads such files.
 _EARLY_DEEPSEEK2: dict[str, Rule] = {
     **_DEEPSEEK2,
     **_UNSHARED_LATENT,
     "attention.head_count_kv": lambda source: source.heads,
-    **dict.fromkeys(("attention.key_length_mla", "attention.value_length_mla"), _fixed(None)),
+    **dict.fromkeys(("attention.key_length_mla", "attention.value_length_mla"), rules.fixed(None)),
 }
-_SOFTMAX_ROUTERS = ("deepseek_v2", "mistral4", "youtu")
 _MAMBA: dict[str, Rule] = {
     **_ANY_CONTEXT,
-    **dict.fromkeys(("feed_forward_length", "attention.head_count", "attention.head_count_kv"), _fixed(0)),
-    **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), _fixed(None)),
+    **dict.fromkeys(("feed_forward_length", "attention.head_count", "attention.head_count_kv"), rules.fixed(0)),
+    **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), rules.fixed(None)),
 }
-_HYBRID: dict[str, Rule] = {"attention.head_count_kv": _attention_layers}
+_HYBRID: dict[str, Rule] = {"attention.head_count_kv": rules.attention_layers}
 _NEMOTRON_H: dict[str, Rule] = {
     **_HYBRID,
     **_ANY_CONTEXT,
-    "feed_forward_length": _nemotron_feed_forward,
+    "feed_forward_length": rules.nemotron_feed_forward,
     "ssm.inner_size": lambda source: source("mamba_num_heads") * source("mamba_head_dim"),
-    "rope.dimension_count": _as_stored("rope.dimension_count"),  # it has no positions
+    "rope.dimension_count": rules.as_stored("rope.dimension_count"),  # it has no positions
 }
 _GATED_DELTA: dict[str, Rule] = {
     "ssm.inner_size": lambda source: source("linear_value_head_dim") * source("linear_num_value_heads"),
     # transformers' rotary module has these sections where the config has none.
     "rope.dimension_sections": lambda source: (
-        _sections(source) if source.optional("mrope_section") else [11, 11, 10, 0]
+        rules.sections(source) if source.optional("mrope_section") else [11, 11, 10, 0]
     ),
 }
-_PHI3: dict[str, Rule] = {"rope.scaling.attn_factor": _longrope_gain}
+_PHI3: dict[str, Rule] = {"rope.scaling.attn_factor": rules.longrope_gain}
 _HUNYUAN: dict[str, Rule] = {
-    "context_length": lambda source: AnyOf((source(*_CONTEXT), 256 * 1024)),
-    "rope.freq_base": _hunyuan_base,
+    "context_length": lambda source: AnyOf((source(*rules.CONTEXT), 256 * 1024)),
+    "rope.freq_base": rules.hunyuan_base,
     "rope.scaling.alpha": lambda source: AnyOf((None, *source.every("alpha"))),
 }
 _T5: dict[str, Rule] = {"attention.head_count_kv": lambda source: source.heads}
-_LFM2: dict[str, Rule] = {**_HYBRID, "feed_forward_length": _untraced, **_SIGMOID}
-_GEMMA4_HEAD = _gemma4_full("head_dim", "global_head_dim")
+_LFM2: dict[str, Rule] = {**_HYBRID, "feed_forward_length": rules.untraced, **_SIGMOID}
+_GEMMA4_HEAD = rules.gemma4_full("head_dim", "global_head_dim")
 
 # By the value of `general.architecture`: where its converter departs from `GENERAL`.
 BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
     **dict.fromkeys(("eurobert", "jina-bert-v2", "jina-bert-v3", "gemma-embedding"), _ENCODER),
-    **dict.fromkeys(("dream", "llada", "llada-moe", "rnd1", "nomic-bert", "nomic-bert-moe", "neo-bert"), _ENCODER),
+    **dict.fromkeys(("dream", "llada", "llada-moe", "rnd1", "nomic-bert", "nomic-bert-moe"), _ENCODER),
     **dict.fromkeys(("deepseek2", "deepseek32", "glm-dsa", "mistral4", "hy_v4"), _DEEPSEEK2),
     **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _GATED_DELTA),
     **dict.fromkeys(("afmoe", "dots1", "exaone-moe", "glm4moe", "minimax-m2"), _SIGMOID),
@@ -443,7 +235,7 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
     "bert": {**_ENCODER, "attention.layer_norm_epsilon": lambda source: source.optional(*_EPSILON, default=1e-12)},
     "bloom": _ANY_CONTEXT,
     "chatglm": {
-        "context_length": lambda source: AnyOf((*source.every(*_CONTEXT), source.width)),
+        "context_length": lambda source: AnyOf((*source.every(*rules.CONTEXT), source.width)),
         "rope.dimension_count": lambda source: int(
             source.head_size * source.optional("partial_rotary_factor", default=0.5)
         ),
@@ -453,7 +245,7 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
     },
     "cohere2moe": {
         **_SIGMOID,
-        "feed_forward_length": _untraced,
+        "feed_forward_length": rules.untraced,
         "attention.layer_norm_rms_epsilon": ("rms_norm_eps",),
     },
     "deepseek4": {
@@ -464,11 +256,11 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
         "attention.compress_rope_freq_base": ("compress_rope_theta",),
         "hash_layer_count": ("num_hash_layers",),
     },
-    "command-r": {"context_length": ("model_max_length", *_CONTEXT)},
+    "command-r": {"context_length": ("model_max_length", *rules.CONTEXT)},
     "dbrx": {
         "feed_forward_length": ("ffn_config.ffn_hidden_size",),
         "attention.head_count_kv": ("attn_config.kv_n_heads",),
-        "attention.layer_norm_epsilon": _fixed(1e-5),
+        "attention.layer_norm_epsilon": rules.fixed(1e-5),
         "rope.freq_base": ("attn_config.rope_theta", "rope_theta"),
     },
     "falcon": {
@@ -482,33 +274,33 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
     "gemma4": {
         **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), _GEMMA4_HEAD),
         **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), ("head_dim",)),
-        "rope.dimension_count_swa": _sliding_rotated,
-        "attention.head_count_kv": _gemma4_kv_heads,
-        "feed_forward_length": _gemma4_feed_forward,
+        "rope.dimension_count_swa": rules.sliding_rotated,
+        "attention.head_count_kv": rules.gemma4_kv_heads,
+        "feed_forward_length": rules.gemma4_feed_forward,
         "expert_feed_forward_length": ("expert_intermediate_size", "moe_intermediate_size"),
     },
     "granitehybrid": {
         **_HYBRID,
         **_ANY_CONTEXT,
-        "rope.scaling.finetuned": _granite_has_rope,
-        "rope.dimension_count": lambda source: source.optional("attn_rotary_emb") or _rotated(source),
+        "rope.scaling.finetuned": rules.granite_has_rope,
+        "rope.dimension_count": lambda source: source.optional("attn_rotary_emb") or rules.rotated(source),
     },
     "hrm_text": {
-        "block_count": lambda source: _stack(source) * source("H_cycles") * (source("L_cycles") + 1),
-        "hrm.layers_per_stack": _stack,
+        "block_count": lambda source: rules.stack(source) * source("H_cycles") * (source("L_cycles") + 1),
+        "hrm.layers_per_stack": rules.stack,
         "hrm.h_cycles": ("H_cycles",),
         "hrm.l_cycles": ("L_cycles",),
         "hrm.prefix_lm": ("prefix_lm",),
     },
     "hunyuan-moe": {
         **_HUNYUAN,
-        "expert_used_count": _first("moe_topk"),
-        "expert_count": _first("num_experts"),
-        "expert_feed_forward_length": _first("moe_intermediate_size"),
+        "expert_used_count": rules.first("moe_topk"),
+        "expert_count": rules.first("num_experts"),
+        "expert_feed_forward_length": rules.first("moe_intermediate_size"),
         "expert_shared_feed_forward_length": ("intermediate_size",),
     },
     "hy_v3": {**_SIGMOID, "expert_weights_norm": lambda source: source.optional("route_norm", default=True)},
-    "jamba": {**_HYBRID, "ssm.time_step_rank": _step_rank},
+    "jamba": {**_HYBRID, "ssm.time_step_rank": rules.step_rank},
     "kimi-linear": {
         **_LATENT,
         **_SIGMOID,
@@ -519,13 +311,13 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
         "ssm.conv_kernel": ("linear_attn_config.short_conv_kernel_size",),
         "kda.head_dim": ("linear_attn_config.head_dim",),
     },
-    "laguna": {**_SIGMOID, "expert_weights_norm": _fixed(True), "rope.dimension_count_swa": _sliding_rotated},
+    "laguna": {**_SIGMOID, "expert_weights_norm": rules.fixed(True), "rope.dimension_count_swa": rules.sliding_rotated},
     "llama4": {
         "feed_forward_length": ("intermediate_size_mlp",),
         "attention.sliding_window": lambda source: None if "chunked_attention" in source.items("layer_types") else 0,
-        "attention.sliding_window_pattern": _layers_of("chunked_attention"),
+        "attention.sliding_window_pattern": rules.layers_of("chunked_attention"),
     },
-    "mamba": {**_MAMBA, "ssm.time_step_rank": _step_rank},
+    "mamba": {**_MAMBA, "ssm.time_step_rank": rules.step_rank},
     "mamba2": _MAMBA,
     "minicpm": {
         "residual_scale": lambda source: source("scale_depth") / math.sqrt(source.layers),
@@ -533,14 +325,14 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
     },
     "minimax-m3": {
         **_SIGMOID,
-        "expert_weights_norm": _fixed(True),
+        "expert_weights_norm": rules.fixed(True),
         "attention.indexer.top_k": ("sparse_attention_config.sparse_topk_blocks", "index_topk_blocks"),
         "attention.indexer.block_size": ("sparse_attention_config.sparse_block_size", "index_block_size"),
         "attention.indexer.local_blocks": ("sparse_attention_config.sparse_local_block", "index_local_blocks"),
     },
     "mimo2": {
-        "nextn_predict_layers": _fixed(3, 0, None),
-        "attention.head_count_kv": _untraced,
+        "nextn_predict_layers": rules.fixed(3, None),
+        "attention.head_count_kv": rules.untraced,
         "attention.sliding_window_pattern": lambda source: source.by_layer(source.items("hybrid_layer_pattern"), 1),
     },
     "mistral3": {"rope.scaling.yarn_log_multiplier": ("mscale_all_dim",)},
@@ -549,11 +341,31 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
         "attention.head_count_kv": ("attn_config.kv_n_heads", *Setting.HEADS.value),
         "attention.max_alibi_bias": lambda source: source("attn_config.alibi") and source("attn_config.alibi_bias_max"),
     },
-    "olmo": {"attention.layer_norm_epsilon": _fixed(1e-5)},
-    **{name: {"classifier.output_labels": _reranker_labels} for name in ("qwen3", "qwen3vl")},
+    "maple": {"swiglu_clamp_exp": lambda source: [7.0] * source.layers},
+    "neo-bert": {**_ENCODER, "feed_forward_length": lambda source: 2 * source("intermediate_size") // 3},
+    "openelm": {"attention.layer_norm_rms_epsilon": rules.fixed(1e-6)},
+    "smallthinker": {
+        "expert_count": ("moe_num_primary_experts",),
+        "expert_used_count": ("moe_num_active_primary_experts",),
+        "expert_feed_forward_length": ("moe_ffn_hidden_size",),
+        "feed_forward_length": ("moe_ffn_hidden_size",),
+        "expert_gating_func": lambda source: rules.GATING[
+            "softmax" if source("moe_primary_router_apply_softmax") else "sigmoid"
+        ],
+        "attention.sliding_window": lambda source: (
+            rules.window(source) if any(source.items("sliding_window_layout")) else None
+        ),
+    },
+    "olmo": {"attention.layer_norm_epsilon": rules.fixed(1e-5)},
+    **{name: {"classifier.output_labels": rules.reranker_labels} for name in ("qwen3", "qwen3vl")},
     "step35": {
         **_SIGMOID,
-        **dict.fromkeys(("attention.head_count", "attention.head_count_kv"), _untraced),
+        **dict.fromkeys(("attention.head_count", "attention.head_count_kv"), rules.untraced),
+        "rope.freq_base": rules.step_base("full_attention"),
+        "rope.freq_base_swa": rules.step_base("sliding_attention"),
+        "swiglu_clamp_exp": rules.step_limits("swiglu_limits"),
+        "swiglu_clamp_shexp": rules.step_limits("swiglu_limits_shared"),
+        "expert_weights_norm": lambda source: source.optional("norm_expert_weight", default=True),
         "rope.dimension_count": lambda source: source.head_size,  # llama.cpp halves it for the layers of full attention
     },
     "starcoder": {"attention.head_count_kv": lambda source: 1 if source.optional("multi_query") else source.heads},
@@ -567,5 +379,7 @@ IGNORED_SETTINGS: dict[str, Mapping[str, float | None]] = {
     **dict.fromkeys(("gemma3", "gemma-embedding", "cohere2", "gpt-oss", "afmoe", "llama4", "laguna"), _NO_PATTERN),
     **{name: {"attention.layer_norm_rms_epsilon": 1e-5} for name in ("chatglm", "olmoe")},
     "gemma2": {**_NO_ROTARY_KEYS, **_NO_PATTERN},
+    "minimax-01": {"attention.recurrent_layers": None},
+    "mistral4": dict.fromkeys(("attention.temperature_scale", "attention.temperature_length")),
     "mpt": {"attention.layer_norm_epsilon": 1e-5},
 }

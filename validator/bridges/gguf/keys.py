@@ -13,9 +13,9 @@ from validator.formats.gguf.checks.effects import (
     PADDED,
     Effect,
     described,
-    disagreement,
     effect_of,
     is_padded,
+    only_older,
     same_value,
 )
 from validator.formats.gguf.checks.keys import full_name, loadings, shown
@@ -64,7 +64,7 @@ def compare_keys(model: GgufModel, checkpoint: Checkpoint, files: SideFiles, *, 
                 subject = full_name(metadata, file.loader, name)
                 yield SETTING_NOT_ACCOUNTED_FOR.at(subject, f"{described(name, file)}, and {reason}")
             continue
-        if not any(same_value(file.keys.get(name), value) for value in allowed.values):
+        if not any(_stands_for(name, file, value) for value in allowed.values):
             differing[name] = _Wanted(allowed.values[0], source.origin)
 
     right = {**file.keys, **{name: wanted.value for name, wanted in differing.items()}}
@@ -79,10 +79,10 @@ def compare_keys(model: GgufModel, checkpoint: Checkpoint, files: SideFiles, *, 
         # Of an architecture that llama.cpp has yet to learn, any key may be read.
         is_open = effect is Effect.UNREAD and not file.loader.tensors and name in file.keys and wanted.value is not None
         if effect is Effect.OLDER_ONLY:
-            yield disagreement(subject, message, actual)
+            message += f"; {only_older(actual)}"
         elif effect is not Effect.CHANGES and not is_open:
             continue
-        elif is_padded(name, file, wanted_loadings[0]):
+        if is_padded(name, file, wanted_loadings[0]):
             yield HYPERPARAMETER_CHANGED.at(subject, f"{message}; {PADDED}", severity=Severity.NOTE)
         elif not is_followed:
             yield SETTING_NOT_ACCOUNTED_FOR.at(subject, f"{message}, unless its converter works the key out otherwise")
@@ -93,6 +93,13 @@ def compare_keys(model: GgufModel, checkpoint: Checkpoint, files: SideFiles, *, 
             yield HYPERPARAMETER_CHANGED.at(subject, message)
 
 
+def _stands_for(name: str, file: Loading, value: Any) -> bool:
+    """Tell whether a key has this value. A default that is written out stands for None."""
+    stored = file.keys.get(name)
+    default = file.loader.keys.get(name, Key()).default
+    return same_value(stored, value) or (value is None and not isinstance(default, str) and same_value(stored, default))
+
+
 def _allowed(architecture: str, name: str, source: SourceSettings, files: SideFiles) -> AnyOf:
     if name == "pooling_type":
         return expected_pooling(files, source)
@@ -100,9 +107,11 @@ def _allowed(architecture: str, name: str, source: SourceSettings, files: SideFi
     try:
         allowed = expected(architecture, name, source)
     except NoSetting:
-        # A model with code of its own may spell the setting in any way, and a required key has one somewhere.
+        # A model with code of its own may spell the setting in any way, and a key that is required or that
+        # the tensors bear out has one somewhere.
         is_required = source.file.holds(key.required)
-        if is_required or not (source.has_class or name in _ALWAYS_SPELT_ALIKE):
+        is_borne_out = name in source.file.keys and _sizes_a_tensor(name, source.file)
+        if is_required or is_borne_out or not (source.has_class or name in _ALWAYS_SPELT_ALIKE):
             raise Untraced from None
         return AnyOf((None,))
     # A setting that the key cannot hold is not the one that the converter copied.
@@ -123,11 +132,14 @@ def _why_open(name: str, versions: list[Loading]) -> str | None:
         return "llama.cpp has no key of this name"
     if file.loader.tensors and not any(loading.reads(name) for loading in versions):
         return None
+    without = [each.with_keys({key: value for key, value in each.keys.items() if key != name}) for each in versions]
+    if effect_of(name, versions, without) is Effect.NONE:  # it only writes the default out
+        return None
     return None if _sizes_a_tensor(name, file) else "it is not known which setting of the checkpoint it stands for"
 
 
 def _sizes_a_tensor(name: str, file: Loading) -> bool:
     """llama.cpp holds such a key to the tensors, and the weights step holds those to the checkpoint."""
     rules = {rule.name: (rule, layer) for tensor, rule, layer, _ in file.asked_tensors() if tensor in file.tensors}
-    sizes = {(size, layer) for rule, layer in rules.values() for size in rule.shape if name in str(size)}
+    sizes = {(size, layer) for rule, layer in rules.values() for size in (rule.when, *rule.shape) if name in str(size)}
     return any(name in file.keys_behind(size, layer) for size, layer in sizes)

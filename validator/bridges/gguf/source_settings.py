@@ -89,7 +89,11 @@ class SourceSettings:
     @property
     def layers(self) -> int:
         kinds = self.values.get("hybrid_override_pattern") or self.values.get("layers_block_type")
-        count = self.optional(*Setting.LAYERS.value, default=len(kinds) if isinstance(kinds, list | str) else None)
+        count = self.optional(
+            *Setting.LAYERS.value,
+            "num_transformer_layers",
+            default=len(kinds) if isinstance(kinds, list | str) else None,
+        )
         if not isinstance(count, int) or count > MAX_LAYERS:
             raise Untraced
         return count
@@ -116,7 +120,13 @@ class SourceSettings:
 
     @property
     def kv_heads(self) -> Any:
-        return self(*Setting.KV_HEADS.value, "multi_query_group_num", "num_attention_groups", *Setting.HEADS.value)
+        return self(
+            *Setting.KV_HEADS.value,
+            "multi_query_group_num",
+            "num_attention_groups",
+            "num_query_groups",
+            *Setting.HEADS.value,
+        )
 
     @property
     def head_size(self) -> Any:

@@ -10,8 +10,6 @@ from typing import Any
 from validator.formats.gguf.checks.keys import shown
 from validator.loaders.formulas import Undetermined
 from validator.loaders.llama_cpp import Loading, is_known_key
-from validator.report import Finding
-from validator.rules.settings import LOADER_VERSIONS_DISAGREE
 
 # A key is stored as float32, and llama.cpp may divide it once more: that is two roundings, with one to spare.
 FLOAT32_TOLERANCE = 2**-22
@@ -65,10 +63,8 @@ def _asked_shapes(loading: Loading) -> dict[str, list[Any]] | None:
         return None
 
 
-def disagreement(subject: str, message: str, versions: Sequence[Loading]) -> Finding:
-    newest, older = versions[0].loader.version, versions[-1].loader.version
-    message = f"{message}; llama.cpp {newest} computes the same, and {older} does not"
-    return LOADER_VERSIONS_DISAGREE.at(subject, message)
+def only_older(versions: Sequence[Loading]) -> str:
+    return f"llama.cpp {versions[0].loader.version} computes the same, and {versions[-1].loader.version} does not"
 
 
 def is_padded(name: str, ours: Loading, theirs: Loading) -> bool:
@@ -107,7 +103,7 @@ def _is_obeyed(loading: Loading, name: str) -> bool:
 def _acts_alike(name: str, ours: Loading, theirs: Loading) -> bool:
     if name in _ONLY_IF and not any(map(_ONLY_IF[name], (ours, theirs))):
         return True
-    meaning = _MEANINGS.get(name, Loading.setting)
+    meaning: Callable[[Loading, str], Any] = _MEANINGS.get(name) or Loading.setting
     try:
         return same_value(meaning(ours, name), meaning(theirs, name))
     except (Undetermined, TypeError, ArithmeticError):  # a key of the wrong type

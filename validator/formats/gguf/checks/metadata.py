@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from validator.formats.gguf.checks.effects import PADDED, Effect, described, disagreement, effect_of, is_padded
+from validator.formats.gguf.checks.effects import PADDED, Effect, described, effect_of, is_padded, only_older
 from validator.formats.gguf.checks.keys import is_global, loadings
 from validator.formats.gguf.checks.tokenizer import compare_tokenizers, is_tokenizer_key
 from validator.formats.gguf.file.metadata import Metadata, Value, ValueType
@@ -80,7 +80,7 @@ class _Settings:
         if effect is Effect.NONE and not is_retyped:
             return rules.METADATA_CHANGED.at(key, f"{message}; llama.cpp computes the same", severity=Severity.NOTE)
         if effect is Effect.OLDER_ONLY:
-            return disagreement(key, message, self.actual)
+            return rules.METADATA_CHANGED.at(key, f"{message}; {only_older(self.actual)}")
         if is_padded(name, self.actual[0], self.wanted[0]):
             return rules.METADATA_CHANGED.at(key, f"{message}; {PADDED}", severity=Severity.NOTE)
         return rules.METADATA_CHANGED.at(key, message.replace("it is missing", described(name, self.actual[0])))
