@@ -89,7 +89,7 @@ def test_large_model(act, hub, stand_ins, tmp_path):  # noqa: F811
     hub.publish("org/m", tmp_path / "files")
     model, source = "hf://org/m/m-Q4_0.gguf", "hf://org/m/m-F16.gguf"
     done = act("large-model.yml", "workflow_dispatch", {"inputs": {"model": model, "source": source}})
-    assert (done.returncode, "PASSED: 1 of 1 models passed" in done.stdout, hub.downloads) == (0, True, [])
+    assert (done.returncode, "quantvet PASS: 1 of 1 models passed" in done.stdout, hub.downloads) == (0, True, [])
     assert json_of("report", stand_ins / "artifacts") == json_of("check", model, "--source", source)
 
 
