@@ -55,8 +55,10 @@ def _normalization_changes(sides: Sides, severity: Severity = Severity.ERROR) ->
         message = f"{if_on if found else if_off}, unlike in the source"
         with suppress(TextError):  # the difference stands without an example
             steps = (model.normalization, model.normalization._replace(**{part: expected}))
-            results = (encode(replace(model, pipeline={}, normalization=each), texts, framed=False) for each in steps)
-            if example := _first_difference(texts, *results, model):
+            ours, theirs = (
+                encode(replace(model, pipeline={}, normalization=each), texts, framed=False) for each in steps
+            )
+            if example := _first_difference(texts, ours, theirs, model):
                 message = f"{if_on if found else if_off}: {example}"
         yield sides.changed(part, message, severity)
 
