@@ -190,10 +190,13 @@ def probe(model_types=None):
     for stamp in ("transformers_version", "_name_or_path", "model_type"):
         base.pop(stamp, None)
     configs = {name: config_class(CONFIG_MAPPING[name], base) for name in model_types or sorted(CONFIG_MAPPING.keys())}
+    # Masks and caches look for some keys in any model's config.
+    shared_code = "".join(MODELS.with_name(name).read_text() for name in ("masking_utils.py", "cache_utils.py"))
     generation = getattr(GenerationConfig, "_get_default_generation_params", dict)()
     return {
         "version": transformers.__version__,
         "base": base,
+        "shared": {key: literal(text) for key, text in sorted(OPTIONAL_KEY.findall(shared_code))},
         "generation": plain(generation),
         "layer_types": getattr(transformers.configuration_utils, "_LEGACY_LAYER_TYPE_REMAP", {}),
         "configs": {name: entry for name, entry in configs.items() if entry},

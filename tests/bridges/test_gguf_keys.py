@@ -64,6 +64,12 @@ def test_a_key_counts_by_the_value_that_llama_cpp_takes(tmp_path, family, key, k
     assert words in messages(report)
 
 
+def test_a_setting_that_no_key_can_carry_is_noted(tmp_path):
+    report = checked(tmp_path, "mistral", config={"sliding_window": 4})
+    (note,) = (found for found in report.findings if found.rule == CHANGED)
+    assert (note.subject, note.severity) == ("llama.attention.sliding_window", "note")
+
+
 def test_a_key_that_nobody_knows_is_not_accounted_for(tmp_path):
     report = checked(tmp_path, "llama", {"llama.novel": 3})
     assert (errors(report), warnings(report), report.incomplete) == (set(), {"setting_not_accounted_for"}, True)
@@ -119,10 +125,12 @@ def test_a_lost_dense_module_and_a_pooling_that_llama_cpp_lacks(tmp_path):
 def test_a_classifier_needs_its_pooler(tmp_path):
     checkpoint = unpack("gguf", "bert", tmp_path)
     head, pooler = np.ones((2, 16), np.float32), np.ones((16, 16), np.float32)
-    edit_checkpoint(checkpoint, bert__pooler__dense__weight=pooler)
+    edit_checkpoint(checkpoint, bert__pooler__dense__weight=pooler, bert__pooler__dense__bias=pooler[0])
     assert errors(again(checkpoint)) == set()  # an embedder does not read it
     edit_checkpoint(checkpoint, classifier__weight=head)
     edit_gguf(checkpoint / "model.gguf", tensors={"cls.output.weight": head})
     assert errors(again(checkpoint)) == {("classifier_incomplete", "cls.weight")}
     edit_gguf(checkpoint / "model.gguf", tensors={"cls.weight": pooler}, keys={"bert.pooling_type": 4})
+    assert errors(again(checkpoint)) == {("classifier_incomplete", "cls.bias")}
+    edit_gguf(checkpoint / "model.gguf", tensors={"cls.bias": pooler[0]})
     assert (errors(again(checkpoint)), warnings(again(checkpoint))) == (set(), set())

@@ -29,6 +29,7 @@ def changes(base, source, copy):
     ("base", "source", "copy"),
     [
         (LLAMA, {}, {"mlp_bias": False, "head_dim": 16, "num_key_value_heads": 4, "rope_theta": 1e4}),
+        (LLAMA, {}, {"sliding_window": 4096, "layer_types": ["full_attention"] * 2}),
         (LLAMA, {"hidden_act": "silu", "rms_norm_eps": 1e-6}, {}),
         (LLAMA, {}, {"num_beams": 1, "pruned_heads": {}, "id2label": {"0": "LABEL_0", "1": "LABEL_1"}}),
         (LLAMA, {"rope_scaling": YARN}, {"rope_parameters": {**YARN, "original_max_position_embeddings": 2048}}),
@@ -50,6 +51,8 @@ def test_configs_that_mean_the_same(base, source, copy):
     [
         (LLAMA, {"attention_bias": True}, {}, ERROR, "attention_bias is absent, so false, but true in the source"),
         (LLAMA, {}, {"mlp_bias": True}, ERROR, "mlp_bias is true, but false by default in the source"),
+        (LLAMA, {}, {"sliding_window": 8}, ERROR, "sliding_window is 8"),
+        (LLAMA, {}, {"is_causal": False}, ERROR, "is_causal is false"),
         (LLAMA, {}, {"rope_theta": 10}, ERROR, "rope_theta is 10"),
         (LLAMA, {}, {"partial_rotary_factor": 0.25}, ERROR, "partial_rotary_factor is 0.25"),
         (LLAMA, {"rope_theta": 5e5}, {"rope_theta": 5e5, "rope_parameters": {"rope_theta": 10}}, ERROR, "is 10"),

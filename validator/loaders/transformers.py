@@ -51,7 +51,7 @@ def versions() -> tuple[str, str]:
 def common_defaults() -> JsonObject:
     """Give the defaults of the keys that every config has, whatever its class. Version 4 wrote more of them out."""
     older = {key: value for key, value in fact("transformers", "older_base").items() if key != "tie_word_embeddings"}
-    return {**older, **fact("transformers", "base")}
+    return {**older, **fact("transformers", "base"), **fact("transformers", "shared")}
 
 
 def older_defaults(model_type: str) -> JsonObject:

@@ -37,11 +37,12 @@ def expected_pooling(files: SideFiles, source: SourceSettings) -> AnyOf:
 
 def lost_layers(stored: Collection[str], checkpoint: Collection[str], files: SideFiles) -> Iterator[Finding]:
     """Report layers that the source applies to its pooled vector, and that the converter drops."""
-    pooler = next((name for name in checkpoint if name.endswith("pooler.dense.weight")), None)
     # RoBERTa's head has a first layer of its own, and ignores a pooler. BERT's is one matrix, which reads the pooler.
-    if pooler and "classifier.weight" in checkpoint and LAST_LAYER in stored and FIRST_LAYER not in stored:
-        message = f"the classifier reads the pooler, {pooler}, and the file lacks it, so its scores are not the model's"
-        yield rules.CLASSIFIER_INCOMPLETE.at(FIRST_LAYER, message)
+    if "classifier.weight" in checkpoint and LAST_LAYER in stored:
+        pooler = {f"cls.{name.rpartition('.')[2]}": name for name in checkpoint if "pooler.dense." in name}
+        if lost := max(pooler.keys() - set(stored), default=None):  # the weight, if both are
+            message = f"the classifier reads the pooler, and the file lacks {pooler[lost]}, so its scores are wrong"
+            yield rules.CLASSIFIER_INCOMPLETE.at(lost, message)
     dense = [module.config.rpartition("/")[0] for module in modules(files) if module.kind == "Dense"]
     if dense and not any(name.startswith("dense_") for name in stored):
         message = f"{MODULES} applies {dense[0]} after pooling, and the file lacks it, so its embeddings differ"

@@ -125,7 +125,7 @@ class _Comparison:
             return Severity.NOTE
         if is_on_both_sides and len(found.keys) == 1:
             return Severity.ERROR
-        if found.is_lost and not _ALWAYS_READ.isdisjoint(found.keys[-2:]):
+        if (found.is_lost or (found.is_added and self.copy.classes)) and not _ALWAYS_READ.isdisjoint(found.keys[-2:]):
             return Severity.ERROR
         has_default = any(key in known.defaults for known in self.copy.classes)
         if (found.is_added or found.is_lost) and not has_default:

@@ -10,7 +10,7 @@ from typing import Any
 from validator.architectures.config import ModelConfig, section
 from validator.loaders import transformers
 from validator.loaders.transformers import ROPE, TEXT, ConfigClass, config_class, effective_config, part_type
-from validator.steps.side_files.folder import JsonObject
+from validator.steps.side_files.folder import JsonObject, as_list
 
 TIED = "tie_word_embeddings"
 T5_SCALING = "scale_decoder_outputs"
@@ -98,6 +98,12 @@ class ConfigSettings:
         values["num_key_value_heads"] = values.get("num_key_value_heads") or config.kv_heads
         if values.get("use_sliding_window") is False:
             values |= {"sliding_window": None, "max_window_layers": None}
+        window, context = values["sliding_window"], values.get("max_position_embeddings")
+        if isinstance(window, int) and isinstance(context, int) and window >= context:  # it never hides a token
+            values["sliding_window"] = None
+        has_kinds = any("layer_types" in (*known.defaults, *known.derived) for known in self.classes)
+        if not has_kinds and all(kind == "full_attention" for kind in as_list(values["layer_types"])):
+            values["layer_types"] = None
         labels = section(values["id2label"])
         values["id2label"] = [labels[index] for index in sorted(labels, key=lambda index: (len(index), index))]
         values["label2id"] = str(sorted(section(values["label2id"]).items()))
