@@ -55,13 +55,14 @@ class Clamps:
     def removed(self, place: Place, originals: Mapping[Term, Term]) -> RemovedClamp | None:
         """Describe a difference, if all that the quantized model lacks there is a clamp."""
         bypass = next((change for change in place.changed_inputs if change.bypassed), None)
+        found: tuple[Term, ...]
         if bypass is not None and len(place.changed_inputs) == 1:
             expected, found, unclamped = bypass.bypassed, (), [bypass.found]
         else:
             expected, found = place.expected_region, place.found_region
             unclamped = [*(originals[probe] for probe in found), *(change.found for change in place.changed_inputs)]
         clamp = next(filter(is_clamp, expected), None)
-        bounds = clamp and _bounds(clamp)
+        bounds = _bounds(clamp) if clamp else None
         others = Counter(term.form.meaning for term in expected if term is not clamp)
         if clamp is None or bounds is None or others != Counter(term.form.meaning for term in found):
             return None

@@ -55,7 +55,9 @@ def _stated_shape(node: Node, shape: Shape, integers: Integers) -> Shape | None:
     stated = stated_integers(node, 1, "axes", integers, default)
     if stated is None:
         return None
-    return {"Reshape": reshaped, "Squeeze": _squeezed, "Unsqueeze": _unsqueezed}[node.op](shape, stated)
+    if node.op == "Reshape":
+        return reshaped(shape, stated)
+    return (_squeezed if node.op == "Squeeze" else _unsqueezed)(shape, stated)
 
 
 def reshaped(shape: Shape, stated: list[int], *, allow_zero: bool = False) -> Shape:

@@ -119,7 +119,7 @@ class TensorPart:
     def read_by(self) -> str | None:
         """The operator that takes the node's result as it is."""
         reader = sole_reader(self._site.node.output)
-        return reader and reader.op
+        return reader.op if reader else None
 
     @property
     def has_positive_scales(self) -> bool | None:
