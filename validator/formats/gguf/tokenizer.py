@@ -168,7 +168,7 @@ def _flag(metadata: Metadata, key: str, default: bool) -> bool:
 
 def _numbers(metadata: Metadata, key: str, count: int) -> list[float]:
     found = metadata.numbers(PREFIX + key)
-    return [] if found is None else np.nan_to_num(found[:count]).tolist()  # type: ignore[no-any-return]
+    return [] if found is None else np.nan_to_num(found[:count]).tolist()
 
 
 def _scores(metadata: Metadata, count: int) -> dict[int, float]:

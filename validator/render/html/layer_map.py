@@ -22,7 +22,8 @@ class Cell(NamedTuple):
     """The worst of the tensors that fall into it."""
 
     tensor: TensorRow
-    index: int
+    position: int
+    """Among its model's tensors."""
 
     @property
     def mark(self) -> str:

@@ -49,8 +49,8 @@ def _in_pipeline(message: str, severity: Severity = Severity.ERROR) -> Finding:
 
 
 def _other_changes(source: JsonObject, copy: JsonObject) -> Iterator[Finding]:
-    unknown = ({key: value for key, value in side.items() if key not in _PIPELINE_KEYS} for side in (source, copy))
-    yield from (_in_pipeline(str(difference)) for difference in differences(*unknown))
+    theirs, ours = ({key: value for key, value in side.items() if key not in _PIPELINE_KEYS} for side in (source, copy))
+    yield from (_in_pipeline(str(difference)) for difference in differences(theirs, ours))
     expected, found = (stage_types(stages(side.get("decoder"))) for side in (source, copy))
     if expected != found:  # it turns ids into text, so the model's input is the same
         yield _in_pipeline(f"the decoder is {found}, but {expected} in the source", Severity.WARNING)

@@ -42,7 +42,7 @@ def _from_pipeline(pipeline: JsonObject) -> Tokenizer:
     merges = as_list(model.get("merges"))
     limits.enforce(f"the number of merges in {folder.TOKENIZER}", len(merges), MAX_TOKENS)
     limits.enforce(f"the number of tokens in {folder.TOKENIZER}", len(as_list(vocabulary)), MAX_TOKENS)
-    scored = [entry if type(entry) is list and len(entry) == 2 else ["", 0.0] for entry in as_list(vocabulary)]
+    scored: list[Any] = [each if type(each) is list and len(each) == 2 else ["", 0.0] for each in as_list(vocabulary)]
     return Tokenizer(
         _stored_in(folder.TOKENIZER),
         _algorithm(pipeline),

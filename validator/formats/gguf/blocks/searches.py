@@ -5,6 +5,7 @@ Its encoder tries some grids for each group, fits a scale to each by weighted le
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -49,7 +50,7 @@ def _six_bits(source: Array) -> Array:
 
 
 # Given [blocks, weights], each gives the size of every block's first float16 field.
-PLAIN_SCALES = {
+PLAIN_SCALES: dict[str, Callable[[Array], Array]] = {
     "Q4_K": partial(_with_minimum, top=15, first_shift=-1, trials=21),
     "Q5_K": partial(_with_minimum, top=31, first_shift=-0.5, trials=16),
     "Q6_K": _six_bits,
