@@ -192,7 +192,8 @@ def _factors(square: Array, source: Array, rounds: int = FITTING_ROUNDS) -> Arra
 
 
 def _slopes(found: Array, given: Array, axis: int) -> Array:
-    return np.nan_to_num((found * given).sum(axis, keepdims=True) / np.square(given).sum(axis, keepdims=True))
+    slopes: Array = (found * given).sum(axis, keepdims=True) / np.square(given).sum(axis, keepdims=True)
+    return np.nan_to_num(slopes)
 
 
 def _is_telling(run: Run) -> bool:

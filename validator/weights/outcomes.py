@@ -13,9 +13,9 @@ from validator.weights.decide import MAY_BE_TUNED, decide
 from validator.weights.describe import describe, locate
 from validator.weights.diagnose import decodes_to_zero, evident_fault
 from validator.weights.excuse import RESCALED, Excuse, Grounds
-from validator.weights.explain.scaling import decibels_lost
 from validator.weights.pair import WeightPair
 from validator.weights.peers import Peers
+from validator.weights.scaling import decibels_lost
 from validator.weights.summary import Class
 from validator.weights.verdict import State, Verdict
 

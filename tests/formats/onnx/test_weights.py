@@ -226,7 +226,7 @@ def test_the_users_sqnr_bound(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda bias: bias + np.random.default_rng(0).normal(0, 0.01, bias.shape), None),
+        (lambda bias: bias + np.random.default_rng(0).normal(0, 0.005, bias.shape), None),
         (lambda bias: bias * 2, "2 times"),
         (lambda bias: bias + 1, "1 times the source's, plus 1"),
         (lambda bias: bias * (np.arange(len(bias)) < 10), "zeroed"),
@@ -409,6 +409,15 @@ def test_onnxruntime_corrects_no_bias(tmp_path, spread, rule):
     result = weights(tmp_path, models.edit(calibrated, "dense2.bias", moved), models.mlp())
     assert models.rules(result) == {rule}
     assert "its quantizer corrects no bias" in result.findings[0].message
+
+
+@pytest.mark.parametrize(("layers", "rules"), [("2", {"tensor_changed"}), ("12", set())])
+def test_a_correction_moves_most_biases(tmp_path, layers, rules):
+    calibrated = models.static(models.mlp(), op_types_to_quantize=["MatMul"])
+    calibrated.producer_name = "pytorch"
+    for layer in layers:
+        models.edit(calibrated, f"dense{layer}.bias", lambda bias: bias + np.roll(bias, 1) / 4)
+    assert models.rules(weights(tmp_path, calibrated, models.mlp())) == rules
 
 
 def test_stacked_tiny_weights_are_judged_as_each_would_be_alone(tmp_path, monkeypatch):

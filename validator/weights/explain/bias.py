@@ -8,7 +8,7 @@ from validator.tensors.lazy import CHUNK, Array, whole
 from validator.weights.causes import UNDIAGNOSED, Cause, Diagnosis
 from validator.weights.correspond import Counterpart, Quantizer, Use
 from validator.weights.deviation import Deviation
-from validator.weights.excuse import RESCALED, Excuse, Grounds
+from validator.weights.excuse import EQUALIZED, RESCALED, Excuse, Grounds
 from validator.weights.measure import HALF_STEP, Cells, GridComparison, power
 from validator.weights.outcomes import wrong_outcome
 from validator.weights.pair import WeightPair
@@ -54,8 +54,8 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
     3. it moved throughout, and is not zeroed, reordered, a linear function of its source, or another layer's;
     4. it moved by less than its own size, and by less than a tenth of that unless most other biases moved too.
 
-    One that breaks 3 is given its fault. So is one that breaks 2, unless it moved only a little. Without 4, the
-    excuse is not proven.
+    One that breaks 3 is given its fault. So is one that breaks 2, unless it moved only a little. Without 4 the
+    excuse is not proven, and a bias that moved alone beside a plainly rounded weight is wrong.
     """
     if use.weight is None:
         return None
@@ -69,16 +69,20 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
     if diagnosis is None and _has_moved_by(verdict, GROSS_CHANGE) and bias.size >= MIN_DIAGNOSED:
         sought = peers.diagnose(pair, verdict)
         diagnosis = sought if sought.reproduced else None
-    if diagnosis is None and obstacle and bias.is_certain and _has_moved_by(verdict, MAX_UNANNOUNCED_POWER):
+    has_moved_much = _has_moved_by(verdict, MAX_UNANNOUNCED_POWER)
+    is_alone = has_moved_much and not peers.most_biases_moved
+    # Tuning changes the biases of single layers, and so does the absorption of high biases after equalization.
+    if is_alone and use.weight.verdict.exact and use.weight.explanation != EQUALIZED:
+        obstacle = obstacle or "most other biases stayed"
+    if diagnosis is None and obstacle and bias.is_certain and has_moved_much:
         diagnosis = Diagnosis(Cause.BIAS_NOT_CORRECTED, f"no bias correction moved it, since {obstacle}")
     if diagnosis:
         bias.fault = wrong_outcome(pair, verdict, diagnosis).finding
         return None
     if obstacle:
-        return Excuse(Grounds.BIAS_CORRECTION, f"it moved a little, though {obstacle}")
+        return Excuse(Grounds.BIAS_CORRECTION, f"it moved, though {obstacle}")
     if verdict.sqnr_db is not None and verdict.sqnr_db <= 0:
         return _MOVED_FAR
-    is_alone = _has_moved_by(verdict, MAX_UNANNOUNCED_POWER) and not peers.most_biases_moved
     return _MOVED_ALONE if is_alone else _CORRECTED
 
 

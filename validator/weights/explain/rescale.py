@@ -21,8 +21,8 @@ from validator.weights.correspond import Correspondence, Counterpart
 from validator.weights.diagnose import as_codes
 from validator.weights.excuse import SMOOTHED, Excuse, Grounds
 from validator.weights.explain.estimate import COLUMNS, EXTREME_SIGMAS, ROWS, Estimate, estimate_factors, pooled
-from validator.weights.explain.scaling import Scaling, rescaled, scaled
 from validator.weights.pair import WeightPair
+from validator.weights.scaling import Scaling, rescaled, scaled
 from validator.weights.thresholds import MAX_FACTOR_DOUBT
 
 # Share of the squared distance. Readers follow a norm if its factor explains most of how they differ from the source.

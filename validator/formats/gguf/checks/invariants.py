@@ -21,7 +21,7 @@ from validator.report.facts.weights import WeightsFacts
 from validator.rules import gguf as rules
 from validator.steps.contents import Matrix, constant_weights, spread
 from validator.tensors.lazy import Array
-from validator.weights.ledger import Class
+from validator.weights.summary import Class
 
 LISTED = 50
 

@@ -28,8 +28,8 @@ from validator.rules.weights import TENSOR_CHANGED
 from validator.tensors.encoded import Encoded
 from validator.weights.correspond import Correspondence, Counterpart, Line, Quantizer, Unpaired
 from validator.weights.excuse import Excuse, Grounds
-from validator.weights.explain.scaling import Scaling, rescaled
 from validator.weights.pair import Label, WeightPair, channels_of, is_matrix, uncertainty_of
+from validator.weights.scaling import Scaling, rescaled
 from validator.weights.step import check_weights
 from validator.weights.summary import FileSizes
 
