@@ -155,6 +155,14 @@ NORM_IN_FLOAT16 = Rule(
     "Fuse the norms before converting to float16, or keep their nodes in float32 with the converter's "
     "`op_block_list` (`Pow`, `ReduceMean`, `Add`, `Sqrt`, `Div`) or `node_block_list`.",
 )
+MASK_RANGE_LOST = Rule(
+    "mask_range_lost",
+    Severity.WARNING,
+    "The range of a quantized attention mask cannot hold the value with which it hides padding.",
+    "A mask is all zeros on samples without padding, so calibrating on those leaves it no range. The model is right "
+    "only as long as no input is padded. `--run` measures the harm.",
+    "Calibrate on padded batches too, or add the mask's nodes to `nodes_to_exclude`.",
+)
 INVARIANT_UNCHECKED = Rule(
     "invariant_unchecked",
     Severity.NOTE,

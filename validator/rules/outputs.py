@@ -137,6 +137,46 @@ RUNTIME_CHAT_DIFFERS = Rule(
     "checkpoint's own template, which llama.cpp then renders in another way.",
     "Put the source's template into the file, with `gguf-new-metadata --chat-template`.",
 )
+MASK_IGNORED = Rule(
+    "mask_ignored",
+    Severity.ERROR,
+    "What stands in a row's padding changes its outputs, though the mask hides it.",
+    "The source's outputs do not change. A single text is right, and every batch of unequal texts is wrong. Either the "
+    "export lost the mask, or a calibration without padding left it no range.",
+    "Export and calibrate with a padded batch, or leave the mask's nodes in float.",
+)
+DECODER_NOT_CAUSAL = Rule(
+    "decoder_not_causal",
+    Severity.ERROR,
+    "A decoder's output at one position changes with the tokens after it.",
+    "The source's does not. The causal mask was lost, as it is when a decoder is traced on one token or fused wrongly.",
+    "Export again with several tokens, and set `unidirectional` on any fused attention.",
+)
+CACHE_STEP_DIFFERS = Rule(
+    "cache_step_differs",
+    Severity.ERROR,
+    "A step on a filled cache gives other outputs than the same text does at once.",
+    "The prompt is then right, and every token that is generated after it is wrong. It is a warning if an ONNX source "
+    "has the same fault.",
+    "Export again with a filled cache, or with `position_ids` as an input.",
+)
+TOKEN_TYPES_IGNORED = Rule(
+    "token_types_ignored",
+    Severity.WARNING,
+    "The checkpoint tells two texts apart by `token_type_ids`, and the export has no such input.",
+    "Single texts are right, and pairs are not, as a reranker or a reader gets them. It is an error if `--inputs` has "
+    "pairs.",
+    "Export again with `token_type_ids` among the inputs, if the model is ever given pairs.",
+)
+FLOAT16_OVERFLOW = Rule(
+    "float16_overflow",
+    Severity.ERROR,
+    "A value that the model declares as float16 passes 65,504, and an output suffers for it.",
+    "onnxruntime's CPU provider computes most such nodes in float32, which hides it. On a GPU the value is infinite, "
+    "and a norm that squares it gives zeros. The model was run with those infinities to show the harm.",
+    "Keep that node and the rest of its norm or layer in float32, with the converter's `node_block_list` or "
+    "`op_block_list`; or fuse the norms before converting.",
+)
 KL_REGRESSED = Rule(
     "kl_regressed",
     Severity.ERROR,

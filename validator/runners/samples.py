@@ -61,6 +61,19 @@ class Input(NamedTuple):
         """It holds the keys or values of earlier tokens."""
         return _CACHE_INPUT.search(self.name) is not None
 
+    @property
+    def is_own_cache(self) -> bool:
+        """It holds the keys or values of a decoder's own tokens, and not those of an encoder's."""
+        return self.is_cache and self.rank > 2 and not self.is_from_encoder
+
+    @property
+    def is_from_encoder(self) -> bool:
+        return "encoder" in self.name
+
+    @property
+    def is_type_ids(self) -> bool:
+        return any(word in self.name.lower() for word in ("type", "segment"))
+
     def accepts(self, shape: Shape) -> bool:
         if self.shape is None:
             return True

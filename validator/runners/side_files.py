@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,9 @@ class Dimensions(NamedTuple):
     head_size: int | None = None
     hidden_size: int | None = None
     max_tokens: int | None = None
+    switches: tuple[tuple[str, int], ...] = ()
+    """Each key that names a length from which the model attends or rotates in another way, with that length."""
+    is_causal: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class SideFiles:
             head_size=_length(genai, "model", "decoder", "head_size"),
             hidden_size=_length(genai, "model", "decoder", "hidden_size"),
             max_tokens=_length(genai, "model", "context_length") or _length(config, "max_position_embeddings"),
+            switches=tuple(_switches(config)),
+            is_causal=genai is not None or _generates_text(config),
         )
 
     def _settings(self, name: str) -> Any:
@@ -67,6 +72,24 @@ def read_json(path: Path, workspace: Path, limit: int = MAX_CONFIG_BYTES) -> Any
             return json.loads(file.read(0, file.size))
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
+
+
+def _switches(config: Any) -> Iterator[tuple[str, int]]:
+    if isinstance(config, dict) and config.get("use_sliding_window") is not False:
+        for key in ("sliding_window", "attention_chunk_size"):
+            if window := _length(config, key):
+                yield key, window
+    key = "original_max_position_embeddings"
+    for section in ("rope_scaling", "rope_parameters"):
+        rope = config.get(section) if isinstance(config, dict) else None
+        is_longrope = isinstance(rope, dict) and "long_factor" in rope
+        if is_longrope and (start := _length(config, key) or _length(rope, key)):
+            yield key, start
+
+
+def _generates_text(config: Any) -> bool:
+    classes = config.get("architectures") if isinstance(config, dict) else None
+    return isinstance(classes, list) and any(str(name).endswith(("CausalLM", "LMHeadModel")) for name in classes)
 
 
 def _length(settings: Any, *keys: str) -> int | None:

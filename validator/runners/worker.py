@@ -49,7 +49,8 @@ class Backend:
         """Raise RunFailure unless the packages are installed."""
         absent = [package for package in self.packages if find_spec(package) is None]
         if absent:
-            message = f"{absent[0]}, of the extra quantvet[{self.extra}], is absent: pip install {' '.join(absent)}"
+            names = " ".join(absent).replace("PIL", "pillow")
+            message = f"{absent[0]}, of the extra quantvet[{self.extra}], is absent: pip install {names}"
             raise RunFailure(Cause.UNAVAILABLE, message)
 
 

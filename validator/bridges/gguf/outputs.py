@@ -47,6 +47,8 @@ TOLERATED_TOKENS = 0.1
 SERVED = Rounding(Grid(BFLOAT16))
 # The coarsest rounding of activations in llama.cpp's integer kernels, that of the K types.
 INTEGER_KERNELS = Rounding(Grid(INT8), group=256)
+# Two draws of one rounding differ by far less than this factor, over some hundred positions.
+CLEARLY = 2
 # A template with one of these depends on what llama-server passes it: today's date, or that thinking is on.
 _SET_BY_THE_SERVER = re.compile("strftime_now|date_string|enable_thinking")
 
@@ -182,10 +184,18 @@ class _RuntimeTerm:
         if is_negligible(runtime, self.expected):
             return
         floor = self._cost_of(rounding)
-        if not runtime.upper_quartile <= margin * floor.upper_quartile:
-            hint = "Compare the file's keys with config.json, above all the rotary ones, and convert it again."
-            beside = f", where {arithmetic} arithmetic would cost {floor.mean:.2g}"
-            self.evidence.default_verdict.append(diverges(runtime, "transformers on the same weights", hint, beside))
+        limit = margin * floor.upper_quartile
+        if runtime.upper_quartile <= limit:
+            return
+        hint = "Compare the file's keys with config.json, above all the rotary ones, and convert it again."
+        beside = f", where {arithmetic} arithmetic would cost {floor.mean:.2g}"
+        finding = diverges(runtime, "transformers on the same weights", hint, beside)
+        # With experts, rounding costs most at the few positions where it tips a choice, which only the mean shows.
+        is_clear = runtime.upper_quartile > CLEARLY * limit and runtime.mean > floor.mean
+        if not (is_clear or runtime.upper_quartile > ONE_BIT**2 * limit):
+            message = f"{finding.message}; a quarter of the positions differ by more, but too little to show a fault"
+            finding = rules.OUTPUT_UNEXPLAINED.at(LOGITS, message, hint)
+        self.evidence.default_verdict.append(finding)
 
     def _measure(self, found: list[Logits]) -> Divergence:
         runtime = predictions.divergence(self.expected, found)

@@ -132,4 +132,6 @@ def _outputs(facts: OutputsFacts) -> Iterator[str]:
     if facts.kl_divergence is not None:
         yield units.figure(facts.top1_agreement, "same next token in {:.1%}")
         yield units.figure(facts.kl_divergence, "KL divergence {:.3g}")
+    elif scores := [each for each in facts.output_details if len(each.shape) == 2 and "logit" in each.name.lower()]:
+        yield units.figure(scores[0].top1_agreement, "same class in {:.1%}")
     yield units.figure(facts.max_diff, "off by up to {:.3g}")

@@ -24,6 +24,8 @@ class OutputDetail(Record):
     activations_sqnr_db: float | None = nullable()
     unexplained_sqnr_db: float | None = nullable()
     optimized_sqnr_db: float | None = nullable()
+    spectrum_sqnr_db: float | None = None
+    """For a waveform, which is judged by the magnitudes of its spectrum."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,9 @@ DECODER_INPUTS = {
     "encoder_attention_mask": "attention_mask",
     "encoder_hidden_states": "encoder_outputs",
 }
-# Without a cache, these say nothing.
+TYPE_IDS = "token_type_ids"
+PAST = "past_key_values"
+# These are not passed on by name.
 CACHE_INPUTS = ("past", "use_cache_branch", "cache_position")
 
 
@@ -49,16 +51,18 @@ class Backend:
 
         wanted = [name for name in inputs if not name.startswith(CACHE_INPUTS)]
         self._arguments = {name: name for name in wanted}
-        if config.is_encoder_decoder and "encoder_hidden_states" in wanted:
+        if config.is_encoder_decoder and any("encoder" in name for name in inputs):
             self._arguments = {name: DECODER_INPUTS.get(name, name) for name in wanted}
         elif config.is_encoder_decoder and "decoder_input_ids" not in wanted:
             self._model = self._model.get_encoder()
         self._check_arguments(model.main_input_name)
 
     def run(self, sample: dict[str, Any]) -> dict[str, Any]:
-        if any(name.startswith("past") and array.size for name, array in sample.items()):
-            raise ValueError("the samples hold a cache of earlier tokens, which is not passed on to transformers")
         arguments = {argument: self._tensor(sample[name]) for name, argument in self._arguments.items()}
+        if TYPE_IDS in sample and getattr(self._model.config, "type_vocab_size", 0) > 1:
+            arguments.setdefault(TYPE_IDS, self._tensor(sample[TYPE_IDS]))
+        if self._uses_cache(sample):
+            arguments |= self._cache_arguments(sample)
         if "encoder_outputs" in arguments:
             arguments["encoder_outputs"] = (arguments["encoder_outputs"],)
         with self._torch.inference_mode():
@@ -66,6 +70,32 @@ class Backend:
         arrays = {name: value.numpy() for name, value in result.items() if self._torch.is_tensor(value)}
         fields = {name: OUTPUT_ALIASES.get(name, name) for name in self._outputs}
         return {name: arrays[field] for name, field in fields.items() if field in arrays}
+
+    def _uses_cache(self, sample: dict[str, Any]) -> bool:
+        is_filled = any(
+            name.startswith("past") and "encoder" not in name and each.size for name, each in sample.items()
+        )
+        return is_filled and bool(sample["use_cache_branch"].all() if "use_cache_branch" in sample else True)
+
+    def _cache_arguments(self, sample: dict[str, Any]) -> dict[str, Any]:
+        """Pass on a cache in optimum's layout, [batch, heads, tokens, head size]."""
+        config = self._model.config
+        caches = []
+        for part in ("decoder.", "encoder.") if config.is_encoder_decoder else ("",):
+            cache = self._transformers.DynamicCache()
+            for layer in range(sum(name.startswith(PAST) and name.endswith(f".{part}key") for name in sample)):
+                cache.update(
+                    *(self._tensor(sample[f"{PAST}.{layer}.{part}{each}"]) for each in ("key", "value")), layer
+                )
+            if not cache.get_seq_length():
+                raise ValueError("the samples hold a cache in a layout that is not passed on to transformers")
+            caches.append(cache)
+        if not config.is_encoder_decoder:
+            return {PAST: caches[0]}
+        # The encoder's states are not read once their keys and values are cached, but must be there.
+        rows, _, length, _ = sample[f"{PAST}.0.encoder.key"].shape
+        states = self._torch.zeros(rows, length, config.hidden_size)
+        return {PAST: self._transformers.EncoderDecoderCache(*caches), "encoder_outputs": states}
 
     def _model_class(self, config: Any, outputs: list[str]) -> Any:
         has_head = any(word in name for name in outputs for word in HEAD_OUTPUTS)

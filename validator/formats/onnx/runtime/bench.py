@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from validator.formats.onnx.file.model import OnnxModel, Value
+from validator.formats.onnx.file.native import pb
 from validator.formats.onnx.runtime.generated import SIZES, CannotGenerate, Generator
 from validator.formats.onnx.runtime.input_shapes import Sizes
 from validator.formats.onnx.runtime.inputs import required_inputs
 from validator.formats.onnx.runtime.lengths import Pin, find_pins
+from validator.formats.onnx.runtime.media import media_files, media_samples
+from validator.formats.onnx.runtime.probes import Answers, Kind, Probes
 from validator.formats.onnx.runtime.process import Runtime
 from validator.formats.onnx.runtime.staging import Draft, Staged
 from validator.formats.onnx.runtime.texts import text_samples
@@ -21,11 +24,13 @@ from validator.runners.failures import Blocked, Cause, RunFailure, blaming
 from validator.runners.metrics import Difference, Differences, Tolerance
 from validator.runners.samples import Input, Sample, read_samples
 from validator.runners.side_files import SideFiles
+from validator.runners.spectra import magnitudes, may_be_waveform
 from validator.runners.texts import is_text
 from validator.tensors.lazy import Array, Lazy
 
 # Each value of a flag twice, with and without padding.
 GENERATED_SAMPLES = 4
+ONNX_KINDS = tuple(kind for kind in Kind if kind is not Kind.TOKEN_TYPES)
 
 Run = list[Arrays]
 """A model's outputs for each sample."""
@@ -72,6 +77,11 @@ class Bench:
         self.is_generated = False
         self.rejection: RunFailure | None = None
         """Why the source failed on some of the made-up samples, which were then left out."""
+        self.probes: Probes | None = None
+        self.source_answers = Answers({}, {})
+        self.quantized_answers = Answers({}, {})
+        self.waveforms: set[str] = set()
+        """The outputs that are compared by their spectra."""
         self._source_names = _renamed_outputs(self.outputs, _output_names(quantized))
 
     @property
@@ -89,8 +99,10 @@ class Bench:
         self.draft(self.quantized)  # refuses unchecked data before anything is loaded
         generator = self.prepare_samples(samples)
         with self.blaming(is_source=True):
-            self._load_plain(staged_source)
+            self.load_plain(staged_source)
             expected = self.run_source(self.runtime.run, generator)
+        if may_pin and not pins:
+            self.probe_source(self.runtime.run, generator, ONNX_KINDS)
         self._pin(pins, expected)
         return self.run_quantized(expected)
 
@@ -114,8 +126,13 @@ class Bench:
         if samples.allows_frozen_axes:
             generator.use_frozen_shapes()
         given = samples.given
+        is_raw = isinstance(given, Path) and (is_text(given) or bool(media_files(given)))
+        if is_raw and any(wanted.is_from_encoder for wanted in generator.inputs):
+            given = None  # they are the inputs of its encoder
         self.is_generated = given is None
-        if isinstance(given, Path) and is_text(given):
+        if isinstance(given, Path) and is_raw and not is_text(given):
+            given = media_samples(given, generator, samples.side_files, self.runtime)
+        elif isinstance(given, Path) and is_raw:
             given = text_samples(given, generator, samples.side_files, self.runtime)
         elif isinstance(given, Path):
             given = read_samples(given, generator.inputs, samples.side_files.workspace)
@@ -136,11 +153,26 @@ class Bench:
             raise self.rejection
         return results
 
+    def probe_source(self, run: RunSample, generator: Generator, kinds: Sequence[Kind]) -> None:
+        """Make the probes, which `run_quantized` then runs too, and put those of some kinds to the loaded source."""
+        self.probes = Probes(generator, self.samples, self.runtime.new_path)
+        self.source_answers = self.probes.answers(run, kinds)
+
     def run_quantized(self, expected: Run) -> Runs:
         staged = self.draft(self.quantized).write()
         with self.blaming(is_source=False):
-            self._load_plain(staged)
-            return Runs(expected, self._run_loaded(), staged)
+            self.load_plain(staged)
+            runs = Runs(expected, self._run_loaded(), staged)
+        if self.probes:
+            self.quantized_answers = self.probes.answers(self.runtime.run, ONNX_KINDS)
+        return runs
+
+    def compare_waveforms_by_spectrum(self, expected: Run) -> None:
+        """From now on. The length of a waveform is not fixed, as that of a row of scores is."""
+        declared = zip(self.interface.graph.outputs, self.interface.proto.graph.output, strict=True)
+        open_ended = {value.name for value, info in declared if not _has_fixed_length(info)}
+        outputs = self.read(expected[0]).items()
+        self.waveforms = {name for name, values in outputs if name in open_ended and may_be_waveform(values)}
 
     def blaming(self, *, is_source: bool) -> AbstractContextManager[None]:
         advice = "; the inputs were made up: give samples with --inputs, or sizes under [run.dims]"
@@ -165,8 +197,8 @@ class Bench:
         """Yield each output of each sample that both runs have."""
         compared = self.compared
         for reference_file, other_file in zip(reference, other, strict=True):
-            expected = self._read(reference_file)
-            found = self._read(other_file)
+            expected = self.read(reference_file)
+            found = self.read(other_file)
             for name in compared:
                 if name in expected and name in found:
                     yield OutputPair(name, expected[name], found[name])
@@ -174,16 +206,19 @@ class Bench:
     def differences(self, reference: Run, other: Run, tolerance: Tolerance | None = None) -> Differences:
         differences = {name: Difference(tolerance) for name in self.compared}
         for pair in self.pairs(reference, other):
-            differences[pair.name].add(pair.reference, pair.other)
+            if pair.name in self.waveforms and pair.reference.shape == pair.other.shape and pair.other.size:
+                differences[pair.name].add(magnitudes(pair.reference), magnitudes(pair.other))
+            else:
+                differences[pair.name].add(pair.reference, pair.other)
         return differences
 
-    def _read(self, outputs: Arrays) -> dict[str, Array]:
+    def read(self, outputs: Arrays) -> dict[str, Array]:
         return {self._source_names.get(name, name): array for name, array in outputs.items()}
 
     def _run_loaded(self) -> Run:
         return [self.runtime.run(sample) for sample in self.samples]
 
-    def _load_plain(self, model: Staged) -> None:
+    def load_plain(self, model: Staged) -> None:
         try:
             self.runtime.load(model)
         except RunFailure as failure:
@@ -194,7 +229,7 @@ class Bench:
     def _run_generated(self, run: RunSample, generator: Generator, index: int) -> Arrays | None:
         """Try one sample at each set of sizes, until the source accepts it."""
         failures: list[RunFailure] = []
-        for sizes in self._sizes_to_try():
+        for sizes in self._sizes_to_try(generator):
             try:
                 arrays = generator.sample(index, sizes, may_pad=self.source is not None)
                 sample = Arrays.write(self.runtime.new_path(), arrays)
@@ -212,11 +247,14 @@ class Bench:
         self.rejection = failures[0]
         return None
 
-    def _sizes_to_try(self) -> Sequence[Sizes]:
-        """Two frameworks need not agree on the layout of a cache, nor on the outputs at padded positions."""
-        if self.source is None:
-            return [sizes._replace(past=0) for sizes in SIZES]
-        return SIZES
+    def _sizes_to_try(self, generator: Generator) -> Sequence[Sizes]:
+        """A checkpoint gets no made-up cache, unless the model is a decoder that only takes later steps."""
+        if self.source is not None:
+            return SIZES
+        caches = [wanted for wanted in generator.inputs if wanted.is_cache]
+        if any(each.is_from_encoder for each in caches) and all(each.rank > 1 for each in caches):
+            return [sizes._replace(sequence=1) for sizes in SIZES if sizes.past]
+        return [sizes._replace(past=0) for sizes in SIZES]
 
     def _pin(self, pins: list[Pin], expected: Run) -> None:
         """Add the source's rounded values to each sample, for every later draft to take."""
@@ -233,6 +271,11 @@ class Bench:
 
 def _output_names(model: OnnxModel) -> list[str]:
     return list(dict.fromkeys(value.name for value in model.graph.outputs))
+
+
+def _has_fixed_length(info: pb.ValueInfoProto) -> bool:
+    dims = info.type.tensor_type.shape.dim
+    return bool(dims) and dims[-1].dim_value > 0
 
 
 def _renamed_outputs(source: list[str], quantized: list[str]) -> dict[str, str]:

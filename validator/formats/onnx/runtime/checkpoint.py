@@ -7,6 +7,8 @@ from pathlib import Path
 from validator.formats.onnx.runtime.bench import Bench, Run, Runs, SampleSource
 from validator.formats.onnx.runtime.generated import Generator
 from validator.formats.onnx.runtime.language import is_cache_output
+from validator.formats.onnx.runtime.probes import Kind
+from validator.runners.arrays import Arrays
 from validator.runners.checkpoints import TRANSFORMERS, stage
 from validator.runners.failures import Blocked, Cause
 
@@ -34,4 +36,10 @@ def _run(bench: Bench, staged: Path, generator: Generator) -> Run:
     outputs = [name for name in bench.outputs if not is_cache_output(name)]
     with bench.runtime.other_worker(TRANSFORMERS) as worker:
         worker.ask(Cause.LOAD, "load", folder=str(staged), inputs=inputs, outputs=outputs)
-        return bench.run_source(lambda sample: worker.run(sample, bench.runtime.new_path()), generator)
+
+        def run(sample: Arrays) -> Arrays:
+            return worker.run(sample, bench.runtime.new_path())
+
+        expected = bench.run_source(run, generator)
+        bench.probe_source(run, generator, [kind for kind in Kind if kind is not Kind.TWO_STEPS])
+        return expected

@@ -53,17 +53,21 @@ class Generator:
         self._quantized = quantized
         self._dims = dims
 
+    @property
+    def has_fused_attention(self) -> bool:
+        return any("Attention" in node.op for model in (self.source, self._quantized) for node in model.nodes)
+
     def use_frozen_shapes(self) -> None:
         """Fit the samples to the axes that the quantized model has fixed."""
         frozen = {wanted.name: wanted.shape for wanted in required_inputs(self._quantized)}
         self.inputs = [wanted._replace(shape=frozen.get(wanted.name, wanted.shape)) for wanted in self.inputs]
 
     def sample(self, index: int, sizes: Sizes, *, may_pad: bool = True) -> Sample:
-        """Make the sample with this number. Odd ones turn flags off and pad their masks."""
+        """Make the sample with this number. Odd ones pad their masks and turn flags off, as an empty cache does."""
         shapes = ShapeChooser(self.source, sizes, self._dims, self.stated).choose(self.inputs)
         if sum(map(prod, shapes.values())) > MAX_ELEMENTS:
             raise CannotGenerate(f"the inputs would have more than {MAX_ELEMENTS:,} values")
-        caches = [shapes[wanted.name] for wanted in self.inputs if wanted.is_cache and wanted.rank > 2]
+        caches = [shapes[wanted.name] for wanted in self.inputs if wanted.is_own_cache]
         sizes = sizes._replace(past=max((shape[-2] for shape in caches), default=0))
         is_odd = index % 2 == 1
         rng = np.random.default_rng(index)
@@ -75,7 +79,8 @@ class Generator:
             if wanted.is_mask and shape:
                 values = _mask(wanted, shape, is_padded=is_odd and may_pad)
             else:
-                values = self._values(wanted, shape, sizes, rng, flag=not is_odd)
+                is_on = not is_odd and not (wanted.is_cache and caches and sizes.past == 0)
+                values = self._values(wanted, shape, sizes, rng, flag=is_on)
             sample[wanted.name] = np.asarray(values, wanted.numpy_type)
         return sample
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from validator.formats.onnx.runtime.generated import Generator, as_mask, table_rows
 from validator.formats.onnx.runtime.input_shapes import Sizes
+from validator.formats.onnx.runtime.probes import TYPE_IDS
 from validator.formats.onnx.runtime.process import Runtime
 from validator.runners.failures import Cause, RunFailure
 from validator.runners.samples import Input, Sample, unreadable_inputs
@@ -52,12 +53,8 @@ def _token_inputs(generator: Generator, path: Path) -> list[Input]:
 
 
 def _may_be_token_ids(wanted: Input) -> bool:
-    has_other_role = wanted.is_mask or _is_type_ids(wanted)
+    has_other_role = wanted.is_mask or wanted.is_type_ids
     return wanted.dtype.is_integer and wanted.rank in (1, 2) and not has_other_role
-
-
-def _is_type_ids(wanted: Input) -> bool:
-    return any(word in wanted.name.lower() for word in ("type", "segment"))
 
 
 def _tokenize(texts: list[Text], max_tokens: int, path: Path, side_files: SideFiles, runtime: Runtime) -> list[Tokens]:
@@ -87,8 +84,10 @@ def _sample(tokens: Tokens, token_inputs: list[Input], generator: Generator) -> 
             sample[wanted.name] = _padded(tokens.ids, made_up)
         elif is_per_token and wanted.is_mask:
             sample[wanted.name] = as_mask(wanted, _padded([1] * len(tokens.ids), made_up))
-        elif is_per_token and _is_type_ids(wanted):
+        elif is_per_token and wanted.is_type_ids:
             sample[wanted.name] = _padded(tokens.type_ids, made_up)
+    if any(tokens.type_ids) and not any(wanted.is_type_ids for wanted in generator.inputs):
+        sample[TYPE_IDS] = _padded(tokens.type_ids, sample[token_inputs[0].name])  # only a checkpoint will take them
     return sample
 
 

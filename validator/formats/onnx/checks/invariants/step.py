@@ -11,6 +11,7 @@ from validator.formats.onnx.checks.invariants import (
     floats,
     half_norms,
     layout,
+    masks,
     pairs,
     ranges,
     scales,
@@ -24,7 +25,7 @@ from validator.rules.invariants import INVARIANT_UNCHECKED
 
 MAX_LISTED = 50
 # The layout comes first: the others pass over the sites that it rejects.
-_CHECKS = (layout, scales, pairs, axes, bias, floats, ranges, blanks)
+_CHECKS = (layout, scales, pairs, axes, bias, floats, ranges, masks, blanks)
 
 
 def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:

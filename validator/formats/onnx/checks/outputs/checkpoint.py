@@ -18,7 +18,9 @@ from validator.formats.onnx.checks.outputs.allowance import (
 from validator.formats.onnx.checks.outputs.calibration import check_ranges
 from validator.formats.onnx.checks.outputs.collapse import collapsed_slices
 from validator.formats.onnx.checks.outputs.optimizer import check_optimizations
+from validator.formats.onnx.checks.outputs.overflow import check_overflow
 from validator.formats.onnx.checks.outputs.twin import ruined_output
+from validator.formats.onnx.checks.outputs.usage import check_usage
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
 from validator.formats.onnx.runtime.bench import Bench, Runs
 from validator.formats.onnx.runtime.checkpoint import run_against_checkpoint
@@ -59,32 +61,38 @@ def _compare(job: shared.OnnxJob, bench: Bench, folder: Path) -> StepResult:
     declared = [name for name in bench.outputs if not is_cache_output(name)]
 
     runs = run_against_checkpoint(bench, folder, shared.sample_source(job, folder))
-    total = bench.differences(runs.source, runs.quantized, tolerance_of(settings))
-    outcome = bounds.check_bounds(bench, total, settings)
+    by_value = bench.differences(runs.source, runs.quantized, tolerance_of(settings))
+    outcome = bounds.check_bounds(bench, by_value, settings)
+    bench.compare_waveforms_by_spectrum(runs.source)
+    total = bench.differences(runs.source, runs.quantized) if bench.waveforms else by_value
     report_progress(job, 1 / 2)
 
     unrounded = run_unrounded(bench, runs.quantized)
     weights_cost = _estimate_weights_cost(bench, runs)
     default = check_ranges(bench, unrounded.ranges, runs.source)
     default += Outcome.of(collapsed_slices(bench, runs.source, runs.quantized, total))
+    activations_cost = bench.differences(unrounded.outputs, runs.quantized)
     if weights_cost is not None:
-        activations_cost = bench.differences(unrounded.outputs, runs.quantized)
         default += Outcome.of(_check_distances(bench, total, activations_cost, weights_cost))
     default += Outcome.of(_ruined_outputs(total, default, weights_failed=weights_step_failed(job)))
     outcome += default.as_warnings() if is_bounded else default
 
+    usage, usage_caveats = check_usage(bench, total, activations_cost)
+    overflow, unwatched = check_overflow(bench, runs)
+    outcome = shared.with_causes_first(usage + overflow, outcome)
+
     optimizer = check_optimizations(bench, runs, total)
     outcome = shared.without_what_saturation_explains(outcome + optimizer.outcome)
 
-    caveats = list(unrounded.caveats)
+    caveats = [*unrounded.caveats, *usage_caveats]
     if weights_cost is None:
         caveats.append("what the rounding of the weights costs cannot be estimated")
-    figures = facts.basic_facts(bench, total, outcome)
+    figures = facts.with_spectra(facts.basic_facts(bench, by_value, outcome), bench, total)
     figures = facts.with_optimized(figures, optimizer.differences, optimizer.fusions)
     figures = facts.with_language_measures(figures, bench, runs, total)
     figures = replace(figures, caveats=tuple(caveats))
 
-    reasons = [shared.uncompared_samples(bench, total, outcome)]
+    reasons = [shared.uncompared_samples(bench, total, outcome), unwatched]
     if weights_cost is None and not is_bounded:
         reasons.append(f"rounding cannot be told from a fault: {caveats[-1]}")
     if unmatched := [name for name in declared if name not in bench.outputs]:

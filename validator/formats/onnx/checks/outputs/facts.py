@@ -21,6 +21,16 @@ def basic_facts(bench: Bench, differences: Differences, outcome: Outcome) -> Out
     return replace(facts, inputs=inputs, num_samples=len(bench.samples), onnxruntime=bench.runtime.version)
 
 
+def with_spectra(facts: OutputsFacts, bench: Bench, differences: Differences) -> OutputsFacts:
+    details = tuple(
+        replace(detail, spectrum_sqnr_db=sqnr_db(differences[detail.name]))
+        if detail.name in bench.waveforms
+        else detail
+        for detail in facts.output_details
+    )
+    return replace(facts, output_details=details)
+
+
 def with_breakdown(facts: OutputsFacts, parts: Mapping[str, Parts]) -> OutputsFacts:
     details = tuple(
         replace(

@@ -46,6 +46,17 @@ def sample_source(job: OnnxJob, source_folder: Path) -> SampleSource:
     return SampleSource(settings.run.inputs, settings.run.dims, side_files, needs_fixed_shapes(settings.targets))
 
 
+def with_causes_first(causes: Outcome, symptoms: Outcome) -> Outcome:
+    """Drop the warnings that an output is far off for no known reason, where an error has named one."""
+    vague = (rules.OUTPUT_RUINED.id, rules.OUTPUT_UNEXPLAINED.id)
+    kept = (
+        found
+        for found in symptoms.findings
+        if not (found.rule in vague and found.subject in causes.failing and found.severity is Severity.WARNING)
+    )
+    return causes + replace(symptoms, findings=tuple(kept))
+
+
 def without_what_saturation_explains(outcome: Outcome) -> Outcome:
     """Drop the warning that an output is ruined, where another finding shows that the CPU's kernels did it."""
     saturated = {found.subject for found in outcome.findings if found.rule == rules.INTEGER_KERNEL_SATURATES.id}

@@ -8,7 +8,9 @@ from validator.formats.onnx.checks.outputs import bounds, facts, shared
 from validator.formats.onnx.checks.outputs.advice import advise_exclusions
 from validator.formats.onnx.checks.outputs.breakdown import Breakdown, break_down
 from validator.formats.onnx.checks.outputs.optimizer import check_optimizations
+from validator.formats.onnx.checks.outputs.overflow import check_overflow
 from validator.formats.onnx.checks.outputs.twin import TwinVerdict, check_against_twin
+from validator.formats.onnx.checks.outputs.usage import check_usage
 from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.runtime.bench import Bench
 from validator.job import Job
@@ -28,8 +30,10 @@ def _compare(job: Job[OnnxModel, OnnxModel], bench: Bench) -> StepResult:
     weights_failed = weights_step_failed(job)
 
     runs = bench.run_both(shared.sample_source(job, job.reference.path.parent), may_pin=True)
-    total = bench.differences(runs.source, runs.quantized, tolerance_of(settings))
-    outcome = bounds.check_bounds(bench, total, settings)
+    by_value = bench.differences(runs.source, runs.quantized, tolerance_of(settings))
+    outcome = bounds.check_bounds(bench, by_value, settings)
+    bench.compare_waveforms_by_spectrum(runs.source)
+    total = bench.differences(runs.source, runs.quantized) if bench.waveforms else by_value
     report_progress(job, 1 / 3)
 
     breakdown = break_down(bench, job.reference, runs, total)
@@ -37,17 +41,23 @@ def _compare(job: Job[OnnxModel, OnnxModel], bench: Bench) -> StepResult:
     outcome += twin.outcome.as_warnings() if is_bounded else twin.outcome
     report_progress(job, 2 / 3)
 
+    usage, usage_caveats = check_usage(
+        bench, total, {name: parts.activations for name, parts in breakdown.parts.items()}
+    )
+    overflow, unwatched = check_overflow(bench, runs)
+    outcome = shared.with_causes_first(usage + overflow, outcome)
+
     optimizer = check_optimizations(bench, runs, total)
     outcome = shared.without_what_saturation_explains(outcome + optimizer.outcome)
     outcome += Outcome.of(shared.note_pins(bench, total))
 
-    figures = facts.basic_facts(bench, total, outcome)
+    figures = facts.with_spectra(facts.basic_facts(bench, by_value, outcome), bench, total)
     figures = facts.with_breakdown(figures, breakdown.parts)
     figures = facts.with_optimized(figures, optimizer.differences, optimizer.fusions)
     figures = facts.with_language_measures(figures, bench, runs, total)
-    figures = replace(figures, caveats=tuple(breakdown.caveats))
+    figures = replace(figures, caveats=(*breakdown.caveats, *usage_caveats))
 
-    undone = shared.uncompared_samples(bench, total, outcome)
+    undone = shared.uncompared_samples(bench, total, outcome) or unwatched
     if undone is None and not is_bounded:
         undone = _left_unjudged(twin, breakdown, outcome, weights_failed=weights_failed)
     if settings.advise:
