@@ -2,9 +2,12 @@
 
 import json
 import random
+import shutil
 
 import pytest
 
+from tests.support import key_sweep
+from tests.support.conversions import edit_json, unpack
 from validator.settings import Settings
 from validator.steps.auxiliary.meaning import Origin
 from validator.steps.auxiliary.step import compare_folders
@@ -51,6 +54,9 @@ def test_configs_that_mean_the_same(base, source, copy):
     [
         (LLAMA, {"attention_bias": True}, {}, ERROR, "attention_bias is absent, so false, but true in the source"),
         (LLAMA, {}, {"mlp_bias": True}, ERROR, "mlp_bias is true, but false by default in the source"),
+        ({"model_type": "bert"}, {}, {"is_decoder": True}, ERROR, "is_decoder is true"),
+        ({"model_type": "phi3", "vocab_size": 99}, {"pad_token_id": 0}, {}, ERROR, "absent, so 32000"),
+        (GEMMA, {}, {"rope_parameters": {"sliding_attention": {"factor": 2}}}, ERROR, "sliding_attention.factor"),
         (LLAMA, {}, {"sliding_window": 8}, ERROR, "sliding_window is 8"),
         (LLAMA, {}, {"is_causal": False}, ERROR, "is_causal is false"),
         (LLAMA, {}, {"rope_theta": 10}, ERROR, "rope_theta is 10"),
@@ -80,6 +86,14 @@ def test_configs_that_mean_something_else(base, source, copy, verdict, words):
     (change,) = changes(base, source, copy)
     assert (change.rule.id, change.severity) == verdict
     assert words in change.message
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_a_head_that_is_neither_tied_nor_stored(tmp_path, family):
+    source = unpack("gguf", family, tmp_path)
+    copy = shutil.copytree(source, tmp_path / "copy")
+    edit_json(copy / "config.json", tie_word_embeddings=False)
+    assert len(key_sweep.errors(copy, source)) == 1
 
 
 def test_no_config_makes_the_comparison_crash():

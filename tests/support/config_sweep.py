@@ -72,7 +72,7 @@ def behaviour(folder, most_parameters=10**7):
                 return None
         model, loaded = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
         with torch.no_grad():
-            output = model(input_ids=torch.arange(TOKENS)[None] * 5 % 7 + 3)[0]
+            output = model(input_ids=torch.arange(TOKENS)[None] * 5 % 7 + 3)
     except Exception:  # each class refuses a bad config in its own way
         return None
-    return None if loaded["missing_keys"] else np.asarray(output).ravel()
+    return None if loaded["missing_keys"] else np.asarray(output.get("logits", output[0])).ravel()

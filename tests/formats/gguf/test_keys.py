@@ -1,9 +1,12 @@
 """A GGUF file's keys as llama.cpp reads them: alone, and against a float GGUF."""
 
+import random
+
 import numpy as np
 import pytest
 
 from tests.support import gguf_models as g
+from validator.loaders.llama_cpp import loaders
 
 EPSILON = "llama.attention.layer_norm_rms_epsilon"
 TYPE, FACTOR, TRAINED = (f"llama.rope.scaling.{key}" for key in ("type", "factor", "original_context_length"))
@@ -122,3 +125,13 @@ def test_a_key_that_llama_cpp_does_not_read_and_one_that_it_does_not_know(tmp_pa
     assert (said(result), result.incomplete) == ({("gguf_metadata_changed", window, "warning")}, False)
     result = against(tmp_path, {}, {"llama.novel": 1})
     assert (said(result), result.incomplete) == ({("setting_not_accounted_for", "llama.novel", "warning")}, True)
+
+
+def test_no_key_makes_a_check_crash(tmp_path):
+    source = write(tmp_path / "source.gguf")
+    names = [f"llama.{name}" for name in loaders("llama")[0].keys]
+    rng = random.Random(0)
+    odd = [None, 0, 2**32 - 1, -1, float("nan"), "x", True, [1, 2], ["x"], [0.5]]
+    for _ in range(25):
+        path = write(tmp_path / "q.gguf", {name: rng.choice(odd) for name in rng.sample(names, 4)})
+        assert all(step(name, path, source).status in ("ok", "fail", "skipped") for name in ("integrity", "metadata"))

@@ -48,7 +48,8 @@ def run(job: Job[OnnxModel, Checkpoint]) -> StepResult:
     if not isinstance(folders, str):
         files = SideFiles(folders[1], job.settings.workspace)
         if exported := files.json(folder.CONFIG):
-            findings += [change.finding for change in config_changes(values, exported)]
+            # An exporter marks the half of an encoder and decoder that it wraps.
+            findings += [change.finding for change in config_changes(values, exported, ignored=["is_decoder"])]
         findings += _genai_settings(files, config)
     return metadata_result(job.pair, findings)
 

@@ -26,13 +26,15 @@ _WITHOUT_EFFECT = frozenset(
     {"dtype", "torch_dtype", "use_cache", "attn_implementation", "_attn_implementation", "gradient_checkpointing"}
     | {"initializer_range", "pretraining_tp", "transformers.js_config", "unsloth_version", "unsloth_fixed"}
     | {"output_attentions", "output_hidden_states", "return_dict", "torchscript", "export_model_type"}
-    | {"chunk_size_feed_forward", "num_logits_to_keep", "_num_labels", "num_labels", "output_router_logits"}
+    | {"chunk_size_feed_forward", "num_logits_to_keep", "_num_labels", "num_labels"}
     | QUANTIZER_STAMPS
 )
-_FOR_TRAINING = re.compile(r"dropout|pdrop|layerdrop|drop_path|loss|jitter|initializer|^summary_|^time_step_(m|f|s|i)")
+_FOR_TRAINING = re.compile(
+    r"dropout|pdrop|layerdrop|drop_path|loss|router_logits|jitter|initializer|^summary_|^time_step_(m|f|s|i)"
+)
 # Tools change these on purpose: a pad token for batched calibration, the class that an export wraps.
 _ADJUSTED_BY_TOOLS = frozenset(
-    {"pad_token_id", "architectures", "auto_map", "is_decoder", "is_encoder_decoder", "label2id", "problem_type"}
+    {"pad_token_id", "architectures", "auto_map", "is_encoder_decoder", "label2id", "problem_type"}
 )
 # The tokenizer and generation_config.json have these too, and outweigh the class's default.
 _TOKEN_IDS = ("bos_token_id", "eos_token_id")
@@ -43,14 +45,20 @@ _ALWAYS_READ = frozenset(
 )
 
 
-def config_changes(source: JsonObject, copy: JsonObject, ignored: Collection[str] = ()) -> Iterator[Change]:
-    """Compare two config.json files by their effective settings. Keys named in `ignored` are left out at any depth."""
+def config_changes(
+    source: JsonObject, copy: JsonObject, ignored: Collection[str] = (), *, needs_tied_head: bool = False
+) -> Iterator[Change]:
+    """Compare two config.json files by their effective settings. Keys named in `ignored` are left out at any depth.
+
+    `needs_tied_head`: the model has an output head, and stores none.
+    """
     # Under another class every default differs, which says no more than that the class does.
     is_same_class = source.get("model_type") == copy.get("model_type")
     before, after = (
         ConfigSettings(values, source.get("model_type") if is_same_class else None) for values in (source, copy)
     )
-    yield from _Comparison(before, after, _WITHOUT_EFFECT.union(ignored, transformers.generation_defaults())).changes()
+    left_out = _WITHOUT_EFFECT.union(ignored, transformers.generation_defaults())
+    yield from _Comparison(before, after, left_out, needs_tied_head).changes()
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,7 @@ class _Comparison:
     source: ConfigSettings
     copy: ConfigSettings
     ignored: frozenset[str]
+    needs_tied_head: bool
     path: tuple[str, ...] = ()
 
     def changes(self) -> Iterator[Change]:
@@ -87,7 +96,9 @@ class _Comparison:
                     ConfigSettings({**file, "model_type": kind}, kinds[0])
                     for file, kind in zip(files, kinds, strict=True)
                 )
-                yield from replace(self, source=source, copy=copy, path=(*self.path, name)).changes()
+                yield from replace(
+                    self, source=source, copy=copy, needs_tied_head=False, path=(*self.path, name)
+                ).changes()
 
     def _message(self, found: Difference) -> str:
         key = found.keys[0]
@@ -103,15 +114,21 @@ class _Comparison:
         severity = self._severity(key, found)
         if severity is None:
             return Change(SETTING_NOT_ACCOUNTED_FOR, CONFIG, f"{message}; its default is not known", Severity.WARNING)
-        if self.copy.is_read(key) is False and key not in _ADJUSTED_BY_TOOLS:
+        if key == TIED and severity is Severity.ERROR and found.copy is not True:
+            message += "; no output head is stored, so transformers makes up a random one"
+        elif self.copy.is_read(key) is False and key not in _ADJUSTED_BY_TOOLS:
             message += "; transformers does not read it"
         return Change(rules.CONFIG_CHANGED, CONFIG, message, severity)
 
     def _severity(self, key: str, found: Difference) -> Severity | None:
         """None if the difference is not accounted for."""
         is_on_both_sides = self.source.is_stated(key) and self.copy.is_stated(key)
-        if key == TIED and found.copy is not True:  # the head must then be stored, which is judged with the tensors
-            return Severity.NOTE
+        if key == TIED and found.copy is not True:  # a head that is stored is judged with the weights
+            return Severity.ERROR if self.needs_tied_head and found.source is True else Severity.NOTE
+        if key == "pad_token_id" and self._pads_outside_vocabulary(found):
+            return Severity.ERROR
+        if key == "is_decoder" and not any(key in known.defaults for known in self.copy.classes):
+            return Severity.NOTE  # version 4 gave it to every class
         if not _ADJUSTED_BY_TOOLS.isdisjoint(found.keys) or _FOR_TRAINING.search(found.keys[-1]):
             return Severity.WARNING if is_on_both_sides and not (found.is_added or found.is_lost) else Severity.NOTE
         if key in _TOKEN_IDS and not is_on_both_sides:
@@ -132,6 +149,14 @@ class _Comparison:
             is_switched_off = not (found.copy if found.is_added else found.source) and bool(self.copy.is_read(key))
             return Severity.NOTE if is_switched_off else None
         return None if self.source.unfollowed != self.copy.unfollowed and not is_on_both_sides else Severity.ERROR
+
+    def _pads_outside_vocabulary(self, found: Difference) -> bool:
+        """torch refuses to build an embedding whose padding row it lacks."""
+        size = self.copy.stated.get("vocab_size")
+        was, now = (
+            isinstance(pad, int) and isinstance(size, int) and pad >= size for pad in (found.source, found.copy)
+        )
+        return now and not was
 
     def _older_defaults(self) -> Iterator[Change]:
         """Report a key that was left out as the default, which it is not in the older version."""

@@ -84,31 +84,55 @@ class ConfigSettings:
         optional = {key: value for known in self.classes for key, value in known.optional.items()}
         values = {**transformers.common_defaults(), **optional, **config.canonical()}
         values["model_type"] = self.file.get("model_type", self.model_type)
-        # The whole model's word outweighs its text model's, and so does its default.
-        values[TIED] = next((each[TIED] for each in (self.file, self.stated, filled, values) if TIED in each), None)
-        if values["rope_scaling"]["rope_type"] in ("yarn", "llama3", "longrope"):
-            trained = {"original_max_position_embeddings": values.get("max_position_embeddings")}
-            values["rope_scaling"] = {**trained, **values["rope_scaling"]}
-        if any(T5_SCALING in known.computed for known in self.classes):
-            # T5's key always switched a scaling too. Version 5 keeps that under a name of its own, and always ties.
-            values[T5_SCALING] = self.stated.get(T5_SCALING, True) and values[TIED] is not False
-            del values[TIED]
-        # Every attention falls back on these, whether or not its config class does.
-        values["head_dim"] = values.get("head_dim") or config.head_size
-        values["num_key_value_heads"] = values.get("num_key_value_heads") or config.kv_heads
-        if values.get("use_sliding_window") is False:
-            values |= {"sliding_window": None, "max_window_layers": None}
-        window, context = values["sliding_window"], values.get("max_position_embeddings")
-        if isinstance(window, int) and isinstance(context, int) and window >= context:  # it never hides a token
-            values["sliding_window"] = None
-        has_kinds = any("layer_types" in (*known.defaults, *known.derived) for known in self.classes)
-        if not has_kinds and all(kind == "full_attention" for kind in as_list(values["layer_types"])):
-            values["layer_types"] = None
-        labels = section(values["id2label"])
-        values["id2label"] = [labels[index] for index in sorted(labels, key=lambda index: (len(index), index))]
-        values["label2id"] = str(sorted(section(values["label2id"]).items()))
+        values |= (
+            self._tying(filled, values) | self._attention(config, values) | _rotary(flat, values) | _labels(values)
+        )
         elsewhere = {*self.parts, *self.absorbed, *_OLDER_ROPE_KEYS} - {"rope_theta"}
         return {key: _respelt(value) for key, value in values.items() if key not in elsewhere}
+
+    def _tying(self, filled: JsonObject, values: JsonObject) -> dict[str, Any]:
+        # The whole model's word outweighs its text model's, and so does its default.
+        is_tied = next((each[TIED] for each in (self.file, self.stated, filled, values) if TIED in each), None)
+        if any(T5_SCALING in known.computed for known in self.classes):
+            # T5's key always switched a scaling too. Version 5 keeps that under a name of its own, and always ties.
+            return {TIED: None, T5_SCALING: self.stated.get(T5_SCALING, True) and is_tied is not False}
+        return {TIED: is_tied}
+
+    def _attention(self, config: ModelConfig, values: JsonObject) -> dict[str, Any]:
+        """Give what any attention falls back on, whether or not its config class does."""
+        window, context = values["sliding_window"], values.get("max_position_embeddings")
+        is_switched_off = values.get("use_sliding_window") is False
+        hides_nothing = isinstance(window, int) and isinstance(context, int) and window >= context
+        has_kinds = any("layer_types" in (*known.defaults, *known.derived) for known in self.classes)
+        is_uniform = not has_kinds and all(kind == "full_attention" for kind in as_list(values["layer_types"]))
+        return {
+            "head_dim": values.get("head_dim") or config.head_size,
+            "num_key_value_heads": values.get("num_key_value_heads") or config.kv_heads,
+            "sliding_window": None if is_switched_off or hides_nothing else window,
+            "max_window_layers": None if is_switched_off else values.get("max_window_layers"),
+            "layer_types": None if is_uniform else values["layer_types"],
+        }
+
+
+def _rotary(flat: JsonObject, values: JsonObject) -> dict[str, Any]:
+    scaling = dict(values["rope_scaling"])
+    if scaling["rope_type"] in ("yarn", "llama3", "longrope"):
+        scaling.setdefault("original_max_position_embeddings", values.get("max_position_embeddings"))
+    elif scaling["rope_type"] == "axial":  # version 5's name for a vision tower's default
+        scaling["rope_type"] = "default"
+    for key, value in section(section(flat.get(ROPE)).get("sliding_attention")).items():
+        if key != "rope_theta" and value not in ("default", 1):
+            scaling[f"sliding_attention.{key}"] = value
+    return {"rope_scaling": scaling}
+
+
+def _labels(values: JsonObject) -> dict[str, Any]:
+    """Make one value of each table of labels, so that a change is one difference."""
+    labels = section(values["id2label"])
+    return {
+        "id2label": [labels[index] for index in sorted(labels, key=lambda index: (len(index), index))],
+        "label2id": str(sorted(section(values["label2id"]).items())),
+    }
 
 
 def _respelt(value: Any) -> Any:

@@ -93,10 +93,10 @@ class _Attempt:
             return key.type if key.type not in (None, value.item_type.name) else None
         if "list" not in key.forms:
             return f"one {key.type or 'value'}"
-        is_other_length = key.length is not None and self.loading.holds(f"({key.length}) != {value.length}")
-        return (
-            f"{self.loading.at(key.length or 0):,}" if is_other_length and "block_count" in self.loading.keys else None
-        )
+        if key.length is None or not isinstance(self.loading.keys.get("block_count"), int):
+            return None
+        is_other_length = self.loading.holds(f"({key.length}) != {value.length}")
+        return shown(self.loading.at(key.length)) if is_other_length else None
 
     def _contradicting_keys(self) -> Iterator[Finding]:
         for condition in self.loading.loader.refusals:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from validator.formats import Checks
 from validator.formats.safetensors.checks import fuzzy, integrity, invariants, md5, target, weights
 from validator.formats.safetensors.file import names
@@ -13,10 +15,21 @@ from validator.steps.metadata import metadata_result
 from validator.steps.side_files.config import config_changes
 
 
+def _needs_tied_head(job: Job[Checkpoint, Checkpoint]) -> bool:
+    """Tell whether a language model stores no output head, unless the integrity step has already missed it."""
+    model = job.quantized
+    has_head = re.search("CausalLM|LMHead|ForConditionalGeneration", str(model.config.get("architectures"))) is not None
+    is_stored = any(re.search("head|embed_out|proj_out|output", name) for name in model.tensors if "layer" not in name)
+    is_reported = any(found.subject == "lm_head.weight" for step in job.earlier for found in step.findings)
+    return has_head and model.gap is None and not is_stored and not is_reported
+
+
 def _metadata(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     if names.CONFIG not in job.reference.file_names:
         return StepResult.not_applicable(StepName.METADATA, f"the source has no {names.CONFIG}")
-    changes = config_changes(dict(job.reference.config), dict(job.quantized.config))
+    changes = config_changes(
+        dict(job.reference.config), dict(job.quantized.config), needs_tied_head=_needs_tied_head(job)
+    )
     return metadata_result(job.pair, [change.finding for change in changes])
 
 
