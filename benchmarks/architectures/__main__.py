@@ -111,7 +111,11 @@ def record(options: argparse.Namespace) -> None:
     from benchmarks.architectures import fingerprints
 
     fingerprints.write(
-        [options.folder / name for name, each in records(options.folder).items() if "architecture" in each]
+        [
+            options.folder / name
+            for name, each in records(options.folder, options.only).items()
+            if "architecture" in each
+        ]
     )
 
 
@@ -135,7 +139,9 @@ def _is_wrong(record: Record) -> bool:
     from benchmarks.architectures.sweep import HARMLESS_DECIBELS
 
     is_sound = record.get("decibels", 0) >= HARMLESS_DECIBELS and not record.get("defect")
-    is_false_alarm = is_sound and "failed" in (record.get("status"), record.get("status_if_unknown"))
+    # A difference that is a warning because this converter always makes it is an error from any other.
+    status = record.get("status") if record.get("findings") else record.get("status_if_unknown")
+    is_false_alarm = is_sound and "failed" in (record.get("status"), status)
     return (
         is_false_alarm
         or bool(record.get("false_links"))

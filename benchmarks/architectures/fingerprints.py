@@ -19,8 +19,9 @@ from validator.formats.safetensors.file.checkpoint import read_checkpoint
 
 
 def write(folders: Sequence[Path]) -> None:
-    records = {folder.name: _record(folder) for folder in folders}
-    fingerprints.FILE.write_bytes(lzma.compress(json.dumps(records).encode()))
+    """Replace the records of these pairs, and keep the others."""
+    records = fingerprints.recorded() | {folder.name: _record(folder) for folder in folders}
+    fingerprints.FILE.write_bytes(lzma.compress(json.dumps(dict(sorted(records.items()))).encode()))
 
 
 def _record(folder: Path) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def _describe(folder: Path, tokenizer_class: str, **settings: Any) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": tokenizer_class, **settings}))
 
 
-def _byte_level(folder: Path, *, adds_bos: bool = False) -> dict[str, int]:
+def _byte_level(folder: Path, *, template: str = "") -> dict[str, int]:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
     tokenizer = Tokenizer(models.BPE())
@@ -35,13 +35,32 @@ def _byte_level(folder: Path, *, adds_bos: bool = False) -> dict[str, int]:
     # The converters of GLM and Solar look the later ones up by name.
     special = "<|endoftext|> <|im_start|> <|im_end|> <|user|> <|observation|> [gMASK] <|startoftext|> <unk>"
     tokenizer.add_special_tokens(special.split())
-    if adds_bos:
-        tokenizer.post_processor = processors.TemplateProcessing("<|endoftext|> $A", None, [("<|endoftext|>", first)])
+    if template:
+        ends = [("<|endoftext|>", first), ("<|im_end|>", first + 2)]
+        tokenizer.post_processor = processors.TemplateProcessing(template, None, ends)
     tokenizer.save(str(folder / "tokenizer.json"))
     tokens = {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-    template = _TEMPLATE % {"start": "<|im_start|>", "end": "<|im_end|>"}
-    _describe(folder, "PreTrainedTokenizerFast", chat_template=template, **tokens)
+    chat = _TEMPLATE % {"start": "<|im_start|>", "end": "<|im_end|>"}
+    _describe(folder, "PreTrainedTokenizerFast", chat_template=chat, **tokens)
     return {"bos_token_id": first, "eos_token_id": first + 2, "pad_token_id": first}
+
+
+def _older_byte_level(folder: Path) -> dict[str, int]:
+    """DeepSeek V3.2's converter asks for `add_bos_token`, which transformers 5 forgets if there is a tokenizer.json."""
+    from tokenizers import Tokenizer
+
+    ids = _byte_level(folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").unlink()
+    tokenizer.model.save(str(folder))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    del settings["tokenizer_class"]
+    added = {
+        number: {"content": each.content, "special": True}
+        for number, each in tokenizer.get_added_tokens_decoder().items()
+    }
+    _describe(folder, "GPT2Tokenizer", add_bos_token=True, added_tokens_decoder=added, **settings)
+    return ids
 
 
 def _train_pieces(path: Path, **options: Any) -> None:
@@ -128,7 +147,8 @@ def _xlm_roberta(folder: Path) -> dict[str, int]:
 WRITERS: dict[str, Callable[[Path], dict[str, int]]] = {
     "byte-level": _byte_level,
     "sentencepiece": _sentencepiece,
-    "byte-level with BOS": partial(_byte_level, adds_bos=True),
+    "vocab.json with BOS": _older_byte_level,
+    "byte-level with BOS and EOS": partial(_byte_level, template="<|endoftext|> $A <|im_end|>"),
     "gemma": partial(_sentencepiece, prefix=False),
     "byte-fallback": _byte_fallback,
     "byte-fallback with a leading space": partial(_byte_fallback, prefix=True),

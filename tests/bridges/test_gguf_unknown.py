@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.conversions import check, edit_gguf, errors, verified, warnings
+from tests.support.conversions import check, errors, verified, warnings
 from tests.support.conversions import write_checkpoint as write_weights
 from tests.support.fingerprints import values_for
 from tests.support.gguf_models import write
@@ -22,12 +22,12 @@ ORDER = np.random.default_rng(0).permutation(WIDTH)
 NOISE = values_for("another model", (WIDTH, WIDTH))
 
 
-def checked(tmp_path, changes):
+def checked(tmp_path, changes, kind="F32"):
     write_weights(tmp_path, {SOURCES[name][0]: values for name, values in SOUND.items()})
     (tmp_path / "config.json").write_text('{"model_type": "future"}')
     model = tmp_path / "model.gguf"
-    write(model, SOUND, kind="F32", architecture="future")
-    edit_gguf(model, tensors=changes)
+    tensors = {name: np.ascontiguousarray(each) for name, each in (SOUND | changes).items() if each is not None}
+    write(model, tensors, kind=kind, architecture="future")
     return check(model, tmp_path, only=["weights"])
 
 
@@ -48,6 +48,8 @@ def test_a_name_that_no_table_has_is_matched_by_value(tmp_path):
         {UP: SOUND[UP][ORDER]},
         {UP: SOUND[UP][:, ORDER]},
         {UP: SOUND[UP].T},
+        {UP: SOUND[UP][[1, 0, *range(2, WIDTH)]]},
+        {UP: SOUND[UP] * np.float32(0.7)},
         {UP: SOUND[UP][ORDER] * np.linspace(-3, 2, WIDTH, dtype=np.float32)[:, None]},
         {UP: np.sign(SOUND[UP])},
         {UP: SOUND["blk.0.ffn_gate.weight"], "blk.0.ffn_gate.weight": SOUND[UP]},
@@ -55,10 +57,23 @@ def test_a_name_that_no_table_has_is_matched_by_value(tmp_path):
         {"output_norm.weight": SOUND["output_norm.weight"] + 0.2},
         {UP: SOUND[UP] @ np.linalg.qr(NOISE)[0], "output_norm.weight": np.ones(WIDTH, np.float32)},
     ],
-    ids=["rows", "columns", "transposed", "scaled", "signs", "roles", "multiplier", "offset", "rotated"],
+    ids=[
+        "rows",
+        "columns",
+        "transposed",
+        "two rows",
+        "factor",
+        "scaled",
+        "signs",
+        "roles",
+        "multiplier",
+        "offset",
+        "rotated",
+    ],
 )
-def test_what_some_converter_might_do_is_unverified_and_no_error(tmp_path, changes):
-    report = checked(tmp_path, changes)
+@pytest.mark.parametrize("kind", ["F32", "Q8_0"])
+def test_what_some_converter_might_do_is_unverified_and_no_error(tmp_path, changes, kind):
+    report = checked(tmp_path, changes, kind)
     assert (errors(report), report.incomplete) == (set(), True)
     assert verified(report) < 1
 
@@ -66,6 +81,7 @@ def test_what_some_converter_might_do_is_unverified_and_no_error(tmp_path, chang
 @pytest.mark.parametrize(
     ("name", "values", "rule"),
     [
+        (UP, np.where(np.arange(WIDTH**2).reshape(WIDTH, -1) == 5, 3, SOUND[UP]), "tensor_changed"),
         (UP, NOISE, "weight_mismatch"),
         (EMBEDDING, SOUND[EMBEDDING][::-1], "weight_mismatch"),
         (EMBEDDING, np.roll(SOUND[EMBEDDING], 1, 0), "weight_mismatch"),

@@ -13,7 +13,7 @@ from validator.weights.decide import MAY_BE_TUNED, decide
 from validator.weights.describe import describe, locate
 from validator.weights.diagnose import decodes_to_zero, evident_fault
 from validator.weights.excuse import RESCALED, Excuse, Grounds
-from validator.weights.pair import WeightPair
+from validator.weights.pair import Certainty, WeightPair
 from validator.weights.peers import Peers
 from validator.weights.scaling import decibels_lost
 from validator.weights.summary import Class
@@ -127,7 +127,9 @@ def _unsound(each: Counterpart, verdict: Verdict, peers: Peers) -> Outcome:
     excuses = [excuse for excuse in (None if is_certain else GUESSED, each.excuse, verdict.doubt) if excuse]
     if verdict.state is not State.WRONG:
         excuses.append(MAY_BE_TUNED)
-    if _is_proven(verdict, diagnosis, excuses, is_certain=is_certain):
+    if _may_be_converted(pair, verdict, diagnosis):
+        excuses.insert(0, GUESSED)
+    elif _is_proven(verdict, diagnosis, excuses, is_certain=is_certain):
         return wrong_outcome(pair, verdict, diagnosis)
     if not excuses:
         if diagnosis.cause is not Cause.OTHER_CHECKPOINT and peers.mostly_wrong:
@@ -140,6 +142,17 @@ def _unsound(each: Counterpart, verdict: Verdict, peers: Peers) -> Outcome:
         message = f"{_place(each)}{describe(pair, verdict)}; {excuses[0].detail}"
         finding = rules.WEIGHT_UNEXPLAINED.at(pair.name, message, pair.label.doubt_hint)
     return Outcome(Class.UNVERIFIED, excuses[0].detail, finding, verdict.sqnr_db)
+
+
+def _may_be_converted(pair: WeightPair, verdict: Verdict, diagnosis: Diagnosis) -> bool:
+    """A converter zeroes nothing. What it changes is at least two rows, or a column, and so a block in every row."""
+    if pair.match is not Certainty.CONVERTED_SOMEHOW or diagnosis.cause is Cause.BLOCK_ZEROED:
+        return False
+    evidence = verdict.evidence
+    if not (evidence and verdict.local and pair.is_matrix):
+        return True
+    rows = pair.size // pair.stored.shape[-1]
+    return evidence.damaged + evidence.not_nearest >= min(2 * evidence.blocks // rows, rows)
 
 
 def _is_proven(verdict: Verdict, diagnosis: Diagnosis, excuses: list[Excuse], *, is_certain: bool) -> bool:

@@ -34,6 +34,8 @@ class Certainty(Enum):
 
     CERTAIN = auto()
     GUESSED = auto()
+    CONVERTED_SOMEHOW = auto()
+    """A converter that is not known may also have moved or scaled some of its rows or columns."""
 
 
 class Channels(NamedTuple):

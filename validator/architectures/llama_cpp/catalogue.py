@@ -28,6 +28,8 @@ class Architecture:
     """A kind of tensor whose GGUF name lacks the usual `.weight` or `.bias`."""
     resizes_embedding: bool = False
     """The embedding is cut, or filled with zeros, to the number of tokens."""
+    constant_gains: Mapping[str, str | None] = field(default_factory=dict)
+    """Norms of a head that have no weight in the checkpoint, each with the setting that fills it; None for ones."""
     keys: Mapping[str, str] = field(default_factory=dict)
     """Keys that list one value of each layer, by how the name of that tensor ends."""
 
@@ -119,6 +121,11 @@ _WRITTEN = {
     "granitehybrid": replace(_GRANITE, steps=(*_GRANITE.steps, *t.MAMBA2)),
     "nemotron": Architecture((t.NORM_PLUS_ONE,)),
     "minimax-m3": Architecture((t.NORM_PLUS_ONE,)),
+    "muse-glimmer": Architecture(
+        (*t.PERMUTE_QK, t.offset(r"^blk\..*norm\.weight$")),
+        constant_gains={"attn_q_norm": "qk_scale_factor", "attn_k_norm": None},
+        dropped=r"model\.perception_",
+    ),
     "step35": Architecture(
         (t.NORM_PLUS_ONE,),
         renames=((r"(?<=\.)transformer\.", ""), (r"shared_head\.output", "shared_head.head")),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from math import prod
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -239,7 +239,7 @@ def multiply(factors_of: Factors, *, undo: bool = False) -> Operation:
 
 def _multipliers(config: ModelConfig, key: str) -> list[float]:
     found = config.values.get(key)
-    numbers = found if isinstance(found, list) else [found]
+    numbers: list[Any] = found if isinstance(found, list) else [found]
     return numbers if all(type(each) in (int, float) and 0 < abs(each) < 2**63 for each in numbers) else []
 
 

@@ -42,7 +42,7 @@ def expectation(converted: Converted, stored: TensorInfo, config: ModelConfig, *
 
 
 def computed_expectation(values: Array) -> Expectation:
-    return Expectation(InMemory(values), "config.json's rope_scaling", FLOAT, values.nbytes, tolerance=ROPE_TOLERANCE)
+    return Expectation(InMemory(values), "config.json", FLOAT, values.nbytes, tolerance=ROPE_TOLERANCE)
 
 
 def _as_stored(values: Lazy, stored: TensorInfo) -> Lazy:

@@ -18,7 +18,7 @@ from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.job import Job
 from validator.report import Finding, Severity, StepName, StepResult
 from validator.rules.conversion import ARCHITECTURE_UNKNOWN, ROTARY_TABLE_WRONG
-from validator.rules.weights import WEIGHT_MISMATCH
+from validator.rules.weights import TENSOR_MISSING, WEIGHT_MISMATCH
 from validator.steps.side_files.differences import quote
 from validator.weights.correspond import Correspondence, Line, Unpaired
 from validator.weights.summary import FileSizes
@@ -46,7 +46,7 @@ def run(job: Job[GgufModel, Checkpoint]) -> StepResult:
     computed = conversion.computed
     expectations.update((name, computed_expectation(values)) for name, values in computed.items() if name in stored)
     guess = _why_guessed(conversion, model)
-    findings = [*_lost_rope_tensors(conversion, model), *_changed_keys(conversion, model)]
+    findings = [*_lost_computed_tensors(conversion, model), *_changed_keys(conversion, model)]
     if guess:
         findings.append(ARCHITECTURE_UNKNOWN.at("general.architecture", guess))
         findings += foreign_matrices(conversion, model, list(parameters(job.reference).values()))
@@ -69,10 +69,14 @@ def _why_guessed(conversion: Conversion, model: GgufModel) -> str | None:
     return f"{cause}, so the layout of its tensors was not checked"
 
 
-def _lost_rope_tensors(conversion: Conversion, model: GgufModel) -> Iterator[Finding]:
+def _lost_computed_tensors(conversion: Conversion, model: GgufModel) -> Iterator[Finding]:
     severity = Severity.ERROR if conversion.is_known else Severity.WARNING
     for name in conversion.computed:
-        if name not in model.tensors and not model.gap:
+        if name in model.tensors or model.gap:
+            continue
+        if not name.startswith("rope_"):
+            yield TENSOR_MISSING.at(name, "the model lacks this norm, which the converter adds", CONVERT_AGAIN)
+        else:
             message = f"the model has no such tensor, so the {conversion.config.rope['rope_type']} rope_scaling is lost"
             yield ROTARY_TABLE_WRONG.at(name, message, severity=severity)
 

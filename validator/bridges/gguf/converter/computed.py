@@ -1,8 +1,8 @@
-"""The tensors that the converter computes from config.json: divisors of the rotary frequencies."""
+"""The tensors that the converter computes from config.json: divisors of the rotary frequencies, and constant gains."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -24,6 +24,18 @@ def computed_tensors(config: ModelConfig) -> Iterator[tuple[str, Array]]:
     for length in ("long", "short"):
         if (divisors := rope.longrope_divisors(config, f"{length}_factor")) is not None:
             yield f"rope_factors_{length}.weight", divisors.astype(np.float32)
+
+
+def constant_gains(config: ModelConfig, kinds: Mapping[str, str | None], names: Iterable[str]) -> dict[str, Array]:
+    """Give these norms to each block that has one of the named tensors as its queries."""
+    size = min(config.head_size or 0, rope.MAX_ROTARY_SIZE)
+    blocks = [name.removesuffix("attn_q.weight") for name in names if name.endswith(".attn_q.weight")]
+    gains: dict[str, Array] = {}
+    for kind, key in kinds.items():
+        declared = first_number(config.values, key) if key else None
+        values = np.full(size, declared.value if declared else 1, np.float32)
+        gains.update((f"{block}{kind}.weight", values) for block in blocks)
+    return gains
 
 
 def _llama3(config: ModelConfig) -> Array | None:

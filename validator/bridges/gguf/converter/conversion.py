@@ -15,7 +15,7 @@ from validator.architectures.llama_cpp.operations import span
 from validator.architectures.llama_cpp.transforms import SPLIT_EXPERTS, Split, Transform
 from validator.architectures.roles import parent, predicts_further_tokens, serves_another_modality
 from validator.bridges.gguf.by_value import match_by_value
-from validator.bridges.gguf.converter.computed import computed_tensors
+from validator.bridges.gguf.converter.computed import computed_tensors, constant_gains
 from validator.bridges.gguf.converter.converted import Converted
 from validator.bridges.parameters import parameters
 from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
@@ -67,6 +67,7 @@ def conversion_of(checkpoint: Checkpoint, model: GgufModel) -> Conversion:
     conversion = Conversion(config, is_known=known is not None, computed=dict(computed_tensors(config)))
     architecture = known or Architecture()
     convert(conversion, parameters(checkpoint).values(), name, architecture, stored)
+    conversion.computed.update(constant_gains(config, architecture.constant_gains, conversion.tensors))
     _follow_head(conversion, model)
     if known is None:
         # Where llama.cpp has the architecture, it says itself whether the embedding and the head are needed.

@@ -89,11 +89,13 @@ class Converted:
     def transformed(self, transform: Transform, config: ModelConfig) -> Converted | None:
         if transform.computes:
             values = transform.apply(self.values, config)
-            result = values and replace(self, values=values, arithmetic=transform, how=transform.how)
+            result = replace(self, values=values, arithmetic=transform, how=transform.how) if values else None
         else:
             result = self.moved(lambda values: transform.apply(values, config), transform.how)
-        if result is None or result.values is self.values:
-            return result and self
+        if result is None:
+            return None
+        if result.values is self.values:
+            return self
         if result.values.shape != self.values.shape:  # then its omission shows in the shape
             return replace(result, untransformed=result.values, transform=transform)
         return replace(result, untransformed=self.values, transform=transform)

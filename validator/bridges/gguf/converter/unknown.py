@@ -36,6 +36,8 @@ def foreign_matrices(conversion: Conversion, model: GgufModel, sources: Sequence
         tensor = model.tensors.get(name)
         if tensor is None or tensor.shape != converted.values.shape or not is_decodable(tensor):
             continue
+        if converted.how in ("split", "merged"):  # that too is a guess
+            continue
         if len(tensor.shape) < 2 or not SAMPLED_LINES <= min(tensor.shape[-2:]) <= tensor.shape[-1] <= CHUNK:
             continue
         stored, source = _first_matrix(codecs.values_of(tensor)), _first_matrix(converted.values)
@@ -78,7 +80,9 @@ def unit_rows(lines: Array) -> Array:
     """Scale each row to length 1. One that is zero, or not finite, becomes zero."""
     lines = lines.astype(np.float64)
     with np.errstate(all="ignore"):
-        return np.nan_to_num(lines / np.linalg.norm(lines, axis=1, keepdims=True), nan=0, posinf=0, neginf=0)
+        lines /= np.linalg.norm(lines, axis=1, keepdims=True)
+    lines[~np.isfinite(lines)] = 0
+    return lines
 
 
 def _sampled_rows(matrix: Lazy) -> Array:

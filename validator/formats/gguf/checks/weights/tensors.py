@@ -192,7 +192,7 @@ def _pair(stored: Copy | Encoding, rounding: Rounding) -> WeightPair:
         source_dtype=expectation.source_dtype,
         stored=stored,
         channels=channels_of(tensor.shape),
-        match=Certainty.GUESSED if expectation.is_guessed else Certainty.CERTAIN,
+        match=Certainty.CONVERTED_SOMEHOW if expectation.is_guessed else Certainty.CERTAIN,
         rounding=rounding,
         explanation=expectation.explanation,
         hypotheses=partial(_hypotheses, tensor, expectation),
