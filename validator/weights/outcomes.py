@@ -183,7 +183,9 @@ def outcome_of_absent(absent: Unpaired) -> Outcome:
 
 
 def _changed_throughout(host: Counterpart) -> bool:
-    return (host.verdict.differs or (host.is_weight and host.explanation in RESCALED)) and not host.verdict.local
+    if host.is_weight and host.explanation in RESCALED:
+        return True
+    return host.verdict.differs and not host.verdict.local and not (host.excuse and host.excuse.proven)
 
 
 def outcome_of_added(added: Unpaired) -> Outcome:

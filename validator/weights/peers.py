@@ -51,12 +51,10 @@ class Peers:
         return sum(verdict.exact for verdict in encoded) > len(encoded) / 2
 
     @cached_property
-    def most_biases_moved(self) -> bool:
-        """Of the biases that a correction can reach. It moves them all, unless a layer's error has no mean."""
-        vectors = [member for member in self._members if not member.is_matrix and member.size > 1]
-        uses = ((member, member.use()) for member in vectors[:: len(vectors) // MAX_OTHER_LAYERS + 1])
-        moved = [not member.verdict.exact for member, use in uses if use.weight and use.is_corrigible]
-        return sum(moved) >= len(moved) / 2
+    def biases_moved(self) -> list[bool]:
+        """Whether each bias that a correction can reach has moved."""
+        uses = ((member, member.use()) for member in self._members if not member.is_matrix and member.size > 1)
+        return [not member.verdict.exact for member, use in uses if use.weight and use.is_corrigible]
 
     @cached_property
     def share_a_checkpoint(self) -> bool:

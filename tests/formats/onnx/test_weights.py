@@ -232,7 +232,7 @@ def test_the_users_sqnr_bound(tmp_path):
         (lambda bias: bias * (np.arange(len(bias)) < 10), "zeroed"),
         (lambda bias: bias * 0, "all zero"),
         (lambda bias: bias[::-1], "another order"),
-        (lambda bias: np.where(np.arange(len(bias)) == 7, -bias, bias), "1 of 96 values differ (1 bit)"),
+        (lambda bias: np.where(np.arange(len(bias)) == 7, -bias, bias), "1 of 96 values differ, in 1 of their bits"),
     ],
 )
 def test_bias_correction_and_what_it_cannot_have_done(tmp_path, change, cause):

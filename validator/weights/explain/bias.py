@@ -42,7 +42,7 @@ MIN_DIAGNOSED = 16
 
 _CORRECTED = Excuse(Grounds.BIAS_CORRECTION, "corrected", proven=True)
 _MOVED_FAR = Excuse(Grounds.BIAS_CORRECTION, "bias correction seldom moves a bias by more than its size")
-_MOVED_ALONE = Excuse(Grounds.BIAS_CORRECTION, "bias correction would have moved the other biases too")
+_ONE_OF_FEW = Excuse(Grounds.BIAS_CORRECTION, "most other biases stayed, and bias correction seldom moves one so far")
 _WITH_ITS_WEIGHT = Excuse(Grounds.REWRITE, "the weight of its layer differs too")
 
 
@@ -70,10 +70,11 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
         sought = peers.diagnose(pair, verdict)
         diagnosis = sought if sought.reproduced else None
     has_moved_much = _has_moved_by(verdict, MAX_UNANNOUNCED_POWER)
-    is_alone = has_moved_much and not peers.most_biases_moved
+    moved = peers.biases_moved if has_moved_much else []
+    is_one_of_few = sum(moved) < len(moved) / 2
     # Tuning changes the biases of single layers, and so does the absorption of high biases after equalization.
-    if is_alone and use.weight.verdict.exact and use.weight.explanation != EQUALIZED:
-        obstacle = obstacle or "most other biases stayed"
+    if is_one_of_few and sum(moved) == 1 and use.weight.verdict.exact and use.weight.explanation != EQUALIZED:
+        obstacle = obstacle or "every other bias stayed"
     if diagnosis is None and obstacle and bias.is_certain and has_moved_much:
         diagnosis = Diagnosis(Cause.BIAS_NOT_CORRECTED, f"no bias correction moved it, since {obstacle}")
     if diagnosis:
@@ -83,7 +84,7 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
         return Excuse(Grounds.BIAS_CORRECTION, f"it moved, though {obstacle}")
     if verdict.sqnr_db is not None and verdict.sqnr_db <= 0:
         return _MOVED_FAR
-    return _MOVED_ALONE if is_alone else _CORRECTED
+    return _ONE_OF_FEW if is_one_of_few else _CORRECTED
 
 
 def _why_not_corrected(quantizer: Quantizer) -> str:
