@@ -27,6 +27,14 @@ ARCHITECTURE_UNKNOWN = Rule(
     "unverified, unless no converter could have made it.",
     "To check the quantization in full, name a float GGUF of the model as the source.",
 )
+ADAPTER_SCALE_WRONG = Rule(
+    "adapter_scale_wrong",
+    Severity.ERROR,
+    "llama.cpp applies a LoRA file at another strength than PEFT applies its source.",
+    "llama.cpp multiplies each change by one alpha over the change's rank. Its converter copies `lora_alpha` and "
+    "passes over `use_rslora` and `alpha_pattern`, so an rsLoRA adapter of rank 16 has a quarter of its strength.",
+    "Set `adapter.lora.alpha` as the finding says. If the layers need different values, merge the adapter instead.",
+)
 WEIGHT_NOT_IN_CHECKPOINT = Rule(
     "weight_not_in_checkpoint",
     Severity.ERROR,

@@ -21,6 +21,30 @@ def _auxiliary(job: Job[GgufModel, Checkpoint]) -> StepResult:
     return StepResult.not_applicable(StepName.AUXILIARY, reason)
 
 
+def _metadata(job: Job[GgufModel, Checkpoint]) -> StepResult:
+    if job.quantized.is_adapter:
+        from validator.bridges.gguf.adapter import check_metadata
+
+        return check_metadata(job)
+    if job.quantized.is_projector:
+        from validator.bridges.gguf.projector.metadata import run
+
+        return run(job)
+    return metadata.run(job)
+
+
+def _weights(job: Job[GgufModel, Checkpoint]) -> StepResult:
+    if job.quantized.is_adapter:
+        from validator.bridges.gguf.adapter import check_weights
+
+        return check_weights(job)
+    if job.quantized.is_projector:
+        from validator.bridges.gguf.projector.weights import run
+
+        return run(job)
+    return weights.run(job)
+
+
 def _outputs(job: Job[GgufModel, Checkpoint]) -> StepResult:
     from validator.bridges.gguf.outputs import run
 
@@ -30,8 +54,8 @@ def _outputs(job: Job[GgufModel, Checkpoint]) -> StepResult:
 CHECKS: Checks[GgufModel, Checkpoint] = {
     StepName.FUZZY: _fuzzy,
     StepName.AUXILIARY: _auxiliary,
-    StepName.METADATA: metadata.run,
+    StepName.METADATA: _metadata,
     StepName.MD5: md5.run,
-    StepName.WEIGHTS: weights.run,
+    StepName.WEIGHTS: _weights,
     StepName.OUTPUTS: _outputs,
 }

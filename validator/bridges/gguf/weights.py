@@ -51,7 +51,7 @@ def run(job: Job[GgufModel, Checkpoint]) -> StepResult:
         findings.append(ARCHITECTURE_UNKNOWN.at("general.architecture", guess))
         findings += foreign_matrices(conversion, model, list(parameters(job.reference).values()))
     rest = Correspondence(
-        absent=list(_without_counterpart(conversion, model)),
+        absent=list(without_counterpart(conversion, model)),
         added=list(_without_source(conversion, model, [name for name in stored if name not in expectations])),
         sizes=FileSizes(job.reference.size, model.size),
         findings=findings,
@@ -91,7 +91,7 @@ def _changed_keys(conversion: Conversion, model: GgufModel) -> Iterator[Finding]
             yield WEIGHT_MISMATCH.at(key, message, CONVERT_AGAIN)
 
 
-def _without_counterpart(conversion: Conversion, model: GgufModel) -> Iterator[Unpaired]:
+def without_counterpart(conversion: Conversion, model: GgufModel) -> Iterator[Unpaired]:
     """Rule on the checkpoint's tensors that the file does not hold."""
     spare = chain(conversion.dropped, *conversion.keys.values())
     yield from (Unpaired(Line.of(tensor), matters=False) for tensor in spare)

@@ -61,6 +61,12 @@ def has_processor_part(files: SideFiles, name: str) -> bool:
     return bool(_part(files, name).values)
 
 
+def image_settings(files: SideFiles) -> JsonObject:
+    """Give the settings by which a folder's processor prepares images, with the defaults of its class."""
+    part = _part(files, PREPROCESSOR)
+    return _effective(part.values, part.defaults)
+
+
 def _part(files: SideFiles, name: str) -> _Part:
     shared = files.json(PROCESSOR)
     if name == PROCESSOR:

@@ -126,9 +126,13 @@ def _place(conversion: Conversion, sources: Iterable[Tensor], name: str, archite
             conversion.unplaced.extend(parts.values())
 
 
+def is_of_a_tower(name: str) -> bool:
+    """Tell the tensors of vision and audio towers, which go into a file of their own."""
+    return serves_another_modality(name) or _TOWER.search(name) is not None
+
+
 def _is_dropped(spelling: str, architecture: Architecture) -> bool:
-    """Vision and audio towers go into a file of their own."""
-    if serves_another_modality(spelling) or _TOWER.search(spelling):
+    if is_of_a_tower(spelling):
         return True
     return architecture.dropped is not None and re.match(architecture.dropped, spelling) is not None
 

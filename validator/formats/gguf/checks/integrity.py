@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from validator.formats.gguf.checks import tokenizer
+from validator.formats.gguf.checks import companions, tokenizer
 from validator.formats.gguf.checks.declarations import contradicted_declarations
 from validator.formats.gguf.file.header import Header, round_up
 from validator.formats.gguf.file.metadata import ValueType
@@ -32,6 +32,7 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
         findings += _placement(header)
         findings += _beyond_llama_limits(header)
     findings += contradicted_declarations(model)
+    findings += companions.refusals(model)
     findings += tokenizer.check_alone(model, has_source=job.pair.source is not None)
     if job.source is not None:
         findings += _lost_data(job.source, "in the source, ")

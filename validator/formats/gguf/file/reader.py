@@ -94,6 +94,16 @@ class GgufModel:
     def is_quantized(self) -> bool:
         return any(tensor.type.is_quantized for tensor in self.tensors.values())
 
+    @property
+    def is_adapter(self) -> bool:
+        """It is a LoRA file, which llama.cpp applies on top of a model."""
+        return self.metadata is not None and self.metadata.text("general.type") == "adapter"
+
+    @property
+    def is_projector(self) -> bool:
+        """It is an mmproj file: a vision or audio tower, and the layers that lead from it into a text model."""
+        return self.metadata is not None and self.metadata.architecture == "clip"
+
     def close(self) -> None:
         for header in self.headers:
             header.file.close()

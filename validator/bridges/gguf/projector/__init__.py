@@ -1,0 +1,1 @@
+"""An mmproj file against the towers and the processor of its checkpoint."""
