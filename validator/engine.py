@@ -101,7 +101,10 @@ def _report(pair: Pair, results: list[StepResult], obstacles: list[Finding]) -> 
     """Put what concerns the whole pair under the first step, and apply the user's severities."""
     first, *others = results
     first = replace(first, findings=(*pair.findings, *obstacles, *first.findings))
-    settled = tuple(settle(result, pair.settings) for result in (first, *others))
+    excused = (
+        replace(each, incomplete=False) if each.step in pair.optional_steps else each for each in (first, *others)
+    )
+    settled = tuple(settle(result, pair.settings) for result in excused)
     source_name = pair.source.as_posix() if pair.source else None
     return ModelReport(pair.quantized.as_posix(), source_name, settled)
 

@@ -114,6 +114,10 @@ class Pair:
     source_hint: str | None = None
     """How to get a source, where the model says what it was made from."""
     found_by_content: bool = False
+    optional_steps: frozenset[str] = frozenset()
+    """Steps that may find a fault, but whose undone work does not make the run `partial`."""
+    ships_adapter: bool = False
+    """A LoRA file lies beside the model, which may therefore be the base of its source's adapter."""
     unavailable: str | None = None
     """Why the model is not even opened: it is a folder that cannot be listed, or a file that DVC has not fetched."""
     findings: tuple[Finding, ...] = ()

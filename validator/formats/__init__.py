@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -20,6 +21,15 @@ Source = TypeVar("Source", bound=Model)
 Check = Callable[[Job[Any, Any]], StepResult]
 Checks = Mapping[StepName, Callable[[Job[Quantized, Source]], StepResult]]
 """The function that does each step's work. A step without an entry does not apply."""
+
+
+class Purpose(Enum):
+    """What a file is loaded as."""
+
+    MODEL = auto()
+    PROJECTOR = auto()
+    """The vision or audio tower of a multimodal model, which llama.cpp calls mmproj."""
+    ADAPTER = auto()
 
 
 def _unknown(model: Model) -> None:
@@ -47,6 +57,7 @@ class Format(Generic[Quantized]):
     """Lists what the model stores, so that the small tensors of a streamed one can be fetched together."""
     base_model: Callable[[Quantized], str | None] = _unknown
     """The id or the URL of the repository that the model says it was made from."""
+    purpose: Callable[[Quantized], Purpose] = lambda model: Purpose.MODEL
     open_source: Callable[[Path, Path], Quantized] | None = None
     """Opens a model as the float weights that it stands for, if it may hold others. The default is `open`."""
     as_source: Callable[[str, Check, Job[Model, Quantized]], StepResult] = _as_it_is

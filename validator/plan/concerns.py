@@ -9,6 +9,7 @@ from pathlib import Path
 from validator.plan.address import is_remote
 from validator.plan.changes import Changes
 from validator.plan.drafts import Draft
+from validator.plan.names import Container, container_of
 from validator.plan.pairs import Pairer
 from validator.settings import Pair
 
@@ -31,7 +32,7 @@ class ChangeFilter:
             return True
         if self._touch_models(draft.rivals):  # a second candidate can leave a model without a source
             return True
-        if not self._pairer.needs_source(pair):
+        if draft.is_source or not self._pairer.needs_source(pair):
             return False
         if changes.took_source_of(pair):
             return True
@@ -45,6 +46,13 @@ class ChangeFilter:
             return True
         if not draft.is_open or is_remote(model):
             return False
+        if container_of(model) is Container.GGUF and self._touch_models(
+            self._pairer.companions.adapters_near(model.parent)
+        ):
+            return True
+        if draft.is_source:  # the first test opens nothing, and is all that most commits need
+            search = self._pairer.search
+            return self._touch_models(search.candidates(draft)) and self._touch_models(self._pairer.candidates(draft))
         if changes.touch_folder_of(model):
             return True
         if draft.rivals or draft.search_in:

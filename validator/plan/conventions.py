@@ -15,6 +15,7 @@ from validator.plan.names import (
     Container,
     Name,
     Precision,
+    as_text_model,
     container_of,
     first_shard,
     has_known_container,
@@ -122,9 +123,12 @@ class Conventions:
         """Find the source by convention: first among the files of the model's own format, then among checkpoints."""
         if not is_checkpoint(model) and (match := self._float_file(model)):
             return match
-        if self.is_called_quantized(model):
-            return self._checkpoint_of_that_name(model) or self._checkpoint_around(model)
-        return None
+        return self.checkpoint_of(model) if self.is_called_quantized(model) else None
+
+    def checkpoint_of(self, model: Path) -> Match | None:
+        if container_of(model) is Container.GGUF:
+            model = as_text_model(model)
+        return self._checkpoint_of_that_name(model) or self._checkpoint_around(model)
 
     def source_among(self, model: Path, pattern: Path, *, alone: bool) -> Match | None:
         """Find the source in a folder or glob that was named. `alone` says that no other model looks for one there."""

@@ -25,6 +25,8 @@ class Draft:
     named: NamedSource | None
     is_bystander: bool = False
     """It is a float model that came along with the quantized ones, and wants no source."""
+    is_source: bool = False
+    """It is a float file that other models were made from, so its own source can only be a checkpoint."""
     rivals: tuple[Path, ...] = ()
     """The candidates that its name fits equally well."""
     search_in: Path | None = None

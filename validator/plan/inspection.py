@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from validator import registry
-from validator.formats import Format
+from validator.formats import Format, Purpose
 from validator.job import Model
 from validator.plan.address import is_remote
 from validator.plan.config.text import read_bytes
@@ -30,6 +30,7 @@ class Inspector:
         self._workspace = workspace
         self._hub = hub
         self.quantization = cache(self._quantization)
+        self.purpose = cache(self._purpose)
         self.sketch = cache(self._sketch)
 
     def holds_quantization(self, path: Path) -> bool:
@@ -44,6 +45,9 @@ class Inspector:
 
     def _quantization(self, path: Path) -> bool | ReadError:
         return self._ask(path, lambda format, model: model.is_quantized)
+
+    def _purpose(self, path: Path) -> Purpose | ReadError:
+        return self._ask(path, lambda format, model: format.purpose(model))
 
     def _sketch(self, path: Path) -> Sketch | ReadError:
         import numpy as np

@@ -11,6 +11,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from pathlib import Path
 
+from validator.formats import Purpose
 from validator.formats.safetensors.file import names as checkpoint_names
 from validator.plan.address import is_remote
 from validator.steps.side_files.folder import KNOWN_FILES, NAMED_CHAT_TEMPLATES
@@ -41,6 +42,7 @@ _QUANTIZED_WORD = re.compile(
     | bnb4 | nf4 | (?:mx|nv)?fp[468] | mxint8 | mx[469] | bfp16 | w[0-9]+a[0-9]+ | a[0-9]+w[0-9]+""",
     re.VERBOSE,
 )
+_PROJECTOR_WORD = re.compile("mmproj", re.IGNORECASE)
 _HALF_WORDS = frozenset({"fp16", "f16", "float16", "bf16", "bfloat16", "half"})
 _FULL_WORDS = frozenset({"fp32", "f32", "float32", "float", "source", "original", "unquantized"})
 # How or for what a model was quantized. A float model may carry such a word too, as for dynamic axes.
@@ -168,6 +170,19 @@ def is_named_imatrix(path: Path) -> bool:
         return False
     name = model_name(path)
     return "imatrix" in name.base and not name.is_quantized
+
+
+def purpose_by_name(file: Path) -> Purpose:
+    """Go by the names that llama.cpp's converters give: `mmproj-Name-F16.gguf` and `Name-F16-LoRA.gguf`."""
+    if _PROJECTOR_WORD.search(file.name):
+        return Purpose.PROJECTOR
+    # A merged model is often named after its LoRA too, but has its type last.
+    return Purpose.ADAPTER if file.stem.lower().endswith("lora") else Purpose.MODEL
+
+
+def as_text_model(file: Path) -> Path:
+    """Name a projector as the model that it belongs to would be named."""
+    return file.with_name("-" + _PROJECTOR_WORD.sub("", file.name)) if _PROJECTOR_WORD.search(file.name) else file
 
 
 def is_checkpoint_weights(name: str) -> bool:

@@ -7,12 +7,14 @@ a draft. Opening models and asking the Hub wait until a draft is finished, which
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from validator.formats.safetensors.file.names import ADAPTER_CONFIG, CONFIG
 from validator.plan.address import is_remote, spelled
+from validator.plan.chain import Chain
+from validator.plan.companions import Companions
 from validator.plan.config.layers import Layer
 from validator.plan.config.project import Entry, Project
 from validator.plan.conventions import FLOAT_NAME, Conventions, Match
@@ -46,6 +48,8 @@ class Pairer:
         self._inspector = inspector
         self._conventions = Conventions(discovery, inspector, self._models)
         self.search = SourceSearch(self._models, project, discovery, inspector, self._conventions)
+        self.companions = Companions(self._models, discovery, inspector)
+        self._chain = Chain(inspector, self._conventions, self.search, self.companions)
 
     def drafts(self, source: Path | None, flags: Layer, called_quantized: Iterable[Path]) -> list[Draft]:
         """Pair every model as far as names allow. `called_quantized` are the models that the user said are."""
@@ -58,21 +62,47 @@ class Pairer:
             pair = self._without_source(model, layers, is_claimed=absolute(model) in claims)
             files = tuple(file for layer in layers for file in layer.files)
             drafts.append(self._by_names(Draft(pair, files, named.get(model))))
-        sources = only_sources([draft.pair for draft in drafts])
-        return [draft for draft in drafts if draft.pair.quantized not in sources]
+        return _with_sources_marked(drafts)
 
-    def finish(self, draft: Draft) -> Pair | None:
-        """Do what a draft left open. None stands for a file that turns out to be no concern of this check."""
+    def finish(self, drafts: list[Draft]) -> Iterator[tuple[Draft, Pair]]:
+        """Do what the drafts left open, and leave out the files that turn out to need no entry."""
+        for draft in _with_sources_marked(list(filter(None, map(self._with_source, drafts)))):
+            pair = draft.pair if draft.pair.unavailable else self._chain.followed(draft)
+            if pair.source and self.companions.ships_adapter(pair.quantized, pair.source):
+                pair = replace(pair, ships_adapter=True)
+            if not (draft.is_source and pair.source is None):
+                yield draft, pair
+
+    def candidates(self, draft: Draft) -> list[Path]:
+        """List what an open draft's source may be."""
+        model = draft.pair.quantized
+        adapters = self.companions.adapters_near(model.parent) if container_of(model) is Container.GGUF else []
+        if draft.is_source and (match := self._conventions.checkpoint_of(model)) and match.source:
+            return [match.source, *adapters]
+        return [*self.search.candidates(draft), *adapters]
+
+    def _with_source(self, draft: Draft) -> Draft | None:
+        """None stands for a file that turns out to be no concern of this check."""
         model = draft.pair.quantized
         if reason := why_unavailable(model):
-            return Pair(model, None, draft.pair.settings, claimed=False, reason=reason, unavailable=reason)
+            pair = Pair(model, None, draft.pair.settings, claimed=False, reason=reason, unavailable=reason)
+            return replace(draft, pair=pair)
         if len(self._models) > 1 and self._is_beside_the_point(draft.pair):
             return None
         if draft.named and is_remote(draft.named.path):
             draft = self._against(draft, draft.named)
-        if draft.is_open and (draft.rivals or self.needs_source(draft.pair)):
+        if draft.named and draft.named.is_shared and self._is_for_another_purpose(draft.pair):
+            unpaired = replace(draft.pair, source=None, source_was_named=False, claimed=draft.pair.named_quantized)
+            draft = self._by_convention(replace(draft, pair=unpaired, named=None))
+        if draft.is_open and not draft.is_source and (draft.rivals or self.needs_source(draft.pair)):
             draft = draft.matched(self.search.by_content(draft))
-        return _with_unused_source_noted(draft)
+        return replace(draft, pair=_with_unused_source_noted(draft))
+
+    def _is_for_another_purpose(self, pair: Pair) -> bool:
+        """Tell a projector or an adapter that came along with the models for which a float GGUF was named."""
+        if pair.source is None or container_of(pair.source) is not Container.GGUF:
+            return False
+        return self.companions.purpose(pair.quantized) is not self.companions.purpose(pair.source)
 
     def needs_source(self, pair: Pair) -> bool:
         return pair.claimed or self._inspector.holds_quantization(pair.quantized)
@@ -221,6 +251,19 @@ def _with_unused_source_noted(draft: Draft) -> Pair:
         return pair
     message = f"{spelled(draft.named.path)} is of another format, so the model was compared with {spelled(pair.source)}"
     return replace(pair, findings=(SOURCE_NOT_USED.at(spelled(pair.quantized), message),))
+
+
+def _with_sources_marked(drafts: list[Draft]) -> list[Draft]:
+    """Mark the float files that are some model's source, and drop the sources that can have none of their own."""
+    sources = {absolute(draft.pair.source) for draft in drafts if draft.pair.source}
+    kept = []
+    for draft in drafts:
+        model = draft.pair.quantized
+        if absolute(model) not in sources or draft.pair.named_quantized:
+            kept.append(draft)
+        elif draft.pair.source or not (draft.named or is_checkpoint(model)):
+            kept.append(replace(draft, is_source=True))
+    return kept
 
 
 def only_sources(pairs: Sequence[Pair]) -> set[Path]:

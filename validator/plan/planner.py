@@ -82,16 +82,19 @@ class Planner:
         from validator.plan.needed import needed_files
 
         drafts = self._drafts()
-        candidates = {path for draft in drafts if draft.is_open for path in self._pairer.search.candidates(draft)}
+        candidates = {path for draft in drafts if draft.is_open for path in self._pairer.candidates(draft)}
         return needed_files([draft.pair for draft in drafts], candidates, self._discovery)
 
     def fetched(self, pair: Pair) -> Pair:
         """Make a pair ready for the engine: fetch what lies on the Hub, and say how to get a source if it has none."""
         if pair.unavailable:
             return pair
+        model = pair.quantized
         pair = self.hub.fetch_pair(pair)
         if pair.source:
-            return pair
+            is_release = model not in self._selected.outright
+            missing = self._pairer.companions.missing_projector(model, pair.source, is_release=is_release)
+            return _with_findings(pair, *missing)
         from validator.plan.hints import source_hint
 
         return replace(pair, source_hint=source_hint(pair.quantized, self._discovery, self._inspector))
@@ -134,10 +137,7 @@ class Planner:
         return self._filter.sift(drafts)
 
     def _finished_pairs(self) -> Iterator[Pair]:
-        for draft in self._drafts():
-            pair = self._pairer.finish(draft)
-            if pair is None:
-                continue
+        for draft, pair in self._pairer.finish(self._drafts()):
             if self._filter is None or self._filter.concerns(pair, draft):
                 yield pair
 

@@ -34,6 +34,12 @@ class _Place(NamedTuple):
     """Only what the search of the workspace did not find."""
 
 
+def _containers(draft: Draft) -> list[Container]:
+    """List the ways in which a draft's source may be stored."""
+    own = Container.CHECKPOINT if draft.is_source else container_of(draft.pair.quantized)
+    return list(dict.fromkeys((own, Container.CHECKPOINT)))
+
+
 class SourceSearch:
     def __init__(
         self,
@@ -73,18 +79,19 @@ class SourceSearch:
         if draft.rivals:
             return contents.source_among_namesakes(model, draft.rivals, self._inspector)
         places = self._places(draft)
-        return contents.source_by_content(
-            model, lambda container: [self._pool(place, container) for place in places], self._inspector
-        )
+
+        def pools(container: Container) -> list[Pool]:
+            return [self._pool(place, container) for place in places if container in _containers(draft)]
+
+        return contents.source_by_content(model, pools, self._inspector)
 
     def candidates(self, draft: Draft) -> list[Path]:
         """List the models that an open draft's source may be."""
         return list(draft.rivals) or sorted(self._candidates(draft))
 
     def _candidates(self, draft: Draft) -> Iterator[Path]:
-        model = draft.pair.quantized
-        own = absolute(model)
-        for container in dict.fromkeys((container_of(model), Container.CHECKPOINT)):
+        own = absolute(draft.pair.quantized)
+        for container in _containers(draft):
             for place in self._places(draft):
                 yield from (path for spelling, path in self._group(place, container).items() if spelling != own)
 

@@ -36,6 +36,15 @@ BOUND_NOT_TESTED = Rule(
     "format, and an error if it should have run and could not.",
     "Let the step run, or set the bound in the [[models]] tables of only the models that it can be tested on.",
 )
+PROJECTOR_MISSING = Rule(
+    "projector_missing",
+    Severity.WARNING,
+    "The checkpoint is multimodal, and the GGUF release has no mmproj file.",
+    "llama.cpp's converter leaves the vision and audio towers out of the model's file without a word. The model then "
+    "takes text only. For a file that was named by itself, this is a note.",
+    "Run convert_hf_to_gguf.py again with --mmproj, and publish that file beside the model. If the release is meant "
+    'for text only, set projector_missing = "off" under [rules].',
+)
 PATH_NOT_CHECKED = Rule(
     "path_not_checked",
     Severity.WARNING,

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from validator.formats import Checks, Format
+from validator.formats import Checks, Format, Purpose
 from validator.report import StepName
 from validator.system.files import read_model_file
 
@@ -50,6 +50,12 @@ def _base_model(model: GgufModel) -> str | None:
     return next(filter(None, map(model.metadata.text, keys)), None)
 
 
+def _purpose(model: GgufModel) -> Purpose:
+    if model.is_adapter:
+        return Purpose.ADAPTER
+    return Purpose.PROJECTOR if model.is_projector else Purpose.MODEL
+
+
 GGUF = Format(
     "GGUF",
     _recognizes,
@@ -58,5 +64,6 @@ GGUF = Format(
     _sketch,
     _tensors,
     _base_model,
+    _purpose,
     runs_after={StepName.INVARIANTS: StepName.WEIGHTS},
 )

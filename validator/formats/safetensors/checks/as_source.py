@@ -47,7 +47,9 @@ def run(step: str, check: Check, job: Job[Model, Checkpoint]) -> StepResult:
     if step != StepName.WEIGHTS:
         return result
     if source.changed:
-        result = _with_adapter_named(result, check(replace(job, source=source.base)), source)
+        unmerged = check(replace(job, source=source.base))
+        is_the_base = job.pair.ships_adapter and unmerged.ok is True
+        result = unmerged if is_the_base else _with_adapter_named(result, unmerged, source)
     return _with_decoding_noted(result, model, source)
 
 
