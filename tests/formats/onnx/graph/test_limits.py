@@ -103,7 +103,7 @@ def test_odd_settings_give_a_result_within_the_limit_on_memory(tmp_path):
 
 def test_kernels_that_are_slower_than_their_work_says_are_stopped(tmp_path, monkeypatch):
     monkeypatch.setattr(time, "thread_time", itertools.count(step=1000).__next__)
-    (finding,) = step(tmp_path, graph("a = Neg(x) y = Erf(a)"), graph("y = Tanh(x)")).findings
+    (finding,) = step(tmp_path, graph("a = Neg(x) b = Neg(a) y = Erf(b)"), graph("y = Tanh(x)")).findings
     assert finding.message.endswith("the limit on evaluation was reached")
 
 
@@ -178,6 +178,21 @@ def test_work_grows_with_the_nodes_and_no_faster(tmp_path, monkeypatch):
         assert step(tmp_path, chain(count, "Mul({}, half)"), chain(count, "Div({}, two)")).findings == ()
         totals.append(sum(spent))
     assert 3 < totals[1] / totals[0] < 4.1
+
+
+def test_many_rewrites_of_one_type_that_are_ready_at_once(tmp_path):
+    """As the style vectors of a vocoder are. Each is found by its input, and so passes an unknown operator."""
+
+    def fan(op):
+        branches = " ".join(
+            f"s{i} = Add(x, c{i}) r{i} = {op.format(f's{i}')} u{i} = local.Unknown(r{i})" for i in range(60)
+        )
+        constants = {f"c{i}": np.float32(i) for i in range(60)}
+        total = f"y = Sum({', '.join(f'u{i}' for i in range(60))})"
+        return graph(f"{branches} {total}", half=np.float32(0.5), two=np.float32(2), **constants)
+
+    result = step(tmp_path, fan("Mul({}, half)"), fan("Div({}, two)"))
+    assert (result.findings, result.incomplete) == ((), False)
 
 
 def test_the_same_structure_is_not_evaluated(tmp_path, monkeypatch):

@@ -221,7 +221,7 @@ class Alignment:
         """Yield the source's terms that a probe may equal, with their distances, up to the first that it does."""
         simulation = self._simulation
         try:
-            candidates = list(self._started_frontier().candidates(simulation.type_of(probe)))
+            candidates = self._started_frontier().candidates(probe)
             if not candidates:
                 return
             value = simulation.value_of(probe)

@@ -28,6 +28,8 @@ class Frontier:
         self._layers: dict[Term, dict[Term, None]] = {}
         """For each shared weight, its layers that were not reached yet, in order."""
         self._ready = deque(source.inputs.values())
+        self._types: dict[Term, TensorType] = {}
+        """Of the ready terms."""
         self._by_type: dict[TensorType, deque[Term]] = {}
         self._clamps: deque[Term] = deque(maxlen=_CANDIDATES)
         for term in source.terms:
@@ -51,10 +53,16 @@ class Frontier:
             del unreached[layer]
             self._release(layer)
 
-    def candidates(self, wanted: TensorType) -> Iterator[Term]:
-        """Yield the ready terms of a type, the latest first."""
+    def candidates(self, probe: Term) -> list[Term]:
+        """Return the ready terms of a probe's type: those that read its first input, then the latest of all.
+
+        Raises NotEvaluated.
+        """
+        wanted = self._simulation.type_of(probe)
         self._advance()
-        return reversed(self._by_type.get(wanted, deque()))
+        readers = self._readers.get(probe.input(0) or probe, [])[:_CANDIDATES]
+        siblings = [term for term in readers if self._types.get(term) == wanted]
+        return list(dict.fromkeys([*siblings, *reversed(self._by_type.get(wanted, deque()))]))
 
     def clamps(self, size: int) -> Iterator[Term]:
         """Yield the unmatched ready clamps with this many elements, the latest first."""
@@ -67,7 +75,8 @@ class Frontier:
         while self._ready:
             term = self._ready.popleft()
             with suppress(NotEvaluated):
-                self._by_type.setdefault(self._simulation.type_of(term), deque(maxlen=_CANDIDATES)).append(term)
+                found = self._types[term] = self._simulation.type_of(term)
+                self._by_type.setdefault(found, deque(maxlen=_CANDIDATES)).append(term)
                 if is_clamp(term):
                     self._clamps.append(term)
             for reader in self._readers.get(term, ()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache, partial
 from math import inf
 
 from validator.formats.onnx.equivalence import closeness
@@ -31,6 +32,8 @@ class Probes:
         self.unequal_layers: dict[Term, Term] = {}
         """For each probe of a layer whose values differ, the source's layer that has its weight."""
         self._indices = indices
+        # Tracing a mismatch asks for the same few couples several times.
+        self._small_values = lru_cache(maxsize=16)(partial(small_values, simulation))
         self._made: dict[Hashable, Term] = {}
 
     def create(self, term: Term, inputs: tuple[Term | None, ...], form: Form | None = None) -> Term:
@@ -111,7 +114,7 @@ class Probes:
             return self.simulation.value_of(found), self.simulation.value_of(expected)
         except TooLargeToEvaluate:
             with suppress(NotEvaluated):
-                return small_values(self.simulation, found, expected)
+                return self._small_values(found, expected)
             raise
 
     def are_equal(self, found: Term | None, expected: Term | None) -> bool | None:

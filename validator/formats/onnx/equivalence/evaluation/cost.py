@@ -8,11 +8,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 from validator.formats.onnx.equivalence.evaluation import attention, reference, windows
-from validator.formats.onnx.equivalence.evaluation.call import Call, NotEvaluated, TooLargeToEvaluate
+from validator.formats.onnx.equivalence.evaluation.call import Call, TooLargeToEvaluate
 from validator.formats.onnx.graph import traits
 from validator.tensors.lazy import Shape
 
@@ -39,9 +40,14 @@ class Budget:
         self._work = min(_MAX_WORK_PER_KERNEL + terms * _WORK_PER_TERM_OF_GRAPH, _MAX_WORK)
         self._seconds = self._work * _SECONDS_PER_WORK
 
+    @cached_property
+    def reserve(self) -> Budget:
+        """For evaluating at a smaller size, which is still possible once large tensors have used up the rest."""
+        return Budget()
+
     def spend(self, work: int) -> None:
         if work > self._work or self._seconds < 0:
-            raise NotEvaluated("the limit on evaluation was reached")
+            raise TooLargeToEvaluate("the limit on evaluation was reached")
         self._work -= work
 
     @contextmanager

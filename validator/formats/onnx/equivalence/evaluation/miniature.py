@@ -19,8 +19,8 @@ _ANY_SIZE = frozenset(
         *("MatMul", "ArgMax", "ArgMin", "ReduceMean", "MaxPool", "GlobalAveragePool", "GlobalMaxPool"),
     }
 )
-# Elements in the largest tensor. A side of an image keeps some hundred pixels, more than any window spans.
-_ELEMENTS = 2**20
+# Elements in the largest tensor. A side of an image keeps some tens of pixels, more than any window spans.
+_ELEMENTS = 2**18
 # How many terms that both models share are computed, so that their values have the sign and bounds of real ones.
 _SHARED_TERMS = 16
 

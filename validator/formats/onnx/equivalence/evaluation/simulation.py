@@ -50,7 +50,7 @@ class Simulation:
 
     def from_corners(self, corners: Mapping[Term, TensorType]) -> Simulation:
         """Return a simulation that starts from these terms, at these sizes: their corners, or else noise."""
-        small = Simulation(self._inputs, (), self._budget)
+        small = Simulation(self._inputs, (), self._budget.reserve)
         small._types = dict(corners)
         for term, corner in corners.items():
             small._made_up[term] = False
