@@ -147,3 +147,17 @@ def test_a_config_that_does_not_fit_the_tensors_leaves_them_unplaced(tmp_path, n
     conversion = follow(tmp_path, name, **{key: value})
     assert conversion.unplaced or arrays(conversion).keys() == recorded()[name]["tensors"].keys()
     assert len(conversion.tensors) > len(recorded()[name]["tensors"]) / 2
+
+
+def test_the_dense_modules_of_sentence_transformers(tmp_path):
+    model = converted(tmp_path, "Gemma3TextModel")
+    dense = values_for("linear.weight", (96, 64))
+    edit_gguf(model, tensors={"dense_2.weight": dense})
+    report = weights(model)
+    assert (errors(report), report.incomplete) == (set(), True)
+    (tmp_path / "2_Dense").mkdir()
+    write_weights(tmp_path / "2_Dense", {"linear.weight": dense.shape})
+    report = weights(model)
+    assert (errors(report), report.incomplete) == (set(), False)
+    edit_gguf(model, tensors={"dense_2.weight": dense[::-1]})
+    assert {subject for _, subject in errors(weights(model))} == {"dense_2.weight"}

@@ -153,7 +153,6 @@ _ONLY_READ = {
     "internlm2": Architecture((t.SPLIT_GROUPED_QKV, *t.PERMUTE_QK), places={"attention.wqkv": "blk.N.attn_qkv"}),
     "openelm": Architecture((t.SPLIT_GATE_UP,), places={"ffn.proj_1": "blk.N.ffn_gate_up"}),
     "nomic-bert-moe": replace(_BERT, steps=t.UNSTACK_EXPERTS),
-    **dict.fromkeys(("neo-bert", "jina-bert-v2"), _BERT),
 }
 _RENAMED = {name: Architecture() for name, entry in generated()["architectures"].items() if entry.get("only_renamed")}
 ARCHITECTURES: Mapping[str, Architecture] = {**_RENAMED, **_ONLY_READ, **_WRITTEN}
@@ -162,6 +161,7 @@ CONFIRMED = frozenset(name for name in ARCHITECTURES if "model_types" in generat
 
 
 def converted_to(config: ModelConfig) -> list[str]:
-    """List the architectures that a checkpoint of this `model_type` was seen to be converted to."""
+    """List the architectures that a checkpoint of this `model_type`, or its text model, was seen to be converted to."""
+    own = {config.model_type, config.text_model_type}
     entries = generated()["architectures"]
-    return [name for name, entry in entries.items() if config.model_type in entry.get("model_types", "").split()]
+    return [name for name, entry in entries.items() if not own.isdisjoint(entry.get("model_types", "").split())]

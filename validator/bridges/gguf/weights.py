@@ -118,10 +118,10 @@ def _rule_on_absent(name: str, converted: Converted, model: GgufModel) -> Iterat
 
 
 def _without_source(conversion: Conversion, model: GgufModel, names: list[str]) -> Iterator[Unpaired]:
-    """It may be what the converter made of a tensor that was not placed, or a rotary table that it computed."""
+    """It may be what the converter made of a tensor that was not placed, computed, or took from another folder."""
     is_accounted = conversion.is_known and not conversion.unplaced
     for name in names:
         tensor = model.tensors[name]
         reason = f"the checkpoint has nothing for this {tensor.describe()}"
-        added = added_tensor(tensor, reason, is_certain=is_accounted and not name.startswith("rope_"))
+        added = added_tensor(tensor, reason, is_certain=is_accounted and not name.startswith(("rope_", "dense_")))
         yield added if conversion.is_known else replace(added, rule=None)

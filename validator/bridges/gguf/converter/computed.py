@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from validator.architectures.config import ModelConfig, first_number, section
+from validator.architectures.config import ModelConfig, first_number
 from validator.architectures.llama_cpp.operations import count
 from validator.bridges import rope
+from validator.system.documents import as_object
 from validator.tensors.lazy import Array
 
 # A frequency that is divided by this turns nothing.
@@ -50,8 +51,8 @@ def _llama3(config: ModelConfig) -> Array | None:
 def _proportional(config: ModelConfig) -> Array | None:
     """Gemma 4's global layers have wider heads, and turn only the fastest of their pairs."""
     by_layer = (
-        count(ModelConfig(section(each)), "head_dim")
-        for each in section(config.values.get("per_layer_config")).values()
+        count(ModelConfig(as_object(each)), "head_dim")
+        for each in as_object(config.values.get("per_layer_config")).values()
     )
     size = max(by_layer, default=0) or count(config, "global_head_dim")
     share = first_number(config.rope, "partial_rotary_factor")

@@ -17,6 +17,7 @@ from validator.architectures.roles import parent, predicts_further_tokens, serve
 from validator.bridges.gguf.by_value import match_by_value
 from validator.bridges.gguf.converter.computed import computed_tensors, constant_gains
 from validator.bridges.gguf.converter.converted import Converted
+from validator.bridges.gguf.converter.dense import dense_layers
 from validator.bridges.parameters import parameters
 from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
 from validator.formats.gguf.tokenizer import TOKENS
@@ -68,6 +69,7 @@ def conversion_of(checkpoint: Checkpoint, model: GgufModel) -> Conversion:
     architecture = known or Architecture()
     convert(conversion, parameters(checkpoint).values(), name, architecture, stored)
     conversion.computed.update(constant_gains(config, architecture.constant_gains, conversion.tensors))
+    conversion.tensors.update((name, Converted.copy_of(each)) for name, each in dense_layers(checkpoint, stored))
     _follow_head(conversion, model)
     if known is None:
         # Where llama.cpp has the architecture, it says itself whether the embedding and the head are needed.
@@ -85,7 +87,7 @@ def convert(
     stored: Mapping[str, Shape],
 ) -> None:
     """Fill in the tensors of a conversion. `stored` are the file's shapes."""
-    _place(conversion, sources, name, architecture)
+    _place(conversion, sources, name, architecture, has_mtp=any(".nextn." in each for each in stored))
     _drop(conversion, _left_out(conversion, architecture, stored))
     _take_shared_expert_for_dense(conversion.tensors)
     for step in (*architecture.steps, SPLIT_EXPERTS):
@@ -98,8 +100,16 @@ def convert(
             _fuse_as_stored(conversion.tensors, fused, [fused.replace(kind, part) for part in part_kinds], axis, stored)
 
 
-def _place(conversion: Conversion, sources: Iterable[Tensor], name: str, architecture: Architecture) -> None:
-    layers = conversion.config.count(Setting.LAYERS)
+def _layer_count(config: ModelConfig) -> int | None:
+    """Nemotron-H lists its layers, and need not count them."""
+    listed = config.values.get("layers_block_type")
+    return config.count(Setting.LAYERS) or (len(listed) if isinstance(listed, list) else None)
+
+
+def _place(
+    conversion: Conversion, sources: Iterable[Tensor], name: str, architecture: Architecture, *, has_mtp: bool
+) -> None:
+    layers = _layer_count(conversion.config)
     stacks: dict[str, dict[int, Tensor]] = {}
     for tensor in sorted(sources, key=lambda tensor: layer_of(tensor.name) or 0):
         spelling = respelt(tensor.name, architecture.renames, layers)
@@ -109,7 +119,7 @@ def _place(conversion: Conversion, sources: Iterable[Tensor], name: str, archite
         elif _is_dropped(spelling, architecture):
             conversion.dropped.append(tensor)
         elif (place := place_of(spelling, name, architecture.places)) is None:
-            is_spare = predicts_further_tokens(tensor.name, conversion.config)
+            is_spare = not has_mtp and predicts_further_tokens(tensor.name, conversion.config)
             (conversion.dropped if is_spare else conversion.unplaced).append(tensor)
         elif place.position is not None:
             stacks.setdefault(place.name, {})[place.position] = tensor
@@ -143,7 +153,7 @@ def _left_out(conversion: Conversion, architecture: Architecture, stored: Mappin
     The layers for multi-token prediction follow the last block. The converter writes them with the blocks, leaves them
     out (`--no-mtp`), or writes them without the blocks (`--mtp`).
     """
-    layers = conversion.config.count(Setting.LAYERS)
+    layers = _layer_count(conversion.config)
 
     def part_of(name: str) -> str | None:
         number = layer_of(name) if name.startswith("blk.") else None
