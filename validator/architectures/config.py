@@ -8,6 +8,8 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
+from validator.system.documents import as_object
+
 
 class Setting(Enum):
     """The hyperparameters that converters copy, each with its spellings in config.json, the preferred one first."""
@@ -48,7 +50,7 @@ class ModelConfig:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         # A multimodal config keeps them under `text_config`; some versions repeat them at the top.
-        text = section(values.get("text_config"))
+        text = as_object(values.get("text_config"))
         self.text_model_type = str(text.get("model_type", values.get("model_type", "")))
         self.values = {**values, **{key: value for key, value in text.items() if value is not None}}
         self.values.pop("text_config", None)
@@ -87,11 +89,11 @@ class ModelConfig:
 
         Version 4 reads only the top-level keys, and carries `rope_parameters` along unread. So those win.
         """
-        nested = section(self.values.get("rope_parameters"))
-        rope = dict(section(nested.get("full_attention", nested)))
-        if local := section(nested.get("sliding_attention")).get("rope_theta"):
+        nested = as_object(self.values.get("rope_parameters"))
+        rope = dict(as_object(nested.get("full_attention", nested)))
+        if local := as_object(nested.get("sliding_attention")).get("rope_theta"):
             rope["rope_local_base_freq"] = local
-        rope.update(section(self.values.get("rope_scaling")))
+        rope.update(as_object(self.values.get("rope_scaling")))
         for key in ("rope_theta", "partial_rotary_factor", "rope_local_base_freq", "original_max_position_embeddings"):
             if self.values.get(key) is not None:
                 rope[key] = self.values[key]
@@ -112,11 +114,6 @@ class ModelConfig:
         if type(values.get("eos_token_id")) is int:
             values["eos_token_id"] = [values["eos_token_id"]]
         return values
-
-
-def section(value: Any) -> Mapping[str, Any]:
-    """Take a setting that should hold further settings. Anything else counts as empty."""
-    return value if isinstance(value, Mapping) else {}
 
 
 def first_number(values: Mapping[str, Any], *keys: str) -> Declared | None:

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from validator.architectures.config import ModelConfig, section
+from validator.architectures.config import ModelConfig
 from validator.architectures.llama_cpp import operations
 from validator.architectures.llama_cpp import transforms as t
 from validator.architectures.llama_cpp.names import Renames
 from validator.architectures.llama_cpp.transforms import Split, Step, Transform
+from validator.system.documents import as_object
 from validator.tensors.lazy import Lazy
 
 VISION = "vision"
@@ -102,7 +103,7 @@ def _lfm2_blocks(settings: TowerSettings) -> Any:
 
 
 def _text_epsilon(settings: TowerSettings) -> Any:
-    return section(settings.whole.get("text_config")).get("rms_norm_eps", 1e-6)
+    return as_object(settings.whole.get("text_config")).get("rms_norm_eps", 1e-6)
 
 
 def _channels_first(values: Lazy, config: ModelConfig) -> Lazy | None:
@@ -239,7 +240,7 @@ PROJECTORS: Mapping[str, Projector] = {
             _EPSILON: Key(_tower("layer_norm_eps"), written=_fixed(1e-5)),
             _POOLING: Key(_whole("scale_factor"), default=1),
             "preproc_image_size": Key(
-                lambda settings: section(settings.processor.get("size"))["longest_edge"],
+                lambda settings: as_object(settings.processor.get("size"))["longest_edge"],
                 written=_tower("image_size"),
                 origin="the processor",
             ),

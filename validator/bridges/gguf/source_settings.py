@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from validator.architectures.config import ModelConfig, Setting, section
+from validator.architectures.config import ModelConfig, Setting
 from validator.formats.gguf.checks.keys import shown
 from validator.loaders.llama_cpp import MAX_LAYERS, Loading
 from validator.loaders.transformers import config_class, effective_config
+from validator.system.documents import as_object
 from validator.tensors.tensor import Tensor
 
 # Where a multimodal config that transformers does not spell with `text_config` keeps its text model.
@@ -35,7 +36,7 @@ class SourceSettings:
     """Each getter takes the spellings of one setting. A dot in a spelling leads into a nested object."""
 
     def __init__(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor], file: Loading) -> None:
-        inner = next((section(config[name]) for name in _TEXT_SECTIONS if name in config), None)
+        inner = next((as_object(config[name]) for name in _TEXT_SECTIONS if name in config), None)
         self.stated = ModelConfig(inner or config).values
         self.config = ModelConfig(effective_config(inner or config))
         self.has_class = config_class(self.config.text_model_type) is not None
@@ -51,7 +52,7 @@ class SourceSettings:
             *parents, name = spelling.split(".")
             values: Mapping[str, Any] = self.values
             for parent in parents:
-                values = section(values.get(parent))
+                values = as_object(values.get(parent))
             if values.get(name) is not None:
                 found[spelling] = values[name]
         self.consulted.update(list(found.items())[:1])

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from validator.architectures.config import Setting, section
+from validator.architectures.config import Setting
 from validator.loaders import transformers
 from validator.report import Severity
 from validator.rules import auxiliary as rules
@@ -20,6 +20,7 @@ from validator.steps.side_files.differences import (
     setting_differences,
 )
 from validator.steps.side_files.folder import CONFIG, JsonObject
+from validator.system.documents import as_object
 
 # How the model is stored, loaded or trained. None of these changes what it computes at inference.
 _WITHOUT_EFFECT = frozenset(
@@ -89,7 +90,7 @@ class _Comparison:
 
     def _nested(self) -> Iterator[Change]:
         for name, usual_type in self.source.parts.items():
-            files = [section(side.stated.get(name)) for side in (self.source, self.copy)]
+            files = [as_object(side.stated.get(name)) for side in (self.source, self.copy)]
             if files[0] != files[1] and name not in self.ignored and len(self.path) < transformers.MAX_NESTING:
                 kinds = [transformers.part_type(file, self.source.model_type, usual_type) for file in files]
                 source, copy = (

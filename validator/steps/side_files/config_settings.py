@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from validator.architectures.config import ModelConfig, section
+from validator.architectures.config import ModelConfig
 from validator.loaders import transformers
 from validator.loaders.transformers import ROPE, TEXT, ConfigClass, config_class, effective_config, part_type
 from validator.steps.side_files.folder import JsonObject, as_list
+from validator.system.documents import as_object
 
 TIED = "tie_word_embeddings"
 T5_SCALING = "scale_decoder_outputs"
@@ -32,7 +33,7 @@ class ConfigSettings:
         own = config_class(self.model_type)
         if own is None:
             return []
-        text = config_class(part_type(section(self.file.get(TEXT)), self.model_type, own.parts.get(TEXT, "")))
+        text = config_class(part_type(as_object(self.file.get(TEXT)), self.model_type, own.parts.get(TEXT, "")))
         return [own, text] if text else [own]
 
     @cached_property
@@ -120,7 +121,7 @@ def _rotary(flat: JsonObject, values: JsonObject) -> dict[str, Any]:
         scaling.setdefault("original_max_position_embeddings", values.get("max_position_embeddings"))
     elif scaling["rope_type"] == "axial":  # version 5's name for a vision tower's default
         scaling["rope_type"] = "default"
-    for key, value in section(section(flat.get(ROPE)).get("sliding_attention")).items():
+    for key, value in as_object(as_object(flat.get(ROPE)).get("sliding_attention")).items():
         if key != "rope_theta" and value not in ("default", 1):
             scaling[f"sliding_attention.{key}"] = value
     return {"rope_scaling": scaling}
@@ -128,10 +129,10 @@ def _rotary(flat: JsonObject, values: JsonObject) -> dict[str, Any]:
 
 def _labels(values: JsonObject) -> dict[str, Any]:
     """Make one value of each table of labels, so that a change is one difference."""
-    labels = section(values["id2label"])
+    labels = as_object(values["id2label"])
     return {
         "id2label": [labels[index] for index in sorted(labels, key=lambda index: (len(index), index))],
-        "label2id": str(sorted(section(values["label2id"]).items())),
+        "label2id": str(sorted(as_object(values["label2id"]).items())),
     }
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from validator.architectures.config import section
 from validator.architectures.llama_cpp.projectors import (
     ACTIVATION,
     PROJECTORS,
@@ -28,6 +27,7 @@ from validator.steps.metadata import metadata_result
 from validator.steps.side_files.differences import quote
 from validator.steps.side_files.folder import SideFiles
 from validator.steps.side_files.processors import image_settings
+from validator.system.documents import as_object
 
 # Relative. A key is a float32, which keeps seven digits of a setting.
 KEY_TOLERANCE = 1e-6
@@ -60,7 +60,7 @@ def _usual_kinds(towers: Towers) -> dict[str, str]:
     """Give the kind of projector that the checkpoint is converted to, for each of its modalities."""
     if (
         towers.model_type == _TAKES_ANY_TOWER
-        and section(towers.config.get("vision_config")).get("model_type") != "pixtral"
+        and as_object(towers.config.get("vision_config")).get("model_type") != "pixtral"
     ):
         return {}
     fitting = {kind: each for kind, each in PROJECTORS.items() if towers.model_type in each.model_types}

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from validator.architectures.config import ModelConfig, section
+from validator.architectures.config import ModelConfig
 from validator.architectures.llama_cpp.names import Renames, place_of
 from validator.architectures.llama_cpp.operations import span
 from validator.architectures.llama_cpp.projectors import PROJECTORS, Projector
@@ -24,6 +24,7 @@ from validator.loaders.transformers import effective_config
 from validator.steps.side_files.differences import quote
 from validator.steps.side_files.folder import SideFiles
 from validator.steps.side_files.tokenizer import read_tokenizer
+from validator.system.documents import as_object
 from validator.tensors.tensor import Tensor
 
 BREAK_EMBEDDING = "v.token_embd.img_break"
@@ -65,7 +66,7 @@ class Towers:
         return f"it is not known how the converter makes {kinds} projector of a {quote(self.model_type)} checkpoint"
 
     def settings_of(self, projector: Projector) -> Mapping[str, object]:
-        return section(self.config.get(f"{projector.modality}_config"))
+        return as_object(self.config.get(f"{projector.modality}_config"))
 
 
 def tower_tensors(checkpoint: Checkpoint) -> list[Tensor]:
