@@ -10,6 +10,7 @@ import numpy as np
 from validator.runners.divergence import NO_TOKEN, Divergence
 from validator.runners.logits import Logits
 from validator.runners.metrics import Difference, Tolerance
+from validator.tensors.dtypes import BFLOAT16
 from validator.tensors.lazy import Array
 
 # A power ratio of two bits. Rounding adds about as much error in each block, where a fault adds its own in one.
@@ -75,7 +76,7 @@ def first_departure(reference: Mapping[str, Path], other: Mapping[str, Path]) ->
     for index, name in enumerate(names):
         others = np.abs(np.delete(added, index))
         usual = np.median(others) if others.size else np.inf
-        is_large_part = added[index] > errors.max() / DEPARTURE
+        is_large_part = added[index] > max(errors.max() / DEPARTURE, BFLOAT16.roundoff**2)
         if errors[index] >= UNRELATED or (is_large_part and added[index] > DEPARTURE * usual):
             return name
     return None

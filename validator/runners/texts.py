@@ -15,7 +15,7 @@ from validator.system.errors import ReadError, UsageError
 from validator.system.files import open_model_file
 from validator.system.limits import enforce
 
-TOKENIZERS = Backend(tokenizer_backend, ("tokenizers",), extra="run")
+TOKENIZERS = Backend(tokenizer_backend, ("tokenizers",))
 TEXT_SUFFIXES = (".txt", ".jsonl")
 # Each sample is run by up to five models, and its outputs are kept on disk.
 MAX_TEXTS = 1000

@@ -41,8 +41,8 @@ class Backend:
     script: ModuleType
     packages: tuple[str, ...]
     """What it imports, the main one first."""
-    extra: str
-    """The extra of quantvet that installs them."""
+    extra: str = ""
+    """The extra of quantvet that installs them, unless they always come with it."""
     environment: dict[str, str] = field(default_factory=dict)
 
     def require(self) -> None:
@@ -50,8 +50,8 @@ class Backend:
         absent = [package for package in self.packages if find_spec(package) is None]
         if absent:
             names = " ".join(absent).replace("PIL", "pillow")
-            message = f"{absent[0]}, of the extra quantvet[{self.extra}], is absent: pip install {names}"
-            raise RunFailure(Cause.UNAVAILABLE, message)
+            origin = f", of the extra quantvet[{self.extra}]," if self.extra else ""
+            raise RunFailure(Cause.UNAVAILABLE, f"{absent[0]}{origin} is absent: pip install {names}")
 
 
 @dataclass(frozen=True)

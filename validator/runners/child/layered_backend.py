@@ -110,7 +110,8 @@ def _absent_type(torch: Any, ask: Ask) -> Any:
 
         @classmethod
         def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-            first, second = (*arguments, None, None)[:2]
+            given: list[Any] = [*arguments, None, None]
+            first, second = given[:2]
             if function is functional.linear and isinstance(second, cls) and second.ndim == 2:
                 return linear(*arguments, **options or {})
             if function is functional.embedding and isinstance(second, cls) and isinstance(second.origin, Held):
@@ -224,7 +225,7 @@ class Backend:
         transformers = self._transformers
         named = [getattr(transformers, name, None) for name in config.architectures or ()]
         classes = [each for each in named if inspect.isclass(each) and issubclass(each, transformers.PreTrainedModel)]
-        found = classes[0] if classes else transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+        found: Any = classes[0] if classes else transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
         if found is None or not found.can_generate() or config.is_encoder_decoder:
             raise ValueError(f"{found.__name__ if found else config.model_type} is not a decoder that generates text")
         return found

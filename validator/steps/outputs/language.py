@@ -65,7 +65,7 @@ def evidence_on(trial: Trial, prose: Prose, passages: Passages) -> Evidence:
     if trial.job.settings.run.inputs and not prose.is_given:
         trial.caveats.append("the inputs are not text, so the default text was used")
     if passages.is_cut_short:
-        trial.caveats.append(f"only the first {plural(len(passages.items), 'passage')} of the text were run")
+        trial.caveats.append(f"the text was cut off after {plural(len(passages.items), 'passage')}")
     return Evidence("given" if prose.is_given else "default")
 
 

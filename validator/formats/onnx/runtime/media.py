@@ -21,7 +21,7 @@ from validator.system.files import open_model_file
 
 PREPROCESSOR = "preprocessor_config.json"
 KINDS = {".wav": "sound", **dict.fromkeys((".jpg", ".jpeg", ".png", ".webp", ".bmp"), "image")}
-BACKENDS = {"image": Backend(media_backend, ("PIL",), extra="run"), "sound": Backend(media_backend, ("numpy",), "run")}
+BACKENDS = {"image": Backend(media_backend, ("PIL",), extra="run"), "sound": Backend(media_backend, ("numpy",))}
 # Each is run by up to five models, and its outputs are kept on disk.
 MAX_FILES = 1000
 

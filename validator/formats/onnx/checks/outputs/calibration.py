@@ -36,6 +36,10 @@ MAX_CLIPPED_POWER = 0.03
 OUTLIER_POWER = 0.1
 # In a range that is mostly unused, it is suspect if this share of the values round to zero or the next code.
 MAX_ERASED_VALUES = 0.1
+# What the lowest percentile in use, 99, cuts off. A range that alone cuts off more loses the bulk, and not outliers.
+LOWEST_PERCENTILE_SHARE = 0.01
+# Each costs a run of the model, and only a range that causes most of the error is reported.
+MAX_TRIED_ALONE = 3
 
 
 class _Limit(NamedTuple):
@@ -66,22 +70,57 @@ class _Effect(NamedTuple):
 
 def check_ranges(bench: Bench, measured: Sequence[MeasuredRange], reference: Run) -> Outcome:
     """`reference` is what the model gives if its activations lose nothing."""
+    lone = [] if bench.is_generated else _clipping_alone(measured)
     suspects = [each for each in measured if _clips(each) or _erases(each)]
-    if not suspects:
+    if not (suspects or lone):
         return Outcome()
     # The rewritten graph with every range left in, since the real one may also lose to kernels that saturate.
     with_all = _differences_without(bench, (), reference)
     wrong = [each for each in suspects if _is_wrong(each, on_generated_inputs=bench.is_generated)]
-    if effect := _effect_of_removing(bench, wrong, with_all, reference):
-        is_certain = effect.is_gross or not bench.is_generated
-        if effect.fixed_outputs and is_certain:
-            return _errors(wrong, effect)
+    effect = _effect_of_removing(bench, wrong, with_all, reference)
+    if effect and effect.fixed_outputs and (effect.is_gross or not bench.is_generated):
+        return _errors(wrong, effect, len(wrong))
+    if not bench.is_generated and any(map(_clips_most, wrong)):
+        # The data was another, so the later ranges are off too, and taking out only these mends little.
+        overall = _effect_of_removing(bench, measured, with_all, reference)
+        if overall and overall.fixed_outputs:
+            return _errors(wrong, overall, len(measured))
+    if effect:
         return _warning(wrong, effect)
+    for each in lone:
+        effect = _effect_of_removing(bench, [each], with_all, reference)
+        if effect and effect.fixed_outputs:
+            return _errors([each], effect, 1) if _is_far_too_small(each) else _warning([each], effect)
     if len(suspects) > len(wrong):
         effect = _effect_of_removing(bench, suspects, with_all, reference)
         if effect and effect.fixed_outputs:
             return _warning(suspects, effect)
     return Outcome()
+
+
+def _clipping_alone(measured: Sequence[MeasuredRange]) -> list[MeasuredRange]:
+    """Find the ranges that lose far more to their ends than to rounding, and than the model's other ranges do.
+
+    A calibration method trades one for the other alike in every range. The costliest come first.
+    """
+    fine = sorted(filter(_is_fine, measured), key=_clipping_over_rounding, reverse=True)
+    if len(fine) < 3:
+        return []
+    usual = max(1, _clipping_over_rounding(fine[len(fine) // 2]))
+    return [each for each in fine[:MAX_TRIED_ALONE] if _clipping_over_rounding(each) > GROSS * usual]
+
+
+def _clipping_over_rounding(measured: MeasuredRange) -> float:
+    return measured.usage.clipped_power / (measured.usage.count / 12)
+
+
+def _is_far_too_small(measured: MeasuredRange) -> bool:
+    usage = measured.usage
+    return _Limit(LOWEST_PERCENTILE_SHARE, usage.count).is_exceeded_by(usage.clipped)
+
+
+def _clips_most(measured: MeasuredRange) -> bool:
+    return _Limit(MAJORITY, measured.usage.count).is_exceeded_by(measured.usage.clipped)
 
 
 def _clips(measured: MeasuredRange) -> bool:
@@ -117,8 +156,7 @@ def _is_wrong(measured: MeasuredRange, *, on_generated_inputs: bool) -> bool:
         erases_most = usage.near_zero > MAJORITY * usage.count
         return erases_most and usage.used_share < MIN_USED_RANGE and not measured.activation.origin.is_bounded
     if on_generated_inputs:
-        clips_most = _Limit(MAJORITY, usage.count).is_exceeded_by(usage.clipped)
-        return clips_most and usage.clipped_power > RUINED_SHARE * usage.signal
+        return _clips_most(measured) and usage.clipped_power > RUINED_SHARE * usage.signal
     tolerated_power = MAX_CLIPPED_POWER * usage.signal
     if _is_fine(measured):  # it has steps to spare, so no method trades its rounding for a far greater loss
         rounding_power = usage.count / 12
@@ -154,11 +192,11 @@ def _is_noticeably_worse(difference: Difference, than: Difference) -> bool:
     return difference.error > NOTICEABLE * than.error + negligible_error(than)
 
 
-def _errors(ranges: Sequence[MeasuredRange], effect: _Effect) -> Outcome:
-    """Each range that is wrong by itself gets a finding."""
+def _errors(ranges: Sequence[MeasuredRange], effect: _Effect, removed: int) -> Outcome:
+    """Each range that is wrong by itself gets a finding. The effect is that of removing so many."""
     first, *others = ranges
     where = f"; the models first diverge at {first.activation.origin.layer}"
-    ending = _describe_effect(effect, len(others))
+    ending = _describe_effect(effect, removed - 1)
     findings = [_finding(first, ending + where, Severity.ERROR)]
     findings += [_finding(each, ending, Severity.ERROR) for each in others]
     return Outcome(tuple(findings), frozenset(effect.fixed_outputs))
@@ -193,7 +231,7 @@ def _finding(measured: MeasuredRange, ending: str, severity: Severity, related: 
         f"{activation.site.node.label} has the range {fixed.low:.3g} to {fixed.high:.3g} (scale {fixed.step:.3g}), "
         f"but the values span {usage.lowest * fixed.step:.3g} to {usage.highest * fixed.step:.3g}, and "
     )
-    if _clips(measured):
+    if _clips(measured) or not _erases(measured):
         rule = rules.ACTIVATION_RANGE_CLIPS
         message += f"{100 * usage.clipped / usage.count:.3g}% are cut off"
     else:
