@@ -120,3 +120,19 @@ def test_any_reads_give_the_right_bytes_within_the_memory_allowed(monkeypatch):
                 assert out == data[start:stop]
                 assert sum(len(piece.data) for piece in file.pieces) <= 700 + 128
     streams.close()
+
+
+def test_a_look_at_the_middle_of_each_tensor_fetches_no_byte_twice(monkeypatch):
+    for name, value in {"PIECE": 64, "AHEAD": 384, "KEPT": 640, "NEAR": 0}.items():
+        monkeypatch.setattr(streaming, name, value)
+    lengths = []
+    streams = streaming.Streams()
+    file = streaming.RemoteFile(5120, lambda start, out: lengths.append(len(out)), streams)
+    tensors = [streaming.Span(file, start, start + 640) for start in range(0, file.size, 640)]
+    with streams.expecting([each] for each in tensors):
+        for _, start, stop in tensors:
+            file.read_into(start + 320, memoryview(bytearray(2)))
+            for at in range(start, stop, 16):
+                file.read_into(at, memoryview(bytearray(16)))
+    streams.close()
+    assert sum(lengths) == file.size

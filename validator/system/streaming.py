@@ -89,6 +89,7 @@ class _Schedule:
 
     def __init__(self, groups: Iterable[Iterable[Span]]) -> None:
         self._requests = [request for batch in _batches(groups) for request in _interleaved(batch)]
+        self._read = [0] * len(self._requests)
         self._by_file: dict[RemoteFile, list[tuple[int, int]]] = {}
         for index, request in enumerate(self._requests):
             self._by_file.setdefault(request.file, []).append((request.start, index))
@@ -101,6 +102,12 @@ class _Schedule:
         if position and offset < self._requests[starts[position - 1][1]].stop:
             return starts[position - 1][1]
         return None
+
+    def note_read(self, index: int, length: int) -> bool:
+        """Count a read. Tell whether the reader is at this request, and not just looking at a few of its rows."""
+        self._read[index] += length
+        request = self._requests[index]
+        return self._read[index] >= (request.stop - request.start) // 8
 
     def window(self, index: int) -> Iterator[Span]:
         total = 0
@@ -226,7 +233,8 @@ class Streams:
         index = self._schedule.index_at(file, offset)
         if index is not None:
             self._misses += any(file.gaps_in(offset, stop))
-            if index in self._window[1:] or self._misses > MAX_PROBES:
+            has_arrived = self._schedule.note_read(index, stop - offset)
+            if (has_arrived and index in self._window[1:]) or self._misses > MAX_PROBES:
                 self._move_window(index)
             return
         # A reader who has come this far in a row will likely go as far again.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from math import prod
 
 from validator.system.streaming import Span
 from validator.tensors.lazy import Lazy, Window
@@ -34,7 +33,7 @@ def _spans(array: object) -> Iterator[Span]:
     if isinstance(array, Tensor):
         if isinstance(array.payload, FileRange) and array.payload.file.remote and array.nbytes:
             yield Span(array.payload.file.remote, array.payload.offset, array.payload.offset + array.nbytes)
-    elif isinstance(array, Window) and isinstance(array.inner, Tensor) and prod(array.inner.shape) and array.shape:
+    elif isinstance(array, Window) and isinstance(array.inner, Tensor) and array.inner.size and array.shape:
         (first, last), rows = array.origin[0], array.inner.shape[0]
         for file, start, stop in _spans(array.inner):
             yield Span(file, start + (stop - start) * first // rows, start + (stop - start) * last // rows)
