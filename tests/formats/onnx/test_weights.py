@@ -420,6 +420,21 @@ def test_a_correction_moves_most_biases(tmp_path, layers, rules):
     assert models.rules(weights(tmp_path, calibrated, models.mlp())) == rules
 
 
+@pytest.mark.parametrize(("cancels", "rule"), [(True, "weight_unexplained"), (False, "weight_mismatch")])
+def test_a_rescale_that_cannot_be_followed_needs_a_partner(tmp_path, cancels, rule):
+    def build():
+        b = models.Builder()
+        x = b.node("MatMul", ["x", b.random("first", (64, 64))], "first")
+        x = b.node("CumSum", [x, b.constant("axis", np.int64(0))], "between")
+        b.node("MatMul", [x, b.random("second", (64, 64))], "second")
+        return b.model({"x": (onnx.TensorProto.FLOAT, ["batch", 64])}, "y", ["batch", 64])
+
+    factor, other = np.random.default_rng(0).uniform(0.5, 2, (2, 64))
+    model = models.edit(build(), "first", lambda values: values * factor)
+    models.edit(model, "second", lambda values: values / (factor if cancels else other)[:, None])
+    assert models.rules(weights(tmp_path, models.dynamic(model), build())) - {"weights_unverified"} == {rule}
+
+
 def test_stacked_tiny_weights_are_judged_as_each_would_be_alone(tmp_path, monkeypatch):
     source = models.mlp(widths=(12,) * 21)
     quantized = models.static(source, per_channel=True, op_types_to_quantize=["MatMul"])

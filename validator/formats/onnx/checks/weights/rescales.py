@@ -5,7 +5,7 @@ Any permutation of scales also looks like such a rescale, so one counts as expla
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -82,16 +82,16 @@ def _has_channels(layer: Layer) -> bool:
     return any(constant.size != 1 for constant in layer.constants)
 
 
-def _departures(rescale: Rescale) -> Iterator[Array]:
-    """Yield the logarithms of the factors that vary by channel, less their mean; and last the sum of the means."""
+def _departures(rescale: Rescale) -> list[Array]:
+    """Give the logarithms of the factors that vary by channel, less their mean; or else the one common factor's."""
+    varying = []
     common = 0.0
     for factor in rescale.factors:
         logs = np.log(np.where(factor.value > 0, factor.value, 1))
         common += float(logs.mean())
         if not factor.agrees(factor.mean(tuple(range(factor.value.ndim)))):
-            yield logs.ravel() - logs.mean()
-    if abs(common) > thresholds.MAX_FACTOR_DOUBT / 2:
-        yield np.array([common])
+            varying.append(logs.ravel() - logs.mean())
+    return varying or [np.array([common])]
 
 
 def _may_cancel(ours: Array, theirs: Array) -> bool:
