@@ -17,6 +17,7 @@ from validator.formats.onnx.match.layers import Layer
 from validator.formats.onnx.match.matching import Match as LayerMatch
 from validator.formats.onnx.match.names import node_stem
 from validator.formats.onnx.schemes.producer import Producer, producer_of
+from validator.tensors.dtypes import FLOAT
 from validator.tensors.lazy import Array, InMemory, Lazy, Mapped, Shape
 from validator.weights.correspond import Line, Use
 from validator.weights.excuse import SMOOTHED
@@ -103,11 +104,14 @@ def _weight_pair(match: Match, matching: Matching) -> WeightPair:
     gain = _smoothing(slot, matching) if fits else None
     if gain:
         values = magnitude = Mapped(np.multiply, values, gain)
+    # An export in float32 was folded and smoothed in float32, whatever type the checkpoint has.
+    has_full_scales = slot.encoded.scale is not None and slot.encoded.scale_type is FLOAT
+    is_computed_in_full = has_full_scales and (gain is not None or candidate.how == "folded")
     place = slot.node.label
     return WeightPair(
         name=candidate.source_name if candidate.how == "merged" else sources[0].name,
         expected=values,
-        source_dtype=sources[0].dtype,
+        source_dtype=FLOAT if is_computed_in_full else sources[0].dtype,
         stored=slot.encoded.reshaped(shape),
         channels=channels,
         match=Certainty.CERTAIN if _is_certain(match) else Certainty.GUESSED,

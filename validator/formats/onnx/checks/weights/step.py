@@ -88,7 +88,9 @@ class _Losses:
         matching = self.found.matching
         layers = (layer for layer in matching.target.all if layer not in matching.taken)
         spare = [constant for layer in layers for constant in layer.constants]
-        return {constant.size for constant in (*spare, *self.found.unclaimed)}
+        smoothings = filter(None, (match.smoothing for match in matching.matches.values()))
+        factors = {constant.stored for layer in smoothings for constant in layer.constants}  # the weights undo these
+        return {constant.size for constant in (*spare, *self.found.unclaimed) if constant.stored not in factors}
 
 
 def _reader_of_vector(operand: Operand) -> str:
