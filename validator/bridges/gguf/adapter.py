@@ -14,7 +14,7 @@ import numpy as np
 from validator.architectures.config import ModelConfig
 from validator.architectures.llama_cpp.catalogue import ARCHITECTURES, CONFIRMED, Architecture, converted_to
 from validator.architectures.llama_cpp.operations import span
-from validator.bridges.gguf.converter.conversion import Conversion, convert
+from validator.bridges.gguf.converter.conversion import Conversion, convert, is_of_a_tower
 from validator.bridges.gguf.converter.converted import Converted
 from validator.bridges.gguf.weights import obstacle
 from validator.bridges.parameters import parameters
@@ -227,8 +227,9 @@ def _lost_changes(followed: _Followed, wanted: Mapping[str, Expectation], model:
             is_certain = followed.is_known and not model.gap
             reason = f"the adapter has {each.source_name}, but the file has no tensor for it"
             yield Unpaired(Line(name, each.size, each.source_bytes), is_certain or None, reason, CONVERT_AGAIN)
-    reason = "it is not known what the converter makes of it" if followed.base else NO_BASE
+    unknown = "it is not known what the converter makes of it" if followed.base else NO_BASE
     for update in followed.unfollowed:
+        reason = "llama.cpp applies no adapter to a tower" if is_of_a_tower(update.down.name) else unknown
         yield from (Unpaired(Line.of(matrix), None, reason) for matrix in (update.down, update.up))
 
 
