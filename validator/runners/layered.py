@@ -111,6 +111,8 @@ class Transformers:
         """Begin a task, and answer its questions until it has a result."""
         question_file = self._folder / layered_backend.QUESTION_FILE
         answer_file = self._folder / layered_backend.ANSWER_FILE
+        for file in (question_file, answer_file):  # left by a child that died
+            file.unlink(missing_ok=True)
         reply = self._worker.ask(cause, task, **request)
         while "question" in reply:
             try:
@@ -122,7 +124,6 @@ class Transformers:
                 del given, answer
             except BaseException:
                 self._worker.stop()  # its task waits for good
-                answer_file.unlink(missing_ok=True)
                 raise
             reply = self._worker.ask(cause, "resume")
         return reply["result"]
@@ -153,7 +154,7 @@ class _Answers:
     def multiply(self, inputs: Array, name: str, place: list[int]) -> Array:
         matrix = _part(self.network.heads.get(name) or self.network.tensors[name], place)
         outputs, width = matrix.shape
-        if inputs.shape[-1] != width:
+        if inputs.shape[-1] != width or not width:
             raise RunFailure(Cause.RUN, f"{name} takes {width:,} values, and is given {inputs.shape[-1]:,}")
         rows = self._rounded(inputs, self.network.input_roundings.get(name)).reshape(-1, width)
         result = np.empty((len(rows), outputs), np.float32)

@@ -45,6 +45,20 @@ def test_an_export_that_computes_something_else_fails(tmp_path):
     assert verdict(against_checkpoint(broken, checkpoint)) == {"output_diverges": "error"}
 
 
+@needs_torch
+def test_an_export_that_lost_its_mask_and_its_token_types(tmp_path):
+    checkpoint = conversions.unpack("onnx", "bert", tmp_path)
+    model = onnx.load(checkpoint / "optimum.onnx")
+    for node in model.graph.node:
+        node.input[:] = [{"attention_mask": "ones", "token_type_ids": "zeros"}.get(name, name) for name in node.input]
+    model.graph.input.remove(next(each for each in model.graph.input if each.name == "token_type_ids"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(1), "one"))
+    model.graph.node.insert(0, onnx.helper.make_node("Max", ["attention_mask", "one"], ["ones"]))
+    model.graph.node.insert(0, onnx.helper.make_node("Sub", ["input_ids", "input_ids"], ["zeros"]))
+    result = against_checkpoint(models.save(model, tmp_path / "broken.onnx"), checkpoint)
+    assert verdict(result) == {"mask_ignored": "error", "token_types_ignored": "warning"}
+
+
 @pytest.mark.parametrize(
     "source", [lambda x: -x, lambda renamed: (-renamed, None), lambda *, x: {"other": x, "y": -x}, np.negative]
 )

@@ -63,7 +63,8 @@ def test_the_head_size_of_the_cache_comes_from_the_genai_config(tmp_path):
     assert outputs(tmp_path, quantized, source, None).status == "skipped"
     save_side_files(tmp_path / "q")
     result = outputs(tmp_path, quantized, source, None)
-    assert (result.status, result.facts["num_samples"]) == ("ok", 4)
+    assert (result.status, result.facts["num_samples"]) == ("ok", 5)
+    assert "perplexity_ratio" in result.facts  # the fifth sample is the default text
 
 
 @pytest.mark.parametrize(("model", "words"), [(decoder(), "no tokenizer.json"), (chain("Neg"), "also takes 'x'")])

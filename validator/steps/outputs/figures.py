@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from validator.report.facts.outputs import OutputDetail, OutputsFacts
 from validator.runners.divergence import Divergence
+from validator.runners.logits import Tokens
 from validator.runners.metrics import Difference, Differences
 from validator.steps.outputs.outcome import Outcome
 
@@ -42,7 +44,7 @@ def of_outputs(differences: Differences, outcome: Outcome) -> OutputsFacts:
     )
 
 
-def with_divergence(facts: OutputsFacts, divergence: Divergence) -> OutputsFacts:
+def with_divergence(facts: OutputsFacts, divergence: Divergence, tokens: Sequence[Tokens]) -> OutputsFacts:
     """Add the figures of the quantized model's next-token distributions against the source's, if they are finite."""
     if not math.isfinite(divergence.mean):
         return facts
@@ -54,6 +56,7 @@ def with_divergence(facts: OutputsFacts, divergence: Divergence) -> OutputsFacts
         top1_agreement=round(divergence.top1, 4),
         perplexity_ratio=round(ratio, 4) if ratio is not None and math.isfinite(ratio) else None,
         num_positions=divergence.positions,
+        tokens_digest=hashlib.sha256(repr(list(tokens)).encode()).hexdigest()[:16],
     )
 
 

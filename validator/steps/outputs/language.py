@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -78,14 +77,14 @@ def conclude(trial: Trial, comparison: Comparison, evidence: Evidence) -> StepRe
     if outcome.first_error:
         outcome = replace(outcome, failing=frozenset({LOGITS}))
 
-    facts = figures.with_divergence(figures.of_outputs({LOGITS: comparison.difference}, outcome), comparison.divergence)
+    facts = figures.of_outputs({LOGITS: comparison.difference}, outcome)
+    facts = figures.with_divergence(facts, comparison.divergence, [each.tokens for each in comparison.source])
     facts = replace(
         facts,
         inputs=evidence.inputs,
         num_samples=len(comparison.source),
         runtime_kl_divergence=evidence.runtime_kl and figures.rounded(evidence.runtime_kl),
         first_departing_layer=evidence.departure,
-        tokens_digest=hashlib.sha256(repr([each.tokens for each in comparison.source]).encode()).hexdigest()[:16],
         caveats=tuple(trial.caveats),
         runners=dict(sorted(trial.versions.items())),
     )

@@ -17,7 +17,7 @@ from validator.formats.onnx.runtime.media import media_files, media_samples
 from validator.formats.onnx.runtime.probes import Answers, Kind, Probes
 from validator.formats.onnx.runtime.process import Runtime
 from validator.formats.onnx.runtime.staging import Draft, Staged
-from validator.formats.onnx.runtime.texts import text_samples
+from validator.formats.onnx.runtime.texts import default_sample, text_samples
 from validator.formats.onnx.schemes.linear import QUARK_DOMAINS
 from validator.runners.arrays import Arrays
 from validator.runners.failures import Blocked, Cause, RunFailure, blaming
@@ -77,6 +77,8 @@ class Bench:
         self.is_generated = False
         self.rejection: RunFailure | None = None
         """Why the source failed on some of the made-up samples, which were then left out."""
+        self.default_text: Arrays | None = None
+        """For a language model, a sample of real text that follows the made-up ones."""
         self.probes: Probes | None = None
         self.source_answers = Answers({}, {})
         self.quantized_answers = Answers({}, {})
@@ -140,6 +142,8 @@ class Bench:
             self.samples = [Arrays.write(self.runtime.new_path(), sample) for sample in given or ()]
         except (RunFailure, CannotGenerate) as error:
             raise Blocked(str(error)) from None
+        if self.is_generated and (text := default_sample(generator, samples.side_files, self.runtime)):
+            self.default_text = Arrays.write(self.runtime.new_path(), text)
         return generator
 
     def run_source(self, run: RunSample, generator: Generator) -> Run:
@@ -151,6 +155,14 @@ class Bench:
         results = [result for result in attempts if result is not None]
         if self.rejection and not results:
             raise self.rejection
+        if self.default_text:
+            try:
+                results.append(run(self.default_text))
+                self.samples.append(self.default_text)
+            except RunFailure as failure:  # as a decoder does that takes one token at a time
+                if failure.cause is not Cause.RUN:
+                    raise
+                self.default_text = None
         return results
 
     def probe_source(self, run: RunSample, generator: Generator, kinds: Sequence[Kind]) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
 
-from validator.formats.onnx.runtime.generated import Generator, as_mask, table_rows
+from validator.formats.onnx.runtime.generated import CannotGenerate, Generator, as_mask, table_rows
 from validator.formats.onnx.runtime.input_shapes import Sizes
 from validator.formats.onnx.runtime.probes import TYPE_IDS
 from validator.formats.onnx.runtime.process import Runtime
@@ -16,6 +16,7 @@ from validator.runners.failures import Cause, RunFailure
 from validator.runners.samples import Input, Sample, unreadable_inputs
 from validator.runners.side_files import SideFiles
 from validator.runners.texts import TOKENIZERS, Text, Tokens, read_texts
+from validator.steps.outputs.passages import default_text
 from validator.system.errors import ReadError, UsageError
 from validator.system.files import open_model_file
 from validator.tensors.lazy import Array
@@ -26,10 +27,25 @@ MAX_TOKENS = 512
 
 def text_samples(path: Path, generator: Generator, side_files: SideFiles, runtime: Runtime) -> Iterator[Sample]:
     """Yield a sample for each line. Raises UsageError, or RunFailure if the tokenizer cannot be run."""
-    texts = read_texts(path, side_files.workspace)
+    return _samples(read_texts(path, side_files.workspace), path, generator, side_files, runtime, MAX_TOKENS)
+
+
+def default_sample(generator: Generator, side_files: SideFiles, runtime: Runtime) -> Sample | None:
+    """Make a sample of the default text, if the model generates text and its tokenizer is there."""
+    if generator.stated.is_causal and side_files.find("tokenizer.json"):
+        # What lies past a window is tried apart, so that it stands out against the samples.
+        length = min([MAX_TOKENS, *(start for _, start in generator.stated.switches)])
+        with suppress(UsageError, RunFailure, CannotGenerate):
+            return next(_samples([[default_text()]], Path(), generator, side_files, runtime, length))
+    return None
+
+
+def _samples(
+    texts: list[Text], path: Path, generator: Generator, side_files: SideFiles, runtime: Runtime, length: int
+) -> Iterator[Sample]:
     token_inputs = _token_inputs(generator, path)
     fixed_lengths = [wanted.shape[-1] for wanted in token_inputs if wanted.shape]
-    limits = [MAX_TOKENS, generator.stated.max_tokens, *fixed_lengths]
+    limits = [length, generator.stated.max_tokens, *fixed_lengths]
     max_tokens = min(limit for limit in limits if isinstance(limit, int))
     encoded = [tokens for tokens in _tokenize(texts, max_tokens, path, side_files, runtime) if tokens.ids]
     if not encoded:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from validator.formats.onnx.checks.outputs.breakdown import Parts
 from validator.formats.onnx.runtime import language
 from validator.formats.onnx.runtime.bench import Bench, Runs
 from validator.report.facts.outputs import OutputsFacts
 from validator.runners.divergence import Divergence
+from validator.runners.logits import Tokens
 from validator.runners.metrics import Differences
 from validator.steps.outputs.figures import of_outputs, sqnr_db, with_divergence, worst
 from validator.steps.outputs.outcome import Outcome
@@ -58,9 +61,21 @@ def with_language_measures(facts: OutputsFacts, bench: Bench, runs: Runs, differ
     if logits is None:
         return facts
     divergence = Divergence()
-    pairs = (pair for pair in bench.pairs(runs.source, runs.quantized) if pair.name == logits)
-    for sample, pair in zip(bench.samples, pairs, strict=False):
-        if pair.reference.shape == pair.other.shape:
-            tokens = None if bench.is_generated else dict(sample.items()).get("input_ids")
-            divergence.add(pair.reference, pair.other, language.next_tokens(tokens, pair.reference))
-    return with_divergence(facts, divergence)
+    seen: list[Tokens] = []
+    for sample, expected, found in zip(bench.samples, runs.source, runs.quantized, strict=True):
+        if bench.default_text and sample.path != bench.default_text.path:
+            continue
+        reference, other = (bench.read(outputs).get(logits) for outputs in (expected, found))
+        if reference is None or other is None or reference.shape != other.shape:
+            continue
+        is_text = bench.default_text is not None or not bench.is_generated
+        arrays = dict(sample.items())
+        tokens = arrays.get("input_ids", np.zeros(0, int))
+        following = language.next_tokens(tokens, reference) if is_text else None
+        mask = arrays.get("attention_mask")
+        kept = np.ones(reference.shape[:-1], bool)
+        if mask is not None and mask.shape == kept.shape:
+            kept = mask != 0
+        divergence.add(reference[kept], other[kept], None if following is None else following[kept])
+        seen.append(tuple(tokens.reshape(-1).tolist()))
+    return with_divergence(facts, divergence, seen)
