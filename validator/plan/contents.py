@@ -193,7 +193,7 @@ def _factors(square: Array, source: Array, rounds: int = FITTING_ROUNDS) -> Arra
 
 def _slopes(found: Array, given: Array, axis: int) -> Array:
     slopes: Array = (found * given).sum(axis, keepdims=True) / np.square(given).sum(axis, keepdims=True)
-    return np.nan_to_num(slopes)
+    return np.asarray(np.nan_to_num(slopes))
 
 
 def _is_telling(run: Run) -> bool:
