@@ -52,6 +52,7 @@ def test_keys_that_give_what_the_checkpoint_asks_for(tmp_path, family, keys, con
         ("llama", "llama.attention.causal", {"llama.attention.causal": False}, {}, "asks for true"),
         ("llama", TRAINED, {**YARN_KEYS, TRAINED: None}, YARN, "asks for 8 (original_max_position_embeddings is 8)"),
         ("llama", FACTOR, {**YARN_KEYS, FACTOR: None}, YARN, "the key is missing"),
+        ("llama", "llama.feed_forward_length", {"llama.feed_forward_length": None}, {}, "llama.cpp takes 0"),
         ("llama", "llama.pooling_type", {"llama.pooling_type": 1}, {}, "no such key"),
         ("llama", "llama.rope.freq_base", {}, {"rope_theta": None}, "asks for 10000"),
         ("gemma2", "gemma2.attn_logit_softcapping", {}, {"attn_logit_softcapping": 7.0}, "asks for 7"),

@@ -13,6 +13,7 @@ import validator
 from tests.support import gguf_models as g
 from tests.support.checkpoints import FIXTURES, split_in_two
 from tests.support.cli import ROOT, json_of, listed, quantvet, refusal, sound_pair, write
+from tests.support.conversions import edit_gguf, unpack
 from tests.support.hub_stand_in import TOKEN
 from tests.support.layouts import findings_of
 from validator.api.run import run_check
@@ -204,3 +205,14 @@ def test_the_action_takes_addresses_and_a_token_and_then_works_offline(hub, comm
 def test_without_the_extra_the_sentence_says_what_to_install(monkeypatch):
     monkeypatch.setattr("validator.plan.hub.fetching.find_spec", lambda name: None)
     assert "quantvet[hub]" in refusal("check", QUANTIZED)
+
+
+def test_the_pooling_of_a_source_is_fetched(tmp_path, hub):
+    checkpoint = unpack("gguf", "qwen3", tmp_path / "published")
+    write(checkpoint / "modules.json", json.dumps([{"path": "1_Pooling", "type": "x.Pooling"}]))
+    write(checkpoint / "1_Pooling/config.json", json.dumps({"pooling_mode": "lasttoken"}))
+    model = Path(shutil.move(checkpoint / "model.gguf", "model.gguf"))
+    hub.publish("org/embedder", checkpoint)
+    for stored, is_right in ((3, True), (1, False)):
+        edit_gguf(model, keys={"qwen3.pooling_type": stored})
+        assert validator.validate(model, "hf://org/embedder").ok is is_right

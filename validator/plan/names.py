@@ -14,7 +14,7 @@ from pathlib import Path
 from validator.formats import Purpose
 from validator.formats.safetensors.file import names as checkpoint_names
 from validator.plan.address import is_remote
-from validator.steps.side_files.folder import KNOWN_FILES, NAMED_CHAT_TEMPLATES
+from validator.steps.side_files.folder import KNOWN_FILES, MODULES, NAMED_CHAT_TEMPLATES
 
 SINGLE_FILE_SUFFIXES = (".onnx", ".gguf")
 WEIGHT_SUFFIXES = (*SINGLE_FILE_SUFFIXES, checkpoint_names.WEIGHTS_SUFFIX)
@@ -201,7 +201,7 @@ def holds_pickled_checkpoint(names: Collection[str]) -> bool:
 
 def is_loader_file(path: Path) -> bool:
     """Tell the config, tokenizer and recipe files that are read along with a model's weights."""
-    return path.name in KNOWN_FILES or path.name in _RECIPES or path.parent.name == NAMED_CHAT_TEMPLATES
+    return path.name in (*KNOWN_FILES, *_RECIPES, MODULES) or path.parent.name == NAMED_CHAT_TEMPLATES
 
 
 def is_shard(path: Path) -> bool:

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from validator.bridges.gguf.source_settings import AnyOf, SourceSettings, Untraced
 from validator.report import Finding, Severity
 from validator.rules import settings as rules
-from validator.steps.side_files.folder import SideFiles
-from validator.steps.side_files.pooling import MODULES, modules, pooling_file, pooling_modes
+from validator.steps.side_files.folder import MODULES, SideFiles
+from validator.steps.side_files.pooling import modules, pooling_file, pooling_modes
 
 # The values of `pooling_type`.
 POOLING = {"mean": 1, "cls": 2, "lasttoken": 3}

@@ -218,7 +218,8 @@ class Hub:
         """List config and tokenizer files from the model's folder up to the repository's root."""
         folders = {model, *model.parents}
         for file in self.files(model):
-            home = file.parent.parent if file.parent.name == NAMED_CHAT_TEMPLATES else file.parent
+            is_below = file.parent.name == NAMED_CHAT_TEMPLATES or file.parent.name.endswith("_Pooling")
+            home = file.parent.parent if is_below else file.parent
             if home in folders and is_loader_file(file):
                 yield file
 

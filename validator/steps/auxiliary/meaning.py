@@ -14,7 +14,7 @@ from validator.steps.side_files import folder
 from validator.steps.side_files.config import config_changes
 from validator.steps.side_files.differences import Change
 from validator.steps.side_files.generation import generation_changes
-from validator.steps.side_files.pooling import MODULES, pooling_changes, pooling_file
+from validator.steps.side_files.pooling import pooling_changes, pooling_file
 from validator.steps.side_files.processors import PROCESSOR, has_processor_part, processor_changes
 from validator.steps.side_files.tokenizer_changes import tokenizer_changes
 
@@ -85,7 +85,7 @@ def _changes(inventory: Inventory, differing: set[str], origin: Origin) -> Itera
         found += generation_changes(source, copy)
     if not differing.isdisjoint(folder.PROCESSOR_CONFIGS):
         found += processor_changes(source, copy)
-    if not differing.isdisjoint((MODULES, pooling_file(source))):
+    if not differing.isdisjoint((folder.MODULES, pooling_file(source))):
         found += pooling_changes(source, copy, is_needed=origin is not Origin.EXPORTED)
     findings = [change.finding for change in found]
     # Where the whole tokenizer is missing, that is said once, and not of each of its parts.

@@ -55,12 +55,12 @@ def _changes(name: str, ours: Loading, theirs: Loading) -> bool:
     return not _acts_alike(name, alone, theirs)
 
 
-def _asked_shapes(loading: Loading) -> dict[str, list[Any]] | None:
-    asked = loading.asked_tensors()
-    try:
-        return {name: [loading.at(size, layer) for size in rule.shape] for name, rule, layer, _ in asked}
-    except Undetermined:
-        return None
+def _asked_shapes(loading: Loading) -> dict[str, list[Any]]:
+    """Give the sizes of the tensors asked for. One that is 0 or cannot be worked out is left out."""
+    return {
+        name: [loading.at(size, layer) for size in rule.shape if loading.holds(size, layer)]
+        for name, rule, layer, _ in loading.asked_tensors()
+    }
 
 
 def only_older(versions: Sequence[Loading]) -> str:
