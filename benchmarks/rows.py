@@ -12,6 +12,7 @@ from benchmarks.language_rows import language_rows
 from benchmarks.measuring import HeaderRow, PairRow, Peer, Row
 from benchmarks.onnx_pairs import deep, single, sized
 from benchmarks.pairs import CACHE, Store
+from benchmarks.streaming import StreamRow
 
 GRAPH_MEMORY_MIB = 500
 ONNX_MEMORY_MIB = 100
@@ -179,6 +180,7 @@ def _checkpoint_rows(store: Store, scale: float) -> dict[str, Row]:
             partial(store.checkpoint, llama.sized(size_mb / 3), "GPTQ"),
             [_cat(6)],
         ),
+        "stream": StreamRow(f"{title} Q4_K_M, streamed", partial(store.checkpoint_to_gguf, model, "Q4_K_M")),
         "checkpoint-tensors": PairRow(
             f"A checkpoint of {tensors:,} small tensors, to FP8",
             partial(store.checkpoint, llama.with_tensors(tensors), "FP8"),
