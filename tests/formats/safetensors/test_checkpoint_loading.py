@@ -72,7 +72,15 @@ def test_a_file_that_the_config_names_or_a_variant_is_found(tmp_path):
     assert Checked(model, None).errors == set()
     (model / "model.int4.safetensors").rename(model / "w4.safetensors")
     edit_config(model, transformers_weights="w4.safetensors")
-    assert Checked(model, None).errors == set()
+    assert Checked(model).status == "success"
+
+
+def test_a_config_that_names_other_weights_than_those_checked(tmp_path):
+    model = copy_fixture("ct_w4a16", tmp_path)
+    save(model, SOURCE, name="other.safetensors")
+    edit_config(model, transformers_weights="other.safetensors")
+    checked = Checked(model)
+    assert (checked.status, "other.safetensors" in checked.steps["integrity"].reason) == ("partial", True)
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,18 @@ def test_an_adapter_finds_the_base_that_it_names(tmp_path, monkeypatch, named):
     assert (checked.status, checked.errors | checked.warnings, checked.verified) == ("success", set(), 1)
 
 
+def test_an_adapter_in_the_models_folder_must_be_the_sources(tmp_path):
+    source = save(tmp_path / "source", SOURCE, CONFIG)
+    model = quantized(tmp_path / "model", SOURCE)
+    write_adapter(model, SOURCE, 0.3)
+    checked = Checked(model, source)
+    assert (checked.status, "adapter_config.json" in checked.steps["weights"].reason) == ("partial", True)
+    write_adapter(source, SOURCE, 0.3)
+    assert Checked(model, source).status == "success"
+    write_adapter(model, SOURCE, 0.3, lora_alpha=80)
+    assert Checked(model, source).status == "failed"
+
+
 def test_a_base_outside_the_workspace_is_not_opened(tmp_path):
     write_adapter(tmp_path / "adapter", SOURCE, 0.3, base_model_name_or_path=str(FIXTURES / "source"))
     checked = Checked(quantized(tmp_path / "model", SOURCE), tmp_path / "adapter", workspace=tmp_path)

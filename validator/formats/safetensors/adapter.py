@@ -30,6 +30,7 @@ _OTHER_VARIANTS = (
 )
 # The other initializations, such as PiSSA's, take something out of the base when the adapter is loaded.
 _PLAIN_INITIALIZATIONS = (None, True, False, "gaussian", "eva", "orthogonal")
+_STRENGTH = ("lora_alpha", "alpha_pattern", "use_rslora")
 # LoRA's rank is at most a few hundred. The product costs that many operations for each weight.
 MAX_RANK = 4096
 # A merge in half precision rounds the sum. DoRA's also rounds a row's length, its factor and their product.
@@ -85,6 +86,15 @@ class Adapter:
         """The tensors that were trained whole, such as `modules_to_save`, by their names in the base."""
         whole = ((name, tensor) for name, tensor in self._tensors() if not _LORA_PART.fullmatch(name))
         return {name.replace(".base_layer.", "."): tensor for name, tensor in whole}
+
+    def is_same_as(self, other: Adapter) -> bool:
+        """Compare the tensors, and the settings that say how strongly they apply."""
+        ours, theirs = self.weights.tensors, other.weights.tensors
+        return (
+            all((self.config.values.get(key) or None) == (other.config.values.get(key) or None) for key in _STRENGTH)
+            and ours.keys() == theirs.keys()
+            and all(tensor.same_bytes(theirs[name]) for name, tensor in ours.items())
+        )
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in self.weights.tensors.items():

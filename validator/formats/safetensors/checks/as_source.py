@@ -29,6 +29,10 @@ LEAST_GAIN_DB = 0.02
 
 _NEED_THE_WEIGHTS = (StepName.MD5, StepName.WEIGHTS, StepName.OUTPUTS)
 _NEED_THE_BASE = (StepName.METADATA, *_NEED_THE_WEIGHTS)
+_UNREAD_ADAPTER = (
+    f"the model's folder has an {names.ADAPTER_CONFIG}, so transformers applies an adapter as it loads, "
+    "and that is not the source's"
+)
 
 
 def run(step: str, check: Check, job: Job[Model, Checkpoint]) -> StepResult:
@@ -38,7 +42,9 @@ def run(step: str, check: Check, job: Job[Model, Checkpoint]) -> StepResult:
     if getattr(model, "is_adapter", False):  # it is compared with the adapter, and not with merged weights
         own = source.adapter.weights if source.adapter and isinstance(model, Checkpoint) else source
         return check(replace(job, source=own))
-    if source.adapter and not source.stored.is_adapter and _carries_the_adapter(model, source.adapter.weights):
+    has_adapter = isinstance(model, Checkpoint) and names.ADAPTER_CONFIG in model.file_names
+    is_carried = has_adapter and _carries_the_adapter(model, source)
+    if is_carried:
         source = source.base
         job = replace(job, source=source)
     if source.obstacle and step in (_NEED_THE_BASE if source.stored.is_adapter else _NEED_THE_WEIGHTS):
@@ -50,18 +56,18 @@ def run(step: str, check: Check, job: Job[Model, Checkpoint]) -> StepResult:
         unmerged = check(replace(job, source=source.base))
         is_the_base = job.pair.ships_adapter and unmerged.ok is True
         result = unmerged if is_the_base else _with_adapter_named(result, unmerged, source)
+    if has_adapter and not (is_carried or result.skipped or result.incomplete):
+        result = replace(result, reason=_UNREAD_ADAPTER, incomplete=True)
     return _with_decoding_noted(result, model, source)
 
 
-def _carries_the_adapter(model: Model, adapter: Checkpoint) -> bool:
-    """Tell a quantized base that is published with the adapter, which transformers then applies as it loads."""
-    if not (isinstance(model, Checkpoint) and {names.ADAPTER_CONFIG, names.ADAPTER_WEIGHTS} <= model.file_names):
+def _carries_the_adapter(model: Model, source: Source) -> bool:
+    """Tell a quantized base that is published with the source's adapter, which transformers applies as it loads."""
+    adapter = source.adapter
+    if adapter is None or source.stored.is_adapter or not isinstance(model, Checkpoint):
         return False
     with closing(open_source(model.folder, model.workspace)) as own:
-        theirs = own.adapter.weights.tensors if own.adapter else {}
-        return theirs.keys() == adapter.tensors.keys() and all(
-            tensor.same_bytes(theirs[name]) for name, tensor in adapter.tensors.items()
-        )
+        return own.adapter is not None and adapter.is_same_as(own.adapter)
 
 
 def _with_adapter_named(merged: StepResult, unmerged: StepResult, source: Source) -> StepResult:

@@ -39,7 +39,8 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
         if job.source is None:  # with one, the other steps say what differs
             findings += contents.contradictions(model, layout)
     facts = IntegrityFacts(tensor_count=len(model.tensors), size_bytes=model.size, shard_count=len(model.shards))
-    return StepResult(StepName.INTEGRITY, tuple(findings), facts)
+    unread = loading.unread_weights(model)
+    return StepResult(StepName.INTEGRITY, tuple(findings), facts, unread, incomplete=unread is not None)
 
 
 def _unreadable_shards(model: Checkpoint) -> Iterator[Finding]:

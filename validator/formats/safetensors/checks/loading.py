@@ -21,6 +21,8 @@ from validator.loaders.checkpoints import ModelClass, model_class, version
 from validator.report import Finding, Severity, first_few
 from validator.rules import safetensors as rules
 
+# The key of config.json that makes transformers load a file of another name.
+_WEIGHTS_KEY = "transformers_weights"
 # The keys by which vLLM counts the layers for multi-token prediction.
 DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 # A variant, such as model.fp16.safetensors, is loaded on request.
@@ -48,13 +50,22 @@ def findings(job: Job[Checkpoint, Checkpoint]) -> Iterator[Finding]:
         yield replace(finding, severity=Severity.WARNING) if "vllm" in job.settings.targets else finding
 
 
+def unread_weights(model: Checkpoint) -> str | None:
+    """Say so if transformers is told to load another file than the one that was checked."""
+    named = model.config.get(_WEIGHTS_KEY)
+    checked = model.index.name if model.index else model.shards[0].name
+    if named in (None, checked):
+        return None
+    return f"{checked} was checked, but `{_WEIGHTS_KEY}` in {names.CONFIG} makes transformers load {shown(named)}"
+
+
 def _files_not_found(model: Checkpoint) -> Iterator[Finding]:
     index = model.index
     if index and not index.has_metadata and len(index.shard_names) == len(model.shards):
         hint = 'Add `"metadata": {}` to it, or save the checkpoint with `save_pretrained`.'
         yield rules.INDEX_MISMATCH.at(index.name, "it has no `metadata`, so transformers stops with a KeyError", hint)
     first = model.shards[0].name
-    is_found = any(map(_FOUND_BY_TRANSFORMERS.fullmatch, model.file_names)) or "transformers_weights" in model.config
+    is_found = any(map(_FOUND_BY_TRANSFORMERS.fullmatch, model.file_names)) or model.config.get(_WEIGHTS_KEY)
     lacks_only_its_index = names.index_name(first) == names.index_name(names.WEIGHTS)  # which has its own finding
     if not (is_found or lacks_only_its_index or names.is_consolidated(first)):
         yield rules.WEIGHTS_NOT_FOUND.at(
