@@ -190,3 +190,12 @@ def test_transformers_reads_only_plain_utf8(tmp_path, name, encoding, words):
     result = compared(tmp_path, {name: LLAMA}, {name: text.encode(encoding)})
     assert said(result) == ({("side_file_malformed", "error")} if words else set())
     assert any(words in found.message for found in result.findings)
+
+
+def test_auto_stands_for_a_number_only_where_the_class_works_one_out():
+    def severities(model_type, key, value):
+        source, copy = ({"model_type": model_type, key: each} for each in (value, "auto"))
+        return [change.severity for change in config_changes(source, copy)]
+
+    assert severities("mamba", "time_step_rank", 48) == ["note"]
+    assert severities("llama", "hidden_act", "silu") == ["error"]

@@ -62,6 +62,14 @@ def test_an_option_counts_for_what_it_does(folders):
     assert [each[:2] for each in changes(*folders)] == [("warning", "tokenizer_config.json")]
 
 
+@pytest.mark.parametrize(("option", "default"), [("split_special_tokens", False), ("tokenize_chinese_chars", True)])
+def test_an_option_that_only_one_side_states(folders, option, default):
+    edit_json(folders[1] / "tokenizer_config.json", **{option: default})
+    assert changes(*folders) == []
+    edit_json(folders[1] / "tokenizer_config.json", **{option: not default})
+    assert [each[0] for each in (*changes(*folders), *changes(*reversed(folders)))] == ["error", "error"]
+
+
 def test_the_older_files_against_tokenizer_json(folders):
     source, model = folders
     pipeline = json.loads((model / "tokenizer.json").read_text())

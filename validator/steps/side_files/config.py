@@ -139,7 +139,9 @@ class _Comparison:
         if key.startswith("rope_") and self.copy.classes:
             return _rope_severity(found)
         is_computed = (found.is_added or found.is_lost) and any(key in known.computed for known in self.copy.classes)
-        if is_computed or "auto" in (found.source, found.copy):  # the class works it out, and saves the result
+        may_be_auto = not self.copy.classes or any(known.defaults.get(key) == "auto" for known in self.copy.classes)
+        # The class works it out, and saves the result.
+        if is_computed or (may_be_auto and "auto" in (found.source, found.copy)):
             return Severity.NOTE
         if is_on_both_sides and len(found.keys) == 1:
             return Severity.ERROR

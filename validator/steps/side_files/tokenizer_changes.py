@@ -25,9 +25,11 @@ _BOOKKEEPING = frozenset(
     | {"added_tokens_decoder", "additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"}
     | {"chat_template", "processor_class", *ROLES}
 )
+# The options whose effect `Tokenizer` does not hold, each with what transformers takes in its absence.
+_UNFOLLOWED_OPTIONS = {"split_special_tokens": False, "tokenize_chinese_chars": True}
 # Options that change the ids of a text. The others set limits, padding and how ids turn back into text.
 _ENCODING_OPTIONS = frozenset(
-    {"do_lower_case", "strip_accents", "tokenize_chinese_chars", "add_prefix_space", "add_bos_token", "add_eos_token"}
+    {"do_lower_case", "strip_accents", "add_prefix_space", "add_bos_token", "add_eos_token", *_UNFOLLOWED_OPTIONS}
 )
 
 
@@ -70,7 +72,7 @@ def _length_changes(source: JsonObject, copy: JsonObject) -> Iterator[Finding]:
 
 
 def _option_changes(source: JsonObject, copy: JsonObject) -> Iterator[Finding]:
-    for found in setting_differences(source, copy):
+    for found in setting_differences({**_UNFOLLOWED_OPTIONS, **source}, {**_UNFOLLOWED_OPTIONS, **copy}):
         # Each version of transformers writes out other defaults. What such an option does to the ids is compared above.
         if found.path[0] not in _BOOKKEEPING and not (found.is_added or found.is_lost):
             severity = Severity.ERROR if found.path[0] in _ENCODING_OPTIONS else Severity.WARNING
