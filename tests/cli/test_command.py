@@ -169,6 +169,16 @@ def test_a_check_imports_little_and_only_the_command_limits_threads():
     assert (library.returncode, library.stdout) == (0, "set() None\n")
 
 
+def test_a_model_without_side_files_loads_nothing_that_compares_them():
+    code = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from validator.cli import main; main()"
+    sound_pair("flat/model.onnx", "flat/model_int8.onnx")
+    done = python(code, "check", "flat", capture_output=True)
+    modules = set(done.stdout.splitlines()[-1].split())
+    unneeded = {"text.compare", "text.child", "system.children", "loaders.transformers", "architectures.links"}
+    assert (done.returncode, "validator.weights.step" in modules) == (0, True)
+    assert modules.isdisjoint(f"validator.{name}" for name in unneeded)
+
+
 def test_an_ascii_locale_crashes_nothing():
     write("größe_int8.onnx")
     write("quantvet.toml", "[[models]]\nquantized = 'größe_int8.onnx'")

@@ -9,7 +9,7 @@ import pytest
 from tests.support import key_sweep
 from tests.support.conversions import edit_json, unpack
 from validator.settings import Settings
-from validator.steps.auxiliary.meaning import Origin
+from validator.steps.auxiliary.inventory import Origin
 from validator.steps.auxiliary.step import compare_folders
 from validator.steps.side_files.config import config_changes
 

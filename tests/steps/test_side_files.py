@@ -14,7 +14,7 @@ from validator.engine import check_pairs
 from validator.registry import data_paths_of
 from validator.report import Severity
 from validator.settings import Pair, Settings
-from validator.steps.auxiliary.meaning import Origin
+from validator.steps.auxiliary.inventory import Origin
 from validator.steps.auxiliary.step import compare_folders
 from validator.steps.side_files.config import config_changes
 

@@ -8,7 +8,7 @@ from tests.support import vocabularies as v
 from tests.support.vocabularies import TEMPLATE
 from validator.registry import data_paths_of
 from validator.settings import Settings
-from validator.steps.auxiliary.meaning import Origin
+from validator.steps.auxiliary.inventory import Origin
 from validator.steps.auxiliary.step import compare_folders
 from validator.steps.side_files.folder import SideFiles
 from validator.steps.side_files.tokenizer import read_tokenizer

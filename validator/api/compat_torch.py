@@ -13,7 +13,7 @@ from validator.rules.auxiliary import CONFIG_CHANGED
 from validator.rules.reading import BY_DAMAGE
 from validator.settings import Pair, Settings
 from validator.severities import settle
-from validator.steps.auxiliary.meaning import Origin
+from validator.steps.auxiliary.inventory import Origin
 from validator.steps.metadata import metadata_result
 from validator.steps.side_files.config import config_changes
 from validator.system.documents import JsonObject, read_object

@@ -20,8 +20,8 @@ from validator.report.facts.auxiliary import AuxiliaryFacts
 from validator.report.facts.md5 import Md5Facts
 from validator.settings import Pair, QuantConfig, Settings
 from validator.severities import settle
+from validator.steps.auxiliary.inventory import Origin
 from validator.steps.auxiliary.listing import overlap
-from validator.steps.auxiliary.meaning import Origin
 from validator.steps.auxiliary.step import compare_folders
 from validator.system.errors import UsageError
 from validator.system.paths import typed_path

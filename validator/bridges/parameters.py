@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import re
-
 from validator.architectures.roles import is_buffer
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.tensors.tensor import Tensor
-
-# The towers and projectors of a multimodal model.
-OTHER_MODALITY = re.compile(r"vision|visual|audio|image_|multi_modal_projector|(^|\.)connector\.")
 
 
 def parameters(checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from enum import Enum, auto
 import numpy as np
 
 from validator.architectures.config import ModelConfig, Setting, first_number
-from validator.steps.side_files.folder import as_list
+from validator.system.documents import as_list
 from validator.tensors.lazy import Array
 
 # No model has heads this wide. It bounds what a config can make us allocate.

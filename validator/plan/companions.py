@@ -15,7 +15,8 @@ from validator.plan.inspection import Inspector
 from validator.plan.names import Container, container_of, first_shard, is_model, model_name, purpose_by_name, read_name
 from validator.report import Finding, Severity
 from validator.rules.sources import PROJECTOR_MISSING
-from validator.steps.side_files.folder import SideFiles, as_object
+from validator.steps.side_files.folder import SideFiles
+from validator.system.documents import as_object
 from validator.system.paths import absolute, within
 
 _TOWERS = {"vision_config": "images", "audio_config": "sound"}

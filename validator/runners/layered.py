@@ -22,7 +22,7 @@ from validator.runners.logits import Logits, Tokens
 from validator.runners.metrics import RangeUsage
 from validator.runners.rounding import Rounding
 from validator.runners.worker import Limits, Worker
-from validator.system.children import usable_cores
+from validator.system.cores import usable_cores
 from validator.tensors.dtypes import as_float32
 from validator.tensors.lazy import Array, Box, Lazy, Window, boxes, moved, release_buffers, slices, whole
 

@@ -19,7 +19,8 @@ from pathlib import Path
 from validator.runners.failures import Cause, RunFailure
 from validator.runners.logits import Logits, Tokens
 from validator.runners.worker import Limits
-from validator.system.children import exit_status, native_program, tells_of_failed_allocation, usable_cores
+from validator.system.children import exit_status, native_program, tells_of_failed_allocation
+from validator.system.cores import usable_cores
 
 LOOPBACK = "127.0.0.1"
 POLL_SECONDS = 0.02

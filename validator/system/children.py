@@ -181,12 +181,6 @@ def machine_memory_bytes() -> int | None:
         return None
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):  # a container or `taskset` may allow fewer than the machine has
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 @contextmanager
 def native_program(
     command: Sequence[str], folder: Path, environment: Mapping[str, str], memory_bytes: int | None

@@ -22,11 +22,6 @@ class Rendering(NamedTuple):
     """The template raised the error on purpose."""
 
 
-def as_rendered(template: str) -> str:
-    """Jinja reads any line end as a newline, and drops one at the very end."""
-    return template.replace("\r\n", "\n").removesuffix("\n")
-
-
 def render(
     tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True
 ) -> str | None:

@@ -20,6 +20,11 @@ Token = int | str
 """A token's id, or its text if the vocabulary lacks it."""
 
 
+def as_rendered(template: str) -> str:
+    """Jinja reads any line end as a newline, and drops one at the very end."""
+    return template.replace("\r\n", "\n").removesuffix("\n")
+
+
 class Algorithm(StrEnum):
     BYTE_BPE = "byte-level BPE"
     PIECE_BPE = "SentencePiece BPE"

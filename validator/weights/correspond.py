@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from validator.architectures.links import Link
 from validator.report import Finding, Rule
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Array, Shape, release_buffers
@@ -17,6 +16,9 @@ from validator.weights.excuse import Excuse
 from validator.weights.pair import Certainty, Label, WeightPair, is_matrix
 from validator.weights.summary import FileSizes
 from validator.weights.verdict import Verdict
+
+if TYPE_CHECKING:
+    from validator.architectures.links import Link
 
 
 @dataclass(slots=True)

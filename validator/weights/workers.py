@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from validator.system.children import usable_cores
+from validator.system.cores import usable_cores
 from validator.system.files import STREAMED
 from validator.tensors.lazy import CHUNK, release_buffers
 

@@ -20,7 +20,8 @@ from validator.steps.auxiliary.listing import folders_of
 from validator.steps.metadata import metadata_result
 from validator.steps.side_files import folder
 from validator.steps.side_files.config import config_changes
-from validator.steps.side_files.folder import SideFiles, as_object
+from validator.steps.side_files.folder import SideFiles
+from validator.system.documents import as_object
 
 # The keys of genai_config.json's `model` and `model.decoder` that repeat a setting.
 _GENAI_SETTINGS = {

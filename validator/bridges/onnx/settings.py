@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from validator.steps.side_files.folder import as_list
+from validator.system.documents import as_list
 
 
 def numbers_under(word: str, values: Mapping[str, Any]) -> dict[float, str]:

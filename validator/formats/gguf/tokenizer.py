@@ -10,7 +10,6 @@ import numpy as np
 from validator.formats.gguf.file.metadata import Metadata
 from validator.loaders.llama_cpp_text import Defaults, llama_text
 from validator.system import limits
-from validator.text.templates import as_rendered
 from validator.text.tokenizer import (
     DEFAULT_TEMPLATE,
     MAX_TOKENS,
@@ -21,6 +20,7 @@ from validator.text.tokenizer import (
     Storage,
     Token,
     Tokenizer,
+    as_rendered,
 )
 
 PREFIX = "tokenizer.ggml."

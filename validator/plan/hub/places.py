@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,6 +34,8 @@ class Mirror(Cache):
         self._streamed: list[Path] = []
 
     def close(self) -> None:
+        import shutil
+
         self._cancelled.set()
         self.streams.close()
         for path in self._streamed:
@@ -45,6 +46,8 @@ class Mirror(Cache):
         return self._root.joinpath(*snapshot.folder.parts[-3:])
 
     def put(self, snapshot: Snapshot, name: str, *, is_large: bool) -> None:
+        import shutil
+
         from validator.system.streaming import RemoteFile
 
         path = self.folder(snapshot) / name

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path, PurePath
@@ -21,6 +22,17 @@ from validator.system.paths import absolute, walk, within
 MAX_FILES = 200_000
 # The subfolders that belong to a checkpoint: further chat templates, and sentence-transformers' such as `1_Pooling`.
 _CHECKPOINT_SUBFOLDER = re.compile(rf"{NAMED_CHAT_TEMPLATES}|[0-9]+_[A-Z][A-Za-z]+")
+
+
+class Origin(Enum):
+    """How the quantized model's folder came from the source's, which decides what it must hold."""
+
+    COPIED = auto()
+    """From a float file of the same format. Its side files were copied, so all of them are expected."""
+    SAVED_ANEW = auto()
+    """From a checkpoint to a checkpoint, which must load on its own."""
+    EXPORTED = auto()
+    """From a checkpoint to another format. An exporter may write nothing but the model."""
 
 
 class TooManyFiles(Exception):

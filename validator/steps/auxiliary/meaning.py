@@ -2,33 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 
 from validator.report import Finding, Severity
 from validator.rules import auxiliary as rules
 from validator.steps.auxiliary.contents import Outcome
-from validator.steps.auxiliary.inventory import Inventory
+from validator.steps.auxiliary.inventory import Inventory, Origin
 from validator.steps.side_files import folder
-from validator.steps.side_files.config import config_changes
-from validator.steps.side_files.differences import Change
-from validator.steps.side_files.generation import generation_changes
-from validator.steps.side_files.pooling import pooling_changes, pooling_file
-from validator.steps.side_files.processors import PROCESSOR, has_processor_part, processor_changes
-from validator.steps.side_files.tokenizer_changes import tokenizer_changes
-
-
-class Origin(Enum):
-    """How the quantized model's folder came from the source's, which decides what it must hold."""
-
-    COPIED = auto()
-    """From a float file of the same format. Its side files were copied, so all of them are expected."""
-    SAVED_ANEW = auto()
-    """From a checkpoint to a checkpoint, which must load on its own."""
-    EXPORTED = auto()
-    """From a checkpoint to another format. An exporter may write nothing but the model."""
-
+from validator.steps.side_files.pooling import pooling_file
+from validator.steps.side_files.processors import PROCESSOR, has_processor_part
 
 # The files whose whole meaning is compared, so that their bytes need not be the same.
 _UNDERSTOOD = frozenset(
@@ -53,7 +35,11 @@ class Review:
 def review(inventory: Inventory, outcomes: list[Outcome], origin: Origin) -> Review:
     """Replace what the bytes said of config and tokenizer files by what those files mean."""
     differing = {outcome.name for outcome in outcomes if outcome.is_changed}.union(inventory.missing, inventory.extra)
-    changes = list(_changes(inventory, differing, origin))
+    changes: list[Finding] = []
+    if differing:
+        from validator.steps.auxiliary.changes import changes_of_meaning  # it brings in every comparison
+
+        changes += changes_of_meaning(inventory, differing, origin)
     unreadable = {*inventory.source.problems, *inventory.copy.problems}
     pooling = pooling_file(inventory.source)
     if pooling not in unreadable and all(change.subject != pooling for change in changes):
@@ -70,38 +56,6 @@ def review(inventory: Inventory, outcomes: list[Outcome], origin: Origin) -> Rev
         outcomes=[outcome for outcome in reviewed if outcome.name not in changed],
         changes=changes,
     )
-
-
-def _changes(inventory: Inventory, differing: set[str], origin: Origin) -> Iterator[Finding]:
-    """Compare by meaning, wherever the bytes differ."""
-    source = inventory.source
-    copy = inventory.copy
-    counted = set(inventory.expected)
-    found: list[Change] = []
-    # Where both sides are checkpoints, or one was exported from a checkpoint, config.json is the `metadata` step's.
-    if origin is Origin.COPIED and folder.CONFIG in differing and copy.has(folder.CONFIG):
-        found += config_changes(source.json(folder.CONFIG), copy.json(folder.CONFIG))
-    if not differing.isdisjoint((folder.CONFIG, folder.GENERATION_CONFIG, folder.GENAI_CONFIG)):
-        found += generation_changes(source, copy)
-    if not differing.isdisjoint(folder.PROCESSOR_CONFIGS):
-        found += processor_changes(source, copy)
-    if not differing.isdisjoint((folder.MODULES, pooling_file(source))):
-        found += pooling_changes(source, copy, is_needed=origin is not Origin.EXPORTED)
-    findings = [change.finding for change in found]
-    # Where the whole tokenizer is missing, that is said once, and not of each of its parts.
-    has_tokenizer = any(map(copy.has, folder.TOKENIZER_FILES)) or not source.has_vocabulary
-    if any(map(_is_of_tokenizer, differing)) and (has_tokenizer or origin is Origin.COPIED):
-        findings += tokenizer_changes(source, copy)
-    is_damaged = bool(source.problems or copy.problems)
-    for change in findings:
-        is_ignored = source.has(change.subject) and change.subject not in counted
-        # A file that cannot be read looks empty, and would seem to have lost everything. Its bytes speak for it.
-        if not is_ignored and (origin is Origin.COPIED or not is_damaged):
-            yield change
-
-
-def _is_of_tokenizer(name: str) -> bool:
-    return name in folder.TOKENIZER_FILES or name.startswith(f"{folder.NAMED_CHAT_TEMPLATES}/")
 
 
 def _review_copy(inventory: Inventory, outcomes: list[Outcome], changes: list[Finding], unreadable: set[str]) -> Review:
@@ -121,7 +75,7 @@ def _review_copy(inventory: Inventory, outcomes: list[Outcome], changes: list[Fi
     ]
     missing = [_moved(name) if has_moved(name) else _missing(name, inventory) for name in inventory.missing]
     # A tokenizer that behaves otherwise has the same rules on every route, in place of the one for changed bytes.
-    differing = {outcome.name for outcome in outcomes if outcome.is_changed and _is_of_tokenizer(outcome.name)}
+    differing = {outcome.name for outcome in outcomes if outcome.is_changed and folder.is_of_tokenizer(outcome.name)}
     faults = [
         replace(change, formerly=rules.SIDE_FILE_CHANGED.id)
         for change in changes

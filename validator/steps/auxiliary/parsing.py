@@ -14,9 +14,8 @@ from validator.settings import Settings
 from validator.steps.auxiliary.contents import LFS_HINT
 from validator.steps.auxiliary.listing import side_file_filter
 from validator.steps.side_files.folder import GENAI_CONFIG, KNOWN_FILES, SideFiles
-from validator.steps.side_files.tokenizer import read_templates
+from validator.steps.side_files.templates import read_templates
 from validator.system.errors import Damage, ReadError
-from validator.text.faults import template_faults
 
 # Only names that a loader reads: any other JSON file in the folder may be some tool's, with comments in it.
 _JSON_FILES = tuple(name for name in KNOWN_FILES if name.endswith(".json"))
@@ -45,7 +44,10 @@ def malformed_files(
             yield rules.SIDE_FILE_MALFORMED.at(name, problem.message)
     templates, files = read_templates(SideFiles(root, settings.workspace))
     counted = [(files[name], template) for name, template in templates.items() if counts(PurePath(files[name]))]
-    yield from template_faults(counted, for_llama_cpp=False)
+    if counted:
+        from validator.text.faults import template_faults
+
+        yield from template_faults(counted, for_llama_cpp=False)
 
 
 def _wrong_encoding(files: SideFiles, name: str) -> ReadError | None:

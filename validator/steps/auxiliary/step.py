@@ -14,9 +14,8 @@ from validator.rules import auxiliary as rules
 from validator.rules.reading import BY_DAMAGE
 from validator.settings import Settings
 from validator.steps.auxiliary.contents import Outcome, compare_file
-from validator.steps.auxiliary.inventory import MAX_FILES, Inventory, TooManyFiles, take_inventory
+from validator.steps.auxiliary.inventory import MAX_FILES, Inventory, Origin, TooManyFiles, take_inventory
 from validator.steps.auxiliary.listing import LITTER, WEIGHTS, folders_of, home_of
-from validator.steps.auxiliary.meaning import Origin, review
 from validator.steps.auxiliary.parsing import malformed_files
 from validator.steps.metadata import unaccounted
 from validator.steps.side_files.folder import SideFiles
@@ -74,6 +73,8 @@ def compare_folders(
 
 
 def _compare(inventory: Inventory, settings: Settings, origin: Origin) -> StepResult:
+    from validator.steps.auxiliary.meaning import review  # models that share a folder never come here
+
     copy = inventory.copy
     compared = (compare_file(name, inventory.source, copy, settings.max_hash_bytes) for name in inventory.shared)
     by_bytes = [outcome for outcome in compared if outcome]

@@ -10,8 +10,8 @@ from typing import Any
 from validator.architectures.config import ModelConfig
 from validator.loaders import transformers
 from validator.loaders.transformers import ROPE, TEXT, ConfigClass, config_class, effective_config, part_type
-from validator.steps.side_files.folder import JsonObject, as_list
-from validator.system.documents import as_object
+from validator.steps.side_files.folder import JsonObject
+from validator.system.documents import as_list, as_object
 
 TIED = "tie_word_embeddings"
 T5_SCALING = "scale_decoder_outputs"

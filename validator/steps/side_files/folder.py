@@ -8,8 +8,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from validator.system.documents import as_list as as_list
-from validator.system.documents import as_object as as_object
 from validator.system.documents import parse_object
 from validator.system.errors import Damage, ReadError
 from validator.system.files import SNIFF_BYTES, DataFile, resolve, stand_in
@@ -47,6 +45,10 @@ KNOWN_FILES = (CONFIG, GENERATION_CONFIG, GENAI_CONFIG, *TOKENIZER_FILES, *PROCE
 
 # The largest tokenizer.json files have about 35 MB.
 MAX_FILE_BYTES = 64 * 2**20
+
+
+def is_of_tokenizer(name: str) -> bool:
+    return name in TOKENIZER_FILES or name.startswith(f"{NAMED_CHAT_TEMPLATES}/")
 
 
 class SideFiles:

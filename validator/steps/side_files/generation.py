@@ -10,7 +10,8 @@ from validator.loaders.transformers import effective_config, generation_defaults
 from validator.report import Severity
 from validator.rules import auxiliary as rules
 from validator.steps.side_files.differences import Change, setting_differences
-from validator.steps.side_files.folder import CONFIG, GENAI_CONFIG, GENERATION_CONFIG, JsonObject, SideFiles, as_object
+from validator.steps.side_files.folder import CONFIG, GENAI_CONFIG, GENERATION_CONFIG, JsonObject, SideFiles
+from validator.system.documents import as_object
 
 _STOP_KEY = "eos_token_id"
 _WITHOUT_EFFECT = (

@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 
 from validator.rules.auxiliary import CONFIG_CHANGED, SIDE_FILE_MISSING
 from validator.steps.side_files.differences import Change, setting_differences
-from validator.steps.side_files.folder import CONFIG, MODULES, JsonObject, SideFiles, as_list, as_object
-from validator.system.documents import parse_object
+from validator.steps.side_files.folder import CONFIG, MODULES, JsonObject, SideFiles
+from validator.system.documents import as_list, as_object, parse_object
 from validator.system.errors import ReadError
 
 # Each mode, with the switch that earlier versions wrote for it, in the order in which several are joined.

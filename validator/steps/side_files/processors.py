@@ -11,7 +11,8 @@ from validator.report import Severity
 from validator.rules import auxiliary as rules
 from validator.rules.settings import SETTING_NOT_ACCOUNTED_FOR
 from validator.steps.side_files.differences import Change, Difference, setting_differences
-from validator.steps.side_files.folder import PROCESSOR_CONFIGS, JsonObject, SideFiles, as_object
+from validator.steps.side_files.folder import PROCESSOR_CONFIGS, JsonObject, SideFiles
+from validator.system.documents import as_object
 
 PREPROCESSOR, PROCESSOR, VIDEO = PROCESSOR_CONFIGS
 # Version 5 nests each part in processor_config.json, which outweighs the part's own file.

@@ -13,12 +13,12 @@ from validator.steps.side_files import folder
 from validator.steps.side_files.folder import JsonObject, SideFiles
 from validator.steps.side_files.generation import stop_tokens
 from validator.steps.side_files.sentencepiece import Pieces, read_pieces
+from validator.steps.side_files.templates import read_templates
 from validator.steps.side_files.vocabulary import read_vocabulary
-from validator.system.documents import as_list, as_object
+from validator.system.documents import as_object
 from validator.system.errors import ReadError
 from validator.text.pipeline import post_processor_pieces, text_stages
-from validator.text.templates import as_rendered
-from validator.text.tokenizer import DEFAULT_TEMPLATE, Algorithm, Framing, Normalization, Storage, Token, Tokenizer
+from validator.text.tokenizer import Algorithm, Framing, Normalization, Storage, Token, Tokenizer
 
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 # Without tokenizer.json, the pattern is in the class. These have the one that llama.cpp knows by this name.
@@ -92,22 +92,6 @@ def _role_texts(older: JsonObject, options: JsonObject) -> dict[str, str]:
             if isinstance(text, str):
                 found[role] = text
     return found
-
-
-def read_templates(files: SideFiles) -> tuple[dict[str, str], dict[str, str]]:
-    """Give each chat template by its name, and the file that holds it. A file of its own overrides a config."""
-    found: dict[str, tuple[Any, str]] = {}
-    for file in (folder.PROCESSOR_CHAT_TEMPLATE, folder.TOKENIZER_CONFIG):
-        inside = files.json(file).get("chat_template")
-        named = map(as_object, as_list(inside)) if not isinstance(inside, str) else [{"template": inside}]
-        found |= {str(entry.get("name", DEFAULT_TEMPLATE)): (entry.get("template"), file) for entry in named}
-    own_files = {DEFAULT_TEMPLATE: folder.CHAT_TEMPLATE}
-    for file in files.names_in(folder.NAMED_CHAT_TEMPLATES):
-        if file.endswith(".jinja"):
-            own_files[file.removesuffix(".jinja")] = f"{folder.NAMED_CHAT_TEMPLATES}/{file}"
-    found |= {name: (files.text(file), file) for name, file in own_files.items() if files.has(file)}
-    templates = {name: as_rendered(text) for name, (text, _) in found.items() if isinstance(text, str) and text}
-    return templates, {name: found[name][1] for name in templates}
 
 
 def _first_flag(*values: Any) -> bool | None:

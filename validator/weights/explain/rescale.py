@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from validator.architectures.links import Link
 from validator.rules.safetensors import RESCALING_MISMATCH
 from validator.tensors.dtypes import BFLOAT16, FLOAT16
 from validator.tensors.encoded import Grid
@@ -24,6 +24,9 @@ from validator.weights.explain.estimate import COLUMNS, EXTREME_SIGMAS, ROWS, Es
 from validator.weights.pair import WeightPair
 from validator.weights.scaling import Scaling, rescaled, scaled
 from validator.weights.thresholds import MAX_FACTOR_DOUBT
+
+if TYPE_CHECKING:
+    from validator.architectures.links import Link
 
 # Share of the squared distance. Readers follow a norm if its factor explains most of how they differ from the source.
 LEFT_IF_FOLLOWED = 0.5

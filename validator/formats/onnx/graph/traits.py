@@ -82,9 +82,6 @@ PICK_VALUES = REARRANGING | SHUFFLES | REPEATS | SLICES | GATHERS | MAX_POOLS | 
 KEEP_CODES = PICK_VALUES | PADS | RESIZES | CLAMPS
 """Quantizers run these on codes, and give the output the scale and zero point of the first input."""
 
-COMMUTE_WITH_CLAMP = KEEP_VALUES | MAX_POOLS | PADS | SLICES | RESIZES
-"""A Relu or Clip gives the same result before and after these."""
-
 COMMUTE_WITH_SCALING = (
     REARRANGING | REPEATS | PADS | RESIZES | CLAMPS | PIECEWISE_LINEAR | MAX_POOLS | AVERAGE_POOLS
 ) | (EXTREME_REDUCTIONS | SUM_REDUCTIONS)
