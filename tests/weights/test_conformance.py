@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support import models
+from tests.support import checkpoints, models
 from tests.support.same_codes import (
     LAYERS,
     ROUTES,
@@ -15,6 +15,7 @@ from tests.support.same_codes import (
     source,
     source_vectors,
     source_weights,
+    write,
 )
 
 BITS = pytest.mark.parametrize("bits", [4, 8])
@@ -291,3 +292,19 @@ class TestPadding:
 
     def test_every_tensor_of_the_layer_needs_it(self, tmp_path, route):
         assert judge(tmp_path, route, rounded(changed(padded(names=("up", "up_bias", "down"))))).failed
+
+
+@pytest.mark.parametrize(
+    ("changes", "declared", "errors"),
+    [(padded(), 160, set()), (padded(), 128, {"weight_mismatch"}), ({}, 160, {"config_changed"})],
+)
+def test_a_checkpoint_declares_the_width_that_it_has(tmp_path, changes, declared, errors):
+    model, reference = write(tmp_path, "safetensors", rounded(changed(changes)))
+    checkpoints.edit_config(model, intermediate_size=declared)
+    checked = checkpoints.Checked(model, reference)
+    assert {
+        found.rule
+        for step in ("metadata", "weights")
+        for found in checked.steps[step].findings
+        if found.severity == "error"
+    } == errors

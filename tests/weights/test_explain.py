@@ -9,7 +9,7 @@ from tests.support.weight_pairs import cast, coded, lazy, weight
 from validator.tensors.dtypes import FLOAT16, INT4, INT8
 from validator.weights.correspond import Correspondence, Counterpart, Quantizer, Use
 from validator.weights.decide import decide
-from validator.weights.explain import mask, rotation
+from validator.weights.explain import bias, mask, rotation
 from validator.weights.peers import Peers
 from validator.weights.scaling import decibels_lost
 from validator.weights.summary import FileSizes
@@ -61,6 +61,13 @@ def test_a_factor_on_one_channel_hides_the_error_of_the_others():
 def test_masks(before, after, use, is_mask):
     with np.errstate(all="ignore"):
         assert bool(mask.explain(Counterpart.of(cast([0, before], [0, after], FLOAT16)), use)) is is_mask
+
+
+def test_a_bias_that_is_one_multiple_of_its_source():
+    values = np.arange(1.0, 7.0)
+    assert bias.multiple_of_source(cast(values, 3 * values)) == pytest.approx(3)
+    assert bias.multiple_of_source(cast(values, values[::-1])) is None
+    assert bias.multiple_of_source(cast(values[:5], 3 * values[:5])) is None
 
 
 SOURCE = weight((64, 64), spread=1.0) * np.random.default_rng(1).uniform(0.5, 2, (64, 1))

@@ -155,7 +155,7 @@ class TestMessages:
 
     def test_one_value_is_shown_in_full(self):
         one = self.described(cast([1, 1, 1], [1, 1 + 2**-23, 1]))
-        assert one == "1 of 3 values differ (1 bit); at [1]: found [1.0000001], expected [1]"
+        assert one == "1 of 3 values differ, in 1 of their bits; at [1]: found [1.0000001], expected [1]"
         assert self.described(cast([1, 1], [3.14159, 2.71828])).endswith("found [3.142, 2.718], expected [1, 1]")
 
     @pytest.mark.parametrize(
@@ -170,4 +170,5 @@ class TestMessages:
 
     def test_the_error_map_is_relative_to_the_source(self):
         source = np.full((2, 2), 4)
-        assert error_map(cast(source, moved(source, 2, [2, -1]))).cells == ((0.5, 0.25), (0, 0))
+        pair = cast(source, moved(source, 2, [2, -1]))
+        assert error_map(pair, decide(pair)).cells == ((0.5, 0.25), (0, 0))

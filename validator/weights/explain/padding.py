@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from validator.tensors.lazy import InMemory, Joined, Lazy, Window, whole, with_span
+from validator.tensors.lazy import InMemory, Joined, Lazy, Shape, Window, whole, with_span
 from validator.weights.correspond import Correspondence, Counterpart
 
 # The part of a name that says which matrix of a feed-forward layer this is. The rest names the layer.
@@ -46,6 +46,12 @@ def explain(found: Correspondence) -> None:
         if all(values.shape == each.pair.stored.shape for each, values in padded.items()):
             for each, values in padded.items():
                 each.hold_to(each.pair.expecting(values, "padded"))
+
+
+def widths_of(shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """Give the width of each feed-forward layer, by the name of the matrix that reads its channels."""
+    parts = ((name, _PART.search(name)) for name, shape in shapes.items() if len(shape) > 1)
+    return {name: shapes[name][-1] for name, part in parts if part and part["reader"]}
 
 
 def _layers(pairs: Sequence[Counterpart]) -> Iterator[list[_Part]]:
