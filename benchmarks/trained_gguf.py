@@ -2,7 +2,7 @@
 
     python -m benchmarks.trained_gguf [--llama .tools] [--folder .bench/gguf] [--imatrix FILE] [PRESET]...
 
-Needs huggingface_hub and llama.cpp. Prints the table of docs/gguf.md, and exits 1 if a verdict is wrong.
+Needs huggingface_hub and llama.cpp. Prints a table for docs/internals/trained.md, and exits 1 if a verdict is wrong.
 """
 
 from __future__ import annotations

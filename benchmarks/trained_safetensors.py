@@ -4,7 +4,7 @@
 
 PYTHON is an interpreter that has llmcompressor and auto-round; it runs this file again to quantize. Calibration is
 kept short, since the layout and the kind of rounding matter here and the model's quality does not. Prints the table
-of docs/safetensors.md, and exits 1 if a verdict is wrong.
+for docs/internals/trained.md, and exits 1 if a verdict is wrong.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What each target runtime accepts, as data. A target is one TOML file here; docs/targets.md describes the format."""
+"""What each target runtime accepts, as data. A target is one TOML file here; see docs/internals/targets.md."""
 
 from __future__ import annotations
 
