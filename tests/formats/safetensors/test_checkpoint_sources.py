@@ -22,6 +22,7 @@ from tests.support.checkpoints import (
 from tests.support.cli import quantvet
 from tests.support.tools import needs_torch
 from validator.formats.safetensors.source import open_source
+from validator.settings import RunSettings
 
 SOURCE = load(FIXTURES / "source" / "model.safetensors")
 CONFIG = json.loads((FIXTURES / "source" / "config.json").read_text())
@@ -65,6 +66,15 @@ def test_an_adapter_counts_on_every_route(tmp_path, archive, file):
     conversions.write_checkpoint(folder, plus(tensors, changes, -1))
     report = conversions.check(folder / file, folder, only={"weights"})
     assert (conversions.errors(report), conversions.warnings(report), conversions.verified(report)) == (set(), set(), 1)
+
+
+def test_an_export_is_not_run_against_the_unmerged_base(tmp_path):
+    folder = conversions.unpack("onnx", "llama", tmp_path)
+    tensors = conversions.read_checkpoint(folder)
+    conversions.write_checkpoint(folder, plus(tensors, write_adapter(folder, tensors, 0.5), -1))
+    report = conversions.check(folder / "dynamo.onnx", folder, only={"outputs"}, run=RunSettings(enabled=True))
+    assert (conversions.errors(report), report.incomplete) == (set(), True)
+    assert "adapter" in report.step("outputs").reason
 
 
 @pytest.mark.parametrize(("bits", "size"), [(8, 0.3), (4, 0.02)])

@@ -8,6 +8,7 @@ from validator.formats import Checks
 from validator.formats.onnx.checks.fuzzy import step as fuzzy
 from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.safetensors.file.checkpoint import Checkpoint
+from validator.formats.safetensors.source import Source
 from validator.job import Job
 from validator.report import StepName, StepResult
 from validator.steps.auxiliary import step as auxiliary
@@ -30,7 +31,14 @@ def _graph(job: Job[OnnxModel, Checkpoint]) -> StepResult:
 def _outputs(job: Job[OnnxModel, Checkpoint]) -> StepResult:
     from validator.formats.onnx.checks.outputs.checkpoint import compare_with_checkpoint
 
-    return compare_with_checkpoint(job, job.reference.folder)
+    source = job.reference
+    if source.is_quantized or (isinstance(source, Source) and source.changed):
+        reason = (
+            "transformers would be given the source's files, and those are quantized or lack its adapter; "
+            "name the float export, or the decoded and merged checkpoint, as the source"
+        )
+        return StepResult.blocked(StepName.OUTPUTS, reason)
+    return compare_with_checkpoint(job, source.folder)
 
 
 CHECKS: Checks[OnnxModel, Checkpoint] = {
