@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import gguf_models as g
 from tests.support import vocabularies as v
-from tests.support.conversions import edit_json
+from tests.support.conversions import edit_gguf, edit_json
 from validator.settings import Override
 
 CHANGED, STOPS, REFUSED = "tokenizer_changed", "stop_tokens_changed", "tokenizer_not_loadable"
@@ -61,6 +61,12 @@ def test_a_key_that_changes_the_ids(pair, kind, key, value, words):
 def test_a_default_written_out_or_left_out(pair, kind, changes):
     found, undone = v.findings(*pair(kind, **changes))
     assert ({each.rule for each in found} - {"tokenizer_respelt"}, undone) == (set(), None)
+
+
+def test_a_type_that_llama_cpp_ignores_does_not_hide_the_tokenizer(tmp_path):
+    model = v.write_gguf(tmp_path / "model.gguf", {**v.piece_bpe(tmp_path / "source"), "add_bos_token": False})
+    edit_gguf(model, {"general.type": "other"})
+    assert v.said(model, tmp_path / "source") == {("error", CHANGED, "add_bos_token")}
 
 
 def test_a_cased_vocabulary_must_say_so(tmp_path):

@@ -35,8 +35,6 @@ _FIXED_VALUES: dict[str, dict[str, int]] = {
 def compare_tokenizer(metadata: Metadata, files: SideFiles, config: ModelConfig) -> tuple[list[Finding], str | None]:
     """Give the findings, and the reason if the tokenizers could not be compared in full."""
     architecture = metadata.architecture or ""
-    if not keys.is_language_model(metadata):
-        return [], None
     source = read_tokenizer(files)
     if files.problems:
         name, problem = next(iter(files.problems.items()))
