@@ -19,6 +19,8 @@ from tests.support.same_codes import (
 )
 
 BITS = pytest.mark.parametrize("bits", [4, 8])
+# A GGUF file is signed by naming an importance matrix, which these codes do not show.
+SIGNATURE = {"gguf_imatrix_unused"}
 
 
 def nearest(steps):
@@ -93,7 +95,10 @@ def quantized(bits, choose_codes=nearest, drift=0.0):
 def verdicts(folder, layers, *, signed=False):
     """For each route, the ledger's classes of the three matrices, and the rules raised."""
     steps = {route: judge(folder, route, layers | source_vectors(), signed=signed) for route in ROUTES}
-    return {route: ([classes(step)[name] for name in LAYERS], models.rules(step)) for route, step in steps.items()}
+    return {
+        route: ([classes(step)[name] for name in LAYERS], models.rules(step) - SIGNATURE)
+        for route, step in steps.items()
+    }
 
 
 SOUND = (["quantized"] * 3, set())

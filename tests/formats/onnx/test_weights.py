@@ -114,9 +114,9 @@ def test_equalization_is_explained_only_if_the_next_layer_undoes_it(tmp_path):
     result = weights(tmp_path, models.static(equalized(lambda factors: factors)), models.cnn())
     assert_sound(result)
     assert result.facts["explained"] == {"equalized": 3}
-    for undo in (np.ones_like, lambda factors: factors[::-1]):
+    for undo, wrong in ((np.ones_like, ["conv1.weight"]), (np.flip, ["conv1.weight", "conv2.weight"])):
         result = weights(tmp_path, models.static(equalized(undo)), models.cnn())
-        assert [f.subject for f in result.findings if f.severity == "error"] == ["conv1.weight"]
+        assert [f.subject for f in result.findings if f.severity == "error"] == wrong
 
 
 def test_equalization_across_a_sigmoid_is_not_undone(tmp_path):

@@ -12,7 +12,7 @@ from validator.formats.gguf.checks.weights import wording
 from validator.formats.gguf.checks.weights.copies import describe_change
 from validator.formats.gguf.checks.weights.faults import Fault, find_fault, is_reproduced
 from validator.formats.gguf.evidence.flaws import Flaw, Uncertainty
-from validator.formats.gguf.evidence.measure import Measurement, measure
+from validator.formats.gguf.evidence.measure import Measurement, measure, probe
 from validator.formats.gguf.evidence.plan import Plan
 from validator.formats.gguf.expected import Expectation
 from validator.formats.gguf.file.tensor_info import TensorInfo
@@ -74,10 +74,12 @@ class Encoding(_Stored):
     """Something other than llama.cpp's encoders may have chosen the file's codes."""
 
     def measure(self, pair: WeightPair) -> MeasuredEvidence:
-        requantized = self.expectation.requantized(self.tensor.type, finer=True)
+        made_from = ""
         if pair.expected is self.expectation.values:
             _, *other_sources = self.expectation.encoder_inputs(self.tensor.type)
-            measurement = measure(self.plan, [*other_sources, *requantized])
+            measurement = measure(self.plan, other_sources)
+            if find_fault(measurement):
+                measurement, made_from = self._as_requantized(measurement) or (measurement, "")
         else:
             measurement = measure(_plan_for(self.plan, pair))
         tally = measurement.tally
@@ -90,7 +92,7 @@ class Encoding(_Stored):
             blocks=tally.blocks,
             reproduced=is_reproduced(measurement),
             exact=tally.equals_reference,
-            made_from=requantized.get(measurement.plan.source, ""),
+            made_from=made_from,
             description=wording.describe_ruin(self.tensor.type, tally),
             hint=wording.GIVE_MORE_BITS,
         )
@@ -99,6 +101,24 @@ class Encoding(_Stored):
         if tally.unjudged_blocks:
             return replace(evidence, unjudged=f"the source of {tally.unjudged_blocks:,} blocks is not finite")
         return evidence
+
+    def _as_requantized(self, direct: Measurement) -> tuple[Measurement, str] | None:
+        """Find a finer type whose rounding of the source the tensor is a faultless encoding of, and nearer to.
+
+        Rounding makes values tie, which hides flaws in the order of codes. Only the true type also lessens the error.
+        """
+        if self.plan.layout is None or not self.plan.layout.levels:
+            return None
+        worst = direct.tally.worst_of(direct.flaws_that_count)
+        row = worst.index // self.plan.blocks_per_row if worst else 0  # where damage would show again
+        for values, name in self.expectation.requantized(self.tensor.type, finer=True).items():
+            plan = replace(self.plan, source=values)
+            if find_fault(probe(plan, row)):
+                continue
+            found = measure(plan)
+            if not find_fault(found) and found.tally.error < direct.tally.error:
+                return found, name
+        return None
 
     def _with_fault(self, evidence: MeasuredEvidence, fault: Fault) -> MeasuredEvidence:
         evidence = replace(evidence, description=fault.description, doubt=fault.doubt, hint=fault.hint)
