@@ -78,7 +78,7 @@ class Encoding(_Stored):
         if pair.expected is self.expectation.values:
             _, *other_sources = self.expectation.encoder_inputs(self.tensor.type)
             measurement = measure(self.plan, other_sources)
-            if find_fault(measurement):
+            if find_fault(measurement) or (self.plan.can_reproduce and not is_reproduced(measurement)):
                 measurement, made_from = self._as_requantized(measurement) or (measurement, "")
         else:
             measurement = measure(_plan_for(self.plan, pair))
@@ -113,7 +113,8 @@ class Encoding(_Stored):
         row = worst.index // self.plan.blocks_per_row if worst else 0  # where damage would show again
         for values, name in self.expectation.requantized(self.tensor.type, finer=True).items():
             plan = replace(self.plan, source=values)
-            if find_fault(probe(plan, row)):
+            sample = probe(plan, row)
+            if find_fault(sample) or not (find_fault(direct) or is_reproduced(sample)):
                 continue
             found = measure(plan)
             if not find_fault(found) and found.tally.error < direct.tally.error:
