@@ -39,7 +39,8 @@ def totals(records: Records) -> Iterator[str]:
     false = sum(len(record.get("false_links", ())) for record in run)
     links = sum(record.get("links", 0) for record in run)
     yield f"A factor was moved along each of {links:,} links; {false} kinds of them changed the output."
-    edits = f"Of the {harmful.total():,} harmful edits that were tried"
+    swept = sum("harmful" in record for record in run)
+    edits = f"Of the {harmful.total():,} harmful edits that were tried on {swept} pairs"
     yield f"{edits}, {harmful['failed']:,} fail and {harmful['success']} are `success`."
     not_made = stages["not built"] + stages["not converted"]
     yield f"Another {stages['not run']} pairs are converted and not run, and {not_made} are not made."
@@ -75,6 +76,8 @@ def _evidence(records: list[Mapping[str, Any]]) -> str:
 
 def _shortfall(record: Mapping[str, Any]) -> str:
     parts = [f"{record['stage'].capitalize()}: {record['reason']}"] if "reason" in record else []
+    if "llama_encode" in record.get("reason", ""):
+        parts = ["Not run: llama-debug, which gives the logits, runs no encoder-decoder"]
     if "decibels" in record and not _agrees(record):
         parts.append(f"llama.cpp agrees with torch only to {record['decibels']} dB")
     if record.get("status", "success") != "success":
