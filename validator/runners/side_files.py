@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from validator.system.documents import JsonObject, parse_object, read_bytes
 from validator.system.errors import ReadError
-from validator.system.files import open_model_file
-from validator.system.limits import MAX_CONFIG_BYTES, enforce
+from validator.system.limits import MAX_CONFIG_BYTES
 
 
 class Dimensions(NamedTuple):
@@ -60,18 +58,13 @@ class SideFiles:
             return None
         try:
             return read_json(path, self.workspace)
-        except (ReadError, ValueError):
+        except ReadError:
             return None
 
 
-def read_json(path: Path, workspace: Path, limit: int = MAX_CONFIG_BYTES) -> Any:
-    """Raises ReadError or ValueError."""
-    with closing(open_model_file(path, workspace)) as file:
-        enforce(f"the size of {path.name}", file.size, limit)
-        try:
-            return json.loads(file.read(0, file.size))
-        except RecursionError:
-            raise ValueError("it is nested too deeply") from None
+def read_json(path: Path, workspace: Path, limit: int = MAX_CONFIG_BYTES) -> JsonObject:
+    """Raises ReadError."""
+    return parse_object(read_bytes(path, workspace, limit), path.name)
 
 
 def _switches(config: Any) -> Iterator[tuple[str, int]]:
