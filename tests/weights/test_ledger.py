@@ -135,12 +135,13 @@ class TestRows:
         assert [is_first(part) for part in (None, (1, 3), (2, 3))] == [True, True, False]
 
 
-@pytest.mark.parametrize("dtype", [INT8, FLOAT8E4M3FN], ids=lambda dtype: dtype.name)
-def test_stacked_weights_are_judged_as_each_would_be_alone(monkeypatch, dtype):
-    pairs = [coded(weight((4, 8), seed=seed), dtype=dtype, name=str(seed)) for seed in range(20)]
+@pytest.mark.parametrize(("dtype", "zero"), [(INT8, 3), (FLOAT8E4M3FN, None)], ids=["int8", "float8"])
+def test_stacked_weights_are_judged_as_each_would_be_alone(monkeypatch, dtype, zero):
+    form = {"dtype": dtype, "scale": 4.0, "zero": zero}
+    pairs = [coded(4 * weight((4, 8), seed=seed), name=str(seed), **form) for seed in range(20)]
     codes = pairs[7].stored.codes.array().astype(np.float32)
-    codes[1, 2] += pairs[7].stored.grid.gap(codes[1, 2]) * np.sign(codes[1, 2] - pairs[7].expected.array()[1, 2])
-    pairs[7] = coded(pairs[7].expected.array(), codes, dtype, name="7")
+    codes[1, 2] += 2 * pairs[7].stored.grid.gap(codes[1, 2])
+    pairs[7] = coded(pairs[7].expected.array(), codes, name="7", **form)
     decided = []
     monkeypatch.setattr("validator.weights.correspond.decide", lambda pair: decided.append(pair.name) or decide(pair))
     stacked = checked(*pairs)
