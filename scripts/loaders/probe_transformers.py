@@ -21,6 +21,10 @@ LITERAL = r"(None|True|False|-?[0-9][0-9_.e-]*|\"[\w-]*\")"
 LEGACY_KEY = re.compile(rf"kwargs\.(?:get|pop)\(\s*\"(\w+)\"(?:, {LITERAL}\))?")
 OPTIONAL_KEY = re.compile(rf"(?:get|has)attr\(\s*(?:self\.)?\w*config, \"(\w+)\"(?:, {LITERAL}\))?")
 READ_KEY = re.compile(r"config\.(\w+)")
+DISCARDED_KEY = re.compile(r"(?<!\()\n +kwargs\.pop\([^()\n]*\)(?: +#.*)?(?=\n)")
+IMPOSED_KEY = re.compile(r"^ {8}self\.(\w+)\.(\w+) = self\.\w+$", re.MULTILINE)
+OPTIONAL_ROPE_KEY = re.compile(r"rope_parameters\.get\(\"(\w+)\", (\[[0-9, ]+\])\)")
+TIED, TEXT = "tie_word_embeddings", "text_config"
 MARK = 0.4375  # no class has this default, so it shows where a value ends up
 
 
@@ -127,15 +131,54 @@ def part_defaults(cls, parts):
     return found
 
 
-def config_class(cls, base):
+def renamed_keys(cls, older_keys, defaults):
+    """Find the older keys whose value takes the place of one of the class's own."""
+    found = {}
+    for key, values in itertools.product(older_keys, ((False, True), (96, 192))):
+        results = [built(cls, **{key: value}) or {} for value in values]
+        takers = [own for own in defaults if tuple(result.get(own) for result in results) == values]
+        if (
+            len(takers) == 1
+            and (built(cls, **{key: values[0], takers[0]: values[1]}) or {}).get(takers[0]) == values[0]
+        ):
+            found[key] = takers[0]
+    return found
+
+
+def tying(cls, parts):
+    """Find when a class ties its head though the file says not to."""
+    text_type = parts.get(TEXT, "")
+    for when, is_text_tied in (("always", False), ("with_text", True)):
+        text = {TEXT: {"model_type": text_type, TIED: is_text_tied}} if text_type in CONFIG_MAPPING else {}
+        if (built(cls, **{TIED: False}, **text) or {}).get(TIED):
+            return when
+    return None
+
+
+def config_classes(name, cls, base):
+    """Yield a class's entry. A nested config that has no model type of its own gets one named for its place."""
     instance = built(cls)
     if instance is None:
-        return None
+        return
+    default = cls()
+    parts = {part: (instance.get(part) or {}).get("model_type", "") for part in default.sub_configs}
+    for part, model_type in parts.items():
+        nested = getattr(default, part, None)
+        is_nameless = isinstance(nested, PretrainedConfig) and model_type not in CONFIG_MAPPING
+        if is_nameless and (entries := dict(config_classes(f"{name}.{part}", type(nested), base))):
+            parts[part] = f"{name}.{part}"
+            yield from entries.items()
+    saved_as = {"saved_as": cls.model_type} if name in CONFIG_MAPPING and cls.model_type != name else {}
+    if entry := config_class(cls, base, instance, parts) | saved_as:
+        yield name, entry
+
+
+def config_class(cls, base, instance, parts):
     folder = Path(inspect.getfile(cls)).parent
-    parts = {name: (instance.get(name) or {}).get("model_type", "") for name in cls().sub_configs}
+    source = DISCARDED_KEY.sub("", inspect.getsource(cls))
     declared = plain(declared_defaults(cls))
     own = {key: value for key, value in declared.items() if key not in parts and key != "transformers_version"}
-    legacy = {key: literal(text) for key, text in LEGACY_KEY.findall(inspect.getsource(cls)) if key not in parts}
+    legacy = {key: literal(text) for key, text in LEGACY_KEY.findall(source) if key not in parts}
     given = {key: value for key, value in {**legacy, **own}.items() if value is not None}
     filled = [key for key, value in own.items() if value is None and instance.get(key) is not None]
     open_keys = [key for key in filled if key != ROPE and key not in base]
@@ -148,20 +191,26 @@ def config_class(cls, base):
     optional = {key: literal(text) for key, text in sorted(OPTIONAL_KEY.findall(code))} | legacy
     known = {*declared, *parts, *cls.attribute_map, *base, "model_type"}
     optional = dict.fromkeys(key for key in READ_KEY.findall(code) if not hasattr(cls, key)) | optional
+    older_keys = sorted(key for key in legacy if key not in known and key != "rope_scaling" and key[0] != "_")
+    renamed = renamed_keys(cls, older_keys, [key for key in own if own[key] is not None])
     entry = {
         "defaults": {
             key: value for key, value in defaults.items() if key not in derived and base.get(key, ...) != value
         },
         "derived": derived,
-        "aliases": dict(cls.attribute_map),
+        "aliases": dict(cls.attribute_map) | renamed,
+        "filled": [key for key in open_keys if key not in derived],
+        "ties": tying(cls, parts),
+        "imposed": [[part, key] for part, key in IMPOSED_KEY.findall(source) if part in parts],
+        "rope_optional": {key: literal(text) for key, text in OPTIONAL_ROPE_KEY.findall(code) if ROPE in own},
         "parts": parts,
         "part_defaults": part_defaults(cls, parts),
         "computed": sorted(
             key for key in instance if key not in known and key[0] != "_" and key != "transformers_version"
         ),
         "rope_keys": rope_keys,
-        "legacy": sorted(key for key in legacy if key not in known and key != "rope_scaling" and key[0] != "_"),
-        "optional": {key: value for key, value in optional.items() if key not in known and key[0] != "_"},
+        "legacy": [key for key in older_keys if key not in renamed],
+        "optional": {key: value for key, value in optional.items() if key not in {*known, *renamed} and key[0] != "_"},
     }
     return {name: values for name, values in entry.items() if values}
 
@@ -189,7 +238,8 @@ def probe(model_types=None):
     base = plain(PretrainedConfig().to_dict())
     for stamp in ("transformers_version", "_name_or_path", "model_type"):
         base.pop(stamp, None)
-    configs = {name: config_class(CONFIG_MAPPING[name], base) for name in model_types or sorted(CONFIG_MAPPING.keys())}
+    names = model_types or sorted(CONFIG_MAPPING.keys())
+    configs = dict(entry for name in names for entry in config_classes(name, CONFIG_MAPPING[name], base))
     # Masks and caches look for some keys in any model's config.
     shared_code = "".join(MODELS.with_name(name).read_text() for name in ("masking_utils.py", "cache_utils.py"))
     generation = getattr(GenerationConfig, "_get_default_generation_params", dict)()
@@ -199,7 +249,7 @@ def probe(model_types=None):
         "shared": {key: literal(text) for key, text in sorted(OPTIONAL_KEY.findall(shared_code))},
         "generation": plain(generation),
         "layer_types": getattr(transformers.configuration_utils, "_LEGACY_LAYER_TYPE_REMAP", {}),
-        "configs": {name: entry for name, entry in configs.items() if entry},
+        "configs": configs,
         "processors": {} if model_types else processor_classes(),
     }
 

@@ -35,6 +35,10 @@ def again(checkpoint):
         ("llama", {"llama.attention.causal": True, "llama.attention.sliding_window": 2}, {}),
         ("gemma2", {"gemma2.final_logit_softcapping": None}, {"final_logit_softcapping": 30.0}),
         ("bert", {"bert.attention.causal": None}, {}),
+        ("llama", {}, {"hidden_act": "swish"}),
+        ("gemma", {}, {"hidden_act": "gelu"}),
+        ("gemma2", {}, {"hidden_act": "silu", "sliding_window_size": 4096, "cache_implementation": "hybrid"}),
+        ("qwen2", {}, {"sliding_window": 8, "use_sliding_window": False, "use_mrope": False, "unsloth_fixed": True}),
         ("qwen3moe", {"qwen3moe.feed_forward_length": None}, {}),
         ("granite", {"granite.residual_scale": None}, {"residual_multiplier": 1.0}),
     ],
@@ -69,6 +73,34 @@ def test_a_setting_that_no_key_can_carry_is_noted(tmp_path):
     report = checked(tmp_path, "mistral", config={"sliding_window": 4})
     (note,) = (found for found in report.findings if found.rule == CHANGED)
     assert (note.subject, note.severity) == ("llama.attention.sliding_window", "note")
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("llama", "hidden_act", "gelu"),
+        ("bert", "hidden_act", "relu"),
+        ("gemma3", "hidden_activation", "silu"),
+        ("gemma2", "query_pre_attn_scalar", 16),
+        ("gemma3", "query_pre_attn_scalar", None),
+        ("qwen3moe", "norm_topk_prob", False),
+        ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+    ],
+)
+def test_a_setting_that_llama_cpp_fixes_otherwise(tmp_path, family, key, value):
+    assert errors(checked(tmp_path, family, config={key: value})) == {(CHANGED, key)}
+
+
+def test_a_model_with_its_own_code_may_not_read_its_activation(tmp_path):
+    report = checked(tmp_path, "llama", config={"model_type": "own", "hidden_act": "relu"})
+    assert (errors(report), report.incomplete) == (set(), True)
+    assert "hidden_act is 'relu'" in messages(report)
+
+
+def test_distilberts_classifier_has_an_activation_that_llama_cpp_lacks(tmp_path):
+    head = {"cls.weight": np.ones((16, 16), np.float32)}
+    report = checked(tmp_path, "bert", config={"model_type": "distilbert"}, tensors=head)
+    assert (CHANGED, "cls.weight") in errors(report)
 
 
 def test_a_key_that_nobody_knows_is_not_accounted_for(tmp_path):

@@ -56,7 +56,7 @@ def test_the_data_is_what_the_pinned_transformers_says():
 
     if transformers.__version__ != versions()[0]:
         pytest.skip(f"the data is of transformers {versions()[0]}")
-    names = ["llama", "gemma3", "qwen3_moe", "bert", "t5"]
+    names = ["llama", "gemma3", "qwen3_moe", "bert", "t5", "llava", "videomae", "superglue"]
     assert probe(names)["configs"] == {name: fact("transformers", "configs", name) for name in names}
 
 
@@ -88,3 +88,35 @@ def test_an_edit_fails_if_it_does_harm_and_a_default_does_not(tmp_path, family):
             assert errors, edit
         elif edit.kind == "written out":
             assert not errors, edit
+
+
+def built(config, **options):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {**SMALL, "num_hidden_layers": 1, "vocab_size": 12, "intermediate_size": 8}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**{**sizes, **config}), **options).eval()
+
+
+@needs_torch
+def test_a_longer_context_changes_nothing_and_a_shorter_one_refuses_a_prompt():
+    import torch
+
+    prompt = torch.arange(32)[None] % 7 + 3
+    short, usual, long = (built({"model_type": "llama", "max_position_embeddings": size}) for size in (16, 64, 256))
+    assert torch.equal(usual(prompt).logits, long(prompt).logits)
+    assert usual.generate(prompt).shape[1] > 32
+    with pytest.raises(ValueError, match="max_length"):
+        short.generate(prompt)
+
+
+@needs_torch
+def test_latent_attention_needs_its_count_of_key_heads_when_it_is_eager():
+    import torch
+
+    config = {"model_type": "deepseek_v3", "q_lora_rank": 8, "kv_lora_rank": 8}
+    prompt = torch.tensor([[3, 4, 5]])
+    assert built({**config, "num_key_value_heads": 4}, attn_implementation="eager")(prompt).logits.isfinite().all()
+    with pytest.raises(RuntimeError):
+        built(config, attn_implementation="eager")(prompt)

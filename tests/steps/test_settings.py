@@ -17,6 +17,8 @@ LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "nu
 GEMMA = {**LLAMA, "model_type": "gemma3_text"}
 OWN = {**LLAMA, "model_type": "own"}
 VL = {"model_type": "qwen2_5_vl", "hidden_size": 64}
+MIXTURE = {**LLAMA, "model_type": "qwen3_moe"}
+TIED, CONTEXT = "tie_word_embeddings", "max_position_embeddings"
 YARN = {"rope_type": "yarn", "factor": 4}
 VIT = {"image_processor_type": "ViTImageProcessor", "size": 224, "image_mean": [0.1, 0.2, 0.3]}
 CLIP = {"feature_extractor_type": "CLIPFeatureExtractor", "size": 224, "crop_size": 224}
@@ -42,6 +44,17 @@ def changes(base, source, copy):
         ({"model_type": "qwen2"}, {"sliding_window": 512, "use_sliding_window": False}, {"sliding_window": None}),
         ({"model_type": "t5"}, {"tie_word_embeddings": False}, {"scale_decoder_outputs": False}),
         (VL, {"vision_config": {"model_type": "qwen2_5_vl"}}, {"vision_config": {"model_type": "qwen2_5_vl_vision"}}),
+        (VL, {"rope_scaling": {"type": "mrope"}}, {"rope_scaling": {"rope_type": "default"}}),
+        ({"model_type": "gemma3", "eos_token_id": [1, 106]}, {}, {"text_config": {"eos_token_id": 1}}),
+        ({"model_type": "llava", "text_config": {TIED: True}}, {TIED: False}, {TIED: True}),
+        ({"model_type": "bark"}, {"fine_acoustics_config": {}}, {"fine_acoustics_config": {TIED: True}}),
+        ({"model_type": "blt"}, {"encoder_config": {}}, {"encoder_config": {"sliding_window": 512}}),
+        ({"model_type": "dbrx"}, {"ffn_config": {}}, {"ffn_config": {"hidden_size": 2048}}),
+        ({"model_type": "superglue"}, {"gnn_layers_types": None}, {"gnn_layers_types": ["self", "cross"] * 9}),
+        ({"model_type": "videomae"}, {"qkv_bias": False}, {"qv_bias": False}),
+        ({}, {"model_type": "EvollaModel"}, {"model_type": "evolla"}),
+        (MIXTURE, {"intermediate_size": 96}, {}),
+        ({**LLAMA, "auto_map": {}}, {}, {"unsloth_fixed": True, "model_name": "a/b"}),
     ],
     ids=str,
 )
@@ -70,6 +83,17 @@ def test_configs_that_mean_the_same(base, source, copy):
         ({"model_type": "mistral"}, {"sliding_window": None}, {}, ERROR, "sliding_window is absent, so 4096"),
         ({"model_type": "t5"}, {"tie_word_embeddings": False}, {}, ERROR, "scale_decoder_outputs"),
         (VL, {"vision_config": {"window_size": 8}}, {"vision_config": {}}, ERROR, "vision_config.window_size"),
+        (LLAMA, {CONTEXT: 512}, {}, WARNING, "no output changes"),
+        (LLAMA, {CONTEXT: 8192}, {}, ERROR, "absent, so 2048"),
+        ({**LLAMA, "rope_scaling": {"type": "dynamic", "factor": 2}}, {CONTEXT: 512}, {}, ERROR, "absent, so 2048"),
+        ({"model_type": "bert"}, {CONTEXT: 64}, {}, ERROR, "absent, so 512"),
+        ({**MIXTURE, "mlp_only_layers": [0]}, {"intermediate_size": 96}, {}, ERROR, "intermediate_size is absent"),
+        (VL, {"rope_scaling": {"mrope_interleaved": True}}, {}, WARNING, "mrope_interleaved is absent"),
+        (VL, {"rope_scaling": {"mrope_section": [16, 24, 24]}}, {}, WARNING, "mrope_section is absent"),
+        (VL, {"rope_scaling": {"mrope_section": [4, 2, 2]}}, {}, ERROR, "mrope_section is absent"),
+        ({"model_type": "videomae"}, {"qkv_bias": False}, {}, ERROR, "qv_bias is absent, so true"),
+        ({"model_type": "dbrx"}, {"ffn_config": {"moe_top_k": 4}}, {"ffn_config": {}}, ERROR, "moe_top_k"),
+        ({"model_type": "mt5"}, {TIED: False}, {TIED: True}, ("loader_versions_disagree", "warning"), "4.57.6 obeys"),
         (OWN, {"mixing": 0.5}, {}, OPEN, "its default is not known"),
         (OWN, {"rms_norm_eps": 0.5}, {}, ERROR, "rms_norm_eps is absent"),
         (
@@ -86,6 +110,11 @@ def test_configs_that_mean_something_else(base, source, copy, verdict, words):
     (change,) = changes(base, source, copy)
     assert (change.rule.id, change.severity) == verdict
     assert words in change.message
+
+
+def test_a_longer_context_is_no_error_for_passing_the_window():
+    found = changes({"model_type": "mistral", "sliding_window": 512}, {CONTEXT: 512}, {})
+    assert sorted(change.severity for change in found) == ["note", "warning"]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
@@ -161,6 +190,12 @@ def test_a_processor_that_moved_into_the_shared_file(tmp_path, size, verdicts):
 )
 def test_generation_settings(tmp_path, source, copy, verdicts):
     assert said(compared(tmp_path, {"generation_config.json": source}, {"generation_config.json": copy})) == verdicts
+
+
+def test_the_whole_models_stop_tokens_outweigh_its_text_models(tmp_path):
+    source = {"model_type": "gemma3", "eos_token_id": [1, 106], "text_config": {}}
+    copy = {**source, "text_config": {"eos_token_id": 1}}
+    assert said(compared(tmp_path, {"config.json": source}, {"config.json": copy})) == set()
 
 
 def pooled(**settings):

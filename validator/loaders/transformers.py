@@ -30,7 +30,7 @@ class ConfigClass:
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other names for keys, each with the class's own name."""
     parts: Mapping[str, str] = field(default_factory=dict)
-    """The configs nested in it, each with its usual model type."""
+    """The configs nested in it, each with its usual model type, or `WHOLE.KEY` for one that has none."""
     part_defaults: Mapping[str, JsonObject] = field(default_factory=dict)
     """What it fills in for them."""
     computed: Sequence[str] = ()
@@ -41,6 +41,16 @@ class ConfigClass:
     """Older keys, from which the class works out keys of its own."""
     optional: JsonObject = field(default_factory=dict)
     """Keys that the class lacks and its model looks for, each with what it takes otherwise."""
+    rope_optional: JsonObject = field(default_factory=dict)
+    """The same for `rope_parameters`."""
+    filled: Sequence[str] = ()
+    """Keys for which null stands for the default."""
+    imposed: Sequence[Sequence[str]] = ()
+    """Each nested config and key that it overwrites with a setting of its own."""
+    ties: str | None = None
+    """When it ties its head though the file says not to: `always`, or `with_text` if its text model does."""
+    saved_as: str | None = None
+    """The model type that it writes, if this one is an older name."""
 
 
 def versions() -> tuple[str, str]:
@@ -83,6 +93,11 @@ def config_class(model_type: object) -> ConfigClass | None:
     return replace(known, defaults={known.aliases.get(key, key): value for key, value in known.defaults.items()})
 
 
+def current_model_type(model_type: object) -> object:
+    known = config_class(model_type)
+    return known.saved_as if known and known.saved_as else model_type
+
+
 def effective_config(values: JsonObject) -> dict[str, Any]:
     """Fill in what transformers takes for each absent key, in nested configs too.
 
@@ -106,6 +121,7 @@ def _effective(values: JsonObject, model_type: object, depth: int) -> dict[str, 
         return dict(values)
     renamed = {own: values[alias] for alias, own in known.aliases.items() if values.get(alias) is not None}
     config = {**known.defaults, **values, **renamed}
+    config |= {key: known.defaults[key] for key in known.filled if config.get(key, ...) is None}
     for key, formula in known.derived.items():
         if config.get(key) is None:
             with suppress(Undetermined):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from validator.bridges.gguf.fixed import compare_fixed
 from validator.bridges.gguf.heads import expected_pooling
 from validator.bridges.gguf.hyperparameters import IGNORED_SETTINGS, expected
 from validator.bridges.gguf.source_settings import AnyOf, NoSetting, SourceSettings, Untraced
@@ -54,7 +55,7 @@ def compare_keys(model: GgufModel, checkpoint: Checkpoint, files: SideFiles, *, 
     source = SourceSettings(checkpoint.config, checkpoint.tensors, file)
     # The table is held to the converter for every architecture that both llama.cpp and transformers have.
     is_followed = is_followed or (source.has_class and bool(file.loader.tensors))
-    yield from _unused_settings(architecture, source)
+    yield from compare_fixed(architecture, source)
     differing: dict[str, _Wanted] = {}
     for name in dict.fromkeys([*file.keys, *(name for loading in actual for name in loading.loader.keys)]):
         source.consulted.clear()
@@ -92,29 +93,6 @@ def compare_keys(model: GgufModel, checkpoint: Checkpoint, files: SideFiles, *, 
             yield HYPERPARAMETER_CHANGED.at(subject, message, hint, Severity.WARNING)
         else:
             yield HYPERPARAMETER_CHANGED.at(subject, message)
-
-
-def _unused_settings(architecture: str, source: SourceSettings) -> Iterator[Finding]:
-    """Note settings of the checkpoint that llama.cpp has no use for in this architecture, whatever a file says."""
-    if not source.file.loader.tensors:
-        return
-    kinds = source.optional("layer_types")
-    has_window = not isinstance(kinds, list) or "sliding_attention" in kinds
-    window, context = source.optional("sliding_window"), source.file.keys.get("context_length")
-    is_yarn = source.optional("rope_type") == "yarn"
-    doubts = {
-        "attention.sliding_window": has_window
-        and isinstance(window, int)
-        and isinstance(context, int)
-        and 0 < window < context,
-        "rope.scaling.yarn_beta_fast": is_yarn and source.optional("beta_fast", default=32) != 32,
-        "rope.scaling.yarn_beta_slow": is_yarn and source.optional("beta_slow", default=1) != 1,
-    }
-    for name, is_set in doubts.items():
-        if is_set and name not in source.file.loader.keys:
-            message = f"the checkpoint has this setting, and llama.cpp does not apply it to any {architecture} model"
-            hint = "No conversion can mend this. Texts that are short enough are not affected by a window."
-            yield HYPERPARAMETER_CHANGED.at(f"{architecture}.{name}", message, hint, Severity.NOTE)
 
 
 def _stands_for(name: str, file: Loading, value: Any) -> bool:

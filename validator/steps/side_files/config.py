@@ -11,7 +11,7 @@ from validator.loaders import transformers
 from validator.report import Severity
 from validator.rules import auxiliary as rules
 from validator.rules.settings import LOADER_VERSIONS_DISAGREE, SETTING_NOT_ACCOUNTED_FOR
-from validator.steps.side_files.config_settings import TIED, ConfigSettings
+from validator.steps.side_files.config_settings import TIED, TOKEN_IDS, ConfigSettings
 from validator.steps.side_files.differences import (
     QUANTIZER_STAMPS,
     Change,
@@ -27,7 +27,7 @@ _WITHOUT_EFFECT = frozenset(
     {"dtype", "torch_dtype", "use_cache", "attn_implementation", "_attn_implementation", "gradient_checkpointing"}
     | {"initializer_range", "pretraining_tp", "transformers.js_config", "unsloth_version", "unsloth_fixed"}
     | {"output_attentions", "output_hidden_states", "return_dict", "torchscript", "export_model_type"}
-    | {"chunk_size_feed_forward", "num_logits_to_keep", "_num_labels", "num_labels"}
+    | {"chunk_size_feed_forward", "num_logits_to_keep", "_num_labels", "num_labels", "model_name"}
     | QUANTIZER_STAMPS
 )
 _FOR_TRAINING = re.compile(
@@ -37,8 +37,6 @@ _FOR_TRAINING = re.compile(
 _ADJUSTED_BY_TOOLS = frozenset(
     {"pad_token_id", "architectures", "auto_map", "is_encoder_decoder", "label2id", "problem_type"}
 )
-# The tokenizer and generation_config.json have these too, and outweigh the class's default.
-_TOKEN_IDS = ("bos_token_id", "eos_token_id")
 # Any model's code reads these, so it matters if one is lost even where its default is not known.
 _ALWAYS_READ = frozenset(
     {"model_type", "hidden_act", "hidden_activation", "rope_theta", "rope_scaling"}
@@ -54,10 +52,8 @@ def config_changes(
     `needs_tied_head`: the model has an output head, and stores none.
     """
     # Under another class every default differs, which says no more than that the class does.
-    is_same_class = source.get("model_type") == copy.get("model_type")
-    before, after = (
-        ConfigSettings(values, source.get("model_type") if is_same_class else None) for values in (source, copy)
-    )
+    kinds = [transformers.current_model_type(values.get("model_type")) for values in (source, copy)]
+    before, after = (ConfigSettings(values, kinds[0] if kinds[0] == kinds[1] else None) for values in (source, copy))
     left_out = _WITHOUT_EFFECT.union(ignored, transformers.generation_defaults())
     yield from _Comparison(before, after, left_out, needs_tied_head).changes()
 
@@ -69,6 +65,8 @@ class _Comparison:
     ignored: frozenset[str]
     needs_tied_head: bool
     path: tuple[str, ...] = ()
+    imposed: frozenset[str] = frozenset()
+    """The keys that the enclosing config overwrites."""
 
     def changes(self) -> Iterator[Change]:
         found: dict[tuple[str | int, ...], Difference] = {}
@@ -76,7 +74,8 @@ class _Comparison:
             before, after = (side.effective(as_newest=as_newest) for side in (self.source, self.copy))
             for each in setting_differences(before, after):
                 found.setdefault(tuple(each.keys), each)  # of a list by layer, the first item that differs
-        counted = [each for each in found.values() if self.ignored.isdisjoint(each.keys)]
+        left_out = self.ignored | self.imposed
+        counted = [each for each in found.values() if left_out.isdisjoint(each.keys)]
         stated = [self._judged(each) for each in counted if self._is_stated(each.keys[0])]
         yield from stated
         # A default that follows another key differs whenever that key does, so it is said only if nothing else is.
@@ -93,12 +92,15 @@ class _Comparison:
             files = [as_object(side.stated.get(name)) for side in (self.source, self.copy)]
             if files[0] != files[1] and name not in self.ignored and len(self.path) < transformers.MAX_NESTING:
                 kinds = [transformers.part_type(file, self.source.model_type, usual_type) for file in files]
+                classes = self.source.classes
+                given = {key: value for known in classes for key, value in known.part_defaults.get(name, {}).items()}
+                imposed = frozenset(key for known in classes for part, key in known.imposed if part == name)
                 source, copy = (
-                    ConfigSettings({**file, "model_type": kind}, kinds[0])
+                    ConfigSettings({**given, **file, "model_type": kind}, kinds[0])
                     for file, kind in zip(files, kinds, strict=True)
                 )
                 yield from replace(
-                    self, source=source, copy=copy, needs_tied_head=False, path=(*self.path, name)
+                    self, source=source, copy=copy, needs_tied_head=False, path=(*self.path, name), imposed=imposed
                 ).changes()
 
     def _message(self, found: Difference) -> str:
@@ -112,6 +114,13 @@ class _Comparison:
 
     def _judged(self, found: Difference) -> Change:
         key, message = found.keys[0], self._message(found)
+        if key == TIED and self.copy.classes and self.copy.classes[0].ties == "always":
+            newest, older = transformers.versions()
+            message += f"; transformers {newest} ties this model's head whatever the key says, and {older} obeys it"
+            return Change(LOADER_VERSIONS_DISAGREE, CONFIG, message, Severity.WARNING)
+        if self._only_allows_longer_texts(found):
+            message += "; no output changes, but longer texts than the source's are now let in"
+            return Change(rules.CONFIG_CHANGED, CONFIG, message, Severity.WARNING)
         severity = self._severity(key, found)
         if severity is None:
             return Change(SETTING_NOT_ACCOUNTED_FOR, CONFIG, f"{message}; its default is not known", Severity.WARNING)
@@ -132,12 +141,15 @@ class _Comparison:
             return Severity.NOTE  # version 4 gave it to every class
         if not _ADJUSTED_BY_TOOLS.isdisjoint(found.keys) or _FOR_TRAINING.search(found.keys[-1]):
             return Severity.WARNING if is_on_both_sides and not (found.is_added or found.is_lost) else Severity.NOTE
-        if key in _TOKEN_IDS and not is_on_both_sides:
+        # The tokenizer and generation_config.json have these too, and outweigh the class's default.
+        if key in TOKEN_IDS and not is_on_both_sides:
             return Severity.WARNING if self.source.is_stated(key) else Severity.NOTE
         if self.copy.is_read(key) is False:
             return Severity.WARNING if is_on_both_sides else Severity.NOTE
+        if key == "sliding_window" and self.source.window == self.copy.window:  # only the context moved past it
+            return Severity.NOTE
         if key.startswith("rope_") and self.copy.classes:
-            return _rope_severity(found)
+            return _rope_severity(found, self.copy.classes[-1].rope_optional)
         is_computed = (found.is_added or found.is_lost) and any(key in known.computed for known in self.copy.classes)
         may_be_auto = not self.copy.classes or any(known.defaults.get(key) == "auto" for known in self.copy.classes)
         # The class works it out, and saves the result.
@@ -152,6 +164,12 @@ class _Comparison:
             is_switched_off = not (found.copy if found.is_added else found.source) and bool(self.copy.is_read(key))
             return Severity.NOTE if is_switched_off else None
         return None if self.source.unfollowed != self.copy.unfollowed and not is_on_both_sides else Severity.ERROR
+
+    def _only_allows_longer_texts(self, found: Difference) -> bool:
+        """A shorter context does harm: `generate` refuses a prompt that is longer, unless it is given a length."""
+        has_grown = isinstance(found.source, int) and isinstance(found.copy, int) and found.copy > found.source
+        is_context = found.keys == ["max_position_embeddings"]
+        return is_context and has_grown and self.source.ignores_context and self.copy.ignores_context
 
     def _pads_outside_vocabulary(self, found: Difference) -> bool:
         """torch refuses to build an embedding whose padding row it lacks."""
@@ -177,7 +195,11 @@ class _Comparison:
 _ROPE_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
-def _rope_severity(found: Difference) -> Severity:
+def _rope_severity(found: Difference, optional: JsonObject) -> Severity:
+    if found.keys[-1] == "mrope_interleaved":  # transformers' classes each have one layout; other runtimes read this
+        return Severity.WARNING
     given = found.copy if found.is_added else found.source
+    if (found.is_added or found.is_lost) and optional.get(found.keys[-1]) == given:
+        return Severity.WARNING if found.is_lost else Severity.NOTE  # version 4 has no such default for every class
     is_default = (found.is_added or found.is_lost) and _ROPE_DEFAULTS.get(found.keys[-1]) == given
     return Severity.NOTE if is_default else Severity.ERROR

@@ -9,6 +9,7 @@ from validator.architectures.config import ModelConfig, token_ids
 from validator.loaders.transformers import effective_config, generation_defaults
 from validator.report import Severity
 from validator.rules import auxiliary as rules
+from validator.steps.side_files.config_settings import own_tokens
 from validator.steps.side_files.differences import Change, setting_differences
 from validator.steps.side_files.folder import CONFIG, GENAI_CONFIG, GENERATION_CONFIG, JsonObject, SideFiles
 from validator.system.documents import as_object
@@ -34,7 +35,7 @@ def stop_tokens(files: SideFiles) -> StopTokens | None:
     candidates = {
         GENAI_CONFIG: as_object(files.json(GENAI_CONFIG).get("model")),
         GENERATION_CONFIG: files.json(GENERATION_CONFIG),
-        CONFIG: ModelConfig(files.json(CONFIG)).values,
+        CONFIG: ModelConfig(files.json(CONFIG)).values | own_tokens(files.json(CONFIG)),
     }
     present = [StopTokens(name, token_ids(values.get(_STOP_KEY))) for name, values in candidates.items() if values]
     declared = [found for found in present if found.ids]
