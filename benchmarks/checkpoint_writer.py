@@ -150,7 +150,8 @@ def _side_files(recipe: Recipe) -> dict[str, Any]:
     if recipe.scheme != "BF16":
         config["quantization_config"] = _quantization_config(recipe.scheme)
     bos, eos = llama.SPECIAL_TOKENS
-    special = [{"id": index, "content": token, "special": True} for index, token in enumerate(llama.SPECIAL_TOKENS)]
+    flags = {"special": True, **dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)}
+    special = [{"id": index, "content": token, **flags} for index, token in enumerate(llama.SPECIAL_TOKENS)]
     vocabulary = {token: index for index, token in enumerate(model.tokens)}
     tokenizer = {
         "added_tokens": special,

@@ -13,9 +13,9 @@ FEWEST_FRAMES = 4
 
 
 def may_be_waveform(values: Array) -> bool:
-    """One long run of floats for each row of a batch, which swings about zero within the range of audio."""
+    """One long run of floats for each row of a batch, which swings about zero."""
     is_long_row = values.ndim > 0 and values.shape[-1] >= FEWEST_FRAMES * FRAME and max(values.shape[1:-1] or [1]) == 1
-    return is_long_row and values.dtype.kind == "f" and bool(abs(values.mean()) < values.std() < 1)
+    return is_long_row and values.dtype.kind == "f" and bool(abs(values.mean()) < values.std())
 
 
 def magnitudes(waveform: Array) -> Array:

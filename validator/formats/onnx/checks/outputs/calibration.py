@@ -28,6 +28,7 @@ from validator.steps.outputs.thresholds import (
     MAX_CLIPPED_VALUES,
     MIN_USED_RANGE,
     NOTICEABLE,
+    ONE_BIT,
 )
 
 # The share of their power that normal values lose when a tenth of them is cut off, at 1.645 standard deviations.
@@ -38,6 +39,8 @@ OUTLIER_POWER = 0.1
 MAX_ERASED_VALUES = 0.1
 # What the lowest percentile in use, 99, cuts off. A range that alone cuts off more loses the bulk, and not outliers.
 LOWEST_PERCENTILE_SHARE = 0.01
+# What the range of least squared error cuts off at eight bits, at most.
+LEAST_SQUARES_SHARE = 0.001
 # Each costs a run of the model, and only a range that causes most of the error is reported.
 MAX_TRIED_ALONE = 3
 
@@ -77,9 +80,10 @@ def check_ranges(bench: Bench, measured: Sequence[MeasuredRange], reference: Run
     # The rewritten graph with every range left in, since the real one may also lose to kernels that saturate.
     with_all = _differences_without(bench, (), reference)
     wrong = [each for each in suspects if _is_wrong(each, on_generated_inputs=bench.is_generated)]
-    effect = _effect_of_removing(bench, wrong, with_all, reference)
+    removed = _with_their_scales(wrong, measured)
+    effect = _effect_of_removing(bench, removed, with_all, reference)
     if effect and effect.fixed_outputs and (effect.is_gross or not bench.is_generated):
-        return _errors(wrong, effect, len(wrong))
+        return _errors(wrong, effect, len(removed))
     if not bench.is_generated and any(map(_clips_most, wrong)):
         # The data was another, so the later ranges are off too, and taking out only these mends little.
         overall = _effect_of_removing(bench, measured, with_all, reference)
@@ -88,9 +92,11 @@ def check_ranges(bench: Bench, measured: Sequence[MeasuredRange], reference: Run
     if effect:
         return _warning(wrong, effect)
     for each in lone:
-        effect = _effect_of_removing(bench, [each], with_all, reference)
+        ranges = _with_their_scales([each], measured)
+        effect = _effect_of_removing(bench, ranges, with_all, reference)
         if effect and effect.fixed_outputs:
-            return _errors([each], effect, 1) if _is_far_too_small(each) else _warning([each], effect)
+            others = [other for other in measured if all(other is not own for own in ranges)]
+            return _errors([each], effect, len(ranges)) if _is_far_too_small(each, others) else _warning([each], effect)
     if len(suspects) > len(wrong):
         effect = _effect_of_removing(bench, suspects, with_all, reference)
         if effect and effect.fixed_outputs:
@@ -114,9 +120,18 @@ def _clipping_over_rounding(measured: MeasuredRange) -> float:
     return measured.usage.clipped_power / (measured.usage.count / 12)
 
 
-def _is_far_too_small(measured: MeasuredRange) -> bool:
+def _with_their_scales(ranges: Sequence[MeasuredRange], measured: Sequence[MeasuredRange]) -> list[MeasuredRange]:
+    """Add the ranges with the same scale. After a pooling or a reshape, one of those would cut the same values off."""
+    scales = {each.activation.site.scale for each in ranges}
+    return [each for each in measured if each.activation.site.scale in scales]
+
+
+def _is_far_too_small(measured: MeasuredRange, others: Sequence[MeasuredRange]) -> bool:
+    """Whether it cuts off more than any method does, or more than least squares while no other range comes near."""
     usage = measured.usage
-    return _Limit(LOWEST_PERCENTILE_SHARE, usage.count).is_exceeded_by(usage.clipped)
+    runner_up = max((each.usage.clipped / each.usage.count for each in others), default=0)
+    share = min(LOWEST_PERCENTILE_SHARE, max(LEAST_SQUARES_SHARE, ONE_BIT**2 * runner_up))
+    return _Limit(share, usage.count).is_exceeded_by(usage.clipped)
 
 
 def _clips_most(measured: MeasuredRange) -> bool:
