@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support import kernel_cases as cases
+from tests.support import seeded_tensors as cases
 from validator.kernels import build, library
 
 SANITIZED = ["gcc", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

@@ -16,6 +16,7 @@ from tests.support.cli import LFS_POINTER, ROOT, commit_all, git, sound_pair, wr
 
 SHIPPED = (
     ".pre-commit-hooks.yaml",
+    "hatch_build.py",
     "pyproject.toml",
     "README.md",
     "LICENSE",
@@ -28,7 +29,7 @@ SHIPPED = (
 def hook_repository(tmp_path_factory):
     """What a user's pre-commit would clone, with any uncommitted work in it."""
     folder = tmp_path_factory.mktemp("quantvet")
-    shutil.copytree(ROOT / "validator", folder / "validator", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "validator", folder / "validator", ignore=shutil.ignore_patterns("__pycache__", "*.so"))
     for name in SHIPPED:
         shutil.copy(ROOT / name, folder)
     with chdir(folder):

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tests.support import kernel_cases as cases
+from tests.support import seeded_tensors as cases
 from tests.support.tools import LIBGGML, needs_llama
 from validator.formats.gguf.evidence import measure
 from validator.formats.gguf.reference.libggml import Libggml

@@ -128,7 +128,7 @@ def test_a_bound_on_outputs_that_are_not_compared_is_not_met():
     untested = ("partial", {"bound_not_tested": "warning"})
     sound_pair()
     g.write(Path("m-F16.gguf"), g.weights())
-    assert verdict(gguf_model(), "--run", "--min-sqnr", "200") == untested
+    assert verdict(gguf_model(), "--run", "--min-sqnr", "200") == ("failed", {"bound_not_tested": "error"})
     write("quantvet.toml", "[run]\nmin-sqnr = 200")
     assert verdict("model_int8.onnx") == untested
     os.remove("model.onnx")

@@ -13,7 +13,7 @@ def test_fuzzy_gives_types_by_pattern_and_bits(tmp_path):
     tensors["blk.1.ffn_up.weight"] = (gguf.quantize(tensors[g.UP], g.Type.Q8_0), "Q8_0")
     del tensors[g.NORM]
     facts = g.facts(g.check(g.write(tmp_path / "q.gguf", tensors, "Q4_0", {"general.file_type": 2})), "fuzzy")
-    assert facts["scheme"] == "GGUF Q4_0 (80% Q4_0, 20% Q8_0), 5.3 bits a weight"
+    assert facts["scheme"] == "GGUF Q4_0 (80% Q4_0, 20% Q8_0)"
     assert facts["initializer_patterns_mixed_dtype"] == 1
 
 

@@ -54,7 +54,7 @@ class Label(NamedTuple):
     """SVG's `text-anchor`: `start` to the right of the point, `end` to its left."""
 
     def overlaps(self, other: Label) -> bool:
-        apart = self.left > other.left + other.width or other.left > self.left + self.width
+        apart = max(self.left - other.left - other.width, other.left - self.left - self.width) > 1.5 * CHARACTER_WIDTH
         return abs(self.y - other.y) < LINE_HEIGHT and not apart
 
     @property
@@ -190,7 +190,7 @@ def _kind(model: ModelView) -> str:
 
 
 def _labels(texts: Sequence[str], places: Sequence[tuple[float, float]]) -> list[Label | None]:
-    taken = [Label("•", x - CHARACTER_WIDTH / 2, y, "start") for x, y in places]
+    taken = [Label("", x, y, "start") for x, y in places]
     labels = []
     for text, (x, y) in zip(texts, places, strict=True):
         labels.append(_free_label(text, x, y, taken))

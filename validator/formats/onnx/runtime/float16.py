@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,7 +56,8 @@ def find_overflows(bench: Bench) -> list[Overflow]:
     handed_out: dict[Node, str] = {}
     for graph, report in zip(graphs[1:], reports[1:], strict=True):
         assert graph.owner is not None
-        draft.graphs[graph].output.add(name=report).type.tensor_type.elem_type = dtypes.FLOAT.code
+        outputs: Any = draft.graphs[graph].output
+        outputs.add(name=report).type.tensor_type.elem_type = dtypes.FLOAT.code
         if graph.owner not in handed_out:
             handed_out[graph.owner] = draft.new_name()
             draft.node_proto(graph.owner).output.append(handed_out[graph.owner])

@@ -52,9 +52,9 @@ class _Limit(NamedTuple):
     values: int
 
     def is_exceeded_by(self, clipped: int) -> bool:
-        """By three standard deviations of the count, which matters for a layer of few values."""
-        chance = 3 * math.sqrt(self.share * (1 - self.share) * self.values)
-        return clipped > self.share * self.values + chance
+        """By three standard deviations. They are taken of the count's root, which is near normal even for a few."""
+        deviation = math.sqrt(1 - self.share) / 2
+        return math.sqrt(clipped) > math.sqrt(self.share * self.values) + 3 * deviation
 
 
 class _Effect(NamedTuple):
