@@ -8,11 +8,16 @@ from functools import partial
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from validator.formats.onnx.file.model import Node, Value
+from validator.formats.onnx.graph import traits
 from validator.formats.onnx.schemes import linear
 from validator.formats.onnx.schemes.linear import input_site
 from validator.formats.onnx.schemes.site import MICROSOFT, Family, LayoutError, Operator, Part, Site, Undecodable
-from validator.tensors.encoded import Encoded
+from validator.tensors.dtypes import FLOAT
+from validator.tensors.encoded import Encoded, Grid
+from validator.tensors.lazy import InMemory
 
 INTEGER_OPS = frozenset({"MatMulInteger", "ConvInteger"})
 """They take no scales: a later Mul applies the product of the two."""
@@ -104,10 +109,38 @@ def _operand_scales(node: Node) -> list[Value | None]:
     return [scale or others[0] for scale in scales]
 
 
+def _is_used_as_it_is(value: Value | None) -> bool:
+    """Tell whether a value, at most moved or cast, goes into something other than a further factor."""
+    for _ in range(_MAX_STEPS):
+        if value is None:
+            break
+        if value.is_output:
+            return True
+        readers = [node for node in value.consumers if node.op not in traits.SHAPE_ONLY]
+        moves = [node for node in readers if node.op in traits.KEEP_VALUES]
+        if any(node.op not in traits.SCALINGS and node not in moves for node in readers):
+            return True
+        value = moves[0].output if moves else None
+    return False
+
+
+def _has_only_one_scale(node: Node, scales: Sequence[Value | None]) -> bool:
+    """Tell whether the sums get the scale of the operand that the graph quantizes, and none for the other."""
+    found = rescaling(node)
+    known = [_before_casts(scale) for scale in scales if scale]
+    return found is not None and known == [_before_casts(found.factor)] and _is_used_as_it_is(found.mul.output)
+
+
+def _decode_unscaled(site: Site, data: Encoded, scale: Encoded | None, zero: Encoded | None) -> Encoded:
+    """Codes that nothing scales count as they are."""
+    return linear.decode(site, data, scale or Encoded(InMemory(np.ones((), np.float32)), Grid(FLOAT)), zero)
+
+
 def _integer_sites(node: Node, axes: tuple[int | None, int | None]) -> list[Site]:
     scales = _operand_scales(node)
+    decoder = _decode_unscaled if _has_only_one_scale(node, scales) else linear.decode
     return [
-        Site(node, codes, scales[slot], node.input(slot + 2), linear.decode, axes[slot], slot=slot)
+        Site(node, codes, scales[slot], node.input(slot + 2), decoder, axes[slot], slot=slot)
         for slot in (0, 1)
         if (codes := node.input(slot))
     ]

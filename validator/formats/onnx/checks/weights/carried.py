@@ -27,6 +27,8 @@ class Rescale:
     """Of a weight. A gain has as many factors as values, so nothing is left of it to judge."""
     was_sound: bool
     """Without the factors."""
+    is_on_outputs: bool = False
+    """It is not sound, and its inputs have no factors. So its outputs have one, however loose the bounds on that."""
     confirmed: bool = False
     """Some layer was seen to undo them."""
     refuted: str = ""
@@ -51,7 +53,7 @@ class Carried(NamedTuple):
 
     def refute(self, place: str) -> None:
         """Note that the factor arrives where it certainly changes the result."""
-        if self.factor.significant:
+        if self.factor.significant or (len(self.origins) == 1 and self.origins[0].is_on_outputs):
             for origin in self.origins:
                 origin.refuted = origin.refuted or f"the factors reach {place}, which does not undo them"
 

@@ -226,6 +226,7 @@ class Tracer:
             return Carried(own.flat(), (self._record(weight, (found.inputs, found.outputs), found),))
 
         rescale = self._record(weight, (found.inputs, found.outputs), found)
+        rescale.is_on_outputs = weight.verdict.other_scales and has_even_inputs and arriving is None
         common = _limit_doubt(self._meet_rescaled_layer(match, arriving, found, rescale), own)
         if arriving and has_even_inputs and arriving.factor.significant:
             rescale.inherited = arriving.origins
