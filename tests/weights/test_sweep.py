@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
-from tests.support.sweep import SUBJECTS
+from tests.support.sweep import SUBJECTS, Edit
 from tests.support.tools import needs_llama, needs_torch
 
 NEEDS = {"gguf": needs_llama, "conversion": needs_llama, "safetensors": needs_torch}
@@ -19,3 +20,42 @@ def test_one_edit_of_each_kind(tmp_path, route):
     harmful = {edit: status for edit, status in statuses.items() if status}
     assert len(harmful) > len(statuses) / 2
     assert harmful == dict.fromkeys(harmful, "failed")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        Edit("dropped", "onnx::MatMul_258_scale"),
+        Edit("dropped", "classifier.weight_Transposed_scale"),
+        Edit("exchanged", "onnx::MatMul_288_scale", "onnx::MatMul_289_scale"),  # 8% apart, with a GELU between them
+    ],
+)
+def test_a_checkpoint_shows_what_scale_an_integer_product_needs(tmp_path, edit):
+    assert SUBJECTS["export"]["BERT, dynamic"](tmp_path).trial(edit) == "failed"
+
+
+def test_a_scale_that_is_applied_later_is_not_missing(tmp_path):
+    subject = SUBJECTS["export"]["BERT, dynamic"](tmp_path)
+    scale = "onnx::MatMul_258_scale"
+    sound = subject.sound_outputs
+    nodes = subject.model.graph.node
+    product = next(node for node in nodes if scale in node.input)
+    at, mul = next((at, node) for at, node in enumerate(nodes) if product.output[0] in node.input)
+    product.op_type = "Identity"
+    product.input.remove(scale)
+    nodes.insert(at + 1, helper.make_node("Mul", ["half_scaled", scale], [mul.output[0]]))
+    mul.output[0] = "half_scaled"
+    path = subject.write(subject.tensors)
+    assert subject.run(path) == pytest.approx(sound, abs=1e-3)
+    assert subject.status(path) == "partial"
+
+
+@pytest.mark.parametrize(
+    "title", ["CNN, Quark with equalization", "transformer, Quark's SmoothQuant", "transformer, NNCF"]
+)
+def test_noise_on_all_biases_is_no_correction(tmp_path, title):
+    subject = SUBJECTS["onnx"][title](tmp_path)
+    assert subject.status(subject.write(subject.tensors)) == "success"
+    biases = [name for name in subject.tensors if name.endswith(("bias", "bias_quantized")) and "norm" not in name]
+    noisy = {name: subject.edited(Edit("noise", name))[name] for name in biases}
+    assert subject.status(subject.write(subject.tensors | noisy)) == "partial"

@@ -48,6 +48,16 @@ class Line:
         return Line(tensor.name, tensor.size, tensor.nbytes, is_matrix(tensor.shape))
 
 
+class InputGrid(NamedTuple):
+    """The calibrated codes that a layer's input is rounded to."""
+
+    peak: float
+    """The largest magnitude that they can hold."""
+    step: float
+    is_padded: bool = False
+    """The layer also reads zeros around it."""
+
+
 class Use(NamedTuple):
     """What a graph shows about a tensor, which is asked only if the tensor is not sound."""
 
@@ -55,6 +65,8 @@ class Use(NamedTuple):
     """For a bias: the weight of its layer."""
     is_corrigible: bool = False
     """It is the bias of a layer whose weight or input is quantized, so there is an error for it to correct."""
+    input_grid: InputGrid | None = None
+    """For a bias: that of its layer, if it is known."""
     is_bound: bool = False
     """It is a limit that values are clipped to."""
     masks_scores: bool = False

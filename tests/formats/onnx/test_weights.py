@@ -49,6 +49,7 @@ def test_sound_models_are_verified_with_and_without_names(tmp_path, name):
         ("transformer_quark_smoothquant", {"smoothed"}),
         ("transformer_nncf", {"smoothed"}),
         ("transformer_hqq", set()),
+        ("unet_nncf", set()),
     ],
 )
 def test_other_tools_outputs(tmp_path, name, explained):

@@ -6,7 +6,7 @@ import numpy as np
 
 from validator.tensors.lazy import CHUNK, Array, whole
 from validator.weights.causes import UNDIAGNOSED, Cause, Diagnosis
-from validator.weights.correspond import Counterpart, Quantizer, Use
+from validator.weights.correspond import Counterpart, InputGrid, Quantizer, Use
 from validator.weights.deviation import Deviation
 from validator.weights.excuse import EQUALIZED, RESCALED, Excuse, Grounds
 from validator.weights.measure import HALF_STEP, Cells, GridComparison, power
@@ -39,10 +39,13 @@ MIN_ZEROED = 2
 GROSS_CHANGE = 0.1
 # Values. A shorter bias can match another layer's, or a rearrangement of itself, by chance.
 MIN_DIAGNOSED = 16
+# Standard deviations. One channel's correction may lie this far out, which matters to a bias of few channels.
+CHANCE_SIGMAS = 3
 
 _CORRECTED = Excuse(Grounds.BIAS_CORRECTION, "corrected", proven=True)
 _MOVED_FAR = Excuse(Grounds.BIAS_CORRECTION, "bias correction seldom moves a bias by more than its size")
 _ONE_OF_FEW = Excuse(Grounds.BIAS_CORRECTION, "most other biases stayed, and bias correction seldom moves one so far")
+_BEYOND_ROUNDING = Excuse(Grounds.BIAS_CORRECTION, "it moved by more than its layer's rounding gives cause to correct")
 _WITH_ITS_WEIGHT = Excuse(Grounds.REWRITE, "the weight of its layer differs too")
 
 
@@ -52,9 +55,10 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
     1. its layer's weight or input is quantized;
     2. the weight was tuned or rescaled, or the model was calibrated by a tool that may correct biases;
     3. it moved throughout, and is not zeroed, reordered, a linear function of its source, or another layer's;
-    4. it moved by less than its own size, and by less than a tenth of that unless most other biases moved too.
+    4. it moved by less than its own size, and by less than a tenth of that unless most other biases moved too;
+    5. it moved by no more than the rounding of its layer can shift the outputs' means.
 
-    One that breaks 3 is given its fault. So is one that breaks 2, unless it moved only a little. Without 4 the
+    One that breaks 3 is given its fault. So is one that breaks 2, unless it moved only a little. Without 4 or 5 the
     excuse is not proven, and a bias that moved alone beside a plainly rounded weight is wrong.
     """
     if use.weight is None:
@@ -84,7 +88,28 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
         return Excuse(Grounds.BIAS_CORRECTION, f"it moved, though {obstacle}")
     if verdict.sqnr_db is not None and verdict.sqnr_db <= 0:
         return _MOVED_FAR
-    return _ONE_OF_FEW if is_one_of_few else _CORRECTED
+    if is_one_of_few:
+        return _ONE_OF_FEW
+    # NNCF takes the mean input for every tap of a kernel, and so also "corrects" a little for the padding.
+    grid, error = use.input_grid, verdict.deviation
+    if grid and error and (has_moved_much or not grid.is_padded) and error.noise > _most_power(error, use.weight, grid):
+        return _BEYOND_ROUNDING
+    return _CORRECTED
+
+
+def _most_power(error: Deviation, weight: Counterpart, grid: InputGrid) -> float:
+    """Bound the sum of the squared corrections of a layer's channels.
+
+    A correction undoes dW m + W dm, where m is the mean input and d an error of rounding. Those errors are independent
+    of what they multiply, so the powers add up, and no mean lies beyond the input's range. The bias is rounded too.
+    """
+    as_it_runs = weight.rounded_as_it_runs()
+    sqnr_db = as_it_runs[0] if as_it_runs else weight.verdict.sqnr_db
+    noise_share = 0.0 if sqnr_db is None else 10 ** (-sqnr_db / 10)
+    signal = sum(power(chunk.astype(np.float64)) for chunk in weight.pair.expected.chunks())
+    shift = signal * (noise_share * grid.peak**2 + grid.step**2 / 12)
+    own_rounding = error.noise * (HALF_STEP / max(error.rms_steps, HALF_STEP)) ** 2
+    return shift * (1 + CHANCE_SIGMAS**2 / error.codes.total) + own_rounding
 
 
 def _why_not_corrected(quantizer: Quantizer) -> str:

@@ -57,6 +57,7 @@ class InGraph(Counterpart):
         return Use(
             weight=weight if self.role is Role.BIAS else None,
             is_corrigible=surroundings.has_rounded_operand(layers, match.target),
+            input_grid=surroundings.input_grid(layers, match.target) if self.role is Role.BIAS else None,
             is_bound=match.source.kind in traits.BOUNDING,
             masks_scores=surroundings.feeds_softmax(match.source.output),
         )

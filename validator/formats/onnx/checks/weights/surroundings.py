@@ -8,7 +8,10 @@ from validator.formats.onnx.graph.walk import upstream
 from validator.formats.onnx.match.layers import HEAVY, KINDS, Layer, Layers
 from validator.formats.onnx.match.matching import Match, Matching
 from validator.formats.onnx.match.operands import Operand, Role
-from validator.formats.onnx.schemes import float_op, operator_of
+from validator.formats.onnx.schemes import float_op, operator_of, sites
+from validator.formats.onnx.schemes.linear import DEQUANTIZERS
+from validator.tensors.encoded import Grid
+from validator.weights.correspond import InputGrid
 
 # Nodes. How far a search goes through the graph.
 MAX_VISITS = 200
@@ -52,6 +55,25 @@ def has_rounded_operand(layers: Layers, layer: Layer) -> bool:
     if data is None or data.producer is None or layers.origin(data) is data:
         return False
     return operator_of(data.producer) is not None
+
+
+def input_grid(layers: Layers, layer: Layer) -> InputGrid | None:
+    """Find the fixed range of integers in which a layer reads its input, if it has one for all channels."""
+    listed = layers.model.derived(sites)
+    own = (site for site in listed.get(layer.node, ()) if site.data is layer.data)
+    route = upstream(layer.data, traits.KEEP_VALUES | traits.MAX_POOLS)
+    before = (site for node in route if node.op in DEQUANTIZERS for site in listed.get(node, ()))
+    site = next(own, None) or next(before, None)
+    if site is None:
+        return None
+    scale, zero = layers.constants.get(site.scale), layers.constants.get(site.zero_point)
+    if not (scale and zero and scale.size == zero.size == 1 and zero.tensor.dtype.is_integer):
+        return None
+    step = abs(float(scale.array().item()))
+    reach = max(abs(end - float(zero.array().item())) for end in Grid(zero.tensor.dtype).range)
+    return InputGrid(
+        step * reach, step, is_padded=any(layer.node.integers("pads") or ()) or "auto_pad" in layer.node.attributes
+    )
 
 
 def layers_around(layers: Layers, operand: Operand) -> list[Layer]:
