@@ -116,6 +116,13 @@ def test_a_file_may_hold_only_the_layer_that_predicts_further_tokens(tmp_path):
     assert found(path) == {(MISMATCH, "novel.block_count", "error")}
 
 
+@pytest.mark.parametrize(("blocks", "severity"), [((0, 1), "warning"), ((0, 2), "error")])
+def test_an_unknown_architecture_may_reuse_its_blocks_but_skips_none(tmp_path, blocks, severity):
+    tensors = {f"blk.{block}.ffn_up.weight": g.weights()[g.UP] for block in blocks}
+    path = write(tmp_path, {"novel.block_count": 7}, tensors, architecture="novel")
+    assert found(path) == {(MISMATCH, "novel.block_count", severity)}
+
+
 def test_the_layers_of_a_missing_shard_contradict_nothing(tmp_path):
     write(tmp_path, {"llama.block_count": 2}, g.whole_weights(2), split_max_tensors=12)
     first, second = sorted(tmp_path.iterdir())

@@ -49,8 +49,9 @@ class _Model:
             return tensor
         return None
 
-    def mismatch(self, name: str, evidence: str) -> Finding:
-        return DECLARED_SIZE_MISMATCH.at(self.key(name), f"it is {self.size(name):,}, but {evidence}")
+    def mismatch(self, name: str, evidence: str, severity: Severity | None = None) -> Finding:
+        message = f"it is {self.size(name):,}, but {evidence}"
+        return DECLARED_SIZE_MISMATCH.at(self.key(name), message, severity=severity)
 
 
 def contradicted_declarations(model: GgufModel) -> Iterator[Finding]:
@@ -115,7 +116,11 @@ def _layer_count(declared: _Model) -> Iterator[Finding]:
     first_absent = min(set(range(len(present) + 1)) - present)
     if first_absent < count - optional:
         evidence = f"blk.{first_absent} has no tensors (the file has tensors for {len(present):,} of the layers)"
-        yield declared.mismatch("block_count", evidence)
+        # An architecture may run its blocks several times, and count each pass. Then the file has no gap.
+        may_loop = first_absent == len(present) and not loaders(declared.architecture)
+        if may_loop:
+            evidence += ", which is right only if this architecture reuses its blocks"
+        yield declared.mismatch("block_count", evidence, Severity.WARNING if may_loop else None)
 
 
 def _embedding_sizes(declared: _Model) -> Iterator[Finding]:
