@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -12,6 +13,10 @@ from onnxruntime.quantization import quantize_dynamic
 from tests.support.cli import LFS_POINTER, json_of, listed, quantvet, write
 from tests.support.conversions import edit_checkpoint, edit_gguf, edit_json, read_gguf, unpack
 from tests.support.layouts import findings_of, verdict
+from validator.bridges.gguf.table import CHECKS
+from validator.engine import check_pairs
+from validator.report import StepResult
+from validator.settings import Pair, RunSettings, Settings
 
 FLOAT, VARIANT = "Tiny-GGUF/Tiny-F16.gguf", "Tiny-GGUF/Tiny-Q8_0.gguf"
 CHAIN = {FLOAT: "Tiny", VARIANT: FLOAT}
@@ -202,3 +207,24 @@ def test_a_lora_file_finds_its_adapter(file):
     Path("run/lora-F16.gguf").rename(file)
     assert listed()[file] == listed("--changed", "run/adapter/adapter_config.json")[file] == "run/adapter"
     assert verdict() == ("failed", {"adapter_scale_wrong": "error"})
+
+
+@pytest.mark.parametrize("steps", [["md5", "weights", "outputs"], ["outputs"]])
+def test_every_step_takes_the_base_for_a_model_beside_its_lora_file(monkeypatch, steps):
+    converted("Tiny", FLOAT)
+    quantize(FLOAT, VARIANT)
+    seen = {}
+
+    def note(step, job):
+        seen[step, job.pair.ships_adapter] = bool(job.reference.changed), job.shared
+        return StepResult.not_applicable(step, "only its source is of interest")
+
+    for step in ("md5", "outputs"):
+        monkeypatch.setitem(CHECKS, step, partial(note, step))
+    settings = Settings(workspace=Path("..").resolve(), run=RunSettings(enabled=True))
+    pairs = [Pair(Path(VARIANT), Path("../run/adapter"), settings, ships_adapter=ships) for ships in (True, False)]
+    check_pairs(pairs, only=steps)
+    assert {key: is_merged for key, (is_merged, _) in seen.items()} == {
+        (step, ships): not ships for step in steps if step != "weights" for ships in (True, False)
+    }
+    assert seen["outputs", True][1] is not seen["outputs", False][1], "the two sources would share their logits"

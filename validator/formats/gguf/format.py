@@ -65,5 +65,5 @@ GGUF = Format(
     _tensors,
     _base_model,
     _purpose,
-    runs_after={StepName.INVARIANTS: StepName.WEIGHTS},
+    runs_after={StepName.MD5: StepName.WEIGHTS, StepName.INVARIANTS: StepName.WEIGHTS},
 )

@@ -13,7 +13,7 @@ from validator.formats.safetensors.file import names
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.layout import layout_of
 from validator.formats.safetensors.source import Source, open_source
-from validator.job import Job, Model
+from validator.job import Job, Model, Shared
 from validator.report import Severity, StepName, StepResult, first_few
 from validator.report.facts.weights import WeightsFacts
 from validator.rules.safetensors import ADAPTER_NOT_MERGED
@@ -45,20 +45,32 @@ def run(step: str, check: Check, job: Job[Model, Checkpoint]) -> StepResult:
     has_adapter = isinstance(model, Checkpoint) and names.ADAPTER_CONFIG in model.file_names
     is_carried = has_adapter and _carries_the_adapter(model, source)
     if is_carried:
+        job = _against_base(job, source)
         source = source.base
-        job = replace(job, source=source)
     if source.obstacle and step in (_NEED_THE_BASE if source.stored.is_adapter else _NEED_THE_WEIGHTS):
         return StepResult.blocked(step, source.obstacle)
-    result = check(job)
     if step != StepName.WEIGHTS:
-        return result
+        is_the_base = step in _NEED_THE_WEIGHTS and _is_shipped_base(job, seems_so=True)
+        return check(_against_base(job, source) if is_the_base and source.changed else job)
+    result = check(job)
     if source.changed:
         unmerged = check(replace(job, source=source.base))
-        is_the_base = job.pair.ships_adapter and unmerged.ok is True
+        is_the_base = _is_shipped_base(job, seems_so=unmerged.ok is True)
         result = unmerged if is_the_base else _with_adapter_named(result, unmerged, source)
     if has_adapter and not (is_carried or result.skipped or result.incomplete):
         result = replace(result, reason=_UNREAD_ADAPTER, incomplete=True)
     return _with_decoding_noted(result, model, source)
+
+
+def _against_base(job: Job[Model, Checkpoint], source: Source) -> Job[Model, Checkpoint]:
+    """The base has other outputs than the merged source, so it keeps them apart."""
+    shared = job.shared.once(_against_base, lambda: job.shared.enter_context(Shared()))
+    return replace(job, source=source.base, shared=shared)
+
+
+def _is_shipped_base(job: Job[Model, Checkpoint], *, seems_so: bool) -> bool:
+    """Tell a base beside its LoRA file from a merged model. The first step to ask decides: `weights`, if run."""
+    return job.pair.ships_adapter and job.shared.once((_is_shipped_base, job.quantized.path), lambda: seems_so)
 
 
 def _carries_the_adapter(model: Model, source: Source) -> bool:
