@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from validator.formats.onnx.file.model import Node, Value
-from validator.formats.onnx.graph import traits
 from validator.formats.onnx.schemes import linear
 from validator.formats.onnx.schemes.linear import input_site
 from validator.formats.onnx.schemes.site import MICROSOFT, Family, LayoutError, Operator, Part, Site, Undecodable
@@ -24,6 +23,8 @@ INTEGER_OPS = frozenset({"MatMulInteger", "ConvInteger"})
 
 # The longest way from the integer sums to their Mul: a Cast, an integer bias, a second Cast, the Mul.
 _MAX_STEPS = 4
+# Behind one of these, a scale may yet be applied.
+_MOVES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 
 
 class Rescaling(NamedTuple):
@@ -116,9 +117,9 @@ def _is_used_as_it_is(value: Value | None) -> bool:
             break
         if value.is_output:
             return True
-        readers = [node for node in value.consumers if node.op not in traits.SHAPE_ONLY]
-        moves = [node for node in readers if node.op in traits.KEEP_VALUES]
-        if any(node.op not in traits.SCALINGS and node not in moves for node in readers):
+        readers = [node for node in value.consumers if node.op != "Shape"]
+        moves = [node for node in readers if node.op in _MOVES]
+        if any(node.op not in ("Mul", "Div") and node not in moves for node in readers):
             return True
         value = moves[0].output if moves else None
     return False
