@@ -81,17 +81,18 @@ def _rescaled(tensors: Tensors, links: Sequence[Link], offsets: Callable[[str], 
     generator = np.random.default_rng(0)
     for link in links:
         name = f"{link.producer}.weight"
-        factor = np.ones(len(tensors[name]), np.float32)
+        channels = tensors[name].shape if link.rows is None else tensors[name].shape[:-1]
+        factor = np.ones(np.prod(channels), np.float32)
         rows = np.arange(len(factor)) if link.rows is None else link.rows
         factor[rows] = generator.uniform(0.5, 2, len(factor))[rows]
         if link.rows is None:
             offset = offsets(name)[0]
             tensors[name] = (tensors[name] + offset) / factor - offset
         else:
-            tensors[name] = tensors[name] / factor[:, None]
+            tensors[name] = tensors[name] / factor.reshape(*channels, 1)
         if (bias := f"{link.producer}.bias") in tensors:
-            tensors[bias] = tensors[bias] / factor
+            tensors[bias] = tensors[bias] / factor.reshape(channels)
         for reader in link.readers:
             name = f"{reader}.weight"
-            tensors[name] = tensors[name] * factor[rows]
+            tensors[name] = tensors[name] * factor[rows].reshape(*channels[:-1], 1, -1)
     return tensors

@@ -113,6 +113,15 @@ def test_a_link_is_certain_only_where_the_factor_cancels(model_type, modules, va
     assert certain_links(model_type, modules, **values) == producers
 
 
+@pytest.mark.parametrize(
+    ("architecture", "is_clamped", "count"),
+    [("llama", False, 1), ("llama", True, 0), ("gpt-oss", False, 0), ("minimax-m3", False, 0)],
+)
+def test_clamped_experts_pass_no_factor_on(architecture, is_clamped, count):
+    shapes = {f"blk.0.ffn_{kind}_exps": (2, 8, 8) for kind in ("gate", "up", "down")}
+    assert len(gguf_links(shapes, 2, architecture, is_clamped=is_clamped)) == count
+
+
 def test_gguf_names_have_links_too():
     shapes = {"blk.0.attn_norm": (8,), **{f"blk.0.attn_{kind}": (8, 8) for kind in ("q", "k", "v", "output")}}
     readers = {link.producer: link.readers for link in gguf_links(shapes, 2, "llama")}

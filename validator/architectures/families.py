@@ -87,6 +87,7 @@ _UNLINKED = {
     "gemma4_unified_text": ("v_proj",),
     "kimi_linear": ("v_proj",),
     "falcon_h1": ("input_layernorm",),
+    **dict.fromkeys(("gpt_oss", "minimax_m3_vl_text"), ("up_proj", "gate_up_proj")),  # they clamp it, and add 1
 }
 _READ_EPSILON = (
     "llama mistral mixtral ministral ministral3 granite granitemoe olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_moe qwen3 "

@@ -34,11 +34,16 @@ _SPELLINGS = (
 _PARALLEL_NORMS = {"attn_norm": "ln_mlp", "attn_norm_2": "ln_attn"}
 
 
-def gguf_links(shapes: Mapping[str, Shape], heads: int | None, architecture: str | None) -> list[Link]:
-    """Do as `links_of` does, for modules such as `blk.0.attn_q`. The gains in a GGUF file have no offset."""
+def gguf_links(
+    shapes: Mapping[str, Shape], heads: int | None, architecture: str | None, *, is_clamped: bool = False
+) -> list[Link]:
+    """Do as `links_of` does, for modules such as `blk.0.attn_q`. The gains in a GGUF file have no offset.
+
+    `is_clamped`: the file's keys give its gated units a limit.
+    """
     # One family that is converted to it stands for all.
     model_type, *_ = generated()["architectures"].get(architecture, {}).get("model_types", "unknown").split()
-    config = ModelConfig({"model_type": model_type, "num_attention_heads": heads})
+    config = ModelConfig({"model_type": model_type, "num_attention_heads": heads, "swiglu_limit": is_clamped})
     own = {spelling: module for module in shapes if (spelling := _spelling(module, shapes))}
     links = links_of({spelling: shapes[module] for spelling, module in own.items()}, config)
     return [

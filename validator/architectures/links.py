@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from math import prod
 
 import numpy as np
 
@@ -76,16 +77,21 @@ class Link:
     readers: tuple[str, ...]
     """Every matrix that reads those channels."""
     rows: Array | None = None
-    """If the producer is a matrix: for each column of its reader, the row that feeds it. None for a norm."""
+    """If the producer is a matrix: for each column of its reader, the row that feeds it. None for a norm.
+
+    Stacks of experts count these through, one expert after the other.
+    """
     is_certain: bool = True
     """False where the names do not show that nothing else reads the channels. `readers` are then all that could."""
+    transposed: frozenset[str] = frozenset()
+    """The stacks of its block that are stored as [experts, inputs, outputs]."""
 
 
 def links_of(shapes: Mapping[str, Shape], config: ModelConfig) -> list[Link]:
     """List a model's links: in each block those of its norms, then those of its matrices.
 
     `shapes` has the shape of each module's weight by the module's name in the checkpoint, matrices as
-    [outputs, inputs] and stacks of experts as [experts, outputs, inputs].
+    [outputs, inputs] and stacks of experts as [experts, outputs, inputs]. Fused experts may be transposed.
     """
     grouped: defaultdict[str, dict[str, Shape]] = defaultdict(dict)
     for module, shape in shapes.items():
@@ -94,12 +100,28 @@ def links_of(shapes: Mapping[str, Shape], config: ModelConfig) -> list[Link]:
     family = family_of(config)
     links: list[Link] = []
     for name, members in grouped.items():
+        transposed = frozenset(_transposed_stacks(members))
+        members.update((module, (shapes[module][0], *shapes[module][:0:-1])) for module in transposed)
         block = _Block(name, members)
+        own = []
         if not family.norms_feed_residual(config, set(map(leaf, block.norms))):
             for link in block.norm_links():
-                links.append(replace(link, is_certain=False) if leaf(link.producer) in family.unlinked else link)
-        links.extend(link for link in block.matrix_links(config) if leaf(link.producer) not in family.unlinked)
+                own.append(replace(link, is_certain=False) if leaf(link.producer) in family.unlinked else link)
+        own.extend(link for link in block.matrix_links(config) if leaf(link.producer) not in family.unlinked)
+        links.extend(replace(link, transposed=transposed) for link in own)
     return links
+
+
+def _transposed_stacks(shapes: Mapping[str, Shape]) -> Iterator[str]:
+    """Gate and up together have twice as many outputs as down has inputs, which shows how both are stored."""
+    for module, shape in shapes.items():
+        down = f"{parent(module)}.down_proj"
+        if (
+            leaf(module) == "gate_up_proj"
+            and len(shape) == 3
+            and shapes.get(down) == (shape[0], shape[2] / 2, shape[1])
+        ):
+            yield from (module, down)
 
 
 class _Block:
@@ -180,15 +202,19 @@ class _Block:
         with_inner_norm = set(map(parent, inner_norms)) - {self.name}  # which undoes a factor, as BitNet's do
         for owner in list(self.children):
             consumer = self._last_matrix(owner)
-            if consumer is None or len(self.shapes[consumer]) != 2 or owner in with_inner_norm:
+            if consumer is None or len(self.shapes[consumer]) > 3 or owner in with_inner_norm:
                 continue
             if self._section(consumer) is _Section.FEED_FORWARD:
                 link = self._feed_forward_link(owner, consumer, config)
             else:
-                link = self._attention_link(owner, consumer, config)
+                link = self._attention_link(owner, consumer, config) if len(self.shapes[consumer]) == 2 else None
             if link is None or link.rows is None:
                 continue
-            if len(self.shapes[link.producer]) == 2 and len(link.rows) == self.shapes[consumer][1]:
+            experts = self.shapes[consumer][:-2]
+            if (
+                self.shapes[link.producer][:-2] == experts
+                and len(link.rows) == prod(experts) * self.shapes[consumer][-1]
+            ):
                 yield link
 
     def _feed_forward_link(self, owner: str, consumer: str, config: ModelConfig) -> Link | None:
@@ -201,9 +227,10 @@ class _Block:
             producer = self._child(owner, _BEFORE_ACTIVATION)
         if producer is None:
             return None
-        rows = self.shapes[producer][0]
+        *experts, rows, _ = self.shapes[producer]
         first = rows // 2 if leaf(producer) in _UPS_LAST else 0
-        return Link(producer, (consumer,), np.arange(first, rows))
+        by_expert = np.arange(prod(experts) * rows).reshape(prod(experts), rows)
+        return Link(producer, (consumer,), by_expert[:, first:].ravel())
 
     def _attention_link(self, owner: str, consumer: str, config: ModelConfig) -> Link | None:
         """Attention mixes positions and leaves channels alone. Several heads may share the values of one."""

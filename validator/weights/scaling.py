@@ -23,13 +23,16 @@ class Scaling:
     """Layers that share a factor share these arrays, since a mixture of experts has tens of thousands of layers."""
 
     factor: Array
+    """In a stack whose experts each have their own: [experts, channels]."""
     tolerance: Array
     """Relative."""
     along_rows: bool = False
     divides: bool = False
 
     def spread(self, per_channel: Array, shape: Shape) -> Lazy:
-        return InMemory(per_channel[:, None] if self.along_rows else per_channel, shape)
+        if self.along_rows:
+            return InMemory(per_channel[..., None], shape)
+        return InMemory(per_channel[..., None, :] if len(shape) > per_channel.ndim else per_channel, shape)
 
 
 def scaled(values: Lazy, scalings: Sequence[Scaling]) -> Lazy:

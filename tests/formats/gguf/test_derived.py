@@ -39,6 +39,23 @@ def as_awq_leaves_it():
     return tensors
 
 
+def experts():
+    rng = np.random.default_rng(0)
+    tensors = {f"ffn_{kind}_exps": rng.standard_t(6, (3, WIDTH, WIDTH)) * 0.02 for kind in ("gate", "up", "down")}
+    return tensors | {"ffn_gate_inp": rng.normal(0, 0.02, (3, WIDTH)), "ffn_norm": rng.uniform(0.5, 1.5, WIDTH)}
+
+
+def rescaled_experts(*, with_norm, undone_by=(0, 1, 2)):
+    """All experts share the norm's factors, and each has its own between up and down."""
+    before, *after_up = np.random.default_rng(1).lognormal(0, 0.4, (4, WIDTH))
+    before = before if with_norm else 1
+    tensors = {kind: values * before for kind, values in experts().items()}
+    tensors["ffn_norm"] = experts()["ffn_norm"] / before
+    tensors["ffn_up_exps"] /= np.array(after_up)[:, :, None]
+    tensors["ffn_down_exps"] = experts()["ffn_down_exps"] * np.array(after_up)[list(undone_by), None]
+    return tensors
+
+
 def write(path, tensors):
     named = {f"blk.0.{kind}.weight": values.astype(np.float16).astype(np.float32) for kind, values in tensors.items()}
     return g.write(path, named, keys=KEYS)
@@ -56,6 +73,19 @@ def checked(folder, tensors, *presets, source=None):
 def test_a_rescale_that_cancels_is_proven(tmp_path, preset):
     report = checked(tmp_path, as_awq_leaves_it(), preset)
     assert (g.said(report), g.facts(report)["explained"]) == (set(), {"smoothed": 9})
+
+
+@pytest.mark.parametrize(("preset", "with_norm"), [("Q8_0", True), ("Q4_K_S", True), ("Q4_0", False)])
+def test_a_rescale_between_stacked_experts_is_proven(tmp_path, preset, with_norm):
+    report = checked(tmp_path, rescaled_experts(with_norm=with_norm), preset, source=experts())
+    assert (g.said(report), g.facts(report)["explained"]) == (set(), {"smoothed": 5 if with_norm else 2})
+
+
+@pytest.mark.parametrize("undone_by", [(1, 2, 0), (0, 1, 1)])
+@pytest.mark.parametrize("with_norm", [True, False])
+def test_an_expert_undoes_only_its_own_factors(tmp_path, undone_by, with_norm):
+    tensors = rescaled_experts(with_norm=with_norm, undone_by=undone_by)
+    assert checked(tmp_path, tensors, "Q4_K_S", source=experts()).status == "failed"
 
 
 @pytest.mark.parametrize("left_out", ["attn_k", "attn_output", "ffn_down"])

@@ -232,3 +232,31 @@ def test_a_norm_of_unknown_role_is_not_called_proven(tmp_path):
         "layers.0.first_normalizer.weight",
         "layers.0.second_normalizer.weight",
     }
+
+
+def fused_experts(*, is_transposed, undone_by=None):
+    """One block's experts as transformers 5 or Llama 4 stores them, rescaled if it is said which expert undoes what."""
+    random = np.random.default_rng(0)
+    norm, router = random.uniform(0.5, 1.5, 96), random.normal(0, 0.02, (3, 96))
+    gate_up, down = random.normal(0, 0.02, (3, 128, 96)), random.normal(0, 0.02, (3, 96, 64))
+    if undone_by:
+        before, after_up = random.lognormal(0, 0.4, 96), random.lognormal(0, 0.4, (3, 64))
+        norm, router, gate_up = norm / before, router * before, gate_up * before
+        gate_up[:, 64:] /= after_up[:, :, None]
+        down *= after_up[undone_by, None]
+    tensors = {"post_attention_layernorm.weight": norm, "mlp.gate.weight": router}
+    for name, stack in {"gate_up_proj": gate_up, "down_proj": down}.items():
+        tensors[f"mlp.experts.{name}"] = stack.swapaxes(1, 2) if is_transposed else stack
+    dtype = np.float16 if undone_by else np.float32
+    return {f"model.layers.0.{name}": values.astype(dtype) for name, values in tensors.items()}
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(("undone_by", "cancels"), [([0, 1, 2], True), ([1, 2, 0], False), ([0, 1, 1], False)])
+def test_a_rescale_between_fused_experts(tmp_path, is_transposed, undone_by, cancels):
+    config = {"model_type": "llama4_text" if is_transposed else "qwen3_moe"}
+    source = save(tmp_path / "source", fused_experts(is_transposed=is_transposed), config)
+    model = save(tmp_path / "model", fused_experts(is_transposed=is_transposed, undone_by=undone_by), config)
+    step = Checked(model, source).steps["weights"]
+    assert step.failed != cancels
+    assert not cancels or step.facts["explained"] == {"smoothed": 4}

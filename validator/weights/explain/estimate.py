@@ -7,7 +7,7 @@ shows a mismatch of a few percent even at four bits, where no single weight woul
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import log
+from math import log, sqrt
 
 import numpy as np
 
@@ -61,6 +61,12 @@ class Estimate:
     def take(self, index: Array) -> Estimate:
         return Estimate(self.log[index], self.error[index])
 
+    def shared_by(self, experts: int) -> Estimate:
+        """Pool what the experts of a stack show of factors that they all have. They round alike, so err alike."""
+        count = self.log.size // experts
+        joint = pooled([self], [np.tile(np.arange(count), experts)], count)
+        return Estimate(joint.log, joint.error * sqrt(experts))
+
     def times(self, other: Estimate) -> Estimate:
         return Estimate(self.log + other.log, np.hypot(self.error, other.error))
 
@@ -96,25 +102,30 @@ def pooled(estimates: list[Estimate], channels: list[Array], count: int) -> Esti
 
 
 def estimate_factors(stored: Encoded, expected: Lazy, source_dtype: DType, *, axis: int) -> Estimate:
-    """Fit stored = factor * expected by least squares, with one factor for each of the ROWS or the COLUMNS."""
-    across = 1 - axis
+    """Fit stored = factor * expected by least squares, with one factor for each of the ROWS or the COLUMNS.
+
+    Each expert of a stack has factors of its own, which are given one expert after the other.
+    """
+    across = len(stored.shape) - 1 - axis
     sample = [min(size, SAMPLE) if each == across else size for each, size in enumerate(stored.shape)]
-    sums = np.zeros((4, stored.shape[axis]))
+    sums = np.zeros((4, *stored.shape[:across], *stored.shape[across + 1 :]))
     for box in boxes(tuple(sample)):
         values = expected.full(box).astype(np.float64)
         decoded = stored.decode(box).astype(np.float64)
         terms = (values * values, values * decoded, decoded * decoded, _rounding_power(stored, box, decoded))
-        channels = slice(*box[axis])
+        channels = tuple(slice(*span) for each, span in enumerate(box) if each != across)
         for total, term in zip(sums, terms, strict=True):
             total[channels] += np.broadcast_to(term, values.shape).sum(across)
     release_buffers()
-    power, product, decoded_power, rounding = sums
+    power, product, decoded_power, rounding = sums.reshape(4, -1)
 
     factor = product / power
     noise = np.maximum(decoded_power - factor * product, rounding)
     per_weight = np.sqrt(noise / power) / np.abs(factor)
     # The quantizer multiplied and stored in the model's own float type, which is as if it had a slightly other factor.
-    error = per_weight * np.hypot(sample[across] ** -0.5, SYSTEMATIC_SHARE) + source_dtype.roundoff / 2
+    is_cast = stored.scale is None and stored.dtype.is_wide_float
+    roundoff = max(source_dtype.roundoff, stored.dtype.roundoff if is_cast else 0)
+    error = per_weight * np.hypot(sample[across] ** -0.5, SYSTEMATIC_SHARE) + roundoff / 2
     known = (factor > 0) & (error < MAX_ERROR)
     return Estimate(np.log(np.where(known, factor, 1)), np.where(known, error, np.inf))
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import prod
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -77,7 +78,7 @@ def explain_failed_matrices(found: Correspondence) -> None:
         return
     search = _Search(found)
     for link in search.links:
-        ends = [search.usable[f"{module}.weight"] for module in (link.producer, *link.readers)]
+        ends = [search.modules[module] for module in (link.producer, *link.readers)]
         if link.rows is not None and any(each.has_failed for each in ends):
             search.undo_matrices(link, is_expected=False)
     search.apply()
@@ -88,37 +89,53 @@ class _Search:
         assert found.links is not None
         self.found = found
         self.usable = {each.name: each for each in found.pairs if _is_usable(each.pair)}
-        weights = {name: each for name, each in self.usable.items() if name.endswith(".weight")}
-        self.links = found.links(
-            {name.removesuffix(".weight"): each.pair.stored.shape for name, each in weights.items()}
-        )
+        self.modules = {
+            name.removesuffix(".weight"): each
+            for name, each in self.usable.items()
+            if name.endswith(".weight") or (".experts." in name and len(each.pair.stored.shape) == 3)
+        }
+        """The weight of each module. A checkpoint's fused experts are bare parameters."""
+        self.links = found.links({module: each.pair.stored.shape for module, each in self.modules.items()})
+        self.transposed = {module for link in self.links for module in link.transposed}
         self.scalings: dict[Counterpart, list[Scaling]] = {}
 
     def apply(self) -> None:
         for each, scalings in self.scalings.items():
             each.hold_to(rescaled(each.pair, scalings))
 
-    def _scale(self, name: str, scaling: Scaling) -> None:
-        each = self.usable.get(name)
-        if each and each.pair.expected.shape[0 if scaling.along_rows else -1] == len(scaling.factor):
-            self.scalings.setdefault(each, []).append(scaling)
+    def _scale(self, module: str, scaling: Scaling) -> None:
+        if module in self.transposed:
+            scaling = replace(scaling, along_rows=not scaling.along_rows)
+        self.scalings.setdefault(self.modules[module], []).append(scaling)
+
+    def _scale_bias(self, module: str, scaling: Scaling) -> None:
+        bias = self.usable.get(f"{module}.bias")
+        if bias and bias.pair.expected.shape == scaling.factor.shape:
+            self.scalings.setdefault(bias, []).append(scaling)
 
     def _estimate(self, module: str, axis: int, *, with_scalings: bool = True) -> Estimate:
         """Estimate the factors that remain between a matrix and its source, after those found so far."""
-        each = self.usable[f"{module}.weight"]
+        each = self.modules[module]
         pair = each.pair
-        scalings = [scaling for scaling in self.scalings.get(each, ()) if with_scalings or scaling.along_rows]
-        columns = pair.stored.shape[-1]
-        shape = (pair.size // columns, columns)  # stacked experts read the same channels
-        expected = scaled(pair.expected, scalings).reshaped(shape)
-        return estimate_factors(as_codes(pair.stored).reshaped(shape), expected, pair.source_dtype, axis=axis)
+        is_transposed = module in self.transposed
+        scalings = [own for own in self.scalings.get(each, ()) if with_scalings or own.along_rows != is_transposed]
+        expected = scaled(pair.expected, scalings)
+        return estimate_factors(
+            as_codes(pair.stored), expected, pair.source_dtype, axis=1 - axis if is_transposed else axis
+        )
+
+    def _estimate_inputs(self, module: str, *, with_scalings: bool = True) -> Estimate:
+        """The same for the reader of a norm. All experts of a stack read the same channels."""
+        estimate = self._estimate(module, COLUMNS, with_scalings=with_scalings)
+        experts = prod(self.modules[module].pair.stored.shape[:-2])
+        return estimate.shared_by(experts) if experts > 1 else estimate
 
     def undo_norm(self, link: Link, *, is_declared: bool) -> bool:
         """Tell whether the norm was rescaled."""
-        norm = self.usable[f"{link.producer}.weight"]
+        norm = self.modules[link.producer]
         if not link.readers or norm.verdict.sound:
             return False
-        seen = {reader: self._estimate(reader, COLUMNS) for reader in link.readers[:MAX_WITNESSES]}
+        seen = {reader: self._estimate_inputs(reader) for reader in link.readers[:MAX_WITNESSES]}
         # Of the ways to read the norm's weight as a gain, take the one that its readers agree with best.
         ratios = _gain_ratios(norm.pair, self.found.gain_offsets(norm.name), seen[link.readers[0]])
         scaling = min(ratios, key=lambda ratio: min(_distance(each, ratio) for each in seen.values()), default=None)
@@ -130,9 +147,9 @@ class _Search:
         if not followers and not (is_declared and link.is_certain):
             return False
         norm.excuse = _PROVEN if link.is_certain else _READERS_UNKNOWN
-        self._scale(f"{link.producer}.bias", replace(scaling, divides=True))
+        self._scale_bias(link.producer, replace(scaling, divides=True))
         for reader in link.readers if link.is_certain else followers:
-            self._scale(f"{reader}.weight", scaling)
+            self._scale(reader, scaling)
         return True
 
     def undo_matrices(self, link: Link, *, is_expected: bool) -> None:
@@ -157,30 +174,32 @@ class _Search:
         factor = np.exp(both.log).astype(np.float32)
         tolerance = np.minimum(EXTREME_SIGMAS * both.error, MAX_FACTOR_DOUBT).astype(np.float16)
         tolerance[~both.known] = 0
-        self._scale(f"{link.producer}.weight", Scaling(factor, tolerance, along_rows=True))
-        self._scale(f"{link.producer}.bias", Scaling(factor, tolerance))
+        by_expert = (*self.modules[reader].pair.stored.shape[:-2], -1)
+        own = Scaling(factor.reshape(by_expert), tolerance.reshape(by_expert))
+        self._scale(link.producer, replace(own, along_rows=True))
+        self._scale_bias(link.producer, own)
         if not np.array_equal(link.rows, np.arange(len(factor))):
             factor = factor[link.rows]
             tolerance = tolerance[link.rows]
-        self._scale(f"{reader}.weight", Scaling(factor, tolerance, divides=True))
+        self._scale(reader, Scaling(factor.reshape(by_expert), tolerance.reshape(by_expert), divides=True))
 
     def check_readers(self, link: Link) -> None:
         """Look for a factor that is left in a norm's readers. Tuned rounding could hide one from the judge."""
-        norm = self.usable[f"{link.producer}.weight"]
+        norm = self.modules[link.producer]
         for reader in link.readers:
-            if ratio := self._estimate(reader, COLUMNS).mismatch():
-                reader_changed = self._estimate(reader, COLUMNS, with_scalings=False).is_rescaled
+            if ratio := self._estimate_inputs(reader).mismatch():
+                reader_changed = self._estimate_inputs(reader, with_scalings=False).is_rescaled
                 self._refute(link.producer, reader, ratio, norm.verdict.differs, reader_changed)
 
     def _refute(self, producer: str, reader: str, ratio: float, producer_changed: bool, reader_changed: bool) -> None:
-        feeder = f"{producer}.weight, which feeds it,"
+        feeder = f"{self.modules[producer].name}, which feeds it,"
         if not producer_changed:
             cause = f"its columns were rescaled, but {feeder} has the source's values"
         elif not reader_changed:
             cause = f"{feeder} was rescaled, but its own columns were not"
         else:
             cause = f"its columns and {feeder} were rescaled by different factors"
-        each = self.usable[f"{reader}.weight"]
+        each = self.modules[reader]
         each.fault = RESCALING_MISMATCH.at(each.name, f"{cause}; that leaves channels off by a factor of {ratio:.3g}")
 
 

@@ -92,9 +92,9 @@ def _with_wiring(found: Correspondence, model: GgufModel) -> Correspondence:
         return found
     heads = metadata.integer(f"{metadata.architecture}.attention.head_count")
     widths = {metadata.integer(key) for key in metadata if key.endswith("feed_forward_length")}
-    return replace(
-        found, links=partial(gguf_links, heads=heads, architecture=metadata.architecture), feed_forward_widths=widths
-    )
+    is_clamped = any(".swiglu_clamp_" in key for key in metadata)
+    links = partial(gguf_links, heads=heads, architecture=metadata.architecture, is_clamped=is_clamped)
+    return replace(found, links=links, feed_forward_widths=widths)
 
 
 def _with_block_statistics(result: StepResult, pairs: Iterable[Counterpart]) -> StepResult:
