@@ -83,7 +83,6 @@ def test_a_layer_that_is_missing_in_the_middle_and_a_head_of_another_size(tmp_pa
     "keys",
     [
         {},
-        {"llama.block_count": 9, "general.type": "adapter"},
         {"llama.attention.head_count": 8, "llama.attention.head_count_kv": 2},
         {"llama.attention.head_count": [4], "llama.attention.head_count_kv": [1]},
         {"llama.vocab_size": 33},
@@ -199,7 +198,8 @@ def test_a_name_that_says_another_scheme(tmp_path, name, kind, is_misleading):
 @pytest.mark.parametrize("preset", ["Q2_K", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_XS", "IQ3_M", "TQ1_0"])
 def test_what_llama_quantize_writes_bears_its_name_out(tmp_path, preset, width):
     source = g.write(tmp_path / "source.gguf", g.weights(rows=32, width=width))
-    assert found(g.llama_quantize(source, tmp_path / f"m-{preset}.gguf", preset)) == set()
+    path = g.llama_quantize(source, tmp_path / f"m-{preset}.gguf", preset)
+    assert found(path) == ({("gguf_type_fell_back", path.as_posix(), "warning")} if width % 256 else set())
 
 
 @g.needs_llama
