@@ -13,7 +13,8 @@ NEEDS = {"gguf": needs_llama, "conversion": needs_llama, "safetensors": needs_to
 @pytest.mark.parametrize("route", [pytest.param(route, marks=NEEDS.get(route, ())) for route in SUBJECTS])
 def test_one_edit_of_each_kind(tmp_path, route):
     subject = next(iter(SUBJECTS[route].values()))(tmp_path)
-    assert subject.status(subject.write(subject.tensors)) == ("partial" if route == "export" else "success")
+    is_whole = route not in ("export", "conversion")  # their checkpoints have no graph, or no tokenizer
+    assert subject.status(subject.write(subject.tensors)) == ("success" if is_whole else "partial")
     edits = subject.edits()
     shuffled = [edits[index] for index in np.random.default_rng(0).permutation(len(edits))]
     statuses = {edit: subject.trial(edit) for edit in {edit.kind: edit for edit in shuffled}.values()}
