@@ -10,7 +10,7 @@ from google.protobuf import json_format
 from in_toto_attestation.v1 import statement_pb2
 from in_toto_attestation.v1.statement import Statement
 
-from tests.plan.conftest import hub, in_a_workspace  # noqa: F401
+from tests.plan.conftest import in_a_workspace  # noqa: F401
 from tests.support.checkpoints import FIXTURES
 from tests.support.cli import ROOT, quantvet, refusal, sound_pair, write
 
@@ -103,7 +103,7 @@ def test_several_models_are_named_from_the_folder_that_they_share_and_waivers_ar
 
 
 @pytest.mark.parametrize("flags", [(), ("--stream",)])
-def test_a_receipt_for_the_hub_names_the_commit_and_fits_a_download(hub, flags):  # noqa: F811
+def test_a_receipt_for_the_hub_names_the_commit_and_fits_a_download(hub, flags):
     commits = [hub.publish(f"org/{name}", name) for name in ("model", "source")]
     receipt = receipt_of("check", "hf://org/model", "--source", "hf://org/source", *flags)
     (model,) = receipt["predicate"]["models"]

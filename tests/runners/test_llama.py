@@ -85,8 +85,10 @@ def test_the_divergence_is_that_of_llama_perplexity(folder, source):
     model = lm.gguf(folder / "perplexity.gguf", "Q4_0")
     command = [LLAMA / "bin/llama-perplexity", "-t", "1", "-c", "128", "--kl-divergence-base", folder / "base"]
     subprocess.run([*command, "-m", source, "-f", text], check=True, capture_output=True)
-    printed = subprocess.run([*command, "-m", model, "--kl-divergence"], check=True, capture_output=True).stdout
-    theirs, error = map(float, re.search(r"Mean +KLD: +(\S+) ± +(\S+)", printed.decode()).groups())
+    # Its log is written by a thread, and on a busy machine it may exit before the last lines.
+    logs = (subprocess.check_output([*command, "-m", model, "--kl-divergence"], text=True) for _ in range(20))
+    figures = next(filter(None, (re.search(r"Mean +KLD: +(\S+) ± +(\S+)", log) for log in logs)))
+    theirs, error = map(float, figures.groups())
     facts = lm.run({"model": model}, source, inputs=text)["model"].facts
     assert facts["num_samples"] > 1
     assert facts["kl_divergence"] == pytest.approx(theirs, abs=3 * (error + facts["kl_standard_error"]))

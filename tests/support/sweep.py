@@ -63,12 +63,11 @@ class Subject:
 
     def edits(self):
         found = [Edit("added", name) for name in self.lacking]
-        for name, values in self.tensors.items():
+        tensors = dict(sorted(self.tensors.items()))  # the safetensors package gives them in any order
+        for name, values in tensors.items():
             found += [Edit(kind, name) for kind in ("dropped", *CHANGES)]
             alike = [
-                other
-                for other, each in self.tensors.items()
-                if (each.shape, each.dtype) == (values.shape, values.dtype)
+                other for other, each in tensors.items() if (each.shape, each.dtype) == (values.shape, values.dtype)
             ]
             found += [Edit("exchanged", name, other) for other in alike[alike.index(name) + 1 :][:1]]
         return found

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.plan.conftest import hub, in_a_workspace  # noqa: F401
+from tests.plan.conftest import in_a_workspace  # noqa: F401
 from tests.support import gguf_models as g
 from tests.support.cli import ROOT, commit_all, json_of, quantvet, sound_pair, write
 from tests.support.github_stand_in import TOKEN, StandIn
@@ -41,7 +41,7 @@ def github():
 
 
 @pytest.fixture
-def act(stand_ins, github, hub, tmp_path):  # noqa: F811
+def act(stand_ins, github, hub, tmp_path):
     shutil.rmtree(stand_ins / "artifacts", ignore_errors=True)
 
     def run(example, event, payload):
@@ -82,7 +82,7 @@ def test_matrix(act, github, stand_ins):
     assert ("1 of 3 models failed" in comment, "weight_mismatch" in comment) == (True, True)
 
 
-def test_large_model(act, hub, stand_ins, tmp_path):  # noqa: F811
+def test_large_model(act, hub, stand_ins, tmp_path):
     (tmp_path / "files").mkdir()
     for kind in ("F16", "Q4_0"):
         g.write(tmp_path / f"files/m-{kind}.gguf", g.weights(), kind)

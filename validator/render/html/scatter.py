@@ -87,6 +87,11 @@ class Plot(NamedTuple):
     left_out: int
 
     @property
+    def height(self) -> int:
+        has_lane = any(point.y == FRAME.lane for point in self.points)
+        return FRAME.height if has_lane else FRAME.lane - LINE_HEIGHT // 2
+
+    @property
     def key(self) -> dict[str, str]:
         return {kind: meaning for kind, meaning in KINDS.items() if any(point.kind == kind for point in self.points)}
 
