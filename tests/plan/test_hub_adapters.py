@@ -3,10 +3,8 @@
 import shutil
 from pathlib import Path
 
-from tests.support.checkpoints import FIXTURES, load, write_adapter
+from tests.support.checkpoints import FIXTURES, SOURCE, write_adapter
 from tests.support.cli import json_of
-
-SOURCE = load(FIXTURES / "source" / "model.safetensors")
 
 
 def rules_against(source):

@@ -25,6 +25,10 @@ def load(path):
     return {name: np.frombuffer(each["data"], _TYPES[each["dtype"]]).reshape(each["shape"]) for name, each in entries}
 
 
+SOURCE = load(FIXTURES / "source" / "model.safetensors")
+CONFIG = json.loads((FIXTURES / "source" / "config.json").read_text())
+
+
 def save(folder, tensors, config=None, name="model.safetensors", metadata=None):
     folder = Path(folder)
     folder.mkdir(exist_ok=True)

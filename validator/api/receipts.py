@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from validator.plan.address import is_inside
 from validator.plan.names import MODEL_CARD, WEIGHT_SUFFIXES, is_checkpoint_weights, is_loader_file
@@ -16,7 +15,7 @@ from validator.render import json_text
 from validator.report import ModelReport, Report
 from validator.settings import Pair
 from validator.steps.auxiliary.listing import folders_of, home_of, side_file_filter
-from validator.system.documents import read_object
+from validator.system.documents import JsonObject, read_object
 from validator.system.errors import ReadError, UsageError
 from validator.system.files import DataFile, resolve
 from validator.system.output import write_atomically
@@ -28,8 +27,6 @@ STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_FAMILY = "urn:quantvet:receipt:"
 PREDICATE_TYPE = f"{PREDICATE_FAMILY}v1"
 CLAIM = "The status says whether each model is a faithful quantization of its source. It says nothing about safety."
-
-JsonObject = dict[str, Any]
 
 
 def require_receipt_file(path: Path) -> None:

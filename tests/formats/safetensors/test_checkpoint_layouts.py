@@ -10,7 +10,9 @@ import pytest
 
 from tests.support.checkpoints import (
     BF16,
+    CONFIG,
     FIXTURES,
+    SOURCE,
     Checked,
     copy_fixture,
     edit_config,
@@ -23,8 +25,6 @@ from tests.support.checkpoints import (
 from validator.formats.safetensors.source import open_source
 
 FP8 = ml_dtypes.float8_e4m3fn
-SOURCE = load(FIXTURES / "source" / "model.safetensors")
-CONFIG = json.loads((FIXTURES / "source" / "config.json").read_text())
 MODULES = [name.removesuffix(".weight") for name in sorted(SOURCE) if name.endswith("_proj.weight")]
 LAYER = "model.layers.0.mlp.down_proj"
 GPT_OSS = FIXTURES / "gpt_oss"

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from tests.support.checkpoints import (
+    CONFIG,
     FIXTURES,
+    SOURCE,
     Checked,
     compressed_tensors_config,
     copy_fixture,
@@ -24,8 +26,6 @@ from tests.support.tools import needs_torch
 from validator.formats.safetensors.file.checkpoint import read_checkpoint
 from validator.loaders import checkpoints
 
-SOURCE = load(FIXTURES / "source" / "model.safetensors")
-CONFIG = json.loads((FIXTURES / "source" / "config.json").read_text())
 MISNAMED = "safetensors_tensor_misnamed"
 
 

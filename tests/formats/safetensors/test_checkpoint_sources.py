@@ -1,6 +1,5 @@
 """Sources as they are published: quantized, or as a PEFT adapter. PEFT judges the merging."""
 
-import json
 import shutil
 from contextlib import closing
 
@@ -10,7 +9,9 @@ import pytest
 
 from tests.support import conversions
 from tests.support.checkpoints import (
+    CONFIG,
     FIXTURES,
+    SOURCE,
     Checked,
     compressed_tensors_config,
     edit_config,
@@ -24,8 +25,6 @@ from tests.support.tools import needs_torch
 from validator.formats.safetensors.source import open_source
 from validator.settings import RunSettings
 
-SOURCE = load(FIXTURES / "source" / "model.safetensors")
-CONFIG = json.loads((FIXTURES / "source" / "config.json").read_text())
 ROUTES = [("gguf", "model.gguf"), ("onnx", "dynamo.onnx")]
 NOT_MERGED = {("adapter_not_merged", "adapter_model.safetensors")}
 

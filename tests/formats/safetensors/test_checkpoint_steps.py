@@ -8,7 +8,9 @@ import pytest
 
 from tests.support.checkpoints import (
     BF16,
+    CONFIG,
     FIXTURES,
+    SOURCE,
     Checked,
     compressed_tensors_config,
     copy_fixture,
@@ -24,8 +26,6 @@ from tests.support.checkpoints import (
 
 BLOCK = "model.layers.0"
 LAYER = f"{BLOCK}.mlp.up_proj"
-SOURCE = load(FIXTURES / "source/model.safetensors")
-CONFIG = json.loads((FIXTURES / "source/config.json").read_text())
 
 
 @pytest.fixture

@@ -1,20 +1,20 @@
 """`--target vllm`: each limit against a checkpoint that breaks it, and its nearest sound one."""
 
-import json
 import shutil
 
 import pytest
 
 from tests.support.checkpoint_mutations import QUANTIZED
 from tests.support.checkpoints import (
+    CONFIG,
     FIXTURES,
+    SOURCE,
     Checked,
     compressed_tensors_config,
     copy_fixture,
     edit_config,
     edit_declaration,
     edit_tensors,
-    load,
     round_to_nearest,
     save,
 )
@@ -22,8 +22,6 @@ from tests.support.cli import quantvet
 from validator.formats.safetensors.checks import target
 from validator.profiles import Scope, load_profile
 
-SOURCE = load(FIXTURES / "source" / "model.safetensors")
-CONFIG = json.loads((FIXTURES / "source" / "config.json").read_text())
 BLOCK = "model.layers.0"
 REFUSED = {"ct_act_order": "activation order", "gptq_3_bits": "4 and 8 bits", "auto_round": "one scheme"}
 

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from validator.bridges.gguf.twin import Twin, twin_of
-from validator.formats.gguf.checks.outputs.llama_file import TEMPLATE, LlamaFile, metadata_to_run
+from validator.formats.gguf.checks.outputs.llama_file import LlamaFile, metadata_to_run
 from validator.formats.gguf.file.reader import GgufModel
 from validator.formats.gguf.file.types import F32
+from validator.formats.gguf.tokenizer import CHAT_TEMPLATE
 from validator.formats.safetensors.checks.outputs import source_files, source_inputs
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.formats.safetensors.network import float_network
@@ -136,7 +137,7 @@ def _text_findings(tokenizer: Tokenizer, file: LlamaFile, own_text: str | None) 
         return findings
 
     template = tokenizer.templates[DEFAULT_TEMPLATE]
-    is_own_template = (file.metadata.text(TEMPLATE) or "").strip() == template.strip()
+    is_own_template = (file.metadata.text(CHAT_TEMPLATE) or "").strip() == template.strip()
     severity = Severity.WARNING if is_own_template else Severity.ERROR
     try:
         prompt = file.chat()

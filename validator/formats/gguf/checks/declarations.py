@@ -10,11 +10,11 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from validator.formats.gguf.checks.keys import TOKENS
 from validator.formats.gguf.checks.loading import are_tensors_followed, refusals
 from validator.formats.gguf.file.metadata import Metadata
 from validator.formats.gguf.file.reader import EMBEDDING, GgufModel
 from validator.formats.gguf.file.tensor_info import TensorInfo
+from validator.formats.gguf.tokenizer import TOKENS
 from validator.loaders.llama_cpp import loaders
 from validator.report import Finding, Severity, first_few
 from validator.rules.contents import DECLARED_SIZE_MISMATCH, TOKEN_ID_OUT_OF_RANGE

@@ -6,9 +6,9 @@ from typing import Any
 
 from validator.formats.gguf.file.metadata import Metadata, ValueType
 from validator.formats.gguf.file.reader import GgufModel
+from validator.formats.gguf.tokenizer import TOKENS
 from validator.loaders.llama_cpp import Loader, Loading, common_loader, loaders
 
-TOKENS = "tokenizer.ggml.tokens"
 # A setting has at most an item for each layer or label. Of a longer list only the start is read.
 MAX_ITEMS = 2**16
 

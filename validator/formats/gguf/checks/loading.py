@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from math import prod
 
-from validator.formats.gguf.checks.keys import TOKENS, full_name, loadings, shown
+from validator.formats.gguf.checks.keys import full_name, loadings, shown
 from validator.formats.gguf.file.metadata import Metadata
 from validator.formats.gguf.file.reader import EMBEDDING, GgufModel
 from validator.formats.gguf.file.tensor_info import TensorInfo
+from validator.formats.gguf.tokenizer import TOKENS
 from validator.loaders.formulas import Undetermined
 from validator.loaders.llama_cpp import VERSIONS, Formula, Key, Loading, TensorRule, loaders
 from validator.report import Finding, Severity, first_few

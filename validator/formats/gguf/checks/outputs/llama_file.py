@@ -10,13 +10,13 @@ from functools import cached_property
 from validator.formats.gguf.file.metadata import Metadata
 from validator.formats.gguf.file.reader import EMBEDDING, GgufModel
 from validator.formats.gguf.file.types import PACKAGE_MISSING, block_types
+from validator.formats.gguf.tokenizer import TOKENS
 from validator.runners.failures import Blocked, blaming
 from validator.runners.logits import Logits, Tokens
 from validator.steps.outputs.passages import Passages, Prose, cut
 from validator.steps.outputs.text import CONVERSATION
 from validator.steps.outputs.trial import Trial
 
-TEMPLATE = "tokenizer.chat_template"
 # llama-results reserves no room for padding, so it aborts unless its tokens or its logits fill whole 16 bytes.
 RESULTS_MULTIPLE = 4
 
@@ -80,7 +80,7 @@ class LlamaFile:
             )
 
     def passages(self, prose: Prose) -> Passages:
-        vocabulary = self.metadata.length("tokenizer.ggml.tokens") or 0
+        vocabulary = self.metadata.length(TOKENS) or 0
         multiple = RESULTS_MULTIPLE if vocabulary % RESULTS_MULTIPLE else 1
         return cut(prose, lambda text: self.tokenize(text, parse_special=False), multiple)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
-from validator.formats.gguf.checks.outputs.llama_file import TEMPLATE, LlamaFile, digest
+from validator.formats.gguf.checks.outputs.llama_file import LlamaFile, digest
 from validator.formats.gguf.file.reader import GgufModel
 from validator.formats.gguf.file.writer import write_with_keys
+from validator.formats.gguf.tokenizer import CHAT_TEMPLATE, TOKENS
 from validator.job import Job
 from validator.report import Finding, Severity, StepResult, first_few
 from validator.runners import predictions
@@ -49,10 +50,10 @@ def _compare(job: Job[GgufModel, GgufModel]) -> StepResult:
 
 def _check_text(source: LlamaFile, model: LlamaFile, passages: Passages, evidence: Evidence) -> list[Finding]:
     """One llama.cpp reads both files, so any difference is the model's."""
-    vocabulary = dict(enumerate(source.metadata.texts("tokenizer.ggml.tokens") or ()))
+    vocabulary = dict(enumerate(source.metadata.texts(TOKENS) or ()))
     texts = {"the text": "\n".join(passage.text for passage in passages.items), "the default text": default_text()}
     findings: list[Finding] = []
-    if TEMPLATE in source.metadata:
+    if CHAT_TEMPLATE in source.metadata:
         try:
             texts["a chat"] = source.chat()
             findings += _check_chat(texts["a chat"], model)
