@@ -21,7 +21,8 @@ from pydoc_data.topics import topics
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-METHODS = ("w4a16", "fp8", "smoothquant-w8a8", "gptq", "auto-round")
+CALIBRATED = ("smoothquant-w8a8", "awq", "gptq", "gptq-clipped")
+METHODS = ("w4a16", "fp8", *CALIBRATED, "auto-round")
 GROUP_SIZE = 64  # the model's width of 576 is no multiple of 128
 SAMPLES = 8
 SAMPLE_TOKENS = 128
@@ -37,13 +38,18 @@ def calibration_texts() -> list[str]:
 def llmcompressor_recipe(method: str) -> list[Any]:
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
+    from llmcompressor.modifiers.transform.awq import AWQModifier
     from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 
     weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP_SIZE}
+    if method == "gptq-clipped":
+        weights["observer"] = "mse"
     four_bits = {"group_0": {"targets": ["Linear"], "weights": weights}}
     if method == "w4a16":
         return [QuantizationModifier(config_groups=four_bits, ignore=["lm_head"])]
-    if method == "gptq":
+    if method == "awq":
+        return [AWQModifier(n_grid=4), QuantizationModifier(config_groups=four_bits, ignore=["lm_head"])]
+    if method.startswith("gptq"):
         return [GPTQModifier(config_groups=four_bits, ignore=["lm_head"])]
     if method == "fp8":
         return [QuantizationModifier(targets="Linear", scheme="FP8_DYNAMIC", ignore=["lm_head"])]
@@ -54,7 +60,7 @@ def llmcompressor_recipe(method: str) -> list[Any]:
 
 
 def quantize(method: str, source: str, folder: Path) -> None:
-    from datasets import Dataset
+    import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
@@ -73,9 +79,11 @@ def quantize(method: str, source: str, folder: Path) -> None:
     from llmcompressor import oneshot
 
     calibration = {}
-    if method in ("gptq", "smoothquant-w8a8"):
-        samples = Dataset.from_dict({"text": calibration_texts()})
-        calibration = {"dataset": samples, "num_calibration_samples": SAMPLES, "max_seq_length": SAMPLE_TOKENS}
+    if method in CALIBRATED:
+        cut = {"truncation": True, "max_length": SAMPLE_TOKENS}
+        samples = [dict(tokenizer(text, return_tensors="pt", **cut)) for text in calibration_texts()]
+        calibration = {"dataset": torch.utils.data.DataLoader(samples, batch_size=None)}
+        torch.Tensor.pin_memory = lambda tensor: tensor  # AWQ asks for it, which fails without an accelerator
     oneshot(model=model, processor=tokenizer, recipe=llmcompressor_recipe(method), **calibration)
     model.save_pretrained(folder, save_compressed=True)
 
