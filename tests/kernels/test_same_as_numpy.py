@@ -76,7 +76,7 @@ def test_a_usual_matrix_needs_no_numpy_pass(kernels, group, monkeypatch):
     values = rng.normal(0, 20, (64, 1024)).astype(np.float32)
     scale = Spread(InMemory(np.ones((64 // group[0], 1024 // group[1]), np.float32)), values.shape, group)
     stored = cases.Encoded(InMemory(np.rint(values).astype(np.int8)), cases.Grid(dtypes.INT8), scale, group=group)
-    monkeypatch.delattr(screen._QuickPass, "_screen")
+    monkeypatch.delattr(screen, "_in_numpy")
     monkeypatch.delattr(tile, "_on_uniform_grid")
     with cases.computing_with(kernels):
         pair = cases.WeightPair("w", InMemory(values), dtypes.FLOAT, stored)

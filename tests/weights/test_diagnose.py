@@ -10,7 +10,7 @@ from validator.tensors.dtypes import BFLOAT16, FLOAT8E4M3FN, FLOAT16, INT4, INT8
 from validator.tensors.encoded import Encoded, Grid
 from validator.weights.causes import Cause
 from validator.weights.decide import decide
-from validator.weights.diagnose import OtherLayer, diagnose
+from validator.weights.diagnose import diagnose
 from validator.weights.hypotheses import usual_mistakes
 from validator.weights.measure import GridComparison
 from validator.weights.pair import Hypothesis, Rounding
@@ -23,7 +23,7 @@ SQUARE = np.rint(weight((16, 16)))
 
 
 def diagnosis(pair, **others):
-    return diagnose(pair, decide(pair), [OtherLayer(name, lazy(values)) for name, values in others.items()])
+    return diagnose(pair, decide(pair), [(name, lazy(values)) for name, values in others.items()])
 
 
 def cause(pair, **others):

@@ -379,7 +379,7 @@ def test_sums_by_block(block):
     rows, columns = block
     sums = [[values[r : r + rows, c : c + columns].sum() for c in range(0, 6, columns)] for r in range(0, 4, rows)]
     assert by_block(values, block).tolist() == sums
-    assert sum_by_block(values, block).tolist() == sums
+    assert sum_by_block(block, values).tolist() == sums
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -57,31 +58,17 @@ def by_block(values: Array, block: Shape, reduce: np.ufunc = np.add) -> Array:
     return values
 
 
-def sum_by_block(values: Array, block: Shape) -> Array:
-    runs = _as_runs(values.shape, block)
-    if runs is None:
-        return by_block(values, block)
-    sums: Array = np.einsum("ibj->ij", values.reshape(runs))
-    return sums.reshape(block_counts(values.shape, block))
-
-
-def dot_by_block(first: Array, second: Array, block: Shape) -> Array:
-    """Sum the products of two arrays over each block."""
-    runs = _as_runs(first.shape, block)
-    if runs is None:
-        return by_block(first * second, block)
-    sums: Array = np.einsum("ibj,ibj->ij", first.reshape(runs), second.reshape(runs))
-    return sums.reshape(block_counts(first.shape, block))
+def sum_by_block(block: Shape, *factors: Array) -> Array:
+    """Sum the product of some arrays over each block. Whole blocks along a single axis take one pass."""
+    shape = factors[0].shape
+    axes = [axis for axis, share in enumerate(block) if share > 1]
+    if len(axes) != 1 or shape[axes[0]] % block[axes[0]]:
+        return by_block(functools.reduce(np.multiply, factors), block)
+    runs = [each.reshape(-1, block[axes[0]], math.prod(shape[axes[0] + 1 :])) for each in factors]
+    sums: Array = np.einsum(",".join(["ibj"] * len(runs)) + "->ij", *runs)
+    return sums.reshape(block_counts(shape, block))
 
 
 def max_by_block(sizes: Array, block: Shape) -> Array:
     """Find each block's largest float. None may be negative: then they order as their bits, which reduce faster."""
     return by_block(sizes.view(f"i{sizes.itemsize}"), block, np.maximum).view(sizes.dtype)
-
-
-def _as_runs(shape: Shape, block: Shape) -> Shape | None:
-    """Give three axes of which the middle one spans a block, if whole blocks lie along a single axis."""
-    axes = [axis for axis, share in enumerate(block) if share > 1]
-    if len(axes) != 1 or shape[axes[0]] % block[axes[0]]:
-        return None
-    return -1, block[axes[0]], math.prod(shape[axes[0] + 1 :])

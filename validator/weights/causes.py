@@ -3,92 +3,57 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 
 
 class Cause(Enum):
-    UNKNOWN = auto()
-    OFFERED = auto()
+    """Its value is its sentence, in which `{}` stands for a diagnosis's detail."""
+
+    UNKNOWN = ""
+    OFFERED = "{}"
     """A format's own hypothesis, which brings its sentence."""
 
     # The layout of the codes.
-    TRANSPOSED = auto()
-    CODES_TRANSPOSED = auto()
-    NIBBLES_SWAPPED = auto()
-    PACK_ORDER = auto()
-    READ_AS_SIGNED = auto()
-    READ_AS_UNSIGNED = auto()
-    TOP_BIT_FLIPPED = auto()
-    SHIFTED = auto()
+    TRANSPOSED = "transposed: its rows and columns are exchanged"
+    CODES_TRANSPOSED = "transposed: the codes are stored in the other order"
+    NIBBLES_SWAPPED = "nibbles swapped: the two 4-bit codes of each byte are in the wrong order"
+    PACK_ORDER = "wrong pack order: the codes of each word are not packed in the order that is declared"
+    READ_AS_SIGNED = "unsigned codes are read as signed"
+    READ_AS_UNSIGNED = "signed codes are read as unsigned"
+    TOP_BIT_FLIPPED = "the top bit of every code is flipped, as between signed and unsigned"
+    SHIFTED = "shifted offset: the data lies {}"
 
     # Scales and zero points.
-    WRONG_AXIS = auto()
-    INVERTED_SCALE = auto()
-    SCALES_PERMUTED = auto()
-    OTHER_SCALES = auto()
-    SCALE_TOO_SMALL = auto()
-    SCALE_TOO_LARGE = auto()
-    CUT_OFF = auto()
-    ZERO_POINT_OFF_BY_ONE = auto()
-    OTHER_ZERO_POINTS = auto()
-    RESCALE_NOT_UNDONE = auto()
+    WRONG_AXIS = "wrong axis: the scales run along the other one"
+    INVERTED_SCALE = "inverted scale: the file holds the reciprocal of the right one"
+    SCALES_PERMUTED = "scales permuted: they are the right scales in the wrong order"
+    OTHER_SCALES = "the codes are right, but belong to other scales"
+    SCALE_TOO_SMALL = "the scale is far too small: {} values lie beyond the range"
+    SCALE_TOO_LARGE = "the whole tensor decodes to zero, though the source is not: its scale is too large"
+    CUT_OFF = "the codes are cut off well inside the range that the scales span"
+    ZERO_POINT_OFF_BY_ONE = "the codes are right, but the zero points are off by one"
+    OTHER_ZERO_POINTS = "the codes are right, but belong to other zero points"
+    RESCALE_NOT_UNDONE = "its channels are rescaled, but {}"
 
     # Damage.
-    ZEROED = auto()
-    BLOCK_ZEROED = auto()
-    LOCAL_DAMAGE = auto()
-    CLAMPED = auto()
-    NOT_FINITE = auto()
+    ZEROED = "the whole tensor decodes to zero"
+    BLOCK_ZEROED = "that block decodes to zero"
+    LOCAL_DAMAGE = "local damage: the rest of the tensor is right"
+    CLAMPED = "clamped to the float16 range"
+    NOT_FINITE = "it holds NaN or infinity where the source has a number"
 
     # Other values than the source's.
-    OTHER_LAYER = auto()
-    OTHER_CHECKPOINT = auto()
-    MOST_LAYERS_DIFFER = auto()
+    OTHER_LAYER = "it holds another layer's weights, those of {}"
+    OTHER_CHECKPOINT = "it was quantized from other values, as from another checkpoint"
+    MOST_LAYERS_DIFFER = "most layers differ, as if it was made from another checkpoint"
 
     # Biases.
-    BIAS_ZEROED = auto()
-    BIAS_PARTLY_ZEROED = auto()
-    BIAS_SCALED = auto()
-    BIAS_REORDERED = auto()
-    BIAS_NOT_CORRECTED = auto()
+    BIAS_ZEROED = "the bias is all zero"
+    BIAS_PARTLY_ZEROED = "part of the bias is zeroed"
+    BIAS_SCALED = "it is {}"
+    BIAS_REORDERED = "its values are the source's in another order"
+    BIAS_NOT_CORRECTED = OFFERED
 
-
-# `{}` stands for a diagnosis's detail.
-_SENTENCES = {
-    Cause.UNKNOWN: "",
-    Cause.OFFERED: "{}",
-    Cause.TRANSPOSED: "transposed: its rows and columns are exchanged",
-    Cause.CODES_TRANSPOSED: "transposed: the codes are stored in the other order",
-    Cause.NIBBLES_SWAPPED: "nibbles swapped: the two 4-bit codes of each byte are in the wrong order",
-    Cause.PACK_ORDER: "wrong pack order: the codes of each word are not packed in the order that is declared",
-    Cause.READ_AS_SIGNED: "unsigned codes are read as signed",
-    Cause.READ_AS_UNSIGNED: "signed codes are read as unsigned",
-    Cause.TOP_BIT_FLIPPED: "the top bit of every code is flipped, as between signed and unsigned",
-    Cause.SHIFTED: "shifted offset: the data lies {}",
-    Cause.WRONG_AXIS: "wrong axis: the scales run along the other one",
-    Cause.INVERTED_SCALE: "inverted scale: the file holds the reciprocal of the right one",
-    Cause.SCALES_PERMUTED: "scales permuted: they are the right scales in the wrong order",
-    Cause.OTHER_SCALES: "the codes are right, but belong to other scales",
-    Cause.SCALE_TOO_SMALL: "the scale is far too small: {} values lie beyond the range",
-    Cause.SCALE_TOO_LARGE: "the whole tensor decodes to zero, though the source is not: its scale is too large",
-    Cause.CUT_OFF: "the codes are cut off well inside the range that the scales span",
-    Cause.ZERO_POINT_OFF_BY_ONE: "the codes are right, but the zero points are off by one",
-    Cause.OTHER_ZERO_POINTS: "the codes are right, but belong to other zero points",
-    Cause.RESCALE_NOT_UNDONE: "its channels are rescaled, but {}",
-    Cause.ZEROED: "the whole tensor decodes to zero",
-    Cause.BLOCK_ZEROED: "that block decodes to zero",
-    Cause.LOCAL_DAMAGE: "local damage: the rest of the tensor is right",
-    Cause.CLAMPED: "clamped to the float16 range",
-    Cause.NOT_FINITE: "it holds NaN or infinity where the source has a number",
-    Cause.OTHER_LAYER: "it holds another layer's weights, those of {}",
-    Cause.OTHER_CHECKPOINT: "it was quantized from other values, as from another checkpoint",
-    Cause.MOST_LAYERS_DIFFER: "most layers differ, as if it was made from another checkpoint",
-    Cause.BIAS_ZEROED: "the bias is all zero",
-    Cause.BIAS_PARTLY_ZEROED: "part of the bias is zeroed",
-    Cause.BIAS_SCALED: "it is {}",
-    Cause.BIAS_REORDERED: "its values are the source's in another order",
-    Cause.BIAS_NOT_CORRECTED: "{}",
-}
 
 _CHECK_THE_SOURCE = "Check that the source is the checkpoint that was quantized; if it is, quantize again from it."
 _CHECK_THE_PACKING = "Export again, and check that the packer and the declared layout agree on the order of codes."
@@ -124,7 +89,7 @@ class Diagnosis:
 
     @property
     def sentence(self) -> str:
-        return _SENTENCES[self.cause].format(self.detail)
+        return self.cause.value.format(self.detail)
 
     @property
     def hint(self) -> str:

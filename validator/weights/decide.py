@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from validator.weights.excuse import Excuse, Grounds
 from validator.weights.measure import HALF_STEP, GridComparison, sqnr
 from validator.weights.pair import BlockEvidence, BlockStored, Rounding, WeightPair
 from validator.weights.scales import ScaleOrigin, scale_origin, with_range_checked
-from validator.weights.screen import Rounded, screen
+from validator.weights.screen import screen
 from validator.weights.verdict import IDENTICAL, State, Verdict
 
 MAY_BE_TUNED = Excuse(
@@ -57,15 +58,11 @@ def _is_identical(stored: Encoded, pair: WeightPair) -> bool:
 
 
 def decide_on_codes(comparison: GridComparison) -> Verdict:
-    if rounded := screen(comparison):
-        verdict = decide_on_nearest(comparison, rounded)
-    else:
+    rounded = screen(comparison)
+    if rounded is None:
         verdict = decide_on_deviation(comparison, measure_deviation(comparison))
-    return with_range_checked(comparison, verdict) if verdict.sound else verdict
-
-
-def decide_on_nearest(comparison: GridComparison, rounded: Rounded) -> Verdict:
-    """Every code is the nearest, or saturated. That leaves the range to be wrong."""
+        return with_range_checked(comparison, verdict) if verdict.sound else verdict
+    # Every code is the nearest, or saturated. That leaves the range to be wrong.
     verdict = Verdict(State.EXACT, sqnr(rounded.signal, rounded.noise), rounded.max_steps)
     size = comparison.pair.size
     # Of two values, one can be the tail that calibration clipped.
@@ -73,41 +70,58 @@ def decide_on_nearest(comparison: GridComparison, rounded: Rounded) -> Verdict:
         return replace(verdict, state=State.WRONG, diagnosis=Diagnosis(Cause.SCALE_TOO_SMALL, "most"))
     if rounded.cut_steps > thresholds.MAX_CUT_STEPS and scale_origin(comparison) is ScaleOrigin.THIS_SOURCE:
         return replace(verdict, state=State.WRONG, diagnosis=Diagnosis(Cause.CUT_OFF))
-    return verdict
+    return with_range_checked(comparison, verdict)
 
 
 def decide_on_deviation(comparison: GridComparison, error: Deviation) -> Verdict:
     """Some codes are not the nearest. Tell damage and wrong parameters from tuning."""
+    stored = comparison.stored
+    grid = error.grid
     is_fitted = comparison.pair.fitted
+    promise = comparison.pair.rounding
     if is_fitted:
-        local = _stands_out_from_fit(error)
+        few_are_off = error.off <= thresholds.FITTED_LOCAL_SHARE * error.codes.total
+        local = few_are_off and error.max_steps > thresholds.FITTED_LOCAL_STEPS
+        promise = Rounding.UNKNOWN if promise is Rounding.NEAREST else promise
     else:
-        local = _looks_like_local_damage(error, is_float=comparison.stored.is_float)
+        local = _is_local_damage(error, is_float=stored.is_float)
     wrong = Verdict(State.WRONG, sqnr(error.signal, error.noise), error.max_steps, error, local=local)
 
-    if not is_fitted and _has_other_scales(error, is_local=local):
+    is_costly = grid.excess > thresholds.COSTLY_EXCESS * grid.rounding
+    if not is_fitted and (local or is_costly) and grid.is_mended_by(grid.with_best_scales):
         return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_SCALES), other_scales=True)
-    if not is_fitted and _has_other_zero_points(error):
+    beyond_a_rounded_zero_point = grid.excess > thresholds.ROUNDED_ZERO_POINT_STEPS**2 * error.codes.total
+    if not is_fitted and beyond_a_rounded_zero_point and grid.is_mended_by(grid.with_best_zero_points):
         return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_ZERO_POINTS))
     if local:
         return wrong
-    return _decide_on_spread_error(comparison, error, wrong)
+
+    if not error.far.total:
+        # Every code is one of the two neighbours: AdaRound, or a cast that cuts off instead of rounding.
+        is_presumed = promise is Rounding.USUALLY_NEAREST and not _is_anchored(comparison, error, promise)
+        if not stored.is_float and (promise is Rounding.NEAREST or is_presumed):
+            return replace(wrong, state=State.DOUBTFUL, doubt=NOT_AS_PROMISED)
+        return replace(wrong, state=State.TUNED)
+    # Nothing tunes a cast.
+    if stored.scale is None or error.correlation < thresholds.MIN_CORRELATION or error.decodes_to_non_finite:
+        return wrong
+    if _has_ruined_blocks(error) and not may_have_dropped_inputs(error):
+        return wrong
+    return _decide_on_tuning(comparison, error, promise, wrong)
 
 
 def _is_most(part: float, total: float) -> bool:
     return part > total / 2
 
 
-def _stands_out_from_fit(error: Deviation) -> bool:
-    few_are_off = error.off <= thresholds.FITTED_LOCAL_SHARE * error.codes.total
-    return few_are_off and error.max_steps > thresholds.FITTED_LOCAL_STEPS
-
-
-def _looks_like_local_damage(error: Deviation, *, is_float: bool) -> bool:
+def _is_local_damage(error: Deviation, *, is_float: bool) -> bool:
     """GPTQ and AdaRound move many codes a little, everywhere. Damage moves a few codes, or moves them far."""
-    if not error.far.total:
-        return _has_stray_codes(error)
     blocks = error.blocks
+    if not error.far.total:
+        few_blocks = blocks.off <= max(1, thresholds.STRAY_BLOCK_SHARE * blocks.total)
+        # Tuning flips the codes nearest to a tie. Positions spread evenly, so this many are nearer than the worst one.
+        nearer_to_a_tie = error.codes.total * 2 * (error.max_steps - HALF_STEP)
+        return few_blocks and nearer_to_a_tie > thresholds.STRAY_ODDS * error.off
     mostly_exact = _is_most(error.codes.total - error.off, error.codes.total)
     if mostly_exact and error.is_gross and _is_most(error.far.total, error.off):
         return True
@@ -123,72 +137,6 @@ def _looks_like_local_damage(error: Deviation, *, is_float: bool) -> bool:
     return few_blocks or (few_codes and (has_exact_blocks or mostly_exact))
 
 
-def _has_stray_codes(error: Deviation) -> bool:
-    """Whether a few codes are off by one, and are not those that tuning would have flipped."""
-    few_blocks = error.blocks.off <= max(1, thresholds.STRAY_BLOCK_SHARE * error.blocks.total)
-    # Positions spread evenly over a step, so this many lie nearer to a tie than that of the worst code does.
-    nearer_to_a_tie = error.codes.total * 2 * (error.max_steps - HALF_STEP)
-    return few_blocks and nearer_to_a_tie > thresholds.STRAY_ODDS * error.off
-
-
-def _excess(error: Deviation) -> float:
-    """The error's power on the grid, beyond that of plain rounding."""
-    return error.grid.error - error.grid.rounding
-
-
-def _is_costly(error: Deviation) -> bool:
-    return _excess(error) > thresholds.COSTLY_EXCESS * error.grid.rounding
-
-
-def _wins_back(error: Deviation, left: float) -> bool:
-    """Whether a refit that leaves an error of this power accounts for the excess."""
-    return left - error.grid.rounding < thresholds.LEFT_AFTER_REFIT * _excess(error)
-
-
-def _has_other_scales(error: Deviation, *, is_local: bool) -> bool:
-    return (is_local or _is_costly(error)) and _wins_back(error, error.grid.with_best_scales)
-
-
-def _has_other_zero_points(error: Deviation) -> bool:
-    beyond_rounding = _excess(error) > thresholds.ROUNDED_ZERO_POINT_STEPS**2 * error.codes.total
-    return beyond_rounding and _wins_back(error, error.grid.with_best_zero_points)
-
-
-def _decide_on_spread_error(comparison: GridComparison, error: Deviation, wrong: Verdict) -> Verdict:
-    """Decide on an error that is spread over the tensor. `wrong` is the verdict if nothing excuses it."""
-    stored = comparison.stored
-    if not error.far.total:
-        # Every code is one of the two neighbours: AdaRound, or a cast that cuts off instead of rounding.
-        if not stored.is_float and _is_held_to_nearest(comparison, error):
-            return replace(wrong, state=State.DOUBTFUL, doubt=NOT_AS_PROMISED)
-        return replace(wrong, state=State.TUNED)
-    if stored.scale is None or error.correlation < thresholds.MIN_CORRELATION:  # nothing tunes a cast
-        return wrong
-    if error.decodes_to_non_finite:
-        return wrong
-    if _has_ruined_blocks(error) and not may_have_dropped_inputs(error):
-        return wrong
-    if _promises_nearest(comparison.pair):
-        return _decide_on_broken_promise(comparison, error, wrong)
-    return _decide_on_tuning(comparison, error, wrong)
-
-
-def may_have_dropped_inputs(error: Deviation) -> bool:
-    """GPTQ zeroes the weights of input channels that calibration never saw active."""
-    return error.inputs is not None and error.inputs.dead > 0 and _starts_exact(error)
-
-
-def _promises_nearest(pair: WeightPair) -> bool:
-    return pair.rounding is Rounding.NEAREST and not pair.fitted
-
-
-def _is_held_to_nearest(comparison: GridComparison, error: Deviation) -> bool:
-    pair = comparison.pair
-    if pair.rounding is Rounding.USUALLY_NEAREST:
-        return not _is_anchored(comparison, error)
-    return _promises_nearest(pair)
-
-
 def _has_ruined_blocks(error: Deviation) -> bool:
     """GPTQ's errors have long tails, so a ruined block only counts if it is blank, or if little else is far off."""
     if error.blocks.blank:
@@ -201,73 +149,59 @@ def _has_ruined_blocks(error: Deviation) -> bool:
     return few_are_far and they_leap and error.is_gross
 
 
-def _decide_on_broken_promise(comparison: GridComparison, error: Deviation, wrong: Verdict) -> Verdict:
-    """The quantizer rounds to nearest, yet codes all over the tensor are not even neighbours."""
-    is_slight = _excess(error) <= thresholds.SLIGHT_DRIFT_POWER * error.grid.rounding
-    if is_slight:
-        return replace(wrong, state=State.DOUBTFUL, doubt=NOT_AS_PROMISED)
-    was_tuned_after_all = _starts_exact(error) or scale_origin(comparison) is ScaleOrigin.THIS_SOURCE
-    if not was_tuned_after_all:
-        return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_CHECKPOINT))
-    if _decide_on_tuning(comparison, error, wrong).state is State.WRONG:
-        return wrong
-    return replace(wrong, state=State.DOUBTFUL, doubt=NOT_AS_PROMISED)
+def may_have_dropped_inputs(error: Deviation) -> bool:
+    """GPTQ zeroes the weights of input channels that calibration never saw active."""
+    return error.inputs is not None and error.inputs.dead > 0 and _starts_exact(error)
 
 
-def _decide_on_tuning(comparison: GridComparison, error: Deviation, wrong: Verdict) -> Verdict:
+def _decide_on_tuning(comparison: GridComparison, error: Deviation, promise: Rounding, wrong: Verdict) -> Verdict:
     """Some codes are far, all over the tensor. Can a quantizer have tuned them from this source?"""
-    rounding = comparison.pair.rounding
-    rms_steps = _typical_steps(comparison, error)
+    grid = error.grid
+    rms_steps = error.rms_steps
+    if not comparison.stored.grid.uniform and grid.rounding:
+        # A float grid's steps shrink towards zero, while the error that tuning passes on does not. So that is taken
+        # in units of the even step that would round as well as this grid does.
+        rms_steps = math.sqrt(grid.error / (12 * grid.rounding))
     is_close = rms_steps <= thresholds.TUNED_RMS_STEPS
-    is_compensated = _starts_exact(error)
-    is_promised = is_close and rounding is Rounding.TUNED
-    if not is_promised and not _is_anchored(comparison, error):
-        return _decide_on_unanchored(comparison, error, wrong)
-    if comparison.stored.grid.levels and not (is_compensated or is_promised):  # NF4's quantizers round to nearest
-        return wrong
+    may_be_rounded_twice = rms_steps <= thresholds.TWICE_ROUNDED_RMS_STEPS
+    is_promised = is_close and promise is Rounding.TUNED
+    is_code_book = bool(comparison.stored.grid.levels)  # NF4's quantizers round to nearest
+    tuned = replace(wrong, state=State.TUNED)
+    doubtful = partial(replace, wrong, state=State.DOUBTFUL)
+
+    if promise is Rounding.NEAREST and grid.excess <= thresholds.SLIGHT_DRIFT_POWER * grid.rounding:
+        return doubtful(doubt=NOT_AS_PROMISED)
+    if not is_promised and not _is_anchored(comparison, error, promise):
+        is_presumed = promise is Rounding.USUALLY_NEAREST
+        has_drifted = is_presumed and grid.excess > thresholds.PRESUMED_DRIFT_POWER * grid.rounding
+        if promise is Rounding.NEAREST or has_drifted or is_code_book or not is_close:
+            return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_CHECKPOINT))
+        if may_be_rounded_twice and not is_presumed:
+            return replace(tuned, unanchored=True)
+        return doubtful(doubt=NOT_AS_PROMISED if is_presumed else MAY_BE_TUNED, unanchored=True)
+
     # Whatever a recipe says, only an exact input tells an error that was passed on from plain noise.
-    if is_close and (is_compensated or rms_steps <= thresholds.TWICE_ROUNDED_RMS_STEPS):
-        return replace(wrong, state=State.TUNED)
-    if is_close:
-        return replace(wrong, state=State.DOUBTFUL, doubt=SHOWS_NO_TUNING)
-    most = thresholds.MAX_FINE_TUNING_POWER if rounding is Rounding.TUNED else thresholds.MAX_UNANNOUNCED_POWER
-    if is_compensated or error.noise < most * error.signal:
-        return replace(wrong, state=State.DOUBTFUL, doubt=MAY_BE_TUNED)
-    return wrong
+    is_compensated = _starts_exact(error)
+    most = thresholds.MAX_FINE_TUNING_POWER if promise is Rounding.TUNED else thresholds.MAX_UNANNOUNCED_POWER
+    may_be_trained = is_promised if is_code_book else is_close or error.noise < most * error.signal
+    if not (is_compensated or may_be_trained):
+        return wrong
+    if promise is Rounding.NEAREST:
+        return doubtful(doubt=NOT_AS_PROMISED)
+    if may_be_rounded_twice or (is_close and is_compensated):
+        return tuned
+    return doubtful(doubt=SHOWS_NO_TUNING if is_close else MAY_BE_TUNED)
 
 
-def _decide_on_unanchored(comparison: GridComparison, error: Deviation, wrong: Verdict) -> Verdict:
-    """The scales come from other values than this source's, and nothing else ties the codes to it."""
-    from_other_values = replace(wrong, diagnosis=Diagnosis(Cause.OTHER_CHECKPOINT))
-    doubtful = replace(wrong, state=State.DOUBTFUL, unanchored=True)
-    rms_steps = _typical_steps(comparison, error)
-    if comparison.stored.grid.levels or rms_steps > thresholds.TUNED_RMS_STEPS:
-        return from_other_values
-    if comparison.pair.rounding is Rounding.USUALLY_NEAREST:
-        if _excess(error) > thresholds.PRESUMED_DRIFT_POWER * error.grid.rounding:
-            return from_other_values
-        return replace(doubtful, doubt=NOT_AS_PROMISED)
-    if rms_steps <= thresholds.TWICE_ROUNDED_RMS_STEPS:
-        return replace(wrong, state=State.TUNED, unanchored=True)
-    return replace(doubtful, doubt=MAY_BE_TUNED)
-
-
-def _typical_steps(comparison: GridComparison, error: Deviation) -> float:
-    """The RMS error in steps.
-
-    A float grid's steps shrink towards zero, while the error that tuning passes on does not. There it is taken in
-    units of the even step that would round as well as this grid does.
-    """
-    if comparison.stored.grid.uniform or not error.grid.rounding:
-        return error.rms_steps
-    return math.sqrt(error.grid.error / (12 * error.grid.rounding))
-
-
-def _is_anchored(comparison: GridComparison, error: Deviation) -> bool:
-    """Whether something in the tensor ties it to this source, or its scales cannot speak against that."""
-    if comparison.pair.fitted or _starts_exact(error) or _wins_back(error, error.grid.with_best_zero_points):
+def _is_anchored(comparison: GridComparison, error: Deviation, promise: Rounding) -> bool:
+    """Whether something in the tensor ties it to this source. Unless rounding to nearest is promised, it is enough
+    that its scales cannot speak against that."""
+    if comparison.pair.fitted or _starts_exact(error):
         return True
-    return scale_origin(comparison) is not ScaleOrigin.ELSEWHERE
+    if promise is Rounding.NEAREST:
+        return scale_origin(comparison) is ScaleOrigin.THIS_SOURCE
+    has_other_zero_points = error.grid.is_mended_by(error.grid.with_best_zero_points)
+    return has_other_zero_points or scale_origin(comparison) is not ScaleOrigin.ELSEWHERE
 
 
 def _starts_exact(error: Deviation) -> bool:
@@ -288,29 +222,16 @@ def _decide_on_blocks(pair: WeightPair, evidence: BlockEvidence) -> Verdict:
         state = State.IDENTICAL if evidence.identical else State.EXACT
         return Verdict(state, quality, evidence=evidence)
 
-    is_isolated = 0 < flawed <= thresholds.LOCAL_BLOCK_SHARE * evidence.blocks
-    wrong = Verdict(
-        State.WRONG,
-        quality,
-        evidence=evidence,
-        diagnosis=Diagnosis(evidence.cause or Cause.UNKNOWN),
-        doubt=evidence.doubt,
-        local=is_isolated,
-    )
-    may_be_tuned = evidence.not_nearest > 0 and not is_isolated and not evidence.reproduced
-    if not may_be_tuned or evidence.doubt:
+    is_local = 0 < flawed <= thresholds.LOCAL_BLOCK_SHARE * evidence.blocks
+    diagnosis = Diagnosis(evidence.cause or Cause.UNKNOWN)
+    wrong = Verdict(State.WRONG, quality, evidence=evidence, diagnosis=diagnosis, doubt=evidence.doubt, local=is_local)
+    if not evidence.not_nearest or is_local or evidence.reproduced or evidence.doubt:
         return wrong
+    # It may be tuned throughout, so it is judged as the same codes are in any other format.
     if pair.stored.encoded() is not None:
-        return _decide_on_codes_of_blocks(pair, wrong)
+        verdict = decide_on_codes(GridComparison(pair))
+        # The format found flaws by finer means than the grid has, so they stand unless tuning accounts for them.
+        return wrong if verdict.exact or verdict.unanchored else replace(verdict, evidence=evidence)
     if evidence.damaged or evidence.far or evidence.cause is not None:
         return wrong
     return replace(wrong, state=State.DOUBTFUL, doubt=MAY_BE_TUNED)
-
-
-def _decide_on_codes_of_blocks(pair: WeightPair, wrong: Verdict) -> Verdict:
-    """Judge a block tensor that may be tuned throughout as the same codes are judged in any other format."""
-    verdict = decide_on_codes(GridComparison(pair))
-    # The format found flaws by finer means than the grid has, so they stand unless tuning accounts for them.
-    if verdict.exact or verdict.unanchored:
-        return wrong
-    return replace(verdict, evidence=wrong.evidence)

@@ -9,7 +9,7 @@ import numpy as np
 
 from validator.report.facts.weights import ErrorMap
 from validator.tensors.encoded import Encoded
-from validator.tensors.lazy import Array, Shape, boxes
+from validator.tensors.lazy import Shape, boxes
 from validator.weights.measure import finite, power
 from validator.weights.pair import Label, WeightPair
 from validator.weights.verdict import Verdict
@@ -51,7 +51,7 @@ def describe(pair: WeightPair, verdict: Verdict) -> str:
 
 def _translate(position: Shape, shape: Shape, other: Shape | None) -> Shape:
     """Give the same element's position under another shape of the same size."""
-    if other is None or other == shape or math.prod(other) != math.prod(shape) or not position:
+    if other is None or math.prod(other) != math.prod(shape) or not position:
         return position
     return tuple(map(int, np.unravel_index(np.ravel_multi_index(position, shape), other)))
 
@@ -64,12 +64,9 @@ def _numbers(values: Sequence[float]) -> str:
 def _differing_bits(pair: WeightPair) -> int:
     total = 0
     for stored, expected in zip(pair.stored.values().chunks(), pair.expected.chunks(), strict=True):
-        total += int(np.bitwise_count(_bytes(stored) ^ _bytes(expected.astype(stored.dtype, copy=False))).sum())
+        ours, theirs = (np.frombuffer(each.astype(stored.dtype).tobytes(), np.uint8) for each in (stored, expected))
+        total += int(np.bitwise_count(ours ^ theirs).sum())
     return total
-
-
-def _bytes(values: Array) -> Array:
-    return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
 
 
 def error_map(pair: WeightPair, verdict: Verdict) -> ErrorMap:

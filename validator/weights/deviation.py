@@ -13,7 +13,7 @@ from validator.tensors.lazy import Array, Box, Shape, broadcast_index
 from validator.weights import thresholds
 from validator.weights.blocks import block_shape, by_block, values_of
 from validator.weights.measure import HALF_STEP, GridComparison, power
-from validator.weights.tile import Codes, GridSums, Tile, measure_tiles
+from validator.weights.tile import Codes, Tile, measure_tiles
 
 # Values. A shorter block can hold one code throughout by chance.
 MIN_BLANK_BLOCK = 16
@@ -47,6 +47,15 @@ class GridPowers(NamedTuple):
     with_best_scales: float = 0
     with_best_zero_points: float = 0
     """What is left of the error once each block is given the scale, or the zero point, that suits it best."""
+
+    @property
+    def excess(self) -> float:
+        """The error beyond that of plain rounding."""
+        return self.error - self.rounding
+
+    def is_mended_by(self, refitted: float) -> bool:
+        """Whether a refit that leaves an error of this power accounts for the excess."""
+        return refitted - self.rounding < thresholds.LEFT_AFTER_REFIT * self.excess
 
 
 class InputChannels(NamedTuple):
@@ -93,10 +102,8 @@ class Deviation:
     @property
     def is_gross(self) -> bool:
         """The far codes are off by an amount that compares with the weights themselves."""
-        if not self.far.total:
-            return False
         typical_weight = self.signal / self.codes.total
-        return self.far.noise / self.far.total >= thresholds.GROSS_ERROR_POWER * typical_weight
+        return self.far.noise >= thresholds.GROSS_ERROR_POWER * typical_weight * self.far.total
 
     @property
     def decodes_to_non_finite(self) -> bool:
@@ -113,10 +120,42 @@ class Deviation:
 
 
 def measure_deviation(comparison: GridComparison) -> Deviation:
-    tally = _Tally(comparison)
-    for box, tile in measure_tiles(comparison, tally.block):
-        tally.add(tile, box)
-    return tally.result()
+    """Add up a tensor's tiles."""
+    block = block_shape(comparison.shape, comparison.stored.group)
+    codes, far, blocks, grid = Codes(), Codes(), Blocks(), GridPowers()
+    signal = max_steps = worst_lost_block = worst_score = 0.0
+    off = 0
+    worst_box: Box = ()
+    input_shape = comparison.pair.channels.inputs if comparison.pair.channels else ()
+    across_inputs = tuple(axis for axis, size in enumerate(input_shape) if size == 1)
+    is_off_input = np.zeros(input_shape, bool)
+    is_live_input = np.zeros(input_shape, bool)
+
+    for box, tile in measure_tiles(comparison, block):
+        signal += tile.signal
+        off += _count(tile.is_off)
+        max_steps = max(max_steps, float(tile.max_steps.max()))
+        codes = _added(codes, Codes(tile.is_off.size, tile.noise, float(tile.square_steps.sum())))
+        far = _added(far, tile.far)
+        grid = _added(grid, _grid_powers(comparison, tile, math.prod(block)))
+        counted, worst_lost = _count_blocks(comparison, tile, box, block)
+        blocks = _added(blocks, counted)
+        worst_lost_block = max(worst_lost_block, worst_lost)
+        if input_shape:
+            channels = broadcast_index(input_shape, box)
+            is_off_input[channels] |= tile.is_off.any(across_inputs, keepdims=True)
+            is_live_input[channels] |= tile.is_live.any(across_inputs, keepdims=True)
+        scores = tile.square_steps * (tile.max_steps > HALF_STEP)
+        if (score := float(scores.max())) > worst_score:
+            worst_score = score
+            within = zip(box, block, np.unravel_index(scores.argmax(), scores.shape), strict=False)
+            numbers = [start // share + int(at) for (start, _), share, at in within]
+            worst_box = values_of(tuple((at, at + 1) for at in numbers), block, comparison.shape)
+
+    worst = _worst_block(comparison, worst_box) if worst_score else None
+    exact = _count(is_live_input & ~is_off_input)
+    inputs = InputChannels(is_live_input.size, exact, dead=_count(~is_live_input)) if input_shape else None
+    return Deviation(signal, codes, off, far, max_steps, blocks, grid, worst_lost_block, worst, inputs)
 
 
 _Totals = TypeVar("_Totals", Codes, Blocks, GridPowers)
@@ -130,107 +169,39 @@ def _count(truths: Array) -> int:
     return int(np.count_nonzero(truths))
 
 
-class _Tally:
-    """Gathers a `Deviation`, one tile at a time."""
+def _count_blocks(comparison: GridComparison, tile: Tile, box: Box, block: Shape) -> tuple[Blocks, float]:
+    """Count a tile's blocks, and give the largest mean square error of a lost one."""
+    is_far = tile.max_steps > 1
+    is_lost = is_far & (tile.grid.errors >= thresholds.LOST_BLOCK_POWER * tile.grid.positions)
+    lost_square_steps = tile.square_steps * is_lost / math.prod(block)
+    worst = float(lost_square_steps.max())
+    blank = 0
+    if worst > 1 and math.prod(block) >= MIN_BLANK_BLOCK:
+        decoded = comparison.stored.decode(box)
+        is_flat = by_block(decoded, block, np.maximum) == by_block(decoded, block, np.minimum)
+        blank = _count(is_flat & (lost_square_steps > 1))
+    return Blocks(is_far.size, _count(tile.max_steps > HALF_STEP), _count(is_far), _count(is_lost), blank), worst
 
-    def __init__(self, comparison: GridComparison) -> None:
-        self.comparison = comparison
-        self.block = block_shape(comparison.shape, comparison.stored.group)
-        self.block_size = math.prod(self.block)
-        self.signal = 0.0
-        self.codes = Codes()
-        self.off = 0
-        self.far = Codes()
-        self.max_steps = 0.0
-        self.blocks = Blocks()
-        self.grid = GridPowers()
-        self.worst_lost_block = 0.0
-        self.worst_score = 0.0
-        self.worst_box: Box | None = None
-        channels = comparison.pair.channels
-        self.input_shape = channels.inputs if channels else ()
-        self.off_inputs = np.zeros(self.input_shape, bool)
-        self.live_inputs = np.zeros(self.input_shape, bool)
 
-    def result(self) -> Deviation:
-        inputs = None
-        if self.input_shape:
-            exact = _count(self.live_inputs & ~self.off_inputs)
-            inputs = InputChannels(self.live_inputs.size, exact, dead=_count(~self.live_inputs))
-        return Deviation(
-            signal=self.signal,
-            codes=self.codes,
-            off=self.off,
-            far=self.far,
-            max_steps=self.max_steps,
-            blocks=self.blocks,
-            grid=self.grid,
-            worst_lost_block=self.worst_lost_block,
-            worst=None if self.worst_box is None else _worst_block(self.comparison, self.worst_box),
-            inputs=inputs,
-        )
-
-    def add(self, tile: Tile, box: Box) -> None:
-        is_off_block = tile.max_steps > HALF_STEP
-        self.signal += tile.signal
-        self.codes = _added(self.codes, Codes(tile.is_off.size, tile.noise, float(tile.square_steps.sum())))
-        self.off += _count(tile.is_off)
-        self.far = _added(self.far, tile.far)
-        self.max_steps = max(self.max_steps, float(tile.max_steps.max()))
-        self.blocks = _added(self.blocks, Blocks(total=is_off_block.size, off=_count(is_off_block)))
-        self.grid = _added(self.grid, self._grid_powers(tile.grid, tile.rounding))
-        if tile.far.total:
-            self._add_far_blocks(tile, box)
-        if self.input_shape:
-            self._add_inputs(tile, box)
-        self._keep_worst(tile.square_steps * is_off_block, box)
-
-    def _add_far_blocks(self, tile: Tile, box: Box) -> None:
-        is_far = tile.max_steps > 1
-        is_lost = is_far & (tile.grid.errors >= thresholds.LOST_BLOCK_POWER * tile.grid.positions)
-        lost_square_steps = tile.square_steps * is_lost / self.block_size
-        worst = float(lost_square_steps.max())
-        self.worst_lost_block = max(self.worst_lost_block, worst)
-        blank = 0
-        if worst > 1 and self.block_size >= MIN_BLANK_BLOCK:
-            decoded = np.atleast_1d(self.comparison.stored.decode(box))
-            is_flat = by_block(decoded, self.block, np.maximum) == by_block(decoded, self.block, np.minimum)
-            blank = _count(is_flat & (lost_square_steps > 1))
-        self.blocks = _added(self.blocks, Blocks(far=_count(is_far), lost=_count(is_lost), blank=blank))
-
-    def _add_inputs(self, tile: Tile, box: Box) -> None:
-        others = tuple(axis for axis, size in enumerate(self.input_shape) if size == 1)
-        channels = broadcast_index(self.input_shape, box)
-        self.off_inputs[channels] |= tile.is_off.any(others, keepdims=True)
-        self.live_inputs[channels] |= tile.is_live.any(others, keepdims=True)
-
-    def _keep_worst(self, scores: Array, box: Box) -> None:
-        score = float(scores.max())
-        if score <= self.worst_score:
-            return
-        within = np.unravel_index(scores.argmax(), scores.shape)
-        numbers = [start // share + int(at) for (start, _), share, at in zip(box, self.block, within, strict=False)]
-        self.worst_score = score
-        self.worst_box = values_of(tuple((at, at + 1) for at in numbers), self.block, self.comparison.shape)
-
-    def _grid_powers(self, sums: GridSums, rounding: float) -> GridPowers:
-        positions = float(sums.positions.sum())
-        error = float(sums.errors.sum())
-        along = float(sums.products.sum())
-        powers = GridPowers(codes=positions + 2 * along + error, positions=positions, products=positions + along)
-        if self.comparison.stored.is_float or self.block_size < MIN_REFIT_BLOCK:
-            return powers
-        lengths = np.maximum(sums.positions, thresholds.FLOAT32_FLOOR)
-        won_by_scales = float(np.vdot(sums.products, sums.products / lengths))
-        won_by_zero_points = power(sums.offsets) / self.block_size
-        # Fitting one number to a block of n values takes 1/n of any error away; give that back.
-        unbiased = self.block_size / (self.block_size - 1)
-        return powers._replace(
-            error=error,
-            rounding=rounding,
-            with_best_scales=unbiased * (error - won_by_scales),
-            with_best_zero_points=unbiased * (error - won_by_zero_points),
-        )
+def _grid_powers(comparison: GridComparison, tile: Tile, block_size: int) -> GridPowers:
+    sums = tile.grid
+    positions = float(sums.positions.sum())
+    error = float(sums.errors.sum())
+    along = float(sums.products.sum())
+    powers = GridPowers(codes=positions + 2 * along + error, positions=positions, products=positions + along)
+    if comparison.stored.is_float or block_size < MIN_REFIT_BLOCK:
+        return powers
+    lengths = np.maximum(sums.positions, thresholds.FLOAT32_FLOOR)
+    won_by_scales = float(np.vdot(sums.products, sums.products / lengths))
+    won_by_zero_points = power(sums.offsets) / block_size
+    # Fitting one number to a block of n values takes 1/n of any error away; give that back.
+    unbiased = block_size / (block_size - 1)
+    return powers._replace(
+        error=error,
+        rounding=tile.rounding,
+        with_best_scales=unbiased * (error - won_by_scales),
+        with_best_zero_points=unbiased * (error - won_by_zero_points),
+    )
 
 
 def _worst_block(comparison: GridComparison, box: Box) -> WorstBlock:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -26,10 +26,8 @@ CLAMPS = (1e4, FLOAT16.largest)
 SEARCHED_RUN = 32
 MIN_SEARCHED_RUN = 4
 
-
-class OtherLayer(NamedTuple):
-    name: str
-    expected: Lazy
+OtherLayer = tuple[str, Lazy]
+"""A name, and the values that the layer should hold."""
 
 
 def diagnose(pair: WeightPair, verdict: Verdict, others: Iterable[OtherLayer] = ()) -> Diagnosis:
@@ -46,7 +44,9 @@ def diagnose(pair: WeightPair, verdict: Verdict, others: Iterable[OtherLayer] = 
             return found
         if verdict.other_scales and scales.are_permuted(sample.comparison):
             return Diagnosis(Cause.SCALES_PERMUTED, reproduced=True)
-        return _damage(verdict) or verdict.diagnosis
+    if verdict.deviation and verdict.deviation.worst and verdict.deviation.worst.all_zero:
+        return Diagnosis(Cause.BLOCK_ZEROED, reproduced=True)
+    return Diagnosis(Cause.LOCAL_DAMAGE) if verdict.local and not verdict.diagnosis.is_known else verdict.diagnosis
 
 
 def is_clamped(comparison: GridComparison) -> bool:
@@ -74,15 +74,6 @@ def evident_fault(pair: WeightPair) -> Diagnosis | None:
         is_finite = np.isfinite(values.full(box))
         if not is_finite.all() and (np.isfinite(pair.expected.full(box)) & ~is_finite).any():
             return Diagnosis(Cause.NOT_FINITE, reproduced=True)
-    return None
-
-
-def _damage(verdict: Verdict) -> Diagnosis | None:
-    worst = verdict.deviation.worst if verdict.deviation else None
-    if worst and worst.all_zero:
-        return Diagnosis(Cause.BLOCK_ZEROED, reproduced=True)
-    if verdict.local and not verdict.diagnosis.is_known:
-        return Diagnosis(Cause.LOCAL_DAMAGE)
     return None
 
 
@@ -137,6 +128,8 @@ class _Sample:
         best = None
         least_noise = thresholds.REPRODUCED_POWER * self.as_stored.noise
         for hypothesis in hypotheses:
+            if any(side and side.shape != self.comparison.shape for side in (hypothesis.stored, hypothesis.expected)):
+                continue
             trial = self.trial(hypothesis)
             if trial.is_reproduced:
                 return hypothesis
@@ -148,38 +141,20 @@ class _Sample:
 
 def _search(sample: _Sample, others: Iterable[OtherLayer]) -> Diagnosis | None:
     comparison = sample.comparison
-    if found := sample.best_of(chain(_offered(comparison.pair), usual_mistakes(comparison.stored))):
-        if found.sentence:
-            return Diagnosis(Cause.OFFERED, found.sentence, reproduced=True, own_hint=found.hint)
-        return Diagnosis(found.cause, reproduced=True, own_hint=found.hint)
+    if found := sample.best_of(chain(comparison.pair.hypotheses(), usual_mistakes(comparison.stored))):
+        return Diagnosis(found.cause, found.sentence, reproduced=True, own_hint=found.hint)
     if shift := _find_shift(comparison):
         direction = "early" if shift > 0 else "late"
         return Diagnosis(Cause.SHIFTED, f"{abs(shift):,} values {direction}", reproduced=True)
     decoded = comparison.stored.decode(sample.box)
     # A tensor that is still like its own source is like every copy of that, too.
-    if _are_alike(decoded, comparison.expected.full(sample.box)):
-        return _find_exact_layer(sample, others)
-    for other in others:
+    is_like_its_own = _are_alike(decoded, comparison.expected.full(sample.box))
+    for name, expected in others:
+        is_alike = not is_like_its_own and _are_alike(decoded, expected.full(sample.box))
         # The codes alone may have been exchanged, and the scales left in place.
-        is_alike = _are_alike(decoded, other.expected.full(sample.box))
-        if is_alike or sample.trial(Hypothesis(expected=other.expected)).is_reproduced:
-            return Diagnosis(Cause.OTHER_LAYER, other.name, reproduced=True)
+        if is_alike or sample.trial(Hypothesis(expected=expected)).is_reproduced:
+            return Diagnosis(Cause.OTHER_LAYER, name, reproduced=True)
     return None
-
-
-def _find_exact_layer(sample: _Sample, others: Iterable[OtherLayer]) -> Diagnosis | None:
-    for other in others:
-        if sample.trial(Hypothesis(expected=other.expected)).is_reproduced:
-            return Diagnosis(Cause.OTHER_LAYER, other.name, reproduced=True)
-    return None
-
-
-def _offered(pair: WeightPair) -> Iterator[Hypothesis]:
-    """The format's own hypotheses, less any that would change the shape."""
-    for hypothesis in pair.hypotheses():
-        sides = (hypothesis.stored or pair.stored, hypothesis.expected or pair.expected)
-        if all(side.shape == pair.stored.shape for side in sides):
-            yield hypothesis
 
 
 def _are_alike(decoded: Array, expected: Array) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -73,37 +73,45 @@ class Ledger:
             self._positions = {key: position for position, key in enumerate(lines)}
 
     def covers(self, each: Counterpart) -> bool:
-        return self._names is None or any(line.name in self._names for line in each.lines())
+        return self._names is None or any(map(self._has, each.lines()))
+
+    def _has(self, line: Line) -> bool:
+        return self._names is None or line.name in self._names
 
     def enter(self, each: Counterpart, outcome: Outcome) -> None:
         for index, line in enumerate(each.lines()):
-            row = self._enter(line, each, outcome, is_reported=index == 0)
-            if row is None or line.is_term:
+            if not self._has(line):
                 continue
-            row.add_precision(line, outcome, each.verdict)
-            if outcome.kind is Class.WRONG and each.has_failed:
-                row.failed = row.failed or each
+            row = self._enter(line, each, outcome, outcome.finding if index == 0 else None)
+            if not line.is_term:
+                row.add_precision(line, outcome, each.verdict)
+                if outcome.kind is Class.WRONG and each.has_failed:
+                    row.failed = row.failed or each
 
     def enter_unpaired(self, each: Unpaired, rule: Callable[[Unpaired], Outcome]) -> None:
-        if self._names is None or each.line.name in self._names:
-            self._enter(each.line, each, rule(each), is_reported=True)
+        if self._has(each.line):
+            outcome = rule(each)
+            self._enter(each.line, each, outcome, outcome.finding)
 
-    def _enter(self, line: Line, owner: object, outcome: Outcome, *, is_reported: bool) -> _Row | None:
-        if self._names is not None and line.name not in self._names:
-            return None
+    def _enter(self, line: Line, owner: object, outcome: Outcome, finding: Finding | None) -> _Row:
         key = _key(line, owner)
-        row = self._rows.get(key) or self._rows.setdefault(key, _Row(line))
+        row = self._rows.setdefault(key, _Row(line))
         row.add(line, outcome)
-        if is_reported and outcome.finding:  # once under each rule, however many layers share the tensor
-            self._findings.setdefault((key, outcome.finding.rule), outcome.finding)
+        if finding:  # once under each rule, however many layers share the tensor
+            self._findings.setdefault((key, finding.rule), finding)
         return row
 
     def conclude(self, findings: Iterable[Finding], settings: Settings) -> StepResult:
         rows = [_as_fact(row, self._positions.get(key)) for key, row in self._rows.items()]
         self._draw_the_worst(rows)
         totals = (summarize_part if settings.tensor_shard else summarize)(rows, settings, self._found.sizes)
-        below_bound = _below_bound(list(self._rows.values()), settings.min_weight_sqnr)
-        return replace(totals, findings=(*self._findings.values(), *findings, *totals.findings, *below_bound))
+        least = settings.min_weight_sqnr
+        too_low = [
+            rules.WEIGHT_SQNR_LOW.at(row.line.name, f"its SQNR is {row.sqnr_db:.1f} dB, below {least:g} dB")
+            for row in self._rows.values()
+            if least is not None and row.line.is_matrix and row.sqnr_db is not None and row.sqnr_db < least
+        ]
+        return replace(totals, findings=(*self._findings.values(), *findings, *totals.findings, *too_low))
 
     def _draw_the_worst(self, rows: list[TensorRow]) -> None:
         failed = {index: row.failed for index, row in enumerate(self._rows.values()) if row.failed}
@@ -143,11 +151,3 @@ def _rounded(value: float | None) -> float | None:
     if value is None or not math.isfinite(value):
         return None
     return round(value, 2)
-
-
-def _below_bound(rows: Sequence[_Row], bound: float | None) -> Iterator[Finding]:
-    if bound is None:
-        return
-    for row in rows:
-        if row.line.is_matrix and row.sqnr_db is not None and row.sqnr_db < bound:
-            yield rules.WEIGHT_SQNR_LOW.at(row.line.name, f"its SQNR is {row.sqnr_db:.1f} dB, below {bound:g} dB")

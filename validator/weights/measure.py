@@ -133,35 +133,22 @@ class GridComparison:
 
         Those are the type's ends, or narrower ones: -127 for a symmetric range, 64 or 63 for `reduce_range`.
         """
-        if self._ends is None:
-            self._ends = self._find_ends()
-        return self._ends
-
-    def _find_ends(self) -> tuple[float, float]:
-        low, high = self.stored.grid.range
-        if not self.stored.grid.uniform:
-            return low, high
-        least = math.inf
-        most = -math.inf
-        for codes in self.stored.codes.chunks():
+        stored = self.stored
+        low, high = stored.grid.range
+        if self._ends or not stored.grid.uniform:
+            return self._ends or (low, high)
+        least, most = high, low
+        for codes in stored.codes.chunks():
             least = min(least, int(codes.min()))
             most = max(most, int(codes.max()))
             if (least, most) == (low, high):
                 break
-        if _ends_a_range(-least):
-            low = least
-        if _ends_a_range(most):
-            high = most
-        if self._may_clip_short_of_the_ends:
-            type_low, type_high = self.stored.grid.range
-            return max(low, type_low + 1), min(high, type_high - 1)
-        return low, high
-
-    @property
-    def _may_clip_short_of_the_ends(self) -> bool:
-        """AWQ clamps a group to ±m and then finds its zero point, at a tie. One limit then lands a code short."""
-        stored = self.stored
-        return self.pair.rounding is Rounding.TUNED and stored.zero is not None and stored.dtype.bits > 2
+        # AWQ clamps a group to ±m and then finds its zero point, at a tie. One limit then lands a code short.
+        short = int(self.pair.rounding is Rounding.TUNED and stored.zero is not None and stored.dtype.bits > 2)
+        lowest = least if _ends_a_range(-least) else low
+        highest = most if _ends_a_range(most) else high
+        self._ends = max(lowest, low + short), min(highest, high - short)
+        return self._ends
 
     def cells(self, box: Box) -> Cells:
         stored = self.stored

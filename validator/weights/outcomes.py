@@ -42,7 +42,8 @@ def outcome_of(each: Counterpart, peers: Peers) -> Outcome:
         return Outcome(Class.UNVERIFIED, verdict.remark)
     if verdict.state is State.MISSHAPEN:
         return _mismatch(each, verdict.remark) if each.is_certain else Outcome(Class.UNVERIFIED, verdict.remark)
-    if _breaks_with_its_file(verdict, peers):
+    # A block tensor may look tuned in a file whose other tensors show that its quantizer tunes nothing.
+    if verdict.evidence and verdict.state in (State.TUNED, State.DOUBTFUL) and peers.blocks_are_mostly_clean:
         verdict = replace(verdict, state=State.WRONG, doubt=None)
     # If a tensor does not show which source it was made from, another must.
     if verdict.sound and (not verdict.unanchored or peers.share_a_checkpoint):
@@ -50,12 +51,6 @@ def outcome_of(each: Counterpart, peers: Peers) -> Outcome:
     if each.excuse and each.excuse.proven:
         return Outcome(Class.EXPLAINED, each.excuse.detail)
     return _unsound(each, verdict, peers)
-
-
-def _breaks_with_its_file(verdict: Verdict, peers: Peers) -> bool:
-    """Whether a block tensor looks tuned in a file whose other tensors show that its quantizer tunes nothing."""
-    looks_tuned = verdict.evidence is not None and verdict.state in (State.TUNED, State.DOUBTFUL)
-    return looks_tuned and peers.blocks_are_mostly_clean
 
 
 def _sound(each: Counterpart, verdict: Verdict) -> Outcome:
@@ -132,9 +127,8 @@ def _unsound(each: Counterpart, verdict: Verdict, peers: Peers) -> Outcome:
     elif _is_proven(verdict, diagnosis, excuses, is_certain=is_certain):
         return wrong_outcome(pair, verdict, diagnosis)
     if not excuses:
-        if diagnosis.cause is not Cause.OTHER_CHECKPOINT and peers.mostly_wrong:
-            diagnosis = Diagnosis(Cause.MOST_LAYERS_DIFFER)
-        return wrong_outcome(pair, verdict, diagnosis)
+        blames_all = diagnosis.cause is not Cause.OTHER_CHECKPOINT and peers.mostly_wrong
+        return wrong_outcome(pair, verdict, Diagnosis(Cause.MOST_LAYERS_DIFFER) if blames_all else diagnosis)
     if evident := evident_fault(pair):
         return wrong_outcome(pair, verdict, evident)
     finding = None

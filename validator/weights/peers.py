@@ -82,5 +82,5 @@ class Peers:
                 continue  # it cannot be laid out
             expected = member.pair.expected
             if expected.shape == pair.stored.shape:
-                yield OtherLayer(member.name, expected)
+                yield member.name, expected
                 release_buffers()

@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from validator.tensors.encoded import Encoded
-from validator.tensors.lazy import CHUNK, Array, Shape, boxes
+from validator.tensors.lazy import CHUNK, Array, boxes, extent
 from validator.weights import thresholds
 from validator.weights.blocks import block_counts, by_block, tiles
 from validator.weights.causes import Cause, Diagnosis
@@ -37,7 +37,16 @@ def scale_origin(comparison: GridComparison) -> ScaleOrigin:
     stored = comparison.stored
     if stored.scale is None or not stored.group:
         return ScaleOrigin.UNTOLD
-    low, high, are_powers_of_two = _extremes(comparison)
+    low = high = np.zeros(())
+    are_powers_of_two = True
+    # The first groups fit in one box, unless one alone takes several.
+    for box in boxes(extent(next(tiles(stored.shape, stored.group, CHUNK)))):
+        scale = stored.scale.read(box).astype(np.float64)
+        mantissas, _ = np.frexp(np.abs(scale))
+        are_powers_of_two &= bool((mantissas <= 0.5).all())  # a group of zeros may have a scale of 0
+        positions = comparison.expected.full(box) / scale
+        low = np.minimum(low, by_block(positions, stored.group, np.minimum))
+        high = np.maximum(high, by_block(positions, stored.group, np.maximum))
     # A symmetric quantizer looks at the larger extreme alone.
     if any(_span_is_fixed(comparison, spans) for spans in (high - low, 2 * np.maximum(high, -low))):
         return ScaleOrigin.THIS_SOURCE
@@ -45,34 +54,6 @@ def scale_origin(comparison: GridComparison) -> ScaleOrigin:
     if are_powers_of_two or stored.dtype.is_float:
         return ScaleOrigin.UNTOLD
     return ScaleOrigin.ELSEWHERE
-
-
-def _extremes(comparison: GridComparison) -> tuple[Array, Array, bool]:
-    """Find the lowest and highest position in each of the first groups, and whether their scales are powers of two."""
-    stored = comparison.stored
-    assert stored.scale is not None
-    sampled = next(boxes(block_counts(stored.shape, stored.group), max(1, CHUNK // prod(stored.group))))
-    counts = tuple(stop for _, stop in sampled)
-    region = tuple(map(min, np.multiply(counts, stored.group).tolist(), stored.shape))
-    low = np.zeros(counts)
-    high = np.zeros(counts)
-    are_powers_of_two = True
-    for box in boxes(region):
-        scale = stored.scale.read(box).astype(np.float64)
-        mantissas, _ = np.frexp(np.abs(scale))
-        are_powers_of_two &= bool((mantissas <= 0.5).all())  # a group of zeros may have a scale of 0
-        lowest = highest = comparison.expected.full(box) / scale
-        groups = []
-        for axis, (span, share) in enumerate(zip(box, stored.group, strict=True)):
-            numbers, starts = np.unique(np.arange(*span) // share, return_index=True)
-            groups.append(numbers)
-            if share > 1:
-                lowest = np.minimum.reduceat(lowest, starts, axis)
-                highest = np.maximum.reduceat(highest, starts, axis)
-        touched = np.ix_(*groups)
-        low[touched] = np.minimum(low[touched], lowest)
-        high[touched] = np.maximum(high[touched], highest)
-    return low, high, are_powers_of_two
 
 
 def _span_is_fixed(comparison: GridComparison, spans: Array) -> bool:
@@ -125,30 +106,21 @@ def with_range_checked(comparison: GridComparison, sound: Verdict) -> Verdict:
 def are_permuted(comparison: GridComparison) -> bool:
     """Work out the scale that each group's codes imply, and see whether those are the stored ones, reordered."""
     stored = comparison.stored
-    if stored.scale is None or not _can_sort_scales(stored.shape, stored.group):
+    group = stored.group
+    if stored.scale is None or not group or prod(group) > CHUNK:
         return False
-    implied_parts = []
-    used_parts = []
-    bound_parts = []
-    for box in tiles(stored.shape, stored.group):
+    if prod(block_counts(stored.shape, group)) > MAX_SORTED_SCALES:
+        return False
+    parts = []
+    for box in tiles(stored.shape, group):
         cells = comparison.cells(box)
-        code_power = by_block(cells.codes**2, stored.group).ravel()
-        implied_parts.append(np.abs(by_block(cells.codes * cells.expected, stored.group).ravel() / code_power))
-        used_parts.append(by_block(np.abs(stored.scale.full(box)), stored.group, np.maximum).ravel())
-        # Rounding errors of 1/sqrt(12) of a step blur each estimate by a share that shrinks with the codes' power.
-        bound_parts.append(thresholds.MISPLACED_SCALE_SIGMAS / np.sqrt(12 * code_power))
-    used = np.concatenate(used_parts)
-    implied = np.concatenate(implied_parts)
-    return _is_reordering(np.where(np.isfinite(implied), implied, used), used, np.concatenate(bound_parts))
-
-
-def _can_sort_scales(shape: Shape, group: Shape) -> bool:
-    if not group or prod(group) > CHUNK:
-        return False
-    return prod(block_counts(shape, group)) <= MAX_SORTED_SCALES
-
-
-def _is_reordering(implied: Array, used: Array, bounds: Array) -> bool:
+        largest = by_block(np.abs(stored.scale.full(box)), group, np.maximum)
+        parts.append((largest, by_block(cells.codes**2, group), by_block(cells.codes * cells.expected, group)))
+    used, code_power, products = (np.concatenate(each, axis=None) for each in zip(*parts, strict=True))
+    implied = np.abs(products / code_power)
+    implied = np.where(np.isfinite(implied), implied, used)
+    # Rounding errors of 1/sqrt(12) of a step blur each estimate by a share that shrinks with the codes' power.
+    bounds = thresholds.MISPLACED_SCALE_SIGMAS / np.sqrt(12 * code_power)
     if np.count_nonzero(np.abs(implied / used - 1) > bounds) < 2:
         return False
     sorted_implied = np.sort(implied)

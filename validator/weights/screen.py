@@ -11,7 +11,7 @@ import numpy as np
 
 from validator.kernels.grids import GridKernels, Kind, Rounding, Screened
 from validator.tensors.dtypes import as_float32
-from validator.tensors.lazy import CHUNK, Array, Box, Lazy, Spread, boxes
+from validator.tensors.lazy import CHUNK, Array, Box, Spread, boxes
 from validator.tensors.tensor import aligned_bytes
 from validator.weights.measure import HALF_STEP, HUGE, GridComparison, power
 from validator.weights.workers import in_shares
@@ -49,18 +49,27 @@ class Rounded(NamedTuple):
 
 def screen(comparison: GridComparison) -> Rounded | None:
     """Measure a tensor whose codes are all the nearest. Give None as soon as one turns out not to be."""
-    quick = _QuickPass(comparison)
-    if comparison.pair.size > CHUNK:
-        probe = next(boxes(comparison.shape, PROBE))
-        if not (quick.measure(probe) or _measure_cells(comparison, probe)):
-            return None
+    rounding = rounding_of(comparison)
+    kernels = rounding and GridKernels.of(comparison.stored, comparison.expected)
+
+    def measure(box: Box) -> Rounded | None:
+        """The usual cases take few passes over a box. What those leave open goes to the general measurement."""
+        if box and rounding:
+            sums = (kernels and kernels.screen(box, rounding)) or _in_numpy(comparison, box, rounding)
+            if not sums.unexplained and sums.largest <= HUGE and math.isfinite(sums.signal + sums.noise):
+                is_measured = rounding.kind == Kind.UNIFORM and not sums.clipped
+                return Rounded(sums.signal, sums.noise, sums.largest if is_measured else HALF_STEP, sums.clipped)
+        return _measure_cells(comparison, box)
+
+    if comparison.pair.size > CHUNK and not measure(next(boxes(comparison.shape, PROBE))):
+        return None
     is_refuted = False
 
     def measure_share(share: Sequence[Box]) -> Rounded:
         nonlocal is_refuted
         total = Rounded()
         for box in share:
-            part = None if is_refuted else quick.measure(box) or _measure_cells(comparison, box)
+            part = None if is_refuted else measure(box)
             if part is None:
                 is_refuted = True
                 break
@@ -71,12 +80,6 @@ def screen(comparison: GridComparison) -> Rounded | None:
     shares = [all_boxes[start : start + SHARE_BOXES] for start in range(0, len(all_boxes), SHARE_BOXES)]
     total = reduce(Rounded.plus, in_shares(measure_share, shares), Rounded())
     return None if is_refuted else total
-
-
-def nearest_limit(comparison: GridComparison) -> float:
-    """How many steps a correctly rounded integer code can be off: half a step, and the slack at the range's end."""
-    low, high = comparison.stored.grid.range
-    return HALF_STEP + (high - low) * comparison.relative_slack
 
 
 def _measure_cells(comparison: GridComparison, box: Box) -> Rounded | None:
@@ -94,8 +97,8 @@ def _measure_cells(comparison: GridComparison, box: Box) -> Rounded | None:
     return Rounded(signal, noise, max_steps, int(cells.clipped.sum()), cut_steps)
 
 
-def _rounding(comparison: GridComparison) -> Rounding | None:
-    """Say what the quick pass holds a tensor's codes to, or None if it is none of the usual cases."""
+def rounding_of(comparison: GridComparison) -> Rounding | None:
+    """Say what a tensor's codes are held to, or None if it is none of the usual cases."""
     stored = comparison.stored
     dtype = stored.dtype
     low, high = stored.grid.range
@@ -103,9 +106,10 @@ def _rounding(comparison: GridComparison) -> Rounding | None:
         return None
     if stored.scale is None:
         return Rounding(Kind.CAST, limit=dtype.roundoff, floor=comparison.slack.absolute) if stored.is_float else None
-    if stored.grid.uniform:
-        return Rounding(Kind.UNIFORM, low, high, nearest_limit(comparison))
-    if stored.zero and any(zeros.any() for zeros in _distinct(stored.zero).chunks()):
+    if stored.grid.uniform:  # half a step, and the slack at the range's end
+        return Rounding(Kind.UNIFORM, low, high, HALF_STEP + (high - low) * comparison.relative_slack)
+    zero = stored.zero.inner if isinstance(stored.zero, Spread) else stored.zero
+    if zero and any(chunk.any() for chunk in zero.chunks()):
         return None
     if levels := stored.grid.levels:
         rounding = Rounding(Kind.CODE_BOOK, low, high, max(-low, high) * comparison.relative_slack)
@@ -114,74 +118,37 @@ def _rounding(comparison: GridComparison) -> Rounding | None:
     return Rounding(Kind.FLOAT_GRID, low, high, dtype.roundoff + 2 * comparison.relative_slack, 2.0**dtype.min_exponent)
 
 
-def _distinct(array: Lazy) -> Lazy:
-    return array.inner if isinstance(array, Spread) else array
-
-
-class _QuickPass:
-    """The usual cases in few passes over a box. None leaves the box to the general measurement."""
-
-    def __init__(self, comparison: GridComparison) -> None:
-        self.stored = comparison.stored
-        self.expected = comparison.expected
-        self.rounding = _rounding(comparison)
-        self.kernels = GridKernels.of(self.stored, self.expected) if self.rounding else None
-
-    def measure(self, box: Box) -> Rounded | None:
-        if not box or self.rounding is None:
-            return None
-        sums = (self.kernels and self.kernels.screen(box, self.rounding)) or self._screen(box, self.rounding)
-        if sums.unexplained or not (sums.largest <= HUGE and math.isfinite(sums.signal + sums.noise)):
-            return None
-        is_measured = self.rounding.kind == Kind.UNIFORM and not sums.clipped
-        return Rounded(sums.signal, sums.noise, sums.largest if is_measured else HALF_STEP, sums.clipped)
-
-    def _screen(self, box: Box, rounding: Rounding) -> Screened:
-        """Do in numpy what `screen_codes` of kernels/grids.c does."""
-        expected = as_float32(self.expected.full(box))
-        if rounding.kind == Kind.CAST:
-            error = as_float32(self.stored.codes.full(box)) - expected
-            bound = np.abs(expected)
-            bound *= rounding.limit
-            bound += rounding.floor
-            return Screened(power(expected), power(error), unexplained=not (np.abs(error, out=error) <= bound).all())
-        codes, scale, zero = self.stored.parts(box)
-        scale = as_float32(scale)
-        error = self._decoded(codes, zero if zero is not None and zero.any() else None, scale)
-        error -= expected.reshape(codes.shape)
-        sums = Screened(power(expected), power(error))
-        error /= scale  # each code less its source's position
-        if rounding.kind == Kind.UNIFORM:
-            return _on_uniform_grid(sums, rounding, error, codes)
-        if rounding.kind == Kind.CODE_BOOK:
-            measure = _beyond_nearest_level(rounding, self.stored.grid.levels, error, codes)
-        else:
-            measure = _share_of_power_of_two(rounding, error, codes)
-        sums.largest = float(measure.max())
-        if sums.largest > rounding.limit:
-            # A scale that was rounded down, as NVFP4's are to float8, clips the largest value of its group.
-            beyond = np.flatnonzero(measure > rounding.limit)
-            end = np.where(error.take(beyond) > 0, rounding.lowest, rounding.highest)
-            sums.clipped = len(beyond)
-            sums.unexplained = bool((codes.take(beyond) != end).any())
-        return sums
-
-    def _decoded(self, codes: Array, zero: Array | None, scale: Array) -> Array:
-        out = aligned_bytes(4 * codes.size).view(np.float32).reshape(codes.shape)
-        if zero is None and codes.dtype == np.float32:
-            return np.multiply(codes, scale, out=out)
-        if zero is None:
-            out[...] = codes
-        elif self.stored.dtype.bits < 8 and zero.dtype == codes.dtype and codes.itemsize == 1:
-            out[...] = (codes - zero).view(np.int8)
-        else:
-            out[...] = codes
-            out -= as_float32(zero)
-        out *= scale
-        return out
+def _in_numpy(comparison: GridComparison, box: Box, rounding: Rounding) -> Screened:
+    """Do what `screen_codes` of kernels/grids.c does."""
+    stored = comparison.stored
+    expected = as_float32(comparison.expected.full(box))
+    if rounding.kind == Kind.CAST:
+        error = as_float32(stored.codes.full(box)) - expected
+        bound = np.abs(expected)
+        bound *= rounding.limit
+        bound += rounding.floor
+        return Screened(power(expected), power(error), unexplained=not (np.abs(error, out=error) <= bound).all())
+    codes, scale, zero = stored.parts(box)
+    scale = as_float32(scale)
+    error = _decoded(codes, zero if zero is not None and zero.any() else None, scale, stored.dtype.bits)
+    error -= expected.reshape(codes.shape)
+    sums = Screened(power(expected), power(error))
+    error /= scale
+    if rounding.kind == Kind.UNIFORM:
+        return _on_uniform_grid(sums, rounding, error, codes)
+    misses = missed_by(rounding, stored.grid.levels, error, codes)
+    sums.largest = float(misses.max())
+    if sums.largest > rounding.limit:
+        # A scale that was rounded down, as NVFP4's are to float8, clips the largest value of its group.
+        beyond = np.flatnonzero(misses > rounding.limit)
+        end = np.where(error.take(beyond) > 0, rounding.lowest, rounding.highest)
+        sums.clipped = len(beyond)
+        sums.unexplained = bool((codes.take(beyond) != end).any())
+    return sums
 
 
 def _on_uniform_grid(sums: Screened, rounding: Rounding, error: Array, codes: Array) -> Screened:
+    """Take each sign by itself, which halves the time where many values are clipped."""
     above = float(error.max())
     below = -float(error.min())
     sums.largest = max(above, below)
@@ -196,22 +163,38 @@ def _on_uniform_grid(sums: Screened, rounding: Rounding, error: Array, codes: Ar
     return sums
 
 
-def _share_of_power_of_two(rounding: Rounding, error: Array, codes: Array) -> Array:
-    power_of_two = np.subtract(codes, error, dtype=np.float32)
-    bits = power_of_two.view(np.int32)
+def _decoded(codes: Array, zero: Array | None, scale: Array, bits: int) -> Array:
+    out = aligned_bytes(4 * codes.size).view(np.float32).reshape(codes.shape)
+    if zero is None and codes.dtype == np.float32:
+        return np.multiply(codes, scale, out=out)
+    if zero is None:
+        out[...] = codes
+    elif bits < 8 and zero.dtype == codes.dtype and codes.itemsize == 1:
+        out[...] = (codes - zero).view(np.int8)
+    else:
+        out[...] = codes
+        out -= as_float32(zero)
+    out *= scale
+    return out
+
+
+def missed_by(rounding: Rounding, levels: tuple[float, ...], error: Array, codes: Array) -> Array:
+    """Give what `rounding.limit` bounds. `error` is each code less its source's position."""
+    if rounding.kind == Kind.UNIFORM:
+        return np.asarray(np.abs(error))
+    position: Array = np.subtract(codes, error, dtype=np.float32)
+    if rounding.kind == Kind.CODE_BOOK:  # how much further the code is than the nearest level
+        position -= rounding.lowest
+        position *= rounding.cells_per_unit
+        excess: Array = np.abs(error)
+        excess -= _distances_to_nearest(levels).take(position.astype(np.intp), mode="clip")
+        return excess
+    # The error's share of the power of two below the position, which is its exponent's bits alone.
+    bits = position.view(np.int32)
     bits &= _EXPONENT_BITS
-    np.clip(power_of_two, rounding.floor, rounding.highest, out=power_of_two)
-    shares: Array = np.divide(error, power_of_two, out=power_of_two)
+    np.clip(position, rounding.floor, rounding.highest, out=position)
+    shares: Array = np.divide(error, position, out=position)
     return np.abs(shares, out=shares)
-
-
-def _beyond_nearest_level(rounding: Rounding, levels: tuple[float, ...], error: Array, codes: Array) -> Array:
-    cell = np.subtract(codes, error, dtype=np.float32)
-    cell -= rounding.lowest
-    cell *= rounding.cells_per_unit
-    excess: Array = np.abs(error)
-    excess -= _distances_to_nearest(levels).take(cell.astype(np.intp), mode="clip")
-    return excess
 
 
 @cache

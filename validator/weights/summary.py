@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
@@ -54,13 +54,24 @@ def summarize(rows: Sequence[TensorRow], settings: Settings, sizes: FileSizes) -
     facts = _totals(_with_worst_maps(rows), sizes)
     verified = _verified_fraction(rows)
     unverified = _unverified(rows)
-    findings = tuple(_coverage(unverified, verified, settings))
     if not unverified:
-        return StepResult(StepName.WEIGHTS, findings, facts)
-    reason = f"{1 - verified:.1%} of the weights are unverified"
-    if verified >= 1 - UNVERIFIED_SHARE:  # no warning names them
+        return StepResult(StepName.WEIGHTS, (), facts)
+    largest = unverified[0]
+    message = (
+        f"{1 - verified:.1%} of the weights, in {len(unverified)} tensors, are unverified; "
+        f"the largest is {largest.name}: {largest.detail}"
+    )
+    findings: tuple[Finding, ...] = ()
+    if verified < 1 - UNVERIFIED_SHARE:
+        reason = f"{1 - verified:.1%} of the weights are unverified"
+        findings = (rules.WEIGHTS_UNVERIFIED.at(largest.name, message),)
+    else:  # no warning names them
         others = f", as are {len(unverified) - 1:,} more" if len(unverified) > 1 else ""
-        reason = f"{unverified[0].name} is unverified{others}: {unverified[0].detail}"
+        reason = f"{largest.name} is unverified{others}: {largest.detail}"
+    bound = settings.min_verified_fraction
+    if bound is not None and verified < bound:
+        message = f"at least {bound:.1%} must be verified, but {message}"
+        findings = (rules.VERIFIED_FRACTION_LOW.at(largest.name, message),)
     # With all but a sliver left unjudged, "ok" would read as a pass.
     judged_nothing = verified < UNVERIFIED_SHARE
     return StepResult(StepName.WEIGHTS, findings, facts, reason, skipped=judged_nothing, incomplete=True)
@@ -107,15 +118,19 @@ def _totals(rows: Sequence[TensorRow], sizes: FileSizes) -> WeightsFacts:
     explanations = Counter(row.detail or "" for row in rows if row.verdict == Class.EXPLAINED)
     used = [row for row in rows if row.verdict != Class.REMOVED]
     measured = [(row, row.sqnr_db) for row in rows if row.is_matrix and row.sqnr_db is not None]
+    # The matrices that were kept as they were count too. Otherwise rounding one would raise the SQNR.
+    kept = [row for row in rows if row.is_matrix and row.sqnr_db is None and row.verdict == Class.IDENTICAL]
+    sized = [row for row in used if row.stored_bits]
+    elements = _elements(sized)
     listed = _unverified(rows)[:LISTED]
     return WeightsFacts(
         verified_fraction=math.floor(_verified_fraction(rows) * 1e6) / 1e6,
         classes={kind.value: ClassTotal(count=counts[kind], bytes=nbytes[kind]) for kind in Class},
         explained=dict(sorted(explanations.items())),
         exactly_rounded=sum(row.exact for row in rows),
-        float_fraction=_float_fraction(used),
-        bits_per_weight=_bits_per_weight(used),
-        sqnr_db=_overall_sqnr(measured, _noiseless_elements(rows)),
+        float_fraction=round(_elements(row for row in used if row.left_float) / (_elements(used) or 1), 6),
+        bits_per_weight=round(sum(row.stored_bits for row in sized) / elements, 3) if elements else None,
+        sqnr_db=_overall_sqnr(measured, _elements(kept)),
         weighted_sqnr_db=overall_weighted_sqnr(rows),
         source_bytes=sizes.source,
         quantized_bytes=sizes.quantized,
@@ -125,6 +140,10 @@ def _totals(rows: Sequence[TensorRow], sizes: FileSizes) -> WeightsFacts:
     )
 
 
+def _elements(rows: Iterable[TensorRow]) -> int:
+    return sum(row.elements for row in rows)
+
+
 def _unverified(rows: Sequence[TensorRow]) -> list[TensorRow]:
     """The largest come first."""
     return sorted((row for row in rows if row.verdict == Class.UNVERIFIED), key=lambda row: -row.source_bytes)
@@ -132,29 +151,7 @@ def _unverified(rows: Sequence[TensorRow]) -> list[TensorRow]:
 
 def _verified_fraction(rows: Sequence[TensorRow]) -> float:
     total = sum(row.source_bytes for row in rows if row.verdict != Class.REMOVED)
-    if not total:
-        return 1.0
-    return 1 - sum(row.source_bytes for row in rows if row.verdict == Class.UNVERIFIED) / total
-
-
-def _float_fraction(used: Sequence[TensorRow]) -> float:
-    elements = sum(row.elements for row in used)
-    if not elements:
-        return 0.0
-    return round(sum(row.elements for row in used if row.left_float) / elements, 6)
-
-
-def _bits_per_weight(used: Sequence[TensorRow]) -> float | None:
-    elements = sum(row.elements for row in used if row.stored_bits)
-    if not elements:
-        return None
-    return round(sum(row.stored_bits for row in used) / elements, 3)
-
-
-def _noiseless_elements(rows: Sequence[TensorRow]) -> int:
-    """Count the values of the matrices that were kept as they were. Without them, rounding one would raise the SQNR."""
-    kept = (row for row in rows if row.verdict == Class.IDENTICAL and row.sqnr_db is None)
-    return sum(row.elements for row in kept if row.is_matrix)
+    return 1 - sum(row.source_bytes for row in _unverified(rows)) / total if total else 1.0
 
 
 def overall_weighted_sqnr(rows: Sequence[TensorRow]) -> float | None:
@@ -164,7 +161,7 @@ def overall_weighted_sqnr(rows: Sequence[TensorRow]) -> float | None:
 
 def _overall_sqnr(measured: Sequence[tuple[TensorRow, float]], noiseless_elements: int) -> float | None:
     """Average the matrices' ratios of noise to signal, each by its number of values, and give that in decibels."""
-    elements = noiseless_elements + sum(row.elements for row, _ in measured)
+    elements = noiseless_elements + _elements(row for row, _ in measured)
     # A saved report may hold any number; 1000 dB keep the power inside a double.
     noise = math.fsum(row.elements * 10 ** (-max(sqnr_db, -1000) / 10) for row, sqnr_db in measured)
     if elements <= 0 or noise <= 0:
@@ -184,18 +181,3 @@ def _worst_layers(measured: Sequence[tuple[TensorRow, float]]) -> tuple[WorstLay
         max_steps = max((steps for _, _, steps in group if steps is not None), default=None)
         layers.append(WorstLayer(pattern=pattern, count=len(group), worst=worst, sqnr_db=sqnr_db, max_steps=max_steps))
     return tuple(sorted(layers, key=lambda layer: (layer.sqnr_db, layer.worst))[:WORST_PATTERNS])
-
-
-def _coverage(unverified: Sequence[TensorRow], verified: float, settings: Settings) -> Iterator[Finding]:
-    if not unverified:
-        return
-    largest = unverified[0]
-    message = (
-        f"{1 - verified:.1%} of the weights, in {len(unverified)} tensors, are unverified; "
-        f"the largest is {largest.name}: {largest.detail}"
-    )
-    bound = settings.min_verified_fraction
-    if bound is not None and verified < bound:
-        yield rules.VERIFIED_FRACTION_LOW.at(largest.name, f"at least {bound:.1%} must be verified, but {message}")
-    elif verified < 1 - UNVERIFIED_SHARE:
-        yield rules.WEIGHTS_UNVERIFIED.at(largest.name, message)

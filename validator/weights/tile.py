@@ -12,7 +12,7 @@ from validator.kernels.grids import GridKernels, Tuning
 from validator.tensors.dtypes import FLOAT16, as_float32
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import CHUNK, Array, Box, Shape, Spread, extent
-from validator.weights.blocks import block_counts, dot_by_block, max_by_block, sum_by_block, tiles
+from validator.weights.blocks import block_counts, max_by_block, sum_by_block, tiles
 from validator.weights.measure import HALF_STEP, HUGE, GridComparison, finite, power
 
 # Values. The measurement of a uniform grid makes some hundred calls for each tile, and holds few arrays.
@@ -44,10 +44,10 @@ class GridSums(NamedTuple):
     @staticmethod
     def of(position: Array, error: Array, block: Shape) -> GridSums:
         return GridSums(
-            positions=dot_by_block(position, position, block),
-            errors=dot_by_block(error, error, block),
-            products=dot_by_block(error, position, block),
-            offsets=sum_by_block(error, block),
+            positions=sum_by_block(block, position, position),
+            errors=sum_by_block(block, error, error),
+            products=sum_by_block(block, error, position),
+            offsets=sum_by_block(block, error),
         )
 
 
@@ -109,7 +109,7 @@ def _on_any_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile:
         rounding=rounding,
         grid=GridSums.of(position, codes - position, block),
         max_steps=max_by_block(cells.steps, block),
-        square_steps=dot_by_block(cells.steps, cells.steps, block),
+        square_steps=sum_by_block(block, cells.steps, cells.steps),
         is_off=cells.steps > HALF_STEP,
         is_live=cells.codes != 0,
     )
@@ -137,7 +137,10 @@ def _on_uniform_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile
     raw, scale, zero = stored.parts(box)
     scale = as_float32(scale)
     position = np.divide(expected.reshape(raw.shape), scale, order="C").reshape(shape)
-    error = _from_zero_point(raw, zero).reshape(shape)
+    codes = raw.astype(np.float32, order="C")
+    if zero is not None:
+        codes -= as_float32(zero)
+    error = codes.reshape(shape)
     error -= position
     clipping_noise = _remove_clipped(comparison.ends, raw.reshape(shape), expected, position, error)
     grid = GridSums.of(position, error, block)
@@ -160,7 +163,7 @@ def _on_uniform_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile
     np.clip(steps, 0, np.inf, out=steps)
     is_far = steps > 1
     far_steps = np.multiply(steps, is_far, out=slack)
-    far_squares = dot_by_block(far_steps, far_steps, block)
+    far_squares = sum_by_block(block, far_steps, far_steps)
 
     return Tile(
         signal=power(expected),
@@ -169,17 +172,10 @@ def _on_uniform_grid(comparison: GridComparison, box: Box, block: Shape) -> Tile
         rounding=power(rounding),
         grid=grid,
         max_steps=max_by_block(steps, block),
-        square_steps=dot_by_block(steps, steps, block),
+        square_steps=sum_by_block(block, steps, steps),
         is_off=steps > HALF_STEP,
         is_live=(raw != (0 if zero is None else zero)).reshape(shape),
     )
-
-
-def _from_zero_point(raw: Array, zero: Array | None) -> Array:
-    codes = raw.astype(np.float32, order="C")
-    if zero is not None:
-        codes -= as_float32(zero)
-    return codes
 
 
 def _scale_of_each_block(stored: Encoded, box: Box, block: Shape) -> Array:

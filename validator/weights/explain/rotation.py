@@ -38,33 +38,31 @@ def explain(found: Correspondence, own: Sequence[Counterpart], peers: Peers) -> 
     """
     failed = [each for each in own if each.has_failed and not each.fault]
     if declared := found.quantizer.rewrite:
+        excuse = Excuse(Grounds.RECIPE, declared)
         covered = [each for each in failed if not each.is_matrix or _is_alike(each.pair) or _is_mixed(each.pair)]
-        _cover(covered, Excuse(Grounds.RECIPE, declared))
-    elif failed and peers.mostly_wrong:
-        _cover_if_rotated(found, failed, peers)
-
-
-def _cover(covered: Sequence[Counterpart], excuse: Excuse) -> None:
+    else:
+        excuse = ROTATED
+        covered = _rotated(found, failed, peers) if failed and peers.mostly_wrong else []
     for each in covered:
         if not (each.excuse and each.excuse.proven):
             each.excuse = excuse
 
 
-def _cover_if_rotated(found: Correspondence, failed: Sequence[Counterpart], peers: Peers) -> None:
+def _rotated(found: Correspondence, failed: Sequence[Counterpart], peers: Peers) -> list[Counterpart]:
     unrelated = [each.pair for each in peers.sample if each.verdict.differs and each.is_matrix]
     unrelated = list(filter(_is_mixed, unrelated))
     if len(unrelated) <= len(peers.sample) / 2:
-        return
+        return []
     vectors = [each for each in found.pairs if not each.is_matrix and 1 < each.size <= CHUNK and each.verdict.differs]
     gains = {each: gain for each in vectors if (gain := _folded_gain(each.pair, found)) is not None}
     least = min([1.0, *(float(np.min(gain**2)) for gain in gains.values())]) * (1 - thresholds.ROTATED_POWER_CHANGE)
     most = max([1.0, *(float(np.max(gain**2)) for gain in gains.values())]) * (1 + thresholds.ROTATED_POWER_CHANGE)
     kept = [pair for pair in unrelated if least <= _power_ratio(pair) <= most]
     if len(kept) <= len(peers.sample) / 2 or not any(map(_keeps_lengths, kept)):
-        return
+        return []
     matrices = [each for each in failed if each.is_matrix and _is_mixed(each.pair)]
     biases = [each for each in vectors if abs(_power_ratio(each.pair) - 1) < thresholds.ROTATED_POWER_CHANGE]
-    _cover([*gains, *biases, *(each for each in matrices if least <= _power_ratio(each.pair) <= most)], ROTATED)
+    return [*gains, *biases, *(each for each in matrices if least <= _power_ratio(each.pair) <= most)]
 
 
 def _folded_gain(pair: WeightPair, found: Correspondence) -> Array | None:
@@ -101,9 +99,8 @@ def _is_rearranged(pair: WeightPair) -> bool:
     """Whether most columns, or most rows, are one of the source's, perhaps negated."""
     matrices = _as_matrices(pair)
     rows, columns = matrices[0].shape
-    widest = MAX_RUNS
-    by_column = [each.full(((0, min(rows, RUN)), (0, min(columns, widest)))).T for each in matrices]
-    by_row = [each.full(((0, min(rows, widest)), (0, min(columns, RUN)))) for each in matrices]
+    by_column = [each.full(((0, min(rows, RUN)), (0, min(columns, MAX_RUNS)))).T for each in matrices]
+    by_row = [each.full(((0, min(rows, MAX_RUNS)), (0, min(columns, RUN)))) for each in matrices]
     release_buffers()
     for decoded, expected in (by_column, by_row):
         if decoded.shape[1] >= thresholds.SAME_VALUES_COUNT:
