@@ -120,9 +120,24 @@ def test_a_tied_head_may_be_stored_once_or_twice(tmp_path):
     assert (errors(check(model, checkpoint)), verified(check(model, checkpoint))) == (set(), 1)
     edit_gguf(model, tensors={"output.weight": embedding[::-1]})
     assert subjects(check(model, checkpoint)) == {"output.weight"}
-    edit_gguf(model, tensors={"output.weight": None})
-    edit_checkpoint(checkpoint, lm_head__weight=np.ones((12, 16), np.float32))
-    assert errors(check(model, checkpoint, only=["weights"])) == set()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_a_head_that_the_file_lacks_must_be_the_embedding(tmp_path, family):
+    """transformers 5 applies a stored head that is not the embedding, even where the config ties them."""
+    model, checkpoint = converted(tmp_path, family)
+    embedding = read_checkpoint(checkpoint)["model.embed_tokens.weight"]
+
+    def verdict():
+        report = check(model, checkpoint, only=["weights"])
+        return errors(report), report.incomplete
+
+    edit_checkpoint(checkpoint, lm_head__weight=embedding)
+    assert verdict() == (set(), False)
+    edit_checkpoint(checkpoint, lm_head__weight=-embedding)
+    assert verdict() == (set(), True)
+    edit_json(checkpoint / "config.json", tie_word_embeddings=False)
+    assert verdict()[0] == {("tensor_missing", "output.weight")}
 
 
 def test_llama3_rope_scaling_is_a_tensor(tmp_path):

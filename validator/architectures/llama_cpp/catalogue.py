@@ -35,7 +35,7 @@ class Architecture:
 
 
 _LLAMA = Architecture(t.PERMUTE_QK, dropped=r"model\.(aligner|vqmodel|generation_\w+)\.")
-_GEMMA = Architecture((t.NORM_PLUS_ONE,), optional=r"output\.")
+_GEMMA = Architecture((t.NORM_PLUS_ONE,), places={"lm_head": "output"})
 _GEMMA3 = Architecture((t.NORM_PLUS_ONE,), resizes_embedding=True)
 _GEMMA4 = Architecture(
     renames=((r"router\.scale$", "router.proj.scale"), (r"router\.per_expert_scale$", "experts.down_proj.scale")),

@@ -246,9 +246,11 @@ def _follow_head(conversion: Conversion, model: GgufModel) -> None:
         if OUTPUT in model.tensors:
             tensors[OUTPUT] = embedding
     elif OUTPUT not in model.tensors:
-        config = conversion.config
-        if family_of(config).ties_head(config) or head.sources[0].same_bytes(embedding.sources[0]):
+        if head.sources[0].same_bytes(embedding.sources[0]):
             _drop(conversion, [OUTPUT])
+        elif family_of(conversion.config).ties_head(conversion.config):
+            # transformers 4 ties it all the same, and version 5 applies it.
+            conversion.unplaced.extend(tensors.pop(OUTPUT).sources)
 
 
 def _rows_for_yes_and_no(head: Converted, model: GgufModel) -> Converted | None:
