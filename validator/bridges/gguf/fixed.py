@@ -40,6 +40,19 @@ _SWITCHES: dict[str, dict[str, tuple[Any, ...]]] = {
     **{name: {"norm_topk_prob": (True,)} for name in ("qwen3moe", "qwen3next")},
     **{name: {"feed_forward_proj": ("relu", "gated-gelu")} for name in ("t5", "t5encoder")},
 }
+# Numbers in llama.cpp's code, which suit the published models. What another one costs varies, so it is a warning.
+_CONSTANTS: dict[str, dict[str, tuple[Any, ...]]] = {
+    "gemma3n": {"altup_active_idx": (0,), "altup_correct_scale": (True,)},
+    "gpt-oss": {"swiglu_alpha": (1.702,), "swiglu_limit": (7.0,)},
+    **{name: {"relative_attention_max_distance": (128,)} for name in ("t5", "t5encoder")},
+}
+# In Gemma 3n, the layers that have keys and values of their own, and those whose activations are sparse.
+_GEMMA3N_CACHED_LAYERS, _GEMMA3N_SPARSE_LAYERS = 20, 10
+# By `model_type`: the setting with which llama.cpp computes another function, even from the converter's own file.
+_OTHER_FUNCTIONS = {
+    "bamba": ("partial_rotary_factor", "the converter pairs the rows of q and k as if all of a head were rotated"),
+    "phimoe": ("model_type", "llama.cpp takes RMSNorm for its LayerNorm, and softmax for its SparseMixer router"),
+}
 # Gemma's attention is scaled by the head's size, but at the depth of the 27B model by the width for each head.
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62, "gemma-embedding": None}
 _HINT = "No conversion can mend this, since llama.cpp has no key for it. Use another runtime for this model."
@@ -51,7 +64,8 @@ def compare_fixed(architecture: str, source: SourceSettings) -> Iterator[Finding
         return
     known = config_class(source.config.text_model_type)
     declared = known.defaults if known else {}
-    for key, right in _fixed_values(architecture, source).items():
+    constants = _constants(architecture, source)
+    for key, right in (_fixed_values(architecture, source) | constants).items():
         value = source.optional(key)
         if value is None or value in right:
             continue
@@ -59,13 +73,19 @@ def compare_fixed(architecture: str, source: SourceSettings) -> Iterator[Finding
         message = (
             f"llama.cpp takes {shown(right[0])} for this {architecture} model, but the checkpoint's {source.origin}"
         )
-        if key in declared:
+        if key in constants:
+            yield HYPERPARAMETER_CHANGED.at(key, message, _HINT, Severity.WARNING)
+        elif key in declared:
             yield HYPERPARAMETER_CHANGED.at(key, message, _HINT)
         elif known is None:  # a class that lacks the key does not read it
             yield SETTING_NOT_ACCOUNTED_FOR.at(key, f"{message}; it is not known whether the model's code reads it")
     if source.config.model_type == "distilbert" and FIRST_LAYER in source.file.tensors:
         message = "llama.cpp applies tanh after this layer, and DistilBERT's classifier ReLU, so its scores are wrong"
         yield HYPERPARAMETER_CHANGED.at(FIRST_LAYER, message, _HINT)
+    key, cause = _OTHER_FUNCTIONS.get(source.config.text_model_type, ("", ""))
+    if cause and (value := source.optional(key, default=1)) != 1:
+        hint = "Converting again does not mend this. Measure what it costs with --run, or use another runtime."
+        yield SETTING_NOT_ACCOUNTED_FOR.at(key, f"it is {shown(value)}, and {cause}, so the outputs differ", hint)
     yield from _unused_settings(architecture, source)
 
 
@@ -80,12 +100,26 @@ def _fixed_values(architecture: str, source: SourceSettings) -> dict[str, tuple[
     return values
 
 
+def _constants(architecture: str, source: SourceSettings) -> dict[str, tuple[Any, ...]]:
+    values = dict(_CONSTANTS.get(architecture, {}))
+    if architecture == "gemma3n":
+        with suppress(Untraced):
+            layers = range(source.layers)
+            values["num_kv_shared_layers"] = (len(layers[_GEMMA3N_CACHED_LAYERS:]),)
+            values["activation_sparsity_pattern"] = ([0.95 * (layer < _GEMMA3N_SPARSE_LAYERS) for layer in layers],)
+    return values
+
+
 def _unused_settings(architecture: str, source: SourceSettings) -> Iterator[Finding]:
-    """Note settings of the checkpoint that llama.cpp has no use for in this architecture, whatever a file says."""
+    """Report settings of the checkpoint that llama.cpp has no use for in this architecture, whatever a file says."""
     kinds = source.optional("layer_types")
     has_window = not isinstance(kinds, list) or "sliding_attention" in kinds
     window, context = source.optional("sliding_window"), source.file.keys.get("context_length")
     is_yarn = source.optional("rope_type") == "yarn"
+    if is_yarn and source.optional("truncate") is False:
+        message = "it is false, and llama.cpp always rounds YaRN's limits to whole pairs, so some frequencies differ"
+        hint = "No conversion can mend this. The difference grows with the length of the text, and --run measures it."
+        yield HYPERPARAMETER_CHANGED.at("rope_scaling.truncate", message, hint, Severity.WARNING)
     doubts = {
         "attention.sliding_window": has_window
         and isinstance(window, int)

@@ -230,7 +230,6 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
     **dict.fromkeys(("hunyuan-dense", "hunyuan_vl"), _HUNYUAN),
     **dict.fromkeys(("minicpm3", "plm"), _UNSHARED_LATENT),
     **dict.fromkeys(("phi3", "phimoe"), _PHI3),
-    **dict.fromkeys(("t5", "t5encoder"), _T5),
     **dict.fromkeys(("lfm2", "lfm2moe"), _LFM2),
     "bert": {**_ENCODER, "attention.layer_norm_epsilon": lambda source: source.optional(*_EPSILON, default=1e-12)},
     "bloom": _ANY_CONTEXT,
@@ -368,6 +367,8 @@ BY_ARCHITECTURE: dict[str, dict[str, Rule]] = {
         "expert_weights_norm": lambda source: source.optional("norm_expert_weight", default=True),
         "rope.dimension_count": lambda source: source.head_size,  # llama.cpp halves it for the layers of full attention
     },
+    "t5": _T5,
+    "t5encoder": {**_T5, **_ENCODER},  # without the key, only a caller of llama_encode sees the tokens that follow
     "starcoder": {"attention.head_count_kv": lambda source: 1 if source.optional("multi_query") else source.heads},
 }
 
@@ -382,4 +383,5 @@ IGNORED_SETTINGS: dict[str, Mapping[str, float | None]] = {
     "minimax-01": {"attention.recurrent_layers": None},
     "mistral4": dict.fromkeys(("attention.temperature_scale", "attention.temperature_length")),
     "mpt": {"attention.layer_norm_epsilon": 1e-5},
+    "t5encoder": {"attention.causal": None},
 }
