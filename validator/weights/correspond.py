@@ -19,6 +19,7 @@ from validator.weights.verdict import Verdict
 
 if TYPE_CHECKING:
     from validator.architectures.links import Link
+    from validator.weights.derived import Derived
 
 
 @dataclass(slots=True)
@@ -44,7 +45,7 @@ class Line:
     """The tensor only went into the one that was compared, as a BatchNorm's statistics go into a kernel."""
 
     @staticmethod
-    def of(tensor: Tensor) -> Line:
+    def of(tensor: Tensor | Derived) -> Line:
         return Line(tensor.name, tensor.size, tensor.nbytes, is_matrix(tensor.shape))
 
 

@@ -8,7 +8,6 @@ from enum import Enum, auto
 from math import prod
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from validator.tensors.computed import margin_of
 from validator.tensors.dtypes import DType
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Lazy, Shape
@@ -216,9 +215,3 @@ def channels_of(shape: Shape) -> Channels | None:
         return None
     *experts, outputs, inputs = shape
     return Channels(inputs=(*experts, 1, inputs), outputs=(*experts, outputs, 1))
-
-
-def uncertainty_of(sources: Iterable[Lazy], expected: Lazy) -> Lazy | None:
-    """A source that was decoded or merged may have reached the quantizer rounded to half precision."""
-    margin = margin_of(sources)
-    return margin.around(expected) if margin else None

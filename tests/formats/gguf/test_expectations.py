@@ -8,13 +8,15 @@ from ml_dtypes import bfloat16
 
 from tests.support import gguf_models as g
 from validator.formats.gguf.checks.weights.tensors import check_tensors
-from validator.formats.gguf.expected import Alternative, Expectation
+from validator.formats.gguf.expected import Expectation
 from validator.job import Job
 from validator.registry import data_paths_of, open_model
 from validator.settings import Pair, Settings
 from validator.tensors.dtypes import BFLOAT16, FLOAT, FLOAT16
 from validator.tensors.lazy import InMemory
+from validator.tensors.tensor import Tensor
 from validator.weights.correspond import Correspondence
+from validator.weights.pair import Hypothesis
 from validator.weights.summary import FileSizes
 
 NUMPY_TYPES = {FLOAT: np.float32, FLOAT16: np.float16, BFLOAT16: bfloat16}
@@ -30,7 +32,8 @@ def noise(shape=(64, 256), seed=0):
 
 def judge(path, values, dtype=FLOAT, **fields):
     """The step's result for the tensor `UP`, and the rules of its errors and warnings."""
-    expectation = Expectation(InMemory(values), "up_proj.weight", dtype, dtype.nbytes(values.size), **fields)
+    source = Tensor("up_proj.weight", dtype, values.shape, values.astype(NUMPY_TYPES[dtype]).tobytes())
+    expectation = Expectation(source.name, InMemory(values), (source,), **fields)
     with closing(open_model(path)) as model, np.errstate(all="ignore"):
         job = Job(Pair(path, None, Settings()), model, None, data_paths_of)
         result = check_tensors(job, {g.UP: expectation}, Correspondence(sizes=FileSizes(1, 1)))
@@ -88,8 +91,9 @@ def test_a_widened_vector_must_be_exact_or_within_its_tolerance(tmp_path):
 def test_an_alternative_passes_if_it_is_sound_and_is_named_if_not(tmp_path, shape):
     other = InMemory(noise(shape, seed=1))
     path = stored(tmp_path, other.array())
-    assert judge(path, noise(shape), alternatives=(Alternative("as F16", other, is_sound=True),))[1] == set()
-    result, rules = judge(path, noise(shape), alternatives=(Alternative("not permuted", other, hint="Permute it."),))
+    assert judge(path, noise(shape), alternatives=(other,))[1] == set()
+    mistake = Hypothesis(expected=other, sentence="not permuted", hint="Permute it.")
+    result, rules = judge(path, noise(shape), mistakes=lambda: [mistake])
     assert len(rules) == 1
     assert "up_proj.weight" in result.findings[0].message
     assert result.findings[0].message.endswith("Cause: not permuted")
@@ -104,5 +108,5 @@ def test_a_guess_that_does_not_fit_is_unverified(tmp_path):
 
 
 def test_an_explanation_sets_the_class(tmp_path):
-    result, rules = judge(stored(tmp_path, noise()), noise(), explanation="permuted")
+    result, rules = judge(stored(tmp_path, noise()), noise(), how="permuted")
     assert (rules, result.facts["explained"]) == (set(), {"permuted": 1})

@@ -20,7 +20,7 @@ from validator.bridges.gguf.weights import obstacle
 from validator.bridges.parameters import parameters
 from validator.formats.gguf.checks.companions import ALPHA, DOWN, UP, adapted_weights
 from validator.formats.gguf.checks.weights.tensors import added_tensor, check_tensors
-from validator.formats.gguf.expected import Alternative, Expectation
+from validator.formats.gguf.expected import Expectation
 from validator.formats.gguf.file.reader import EMBEDDING, GgufModel
 from validator.formats.safetensors.adapter import Adapter, NotMergeable, Update
 from validator.formats.safetensors.file.checkpoint import Checkpoint
@@ -37,6 +37,7 @@ from validator.tensors.dtypes import BFLOAT16, FLOAT16, as_float32
 from validator.tensors.lazy import Array, InMemory, Joined, Lazy, Taken
 from validator.tensors.tensor import Tensor
 from validator.weights.correspond import Correspondence, Line, Unpaired
+from validator.weights.pair import Hypothesis
 from validator.weights.summary import FileSizes
 
 CONVERT_AGAIN = "Convert the adapter again with a current convert_lora_to_gguf.py, and the right --base."
@@ -111,15 +112,9 @@ class _Followed:
         first = parts[0]
         is_moved = values is not first
         has_omission = is_moved and omission and values.shape == first.shape
-        return Expectation(
-            values,
-            first.name,
-            first.dtype,
-            first.dtype.nbytes(int(np.prod(values.shape))),
-            is_guessed=not self.is_known,
-            explanation=how if is_moved else "",
-            alternatives=(Alternative(omission, first, hint=CONVERT_AGAIN),) if has_omission else (),
-        )
+        mistakes = [Hypothesis(expected=first, sentence=omission, hint=CONVERT_AGAIN)] if has_omission else []
+        how = how if is_moved else ""
+        return Expectation(first.name, values, tuple(parts), how, mistakes=mistakes.copy, is_guessed=not self.is_known)
 
 
 def _can_follow(converted: Converted) -> bool:
@@ -225,8 +220,8 @@ def _lost_changes(followed: _Followed, wanted: Mapping[str, Expectation], model:
     for name, each in wanted.items():
         if name not in model.tensors:
             is_certain = followed.is_known and not model.gap
-            reason = f"the adapter has {each.source_name}, but the file has no tensor for it"
-            yield Unpaired(Line(name, each.size, each.source_bytes), is_certain or None, reason, CONVERT_AGAIN)
+            reason = f"the adapter has {each.name}, but the file has no tensor for it"
+            yield Unpaired(Line(name, each.size, each.nbytes), is_certain or None, reason, CONVERT_AGAIN)
     unknown = "it is not known what the converter makes of it" if followed.base else NO_BASE
     for update in followed.unfollowed:
         reason = "llama.cpp applies no adapter to a tower" if is_of_a_tower(update.down.name) else unknown

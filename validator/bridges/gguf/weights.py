@@ -9,7 +9,7 @@ from itertools import chain
 from validator.bridges.gguf.converter.conversion import Conversion, conversion_of
 from validator.bridges.gguf.converter.converted import Converted
 from validator.bridges.gguf.converter.unknown import foreign_matrices
-from validator.bridges.gguf.expectations import CONVERT_AGAIN, computed_expectation, expectation
+from validator.bridges.gguf.expectations import CONVERT_AGAIN, expectations_of
 from validator.bridges.parameters import is_filled_with, obstacle_to_conversion, parameters
 from validator.formats.gguf.checks.weights.tensors import added_tensor, check_tensors
 from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
@@ -37,14 +37,7 @@ def run(job: Job[GgufModel, Checkpoint]) -> StepResult:
         return StepResult.blocked(StepName.WEIGHTS, reason)
     model = job.quantized
     conversion = conversion_of(job.reference, model)
-    stored = model.tensors
-    expectations = {
-        name: expectation(converted, stored[name], conversion.config, is_known=conversion.is_known)
-        for name, converted in conversion.tensors.items()
-        if name in stored
-    }
-    computed = conversion.computed
-    expectations.update((name, computed_expectation(values)) for name, values in computed.items() if name in stored)
+    expectations = expectations_of(conversion, model)
     guess = _why_guessed(conversion, model)
     findings = [*_lost_computed_tensors(conversion, model), *_changed_keys(conversion, model)]
     if guess:
@@ -52,7 +45,7 @@ def run(job: Job[GgufModel, Checkpoint]) -> StepResult:
         findings += foreign_matrices(conversion, model, list(parameters(job.reference).values()))
     rest = Correspondence(
         absent=list(without_counterpart(conversion, model)),
-        added=list(_without_source(conversion, model, [name for name in stored if name not in expectations])),
+        added=list(_without_source(conversion, model, [name for name in model.tensors if name not in expectations])),
         sizes=FileSizes(job.reference.size, model.size),
         findings=findings,
         gap=guess,
@@ -110,7 +103,7 @@ def _rule_on_absent(name: str, converted: Converted, model: GgufModel) -> Iterat
     elif name.endswith(".bias") and all(is_filled_with(source, 0) for source in converted.sources):
         yield from (Unpaired(Line.of(source), matters=False) for source in converted.sources)
     else:
-        message = f"the checkpoint has {converted.source_name}, but the model has no tensor for it"
+        message = f"the checkpoint has {converted.name}, but the model has no tensor for it"
         if name == OUTPUT:
             message += f", so llama.cpp would use {EMBEDDING} in its place"
         yield Unpaired(Line.of(first), True, message, CONVERT_AGAIN, subject=name)

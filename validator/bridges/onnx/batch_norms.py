@@ -11,8 +11,10 @@ import numpy as np
 
 from validator.architectures.config import ModelConfig, first_number
 from validator.bridges.onnx.candidates import Candidate
-from validator.tensors.lazy import Array, InMemory, Lazy, Mapped
+from validator.formats.onnx.match.operands import Affine, normalizing, shifting
+from validator.tensors.lazy import Array, InMemory
 from validator.tensors.tensor import Tensor
+from validator.weights.pair import Hypothesis
 
 PYTORCH_EPSILON = 1e-5
 TENSORFLOW_EPSILON = 1e-3
@@ -37,15 +39,8 @@ class BatchNorm:
         return self.weight, self.bias, self.mean, self.variance
 
     @cached_property
-    def gain(self) -> Array:
-        gain: Array = self.weight.array() / np.sqrt(self.variance.array().astype(np.float64) + self.epsilon)
-        return gain
-
-    def shift(self, bias: Tensor | None) -> tuple[Array, Array]:
-        """Give the folded bias, and the size of its terms, which bounds the error of computing it."""
-        before = np.zeros(1) if bias is None else bias.array().astype(np.float64)
-        terms = (before * self.gain, -self.mean.array() * self.gain, self.bias.array().astype(np.float64))
-        return terms[0] + terms[1] + terms[2], np.abs(terms[0]) + np.abs(terms[1]) + np.abs(terms[2])
+    def affine(self) -> Affine:
+        return normalizing(*(tensor.array().astype(np.float64) for tensor in self.tensors), epsilon=self.epsilon)
 
 
 class BatchNorms:
@@ -64,7 +59,7 @@ class BatchNorms:
     def frozen(self) -> Iterator[Candidate]:
         """A frozen BatchNorm, as in DETR's backbone, is exported as a Mul by its gain and an Add of its shift."""
         for norm in self._all:
-            gain = InMemory(norm.gain)
+            gain = InMemory(norm.affine.gain)
             yield Candidate(norm.weight.name, gain, (norm.weight, norm.variance), "folded", gain, reader="Mul")
             yield replace(folded_bias(None, norm), reader="Add")
 
@@ -105,24 +100,22 @@ def _own_number(module: str) -> list[str]:
 
 
 def folded_weight(kernel: Candidate, norm: BatchNorm) -> Candidate:
-    def times(gain: Array) -> Lazy:
-        shape = kernel.values.shape
-        by_row = gain.astype(np.float32).reshape(-1, *[1] * (len(shape) - 1))
-        return Mapped(np.multiply, kernel.values, InMemory(by_row, shape))
+    def times(gain: Array) -> Candidate:
+        by_row = gain.astype(np.float32).reshape(-1, *[1] * (len(kernel.shape) - 1))
+        return kernel.times(InMemory(by_row, kernel.shape), "folded")
 
-    def mistakes() -> Iterator[tuple[str, Lazy]]:
-        yield f"{norm.module} was not folded in", kernel.values
-        yield f"it was folded with a variance of 1, not with {norm.variance.name}", times(norm.weight.array())
-        yield (
-            f"it was folded with an epsilon of {TENSORFLOW_EPSILON}",
-            times(replace(norm, epsilon=TENSORFLOW_EPSILON).gain),
-        )
+    def mistakes() -> Iterator[Hypothesis]:
+        yield Hypothesis(expected=kernel.values, sentence=f"{norm.module} was not folded in")
+        for term, gain in (
+            (f"a variance of 1, not with {norm.variance.name}", norm.weight.array()),
+            (f"an epsilon of {TENSORFLOW_EPSILON}", replace(norm, epsilon=TENSORFLOW_EPSILON).affine.gain),
+        ):
+            yield Hypothesis(expected=times(gain).values, sentence=f"it was folded with {term}")
 
-    values = times(norm.gain)
-    return Candidate(kernel.name, values, (*kernel.sources, norm.weight, norm.variance), "folded", values, mistakes)
+    return replace(times(norm.affine.gain), sources=(*kernel.sources, norm.weight, norm.variance), mistakes=mistakes)
 
 
 def folded_bias(bias: Tensor | None, norm: BatchNorm) -> Candidate:
-    shift, size = norm.shift(bias)
+    folded = norm.affine if bias is None else shifting(bias.array().astype(np.float64)).then(norm.affine)
     sources = (norm.bias, norm.mean) if bias is None else (bias, norm.bias, norm.mean)
-    return Candidate(norm.bias.name, InMemory(shift), sources, "folded", magnitude=InMemory(size))
+    return Candidate(norm.bias.name, InMemory(folded.shift), sources, "folded", InMemory(folded.magnitude))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -11,9 +11,12 @@ import numpy as np
 
 from validator.architectures.config import ModelConfig, Setting
 from validator.architectures.families import Family, family_of
+from validator.architectures.llama_cpp.operations import span
 from validator.bridges.samples import squeezed
-from validator.tensors.lazy import InMemory, Joined, Lazy, Mapped, Window, boxes, broadcast_index, whole, with_span
+from validator.tensors.lazy import InMemory, Joined, Lazy, Mapped, boxes, broadcast_index
 from validator.tensors.tensor import Tensor
+from validator.weights.derived import Derived
+from validator.weights.pair import Hypothesis
 
 # Sibling projections that optimizers and builders join into one matrix, under the name that genai gives it.
 _JOINS = (
@@ -36,19 +39,10 @@ _WEIGHT_NORMS = (
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    name: str
-    """A tensor's name, or for a derived one the name that it would have."""
-    values: Lazy
-    """Without axes of length one. A Linear layer's weight is [outputs, inputs]."""
-    sources: tuple[Tensor, ...]
-    how: str = ""
-    """`merged`, `split`, `folded` and so on; empty for a copy."""
-    magnitude: Lazy | None = None
-    """If the values were computed: the size of the terms, which bounds the error of computing them."""
-    mistakes: Callable[[], Iterable[tuple[str, Lazy]]] = tuple
-    """Wrong ways to compute the values, each with a sentence that names it."""
+@dataclass(slots=True, eq=False, kw_only=True)
+class Candidate(Derived):
+    """Its values have no axes of length one. A Linear layer's weight is [outputs, inputs]."""
+
     reader: str | None = None
     """The one operator that may read it, if there is such."""
 
@@ -123,13 +117,12 @@ def _splits(copies: Mapping[str, Candidate], config: ModelConfig) -> Iterator[Ca
 
 
 def _split(fused: Candidate, shares: Mapping[str, int]) -> Iterator[Candidate]:
-    shape = fused.values.shape
-    rows_a_share, left_over = divmod(shape[0], sum(shares.values()))
+    rows_a_share, left_over = divmod(fused.shape[0], sum(shares.values()))
     if left_over:
         return
     for (name, share), stop in zip(shares.items(), accumulate(shares.values()), strict=True):
-        box = with_span(whole(shape), 0, (stop - share) * rows_a_share, stop * rows_a_share)
-        yield Candidate(name, Window(fused.values, box), fused.sources, "split")
+        rows = span(fused.values, 0, (stop - share) * rows_a_share, stop * rows_a_share)
+        yield Candidate(name, rows, fused.sources, "split")
 
 
 def _offset_gains(copies: Mapping[str, Candidate], family: Family) -> Iterator[Candidate]:
@@ -138,7 +131,7 @@ def _offset_gains(copies: Mapping[str, Candidate], family: Family) -> Iterator[C
         is_norm = len(copy.values.shape) == 1 and (family.is_known or _NORM_WEIGHT.search(name))
         if is_norm and 1 in family.gain_offsets(name):
             values = Mapped(lambda weight: weight.astype(np.float32) + 1, copy.values)
-            omitted = [("norms lack the + 1", copy.values)]
+            omitted = [Hypothesis(expected=copy.values, sentence="norms lack the + 1")]
             yield Candidate(name, values, copy.sources, PLUS_ONE, magnitude=values, mistakes=omitted.copy)
 
 

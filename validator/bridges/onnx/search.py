@@ -125,8 +125,7 @@ def _sample(slot: Slot) -> Array | None:
 
 
 def _transposed(candidate: Candidate) -> Candidate:
-    magnitude = candidate.magnitude and candidate.magnitude.transposed((1, 0))
-    return replace(candidate, values=candidate.values.transposed((1, 0)), magnitude=magnitude)
+    return candidate.viewed(lambda values: values.transposed((1, 0)))
 
 
 def _laid_out(candidate: Candidate, slot: Slot) -> Candidate | None:

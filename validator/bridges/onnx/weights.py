@@ -14,7 +14,7 @@ from validator.formats.onnx.checks.weights.promise import quantizer_of
 from validator.formats.onnx.checks.weights.rescales import explain_rescales
 from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
-from validator.formats.onnx.match.layers import Layers
+from validator.formats.onnx.match.layers import Layer, Layers
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.job import Job
 from validator.report import StepName, StepResult
@@ -35,7 +35,8 @@ def correspond(job: Job[OnnxModel, Checkpoint]) -> Correspondence:
     # sentence-transformers keeps its Dense layers in folders of their own, and exports them with the model.
     leftovers = Leftovers(matching, parameters(checkpoint), is_whole_source="modules.json" not in checkpoint.file_names)
     matches = list(matching.matches.values())
-    pairs = SlotCounterpart.of_all([match for match in matches if match.slot.encoded is not None], matching)
+    weights: dict[Layer, SlotCounterpart] = {}
+    pairs = [SlotCounterpart(match, matching, weights) for match in matches if match.slot.encoded is not None]
     undecodable = [
         Unpaired(Line.of(match.candidate.sources[0]), None, f"{match.slot.name} cannot be decoded")
         for match in matches

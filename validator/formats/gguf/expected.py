@@ -1,81 +1,52 @@
-"""What a GGUF tensor should hold. The source may be another GGUF file or, through a bridge, a checkpoint."""
+"""What a GGUF tensor should hold, and the forms in which llama.cpp's encoder may have read that."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import dataclass
 
 from validator.formats.gguf.blocks import codecs
 from validator.formats.gguf.evidence.flaws import Uncertainty
 from validator.formats.gguf.file.types import BF16, F16, GgmlType, block_types
-from validator.tensors.computed import Margin
-from validator.tensors.dtypes import BFLOAT16, FLOAT16, DType, as_float32
-from validator.tensors.lazy import Array, Lazy, Mapped, RowMajor, Shape
+from validator.tensors.computed import Margin, margin_of
+from validator.tensors.dtypes import BFLOAT16, FLOAT16, as_float32
+from validator.tensors.lazy import Array, Lazy, Mapped, RowMajor
+from validator.weights.derived import Derived
 
 # The block types that a file can be made from, and that are encoded here without libggml.
 _INTERMEDIATE_TYPES = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 
 
-@dataclass(frozen=True)
-class Alternative:
-    """Other values that the converter may have made of the source."""
+@dataclass(slots=True, eq=False, kw_only=True)
+class Expectation(Derived):
+    """If the source is itself quantized, its values are a DecodedBlocks."""
 
-    description: str
-    values: Lazy
-    is_sound: bool = False
-    """A tensor that holds sound ones passes. Of the others, one that fits a failed tensor is named as the cause."""
-    hint: str = ""
-
-
-@dataclass(frozen=True)
-class Expectation:
-    values: Lazy
-    """In the stored layout. If the source is itself quantized, a DecodedBlocks."""
-    source_name: str
-    source_dtype: DType
-    source_bytes: int
     is_guessed: bool = False
     """The source tensor, or what the converter does to it, is not known for certain. A mismatch is then a warning."""
-    explanation: str = ""
-    """What the converter did, such as `permuted`. A sound tensor then counts as explained."""
-    alternatives: tuple[Alternative, ...] = ()
+    alternatives: tuple[Lazy, ...] = ()
+    """Other values, as many, that a sound converter may have made."""
     tolerance: float = 0.0
     """For computed values that stay in float: the share of each by which other arithmetic may move it."""
-    margin: Margin | None = None
-    """How far the converter's own decoding or merging of the source may lie from ours."""
     is_conversion: bool = False
     """The source was itself converted from a checkpoint, which the encoder may have read with more digits."""
-    obstacle: str | None = None
-    """Why the values cannot be read or compared, if they cannot. The tensor is then unverified."""
 
     @property
-    def size(self) -> int:
-        return prod(self.values.shape)
-
-    def reshaped(self, shape: Shape) -> Expectation:
-        alternatives = tuple(
-            replace(other, values=other.values.reshaped(shape))
-            for other in self.alternatives
-            if prod(other.values.shape) == self.size
-        )
-        return replace(self, values=self.values.reshaped(shape), alternatives=alternatives)
+    def margin(self) -> Margin:
+        """How far the converter's own arithmetic, and its decoding or merging of the source, may lie from ours."""
+        relative, absolute = margin_of(self.sources) or Margin()
+        return Margin(relative + self.tolerance, absolute)
 
     @property
     def uncertainty(self) -> Uncertainty:
-        dtype = self.source_dtype
-        relative = self.tolerance
-        absolute = 0.0
-        if self.is_conversion and dtype.is_float:
-            relative += dtype.roundoff
-            absolute = dtype.underflow
-        if dtype is BFLOAT16:  # F16 holds each of its weights but the tiniest, so a file cannot show that it was used
-            absolute = FLOAT16.underflow
-        margin = self.margin or Margin()
-        return Uncertainty(relative + margin.relative, absolute + margin.absolute)
+        dtype = self.dtype
+        relative, absolute = self.margin
+        is_rounded = self.is_conversion and dtype.is_float
+        # F16 holds each weight of BF16 but the tiniest, so a file cannot show that it was used.
+        underflow = FLOAT16.underflow if dtype is BFLOAT16 else dtype.underflow if is_rounded else 0
+        return Uncertainty(relative + (dtype.roundoff if is_rounded else 0), absolute + underflow)
 
     @property
     def sound_values(self) -> list[Lazy]:
-        return [self.values, *(other.values for other in self.alternatives if other.is_sound)]
+        return [self.values, *(values.reshaped(self.shape) for values in self.alternatives)]
 
     def encoder_inputs(self, stored_type: GgmlType) -> list[Lazy]:
         """List what the encoder may have read, the likeliest first: the values, or their F16 or BF16 conversion."""
@@ -83,13 +54,12 @@ class Expectation:
         if stored_type.is_float and not stored_type.dtype.is_half:
             return inputs
         # A computed value may have more digits than its source's type.
-        is_computed = bool(self.explanation)
-        halves = [half for half in (F16, BF16) if is_computed or half.dtype is not self.source_dtype]
-        return inputs + [_rounded(values, half) for values in inputs for half in halves if half != stored_type]
+        halves = [half for half in (F16, BF16) if half != stored_type and (self.how or half.dtype is not self.dtype)]
+        return inputs + [_rounded(values, half) for values in inputs for half in halves]
 
     def requantized(self, stored_type: GgmlType, *, finer: bool) -> dict[Lazy, str]:
         """Give the values as files of other block types would hold them: those with more bits, or those without."""
-        if self.source_dtype.is_block or not stored_type.is_quantized:
+        if self.dtype.is_block or not stored_type.is_quantized:
             return {}
         kinds = (kind for kind in block_types().values() if kind.name in _INTERMEDIATE_TYPES and kind != stored_type)
         stored_bytes = stored_type.block_bytes / stored_type.block_values

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import prod
 
 import numpy as np
 
 from validator.architectures.config import ModelConfig
 from validator.architectures.llama_cpp.operations import span
 from validator.architectures.llama_cpp.transforms import Transform
+from validator.formats.gguf.expected import Expectation
 from validator.tensors.lazy import Array, InMemory, Joined, Lazy
 from validator.tensors.tensor import Tensor
 
@@ -21,10 +21,8 @@ Supply = Callable[[Tensor], Lazy]
 """Gives an array of the shape of each of the checkpoint's tensors, to stand in for it."""
 
 
-@dataclass(frozen=True)
-class Converted:
-    sources: tuple[Tensor, ...]
-    values: Lazy
+@dataclass(slots=True, eq=False, kw_only=True)
+class Converted(Expectation):
     untransformed: Lazy
     """What it would hold had the converter left `transform` out."""
     arrange: Callable[[Supply], Lazy]
@@ -32,11 +30,10 @@ class Converted:
     transform: Transform | None = None
     """The last one."""
     arithmetic: Transform | None = None
-    how: str = ""
 
     @classmethod
     def copy_of(cls, tensor: Tensor) -> Converted:
-        return cls((tensor,), tensor, tensor, lambda supply: supply(tensor))
+        return cls(tensor.name, tensor, (tensor,), untransformed=tensor, arrange=lambda supply: supply(tensor))
 
     @classmethod
     def stack_of(cls, tensors: Sequence[Tensor]) -> Converted:
@@ -44,12 +41,14 @@ class Converted:
             return Joined([supply(tensor).reshaped((1, *tensor.shape)) for tensor in tensors], 0)
 
         values = arrange(lambda tensor: tensor)
-        return cls(tuple(tensors), values, values, arrange, how="stacked")
+        return cls(_shared_name(tensors), values, tuple(tensors), "stacked", untransformed=values, arrange=arrange)
 
     @classmethod
     def join_of(cls, parts: Sequence[Converted], axis: int) -> Converted:
+        sources = tuple(dict.fromkeys(source for part in parts for source in part.sources))
         return cls(
-            sources=tuple(dict.fromkeys(source for part in parts for source in part.sources)),
+            name=_shared_name(sources),
+            sources=sources,
             values=Joined([part.values for part in parts], axis),
             untransformed=Joined([part.untransformed for part in parts], axis),
             arrange=lambda supply: Joined([part.arrange(supply) for part in parts], axis),
@@ -100,18 +99,10 @@ class Converted:
             return replace(result, untransformed=result.values, transform=transform)
         return replace(result, untransformed=self.values, transform=transform)
 
-    @property
-    def source_bytes(self) -> int:
-        """A part of a tensor accounts for its own share of it."""
-        whole = sum(source.nbytes for source in self.sources)
-        if self.how == "cut":
-            return whole
-        return min(whole, self.sources[0].dtype.nbytes(prod(self.values.shape)))
 
-    @property
-    def source_name(self) -> str:
-        """Several tensors, such as a layer's experts, go by the parts of their names that they share."""
-        names = [source.name.split(".") for source in self.sources]
-        if len(set(map(len, names))) > 1:
-            return ", ".join(source.name for source in self.sources)
-        return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in zip(*names, strict=True))
+def _shared_name(sources: Sequence[Tensor]) -> str:
+    """Several tensors, such as a layer's experts, go by the parts of their names that they share."""
+    names = [source.name.split(".") for source in sources]
+    if len(set(map(len, names))) > 1:
+        return ", ".join(source.name for source in sources)
+    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in zip(*names, strict=True))

@@ -43,7 +43,7 @@ def foreign_matrices(conversion: Conversion, model: GgufModel, sources: Sequence
         stored, source = _first_matrix(codecs.values_of(tensor)), _first_matrix(converted.values)
         if name == EMBEDDING:
             if _share_in_place(stored, source) < 1 / 2:
-                message = f"its rows are not those of the same tokens in {converted.source_name}"
+                message = f"its rows are not those of the same tokens in {converted.name}"
                 yield WEIGHT_MISMATCH.at(name, message, _HINT)
         elif not _is_related(stored, source):
             suspects.append(tensor)
@@ -51,7 +51,7 @@ def foreign_matrices(conversion: Conversion, model: GgufModel, sources: Sequence
     elsewhere = dict(match_by_value(suspects, sources))
     for tensor in suspects:
         if tensor.name not in elsewhere:
-            source_name = conversion.tensors[tensor.name].source_name
+            source_name = conversion.tensors[tensor.name].name
             message = f"neither its rows nor its columns are those of {source_name}, in any order or at any scale"
             yield WEIGHT_MISMATCH.at(tensor.name, message, _HINT)
 

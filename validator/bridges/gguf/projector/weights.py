@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from validator.bridges.gguf.converter.conversion import Conversion
 from validator.bridges.gguf.converter.unknown import foreign_matrices
-from validator.bridges.gguf.expectations import expectation
+from validator.bridges.gguf.expectations import expectations_of
 from validator.bridges.gguf.projector.towers import BREAK_EMBEDDING, Towers, conversion_of, tower_tensors
 from validator.bridges.gguf.weights import obstacle, without_counterpart
 from validator.formats.gguf.checks.weights.tensors import added_tensor, check_tensors
@@ -30,11 +30,6 @@ def run(job: Job[GgufModel, Checkpoint]) -> StepResult:
     towers = Towers.of(model, checkpoint)
     files = SideFiles(job.settings.source_model_dir or checkpoint.folder, checkpoint.workspace)
     conversion = conversion_of(checkpoint, model, files)
-    expectations = {
-        name: expectation(converted, model.tensors[name], conversion.config, is_known=conversion.is_known)
-        for name, converted in conversion.tensors.items()
-        if name in model.tensors
-    }
     guess = None if conversion.is_known else f"{towers.why_unknown}, so the layout of its tensors was not checked"
     findings = []
     if guess:
@@ -48,7 +43,7 @@ def run(job: Job[GgufModel, Checkpoint]) -> StepResult:
         findings=findings,
         gap=guess,
     )
-    return check_tensors(job, expectations, rest)
+    return check_tensors(job, expectations_of(conversion, model), rest)
 
 
 def _without_source(conversion: Conversion, towers: Towers, model: GgufModel) -> Iterator[Unpaired]:

@@ -172,7 +172,7 @@ def relative_error(found: Array, expected: Array) -> float:
 def _resembles_expected(operand: Operand) -> bool:
     try:
         frame = operand.frame()
-        return relative_error(corner(frame.found.values()), corner(frame.expected)) < _COARSEST_ROUNDING
+        return relative_error(corner(frame.found.values()), corner(frame.values)) < _COARSEST_ROUNDING
     except DECODE_ERRORS:
         return False
 
@@ -200,7 +200,7 @@ def _is_as_in_source(operand: Operand) -> bool:
             own, limit = corner(operand.source.open().values().reshaped(frame.found.shape)), _UNCHANGED / 10
         else:
             return False
-        folded_error = relative_error(found, corner(frame.expected))
+        folded_error = relative_error(found, corner(frame.values))
     except DECODE_ERRORS:
         return False
     return relative_error(found, own) < min(limit, _CLEARLY_BETTER * folded_error)
@@ -210,7 +210,7 @@ def _was_rescaled(operand: Operand) -> bool:
     try:
         frame = operand.frame()
         found = corner(frame.found.values())
-        expected = corner(frame.expected)
+        expected = corner(frame.values)
         if _is_only_rounded(frame.found, np.abs(found - expected)):
             return False
         is_unchanged = operand.how and _is_as_in_source(operand)

@@ -17,7 +17,9 @@ from validator.formats.onnx.match.layers import SCALE_SHIFT, Bias, Layer
 from validator.formats.onnx.match.matching import BATCH_NORM_SLOTS, Match
 from validator.formats.onnx.schemes.site import Site, Undecodable
 from validator.tensors.encoded import Encoded
-from validator.tensors.lazy import Array, InMemory, Lazy, Mapped, Shape, inverse
+from validator.tensors.lazy import Array, InMemory, Lazy, Mapped, Shape, inverse, permuted
+from validator.weights.derived import Derived
+from validator.weights.pair import Channels
 
 # For each kind of layer that can be folded, its inputs that go into the weight, and those that go into the bias only.
 _GAIN_SLOTS = {"Mul": (1,), "Div": (1,), SCALE_SHIFT: (1, 4)}
@@ -44,20 +46,14 @@ class ShapeMismatch(Undecodable):
     """A counterpart cannot hold the source's values."""
 
 
-@dataclass(slots=True)
-class Frame:
+@dataclass(slots=True, eq=False, kw_only=True)
+class Frame(Derived):
     """Both sides in one layout: the source's stored one if there is such, with a Conv's groups set apart."""
 
     found: Encoded
-    expected: Lazy
     source: Lazy
-    """The source's values, before `gain`."""
-    gain: Lazy | None = None
-    magnitude: Lazy | None = None
-    """If the expected values were computed: the size of the terms, which bounds the error of computing them."""
-    inputs: Shape = ()
-    outputs: Shape = ()
-    """How the input and the output channels of a weight broadcast to the frame."""
+    """The source's values, before any factor."""
+    channels: Channels | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -104,15 +100,68 @@ class Operand:
             found = found.unrounded or found
         match self.role, self.match:
             case Role.WEIGHT, Match() as match:
-                return _weight_frame(match, self.source, found)
+                return self._weight_frame(match, found)
             case Role.BIAS, Match() as match if self.how and not _has_like_biases(match):
-                return _bias_frame(match, found)
-        return _plain_frame(self.source, found)
+                return self._bias_frame(match, found)
+        return self._plain_frame(found)
 
     def unfolded(self) -> Operand:
         """Return the same weight, supposing that what followed it went elsewhere."""
         assert self.match is not None
         return next(operands(replace(self.match, folded=[])))
+
+    def _frame(self, found: Encoded, values: Lazy, magnitude: Lazy | None, channels: Channels | None = None) -> Frame:
+        name, sources = self.source.stored.name, (self.source.tensor,)
+        return Frame(name, values, sources, self.how, magnitude, found=found, source=values, channels=channels)
+
+    def _plain_frame(self, found: Constant) -> Frame:
+        source = self.source
+        encoded = found.open()
+        values = source.open().values()
+        _check_fit(source.shape, encoded.shape)
+        encoded = encoded.reshaped(values.shape)
+        if source.perm:
+            as_stored = inverse(source.perm)
+            encoded = encoded.transposed(as_stored)
+            values = values.transposed(as_stored)
+        return self._frame(encoded, values, _magnitude(source, values))
+
+    def _bias_frame(self, match: Match, found: Constant) -> Frame:
+        """Hold the longest of the quantized layer's biases against all that the source adds, less the other biases."""
+        if match.target.weight:
+            match.target.weight.open()  # its shape gives the number of channels, and must be backed by bytes
+        folded = fold(match)
+        shift = folded.shift
+        channels = len(shift)
+        first, *others = _longest_first(match.target)
+        for bias in others:
+            shift = shift - bias.factor * _vector(bias.constant, channels)
+        if found.size != channels:
+            raise ShapeMismatch(f"its counterpart has {found.size} values for {channels} channels")
+        expected = InMemory(shift / (first.factor or 1))
+        return self._frame(found.open().reshaped((channels,)), expected, InMemory(folded.magnitude))
+
+    def _weight_frame(self, match: Match, found: Constant) -> Frame:
+        source = self.source
+        encoded = found.open()
+        if match.source.weight is None:
+            values: Lazy = InMemory(np.ones((), np.float32), encoded.shape)
+            grouped, inputs, outputs = match.target.channel_shapes()
+        else:
+            values = source.open().values()
+            _check_fit(source.shape, encoded.shape)
+            grouped, inputs, outputs = match.source.channel_shapes()
+        encoded = encoded.reshaped(grouped)
+        values = values.reshaped(grouped)
+        factors: list[Lazy] = [InMemory(factor, grouped) for factor in _channel_factors(match, inputs, outputs)]
+        if source.links and source.perm and len(source.perm) == len(grouped):
+            as_stored = inverse(source.perm)
+            encoded = encoded.transposed(as_stored)
+            values = values.transposed(as_stored)
+            factors = [factor.transposed(as_stored) for factor in factors]
+            inputs, outputs = permuted(inputs, as_stored), permuted(outputs, as_stored)
+        frame = self._frame(encoded, values, None if factors else _magnitude(source, values), Channels(inputs, outputs))
+        return frame.times(reduce(partial(Mapped, np.multiply), factors), self.how) if factors else frame
 
 
 def _is_fully_described(source: Constant, found: Constant) -> bool:
@@ -225,7 +274,7 @@ def fold(match: Match) -> Affine:
     channels = match.target.channels
     result = _scaling(np.full(channels, match.source.gain))
     for bias in match.source.biases:
-        result = result.then(_shifting(bias.factor * _vector(bias.constant, channels)))
+        result = result.then(shifting(bias.factor * _vector(bias.constant, channels)))
     for step in _folded_steps(match):
         result = result.then(_as_affine(step, channels))
     return result
@@ -235,7 +284,7 @@ def _scaling(gain: Array) -> Affine:
     return Affine(gain, np.zeros_like(gain), np.zeros_like(gain))
 
 
-def _shifting(shift: Array) -> Affine:
+def shifting(shift: Array) -> Affine:
     return Affine(np.ones_like(shift), shift, np.abs(shift))
 
 
@@ -247,11 +296,16 @@ def _as_affine(step: Layer, channels: int) -> Affine:
         case "Div":
             return _scaling(1 / operand)
         case "Add":
-            return _shifting(operand)
+            return shifting(operand)
         case "Sub":
-            return _shifting(-operand)
-    scale, bias, mean, variance = (_vector(step.operands[slot], channels) for slot in BATCH_NORM_SLOTS)
-    gain = scale / np.sqrt(variance + step.node.number("epsilon", _DEFAULT_EPSILON))
+            return shifting(-operand)
+    vectors = (_vector(step.operands[slot], channels) for slot in BATCH_NORM_SLOTS)
+    return normalizing(*vectors, epsilon=step.node.number("epsilon", _DEFAULT_EPSILON))
+
+
+def normalizing(scale: Array, bias: Array, mean: Array, variance: Array, *, epsilon: float) -> Affine:
+    """Give what a BatchNorm does. Its four vectors are float64."""
+    gain = scale / np.sqrt(variance + epsilon)
     return Affine(gain, bias - mean * gain, np.abs(bias) + np.abs(mean * gain))
 
 
@@ -281,67 +335,18 @@ def _magnitude(source: Constant, values: Lazy) -> Lazy | None:
     return InMemory(np.array(max(np.abs(chunk).max() for chunk in values.chunks())), values.shape)
 
 
-def _plain_frame(source: Constant, found: Constant) -> Frame:
-    encoded = found.open()
-    values = source.open().values()
-    _check_fit(source.shape, encoded.shape)
-    encoded = encoded.reshaped(values.shape)
-    if source.perm:
-        as_stored = inverse(source.perm)
-        encoded = encoded.transposed(as_stored)
-        values = values.transposed(as_stored)
-    return Frame(encoded, values, values, magnitude=_magnitude(source, values))
-
-
-def _bias_frame(match: Match, found: Constant) -> Frame:
-    """Hold the longest of the quantized layer's biases against all that the source adds, less the other biases."""
-    if match.target.weight:
-        match.target.weight.open()  # its shape gives the number of channels, and must be backed by bytes
-    folded = fold(match)
-    shift = folded.shift
-    channels = len(shift)
-    first, *others = _longest_first(match.target)
-    for bias in others:
-        shift = shift - bias.factor * _vector(bias.constant, channels)
-    if found.size != channels:
-        raise ShapeMismatch(f"its counterpart has {found.size} values for {channels} channels")
-    expected = InMemory(shift / (first.factor or 1))
-    return Frame(found.open().reshaped((channels,)), expected, expected, magnitude=InMemory(folded.magnitude))
-
-
-def _weight_frame(match: Match, source: Constant, found: Constant) -> Frame:
-    encoded = found.open()
-    if match.source.weight is None:
-        values: Lazy = InMemory(np.ones((), np.float32), encoded.shape)
-        grouped, inputs, outputs = match.target.channel_shapes()
-    else:
-        values = source.open().values()
-        _check_fit(source.shape, encoded.shape)
-        grouped, inputs, outputs = match.source.channel_shapes()
-    encoded = encoded.reshaped(grouped)
-    values = values.reshaped(grouped)
-    factors: list[Lazy] = [InMemory(factor, grouped) for factor in _channel_factors(match, inputs, outputs)]
-    if source.links and source.perm and len(source.perm) == len(grouped):
-        as_stored = inverse(source.perm)
-        encoded = encoded.transposed(as_stored)
-        values = values.transposed(as_stored)
-        factors = [factor.transposed(as_stored) for factor in factors]
-        inputs = tuple(inputs[axis] for axis in as_stored)
-        outputs = tuple(outputs[axis] for axis in as_stored)
-    if not factors:
-        return Frame(encoded, values, values, None, _magnitude(source, values), inputs, outputs)
-    gain = reduce(partial(Mapped, np.multiply), factors)
-    expected = Mapped(np.multiply, values, gain)
-    return Frame(encoded, expected, values, gain, expected, inputs, outputs)
-
-
 def _channel_factors(match: Match, inputs: Shape, outputs: Shape) -> Iterator[Array]:
     """Yield what folding multiplied the output channels by, and what smoothing did the input channels."""
     if match.source.gain != match.target.gain or _folded_constants(match, _GAIN_SLOTS):
         yield _along_channels(fold(match).gain / match.target.gain, outputs)
     if match.smoothing:
-        factor = _along_channels(_vector(match.smoothing.operands[1], prod(inputs)), inputs)
-        yield 1 / factor if match.smoothing.kind == "Mul" else factor
+        yield input_factors(match.smoothing, inputs)
+
+
+def input_factors(smoothing: Layer, inputs: Shape) -> Array:
+    """Give the factors on a weight's input channels that undo the Mul or Div in front of its layer."""
+    factor = _along_channels(_vector(smoothing.operands[1], prod(inputs)), inputs)
+    return 1 / factor if smoothing.kind == "Mul" else factor
 
 
 def _along_channels(vector: Array, shape: Shape) -> Array:

@@ -15,7 +15,6 @@ from validator.formats.onnx.schemes.site import Undecodable
 from validator.tensors.lazy import Array, Lazy, Mapped
 from validator.weights.factors import fit
 from validator.weights.measure import GridComparison
-from validator.weights.pair import Channels, WeightPair
 from validator.weights.screen import screen
 
 
@@ -79,9 +78,9 @@ def _expected_codes(bias: Operand, found: Constant) -> Lazy | None:
     if found.size != found.tensor.size:
         return None
     if found.tensor.dtype.is_wide_float:
-        return frame.expected.reshaped(found.tensor.shape)
+        return frame.values.reshaped(found.tensor.shape)
     if found.tensor.dtype.bits == 32 and frame.found.scale is not None:
-        codes = Mapped(lambda values, scale: np.rint(values / scale), frame.expected, frame.found.scale)
+        codes = Mapped(lambda values, scale: np.rint(values / scale), frame.values, frame.found.scale)
         return codes.reshaped(found.tensor.shape)
     return None
 
@@ -102,15 +101,14 @@ def _is_whole_float_tensor(constant: Constant) -> bool:
     return not constant.is_quantized and constant.size == constant.tensor.size
 
 
-def _comparison(operand: Operand, frame: Frame) -> GridComparison:
-    source = operand.source
-    pair = WeightPair(source.stored.name, frame.expected, source.tensor.dtype, frame.found, magnitude=frame.magnitude)
-    return GridComparison(pair)
+def _comparison(operand: Operand) -> GridComparison:
+    frame = operand.frame(unrounded=True)
+    return GridComparison(frame.beside(frame.found, channels=frame.channels))
 
 
 def _is_rounded_source(bias: Operand) -> bool:
     """Whether the stored bias is the source's, but for rounding."""
-    rounding = screen(_comparison(bias, bias.frame(unrounded=True)))
+    rounding = screen(_comparison(bias))
     return rounding is not None and not rounding.clipped
 
 
@@ -147,7 +145,7 @@ def _decode_weight(operand: Operand) -> _Decoded:
         rescaled = _with_fitted_rescale(operand, frame)
         if operand.match and operand.match.source.weight is None:  # a BatchNormalization's gain
             source_values = weight.open().values().reshaped(frame.found.shape)
-    expected = frame.expected if rescaled is None else rescaled
+    expected = frame.values if rescaled is None else rescaled
     if expected is source_values:
         return _Decoded(frame.found.values())
     values = Mapped(_in_proportion, source_values, frame.found.values(), expected)
@@ -156,12 +154,13 @@ def _decode_weight(operand: Operand) -> _Decoded:
 
 def _with_fitted_rescale(weight: Operand, frame: Frame) -> Lazy | None:
     """Return the expected values times a factor for each channel, if the quantizer rescaled the channels."""
-    comparison = _comparison(weight, weight.frame(unrounded=True))
+    comparison = _comparison(weight)
     if screen(comparison):
         return None
-    factors = fit(comparison, Channels(frame.inputs, frame.outputs))
+    assert frame.channels is not None
+    factors = fit(comparison, frame.channels)
     if any((np.abs(part.value / np.median(part.value) - 1) > part.bound).any() for part in factors):
-        return Mapped(np.multiply, frame.expected, factors.lazy(frame.expected.shape))
+        return Mapped(np.multiply, frame.values, factors.lazy(frame.values.shape))
     return None
 
 

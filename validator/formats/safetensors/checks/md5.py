@@ -97,7 +97,7 @@ def _permitted_change(match: Match, stored: Weight, recipe: Recipe) -> str | Non
         return None
     if _is_merged(match):
         return "the source's adapter was merged into it"
-    if match.expected is not before:
+    if match.values is not before:
         return f"the source has it in another form, as {describe(before)}"
     if before.dtype != after.dtype:
         return f"it was cast from {describe(before)} to {describe(after)}"

@@ -28,7 +28,7 @@ from validator.rules.weights import TENSOR_CHANGED
 from validator.tensors.encoded import Encoded
 from validator.weights.correspond import Correspondence, Counterpart, Line, Quantizer, Unpaired
 from validator.weights.excuse import Excuse, Grounds
-from validator.weights.pair import Label, WeightPair, channels_of, is_matrix, uncertainty_of
+from validator.weights.pair import Label, WeightPair, channels_of, is_matrix
 from validator.weights.scaling import Scaling, rescaled
 from validator.weights.step import check_weights
 from validator.weights.summary import FileSizes
@@ -96,7 +96,7 @@ class _Route:
         if is_rounded_as_gain(match):
             pair = pair.expecting(stored.tensor, "rounded as 1 + w")
         divisor = self.divisors.get(stored.name)
-        if divisor and divisor.shape == match.expected.shape[1:]:
+        if divisor and divisor.shape == match.shape[1:]:
             self.applied.add(divisor.name)
             tolerance = np.full(divisor.shape, divisor.tensor.dtype.roundoff, np.float32)
             pair = rescaled(pair, [Scaling(divisor.tensor.array().astype(np.float32), tolerance)])
@@ -122,7 +122,7 @@ class _Route:
         return bool(self.matching.added) or serves_another_modality(name)
 
     def _pair(self, match: Match, stored: Weight) -> WeightPair:
-        shape = match.expected.shape
+        shape = match.shape
         module = parent(match.name)
         is_linear = len(shape) == 2 and not is_embedding(module)
         label = Label(
@@ -135,19 +135,14 @@ class _Route:
         )
         method = self.layout.method
         is_rounded_float = method and method.stores_floats and is_matrix(shape)
-        return WeightPair(
-            match.name,
-            match.expected,
-            match.source.value_type,
+        return match.beside(
             stored.encoded,
-            channels_of(shape) if is_linear else None,
+            channels=channels_of(shape) if is_linear else None,
             rounding=self.layout.recipe.rounding,
-            uncertainty=uncertainty_of([match.source.tensor], match.expected),
             doubt=_SAVED_AS_FLOATS if is_rounded_float and parent(stored.name) not in self.layout.listed else None,
             hypotheses=stored.layer.hypotheses if stored.layer else tuple,
             label=label,
             stored_bits=8 * stored.nbytes,
-            source_bytes=_source_bytes(match),
         )
 
     def added(self) -> Iterator[Unpaired]:
@@ -175,20 +170,13 @@ def _is_zero_bias(weight: Weight) -> bool:
     return weight.name.endswith(".bias") and weight.is_plain and not any(each.any() for each in weight.tensor.chunks())
 
 
-def _source_bytes(match: Match) -> int:
-    """Give the match's share of the source's float bytes."""
-    if not match.source.value_type.is_float and not match.source.obstacle:
-        return 0
-    return match.source.nbytes * prod(match.expected.shape) // max(1, prod(match.source.shape))
-
-
 def _line(match: Match) -> Line:
-    shape = match.expected.shape
+    shape = match.shape
     stored = match.stored
     return Line(
         match.name,
         prod(shape),
-        _source_bytes(match),
+        match.nbytes if match.dtype.is_float or match.source.obstacle else 0,
         is_matrix(shape),
         stored_bits=8 * stored.nbytes if stored else 0,
         left_float=bool(stored and stored.is_plain),

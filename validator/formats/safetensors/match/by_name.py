@@ -44,7 +44,7 @@ def match_weights(source: Checkpoint, model: Checkpoint) -> Matching:
     for name, original in originals.items():
         counterpart = stored.get(name) or free.pop(_canonical(name), None)
         counterpart = counterpart and counterpart.in_shape(original.shape)
-        whole[name] = Match(name, original, counterpart, _laid_out(original, counterpart, family))
+        whole[name] = Match.of(name, original, counterpart, _laid_out(original, counterpart, family))
         if counterpart is None:
             lacking.setdefault(_canonical(name), original)
 
@@ -84,4 +84,4 @@ def _tied_copies(free: Iterable[Weight], source: Checkpoint) -> Iterator[Match]:
     if copies and (tensor := tied_embedding(source)):
         embedding = layout_of(source).weights[tensor.name]
         for copy in copies:
-            yield Match(copy.name, embedding, copy, embedding.values, is_copy=True)
+            yield Match.of(copy.name, embedding, copy, embedding.values, is_copy=True)

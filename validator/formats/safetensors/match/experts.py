@@ -124,7 +124,7 @@ def _one_part_of_each_expert(
     fusion = max(fusions, key=lambda each: _likeness(each.cut(fused, 0, part), pieces[0]))
     for number, piece in enumerate(pieces):
         name = f"{parent(_as_fused_experts(fused.name))}.{number}.{part}.{kind}"
-        yield Match(name, fused, piece, fusion.cut(fused, number, part))
+        yield Match.of(name, fused, piece, fusion.cut(fused, number, part))
 
 
 def _likeness(expected: Lazy, piece: Weight | None) -> float:
@@ -166,7 +166,7 @@ def _cut_float_stack(stack: Weight, experts: Mapping[str, list[Weight]]) -> Iter
         for number, expert in enumerate(each):
             start = (number * rows + position * shape[0]) * columns
             piece = stack.part(f"{parent(stack.name)}.{number}.{part}.weight", start, shape)
-            yield Match(expert.name, expert, piece, expert.values)
+            yield Match.of(expert.name, expert, piece, expert.values)
 
 
 def pieces_of_stacks(free: Mapping[str, Weight], lacking: Mapping[str, Weight]) -> Iterator[Match]:
@@ -181,4 +181,4 @@ def pieces_of_stacks(free: Mapping[str, Weight], lacking: Mapping[str, Weight]) 
             continue
         for number, expert in enumerate(experts):
             piece = stack.rows(number * expert.shape[0], (number + 1) * expert.shape[0])
-            yield Match(expert.name, expert, piece, expert.values)
+            yield Match.of(expert.name, expert, piece, expert.values)

@@ -14,11 +14,11 @@ def is_rounded_as_gain(norm: Match) -> bool:
     stored = norm.stored
     if stored is None or not (stored.is_plain and norm.source.is_plain and stored.tensor.dtype.is_wide_float):
         return False
-    is_vector = len(stored.shape) == 1 and stored.shape == norm.expected.shape and stored.shape[0] <= CHUNK
+    is_vector = len(stored.shape) == 1 and stored.shape == norm.shape and stored.shape[0] <= CHUNK
     if not is_vector or not stored.name.endswith("norm.weight") or norm.source.tensor.same_bytes(stored.tensor):
         return False
     nearest = Grid(stored.tensor.dtype).nearest
-    before = norm.expected.array().astype(np.float64)
+    before = norm.values.array().astype(np.float64)
     after = stored.tensor.array()
     is_only_cast = np.array_equal(nearest(before), after)
     return not is_only_cast and bool(np.array_equal(nearest(nearest(1 + before) - 1), after))

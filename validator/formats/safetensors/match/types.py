@@ -5,19 +5,27 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from validator.formats.safetensors.weight import Weight
+from validator.tensors.dtypes import DType
 from validator.tensors.lazy import Lazy
+from validator.weights.derived import Derived
 
 
-@dataclass(frozen=True, slots=True)
-class Match:
-    name: str
-    """In the source; for a piece of a fused tensor, as the model has it."""
+@dataclass(slots=True, eq=False, kw_only=True)
+class Match(Derived):
+    """Its values are laid out as the counterpart is. A piece of a fused tensor has the name that the model gives it."""
+
     source: Weight
     stored: Weight | None
-    expected: Lazy
-    """The source's values, laid out as the counterpart is."""
     is_copy: bool = False
     """The source ties this weight to another, and does not store it."""
+
+    @classmethod
+    def of(cls, name: str, source: Weight, stored: Weight | None, values: Lazy, *, is_copy: bool = False) -> Match:
+        return cls(name, values, (source.tensor,), source=source, stored=stored, is_copy=is_copy)
+
+    @property
+    def dtype(self) -> DType:
+        return self.source.value_type
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Change(NamedTuple):
 def is_copy(tensor: TensorInfo, expectation: Expectation) -> bool:
     """Tell whether the tensor's type holds its source exactly: the same type, or a wider one than a checkpoint's."""
     stored = tensor.type.dtype
-    source = expectation.source_dtype
+    source = expectation.dtype
     if stored == source or not tensor.size:
         return True
     return stored.is_float and stored.bits > source.bits and not expectation.is_conversion
@@ -34,14 +34,13 @@ def is_copy(tensor: TensorInfo, expectation: Expectation) -> bool:
 def describe_change(tensor: TensorInfo, expectation: Expectation) -> Change | None:
     """Say how a copy differs from its source; None if it equals that or a sound alternative."""
     changes = []
-    relative, absolute = expectation.margin or Margin()
     for values in expectation.sound_values:
-        change = _change(tensor, values, Margin(relative + expectation.tolerance, absolute))
+        change = _change(tensor, values, expectation.margin)
         if change is None:
             return None
         changes.append(change)
     least = min(changes)
-    if tensor.type.dtype == expectation.source_dtype:
+    if tensor.type.dtype == expectation.dtype:
         return Change(least.blocks, f"it is still {tensor.type.name}, but {least.description}")
     return Change(least.blocks, f"{tensor.type.name} can hold its source exactly, but {least.description}")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from validator.formats.gguf.blocks import codecs
-from validator.formats.gguf.checks.weights.tensors import added_tensor, check_tensors
+from validator.formats.gguf.checks.weights.tensors import added_tensor, check_tensors, incomparable
 from validator.formats.gguf.expected import Expectation
 from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
 from validator.formats.gguf.file.tensor_info import TensorInfo
@@ -26,7 +26,14 @@ def run(job: Job[GgufModel, GgufModel]) -> StepResult:
     # What the source seems to lack may be in the part of it that cannot be read.
     spare = [] if source.gap else [tensor for name, tensor in model.tensors.items() if name not in originals]
     added = [added_tensor(tensor, f"the source has no such {tensor.describe()}") for tensor in spare]
-    expectations = {name: _expect(model.tensors[name], original, job) for name, original in originals.items()}
+    expectations = {}
+    for name, original in originals.items():
+        tensor = model.tensors[name]
+        expected = Expectation(original.name, codecs.values_of(original), (original.data,), is_conversion=True)
+        if obstacle := tensor.obstacle or original.obstacle or _why_incomparable(tensor, original, job):
+            absent.append(incomparable(tensor, expected, obstacle))
+        else:
+            expectations[name] = expected
     sizes = FileSizes(source.size, model.size)
     return check_tensors(job, expectations, Correspondence(absent=absent, added=added, sizes=sizes, gap=source.gap))
 
@@ -38,21 +45,6 @@ def _originals(source: GgufModel, model: GgufModel) -> dict[str, TensorInfo]:
     if is_tied and OUTPUT in model.tensors:
         originals[OUTPUT] = source.tensors[EMBEDDING]
     return originals
-
-
-def _source_bytes(original: TensorInfo) -> int:
-    return original.nbytes or original.size  # an unknown type has no size
-
-
-def _expect(tensor: TensorInfo, original: TensorInfo, job: Job[GgufModel, GgufModel]) -> Expectation:
-    return Expectation(
-        values=codecs.values_of(original),
-        source_name=original.name,
-        source_dtype=original.type.dtype,
-        source_bytes=_source_bytes(original),
-        is_conversion=True,
-        obstacle=original.obstacle or _why_incomparable(tensor, original, job),
-    )
 
 
 def _why_incomparable(tensor: TensorInfo, original: TensorInfo, job: Job[GgufModel, GgufModel]) -> str | None:
@@ -68,7 +60,7 @@ def _why_incomparable(tensor: TensorInfo, original: TensorInfo, job: Job[GgufMod
 
 def _rule_on_absent(original: TensorInfo, source: GgufModel, model: GgufModel) -> Unpaired:
     name = original.name
-    line = Line(name, original.size, _source_bytes(original), is_matrix(original.shape))
+    line = Line(name, original.size, original.nbytes or original.size, is_matrix(original.shape))
     if model.gap:
         return Unpaired(line, None, model.gap)
     if name == OUTPUT and _is_same(original, source.tensors.get(EMBEDDING)):

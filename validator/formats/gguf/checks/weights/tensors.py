@@ -58,8 +58,8 @@ def check_tensors(
     absent = list(rest.absent)
     for name, expectation in expectations.items():
         tensor = model.tensors[name]
-        if obstacle := tensor.obstacle or expectation.obstacle or _why_incomparable(tensor, expectation):
-            absent.append(_incomparable(tensor, expectation, obstacle))
+        if obstacle := tensor.obstacle or _why_incomparable(tensor, expectation):
+            absent.append(incomparable(tensor, expectation, obstacle))
         else:
             comparable[name] = expectation.reshaped(without_leading_ones(expectation.values.shape))
 
@@ -112,14 +112,14 @@ def _with_block_statistics(result: StepResult, pairs: Iterable[Counterpart]) -> 
     return replace(result, findings=(*result.findings, *notes), facts=statistics.added_to(facts))
 
 
-def _incomparable(tensor: TensorInfo, expectation: Expectation, obstacle: str) -> Unpaired:
+def incomparable(tensor: TensorInfo, expectation: Expectation, obstacle: str) -> Unpaired:
     """Its values cannot be compared, but its shape can."""
     shape = without_leading_ones(expectation.values.shape)
-    line = Line(tensor.name, expectation.size, expectation.source_bytes, is_matrix(shape), 8 * tensor.nbytes)
-    line.stored_as = tensor.type.name
+    nbytes = expectation.nbytes or expectation.size  # an unknown type has no size
+    line = Line(tensor.name, expectation.size, nbytes, is_matrix(shape), 8 * tensor.nbytes, stored_as=tensor.type.name)
     if shape == tensor.shape or expectation.is_guessed:
         return Unpaired(line, None, obstacle)
-    message = f"it is {tensor.describe()}, but its source {expectation.source_name} gives {list(shape)}"
+    message = f"it is {tensor.describe()}, but its source {expectation.name} gives {list(shape)}"
     return Unpaired(line, True, message, wording.QUANTIZE_AGAIN, WEIGHT_MISMATCH)
 
 
@@ -135,7 +135,7 @@ def added_tensor(tensor: TensorInfo, reason: str, *, is_certain: bool = True) ->
 
 def _why_incomparable(tensor: TensorInfo, expectation: Expectation) -> str | None:
     stored = tensor.type
-    source = expectation.source_dtype
+    source = expectation.dtype
     if is_copy(tensor, expectation):
         return None
     holds_weights = stored.is_float or stored.name in LAYOUTS
@@ -149,7 +149,7 @@ def _why_incomparable(tensor: TensorInfo, expectation: Expectation) -> str | Non
 def _plans(model: GgufModel, expectations: Mapping[str, Expectation], planner: Planner) -> dict[str, Plan]:
     """Plan the measuring of each tensor that is no copy."""
     plans = [
-        planner.plan(model.tensors[name], expectation.values, expectation.source_dtype, expectation.uncertainty)
+        planner.plan(model.tensors[name], expectation.values, expectation.dtype, expectation.uncertainty)
         for name, expectation in expectations.items()
         if not is_copy(model.tensors[name], expectation)
     ]
@@ -185,29 +185,22 @@ def _promised_rounding(model: GgufModel, embedding: Plan | None) -> Rounding:
 def _pair(stored: Copy | Encoding, rounding: Rounding) -> WeightPair:
     tensor = stored.tensor
     expectation = stored.expectation
-    source_name = "" if expectation.source_name == tensor.name else expectation.source_name
-    return WeightPair(
+    source_name = "" if expectation.name == tensor.name else expectation.name
+    return expectation.beside(
+        stored,
         name=tensor.name,
-        expected=expectation.values,
-        source_dtype=expectation.source_dtype,
-        stored=stored,
         channels=channels_of(tensor.shape),
         match=Certainty.CONVERTED_SOMEHOW if expectation.is_guessed else Certainty.CERTAIN,
         rounding=rounding,
-        explanation=expectation.explanation,
+        uncertainty=None,  # the plan has it
         hypotheses=partial(_hypotheses, tensor, expectation),
-        label=Label(
-            layer=source_name, scheme=tensor.type.name, place=source_name, doubt_hint=wording.COMPARE_PERPLEXITY
-        ),
+        label=Label(source_name, scheme=tensor.type.name, place=source_name, doubt_hint=wording.COMPARE_PERPLEXITY),
         stored_bits=8 * tensor.nbytes,
-        source_bytes=expectation.source_bytes,
     )
 
 
 def _hypotheses(tensor: TensorInfo, expectation: Expectation) -> Iterator[Hypothesis]:
-    for alternative in expectation.alternatives:
-        if not alternative.is_sound:
-            yield Hypothesis(expected=alternative.values, sentence=alternative.description, hint=alternative.hint)
+    yield from expectation.mistakes()
     for values, name in expectation.requantized(tensor.type, finer=False).items():
         yield Hypothesis(expected=values, sentence=f"it was requantized from {name}", hint=wording.QUANTIZE_AGAIN)
     layout = LAYOUTS.get(tensor.type.name)

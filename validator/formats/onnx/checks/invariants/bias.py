@@ -206,7 +206,7 @@ def _source_bias(scope: Scope, bias: Site) -> Array | None:
     operand = scope.originals.get(bias.data)
     if operand is None:
         return None
-    return operand.frame().expected.array().reshape(-1)
+    return operand.frame().values.array().reshape(-1)
 
 
 def _is_rectified(scope: Scope, layer: Node) -> bool:

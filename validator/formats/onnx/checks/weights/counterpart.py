@@ -17,8 +17,7 @@ from validator.formats.onnx.file.model import Value
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constant
 from validator.formats.onnx.match.counterparts import Counterparts
 from validator.formats.onnx.match.layers import SCALE_SHIFT, Layer
-from validator.formats.onnx.match.matching import Match
-from validator.formats.onnx.match.operands import Derivation, Operand, Role, ShapeMismatch
+from validator.formats.onnx.match.operands import Operand, Role, ShapeMismatch
 from validator.formats.onnx.schemes.producer import producer_of
 from validator.rules.weights import WEIGHT_MISMATCH
 from validator.tensors.dtypes import FLOAT
@@ -30,7 +29,7 @@ from validator.weights.blocks import block_counts
 from validator.weights.correspond import Line, Stack, Use
 from validator.weights.decide import decide
 from validator.weights.excuse import Excuse, Grounds
-from validator.weights.pair import Certainty, Channels, Label, Rounding, WeightPair, is_matrix
+from validator.weights.pair import UNLABELLED, Certainty, Label, Rounding, WeightPair, is_matrix
 from validator.weights.verdict import IDENTICAL, State, Verdict
 
 # Every order of a constant's axes is tried up to this rank.
@@ -92,32 +91,15 @@ class Context:
 
 
 class OperandCounterpart(InGraph):
-    __slots__ = ("_context", "_listed", "_moved", "_operand")
+    """Its `operand` is as it was measured: perhaps unfolded, or transposed."""
+
+    __slots__ = ("_context", "_listed", "_moved")
 
     def __init__(self, operand: Operand, context: Context) -> None:
-        super().__init__(operand.source.stored.name, operand.source.size)
+        super().__init__(operand.source.stored.name, operand.source.size, operand)
         self._context = context
         self._listed = operand
-        self._operand = operand
-        """As it was measured: perhaps unfolded, or transposed."""
         self._moved = ""
-
-    @property
-    def role(self) -> Role:
-        return self._operand.role
-
-    @property
-    def match(self) -> Match | None:
-        return self._operand.match
-
-    @property
-    def read(self) -> Constant:
-        return self._operand.source
-
-    @property
-    def found(self) -> Constant:
-        assert self._operand.found is not None
-        return self._operand.found
 
     @property
     def is_matrix(self) -> bool:
@@ -129,43 +111,33 @@ class OperandCounterpart(InGraph):
 
     @property
     def explanation(self) -> str:
-        return (self._pair and self._pair.explanation) or self._operand.how or self._moved
+        return (self._pair and self._pair.explanation) or self.operand.how or self._moved
 
     @property
     def label(self) -> Label:
-        place = surroundings.place_of(self._operand)
+        place = surroundings.place_of(self.operand)
         return Label(stored_name=self.found.stored.name, place=place, source_shape=self.read.tensor.shape)
 
     def lines(self) -> Sequence[Line]:
         return self._context.lines(self._listed)
 
     def identity(self) -> Hashable:
-        return self._pair or self._operand.identity
+        return self._pair or self.operand.identity
 
     def lay_out(self) -> WeightPair:
-        return replace(self._pair_of(self._operand), label=self.label)
+        return self._pair_of(self.operand, self.label)
 
-    def _pair_of(self, operand: Operand) -> WeightPair:
+    def _pair_of(self, operand: Operand, label: Label = UNLABELLED) -> WeightPair:
         """Floats that the graph quantizes as it runs are taken as they are stored. Raises one of DECODE_ERRORS."""
         frame = operand.frame(unrounded=True)
-        is_weight = operand.role is Role.WEIGHT
-        return WeightPair(
-            self.name,
-            frame.expected,
-            operand.source.tensor.dtype,
-            frame.found,
-            channels=Channels(frame.inputs, frame.outputs) if is_weight else None,
-            match=Certainty.CERTAIN if self.is_certain else Certainty.GUESSED,
-            rounding=rounding_of(self._context.producer, self.found) if is_weight else Rounding.UNKNOWN,
-            explanation=operand.how,
-            magnitude=frame.magnitude,
-            gain=frame.gain if operand.how is Derivation.SMOOTHED else None,
-        )
+        match = Certainty.CERTAIN if self.is_certain else Certainty.GUESSED
+        rounding = rounding_of(self._context.producer, self.found) if frame.channels else Rounding.UNKNOWN
+        return frame.beside(frame.found, channels=frame.channels, match=match, rounding=rounding, label=label)
 
     def measure(self) -> Verdict:
         if self._pair:
             return decide(self._pair)
-        operand = self._operand
+        operand = self.operand
         verdict = self._verdict_of(operand)
         if verdict.state is State.IDENTICAL and self.found.tensor.shape != self.read.tensor.shape:
             self._moved = "merged" if self.found.tensor.size > self.size else "reshaped"
@@ -174,12 +146,12 @@ class OperandCounterpart(InGraph):
         if verdict.differs and _may_have_folded_elsewhere(operand):
             unfolded = operand.unfolded()
             if (other := self._verdict_of(unfolded)).sound:
-                self._operand = unfolded
+                self.operand = unfolded
                 return other
         if surroundings.may_be_transposed(operand, self._context.matching):
             for transposed in _transpositions(operand):
                 if (other := self._verdict_of(transposed)).sound or other.local:
-                    self._operand = transposed
+                    self.operand = transposed
                     self._moved = "reshaped"
                     return other
         if operand.match and operand.role is Role.BIAS and _is_added_again(operand, self._verdict_of):
@@ -210,7 +182,7 @@ class OperandCounterpart(InGraph):
             return use._replace(doubt=_ROUNDED_TERMS)
         is_changed_constant = not self.is_weight and self.verdict.state is State.WRONG
         is_rewritten = is_changed_constant and match and surroundings.is_beside_rewrite(match, self._context.matching)
-        if is_setting(self._operand) and (is_rewritten or not self.is_certain):
+        if is_setting(self.operand) and (is_rewritten or not self.is_certain):
             return use._replace(doubt=_LEFT_TO_THE_GRAPH)
         if is_rewritten:
             return use._replace(doubt=_BESIDE_REWRITE)
@@ -218,7 +190,7 @@ class OperandCounterpart(InGraph):
 
     def form(self) -> Hashable:
         """A weight behind a plain DequantizeLinear, with all of its tensors in memory, is stacked by its bytes."""
-        operand = self._operand
+        operand = self.operand
         found = self.found
         site = found.site
         if operand.role is not Role.WEIGHT or operand.how or self._pair or operand.source.links or found.links != 1:

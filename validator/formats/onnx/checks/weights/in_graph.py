@@ -13,7 +13,7 @@ from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import Constant
 from validator.formats.onnx.match.layers import Layer, Layers
 from validator.formats.onnx.match.matching import Match
-from validator.formats.onnx.match.operands import Role
+from validator.formats.onnx.match.operands import Operand, Role
 from validator.tensors.dtypes import FLOAT, INT32
 from validator.tensors.encoded import Encoded, Grid
 from validator.tensors.lazy import InMemory, Mapped, boxes
@@ -24,26 +24,31 @@ from validator.weights.scales import coarse_below
 
 
 class InGraph(Counterpart):
-    __slots__ = ()
+    __slots__ = ("operand",)
+
+    def __init__(self, name: str, size: int, operand: Operand, pair: WeightPair | None = None) -> None:
+        """Where there is only one graph, its layer and its constant stand on both sides of `operand`."""
+        super().__init__(name, size, pair)
+        self.operand = operand
 
     @property
     def role(self) -> Role:
-        raise NotImplementedError
+        return self.operand.role
 
     @property
     def match(self) -> Match | None:
-        """Its layer. Where there is only one graph, that layer stands on both sides."""
-        raise NotImplementedError
+        return self.operand.match
 
     @property
     def read(self) -> Constant:
         """What the source's layer reads."""
-        raise NotImplementedError
+        return self.operand.source
 
     @property
     def found(self) -> Constant:
         """What the model's layer reads."""
-        raise NotImplementedError
+        assert self.operand.found is not None
+        return self.operand.found
 
     @property
     def is_weight(self) -> bool:
