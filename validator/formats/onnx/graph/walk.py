@@ -6,13 +6,15 @@ quantized operator for the float one that it stands for, so QuantizeLinear and D
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value
 from validator.formats.onnx.schemes import float_op
 
 # Real chains of casts, reshapes and Q/DQ pairs have a handful of nodes. A short walk gives up after this many.
 MAX_HOPS = 32
+# Nodes. A search that branches goes no further once it has met this many.
+MAX_VISITS = 200
 
 
 def dependencies(node: Node) -> Sequence[Value | None]:
@@ -65,6 +67,26 @@ def ancestors(nodes: Iterable[Node]) -> set[Node]:
                 seen.add(value.producer)
                 pending.append(value.producer)
     return seen
+
+
+def readers(node: Node) -> Iterator[Node]:
+    return (reader for value in node.outputs if value for reader in value.consumers)
+
+
+def producers(node: Node) -> Iterator[Node]:
+    return (value.producer for value in node.inputs if value and value.producer)
+
+
+def reached(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """Yield these nodes, and then those that steps lead to from them, the nearest first."""
+    found = list(dict.fromkeys(start))
+    seen = set(found)
+    for node in found:
+        yield node
+        if len(found) < MAX_VISITS:
+            fresh = [each for each in dict.fromkeys(step(node)) if each not in seen]
+            seen.update(fresh)
+            found += fresh
 
 
 def dead_nodes(model: OnnxModel) -> set[Node]:

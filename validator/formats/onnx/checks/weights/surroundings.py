@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.graph import traits
-from validator.formats.onnx.graph.walk import upstream
+from validator.formats.onnx.graph.walk import producers, reached, readers, upstream
 from validator.formats.onnx.match.layers import HEAVY, KINDS, Layer, Layers
 from validator.formats.onnx.match.matching import Match, Matching
 from validator.formats.onnx.match.operands import Operand, Role
@@ -13,38 +13,31 @@ from validator.formats.onnx.schemes.linear import DEQUANTIZERS
 from validator.tensors.encoded import Grid
 from validator.weights.correspond import InputGrid
 
-# Nodes. How far a search goes through the graph.
-MAX_VISITS = 200
 # Operators to which a masked score is as good as absent.
 _IGNORE_MASKED = ("Softmax", "Attention", "ArgMax", "TopK", "ReduceMax")
 
 
 def place_of(operand: Operand) -> str:
     """Say where a tensor is used."""
-    place = operand.match.source.node.label if operand.match else ""
-    readers = operand.source.stored.consumers
-    if place and operand.role is Role.BIAS and [node.op for node in readers] == ["Add"]:
-        place = f"{readers[0].label}, after {place}"
-    if operand.match and _was_fused_into_attention(operand.match):
-        place = f"{place}, fused into {operand.match.target.node.label}"
-    if transpose := _last_transpose(operand):
-        place = f"{place}, through {transpose.label}"
+    match = operand.match
+    if match is None:
+        return ""
+    place = match.source.node.label
+    users = operand.source.stored.consumers
+    if operand.role is Role.BIAS and [node.op for node in users] == ["Add"]:
+        place = f"{users[0].label}, after {place}"
+    if float_op(match.target.node) in traits.ATTENTIONS and match.source.node.op not in traits.ATTENTIONS:
+        place += f", fused into {match.target.node.label}"
+    if operand.found and operand.found.view and (transpose := _last_transpose(match.target, operand.found.stored)):
+        place += f", through {transpose.label}"
     return place
 
 
-def _was_fused_into_attention(match: Match) -> bool:
-    return float_op(match.target.node) in traits.ATTENTIONS and match.source.node.op not in traits.ATTENTIONS
-
-
-def _last_transpose(operand: Operand) -> Node | None:
-    """Return the Transpose through which the quantized layer reads the tensor. The fault may be in that node."""
-    if operand.match is None or operand.found is None or operand.found.view is None:
-        return None
-    for value in operand.match.target.node.inputs:
-        route = list(upstream(value, traits.KEEP_VALUES))
-        if any(node.input(0) is operand.found.stored for node in route):
-            return next((node for node in route if node.op == "Transpose"), None)
-    return None
+def _last_transpose(layer: Layer, stored: Value) -> Node | None:
+    """Return the Transpose through which the quantized layer reads a tensor. The fault may be in that node."""
+    routes = (list(upstream(value, traits.KEEP_VALUES)) for value in layer.node.inputs)
+    route = next((route for route in routes if any(node.input(0) is stored for node in route)), [])
+    return next((node for node in route if node.op == "Transpose"), None)
 
 
 def has_rounded_operand(layers: Layers, layer: Layer) -> bool:
@@ -79,34 +72,19 @@ def input_grid(layers: Layers, layer: Layer) -> InputGrid | None:
 def layers_around(layers: Layers, operand: Operand) -> list[Layer]:
     """List the layers that a vector could be folded into: those up to the nearest weights before and after it."""
     start = [operand.match.source.node] if operand.match else list(operand.source.stored.consumers)
-    nodes = dict.fromkeys(start)
-    for is_forward in (True, False):
-        pending = list(start)
-        for node in pending:
-            layer = layers.at(node)
-            if len(pending) >= MAX_VISITS or (layer and layer.weight and node not in start):
-                continue
-            readers = (reader for value in filter(None, node.outputs) for reader in value.consumers)
-            producers = (value.producer for value in filter(None, node.inputs) if value.producer)
-            fresh = [each for each in dict.fromkeys(readers if is_forward else producers) if each not in nodes]
-            nodes.update(dict.fromkeys(fresh))
-            pending += fresh
-    return [layer for node in nodes for layer in layers.by_node.get(node, ())]
+
+    def passes(node: Node) -> bool:
+        layer = layers.at(node)
+        return not (layer and layer.weight) or node in start
+
+    after = reached(start, lambda node: readers(node) if passes(node) else ())
+    before = reached(start, lambda node: producers(node) if passes(node) else ())
+    return [layer for node in dict.fromkeys([*after, *before]) for layer in layers.by_node.get(node, ())]
 
 
 def feeds_softmax(value: Value | None) -> bool:
-    pending = [value] if value else []
-    seen = set(pending)
-    for current in pending:
-        if len(seen) >= MAX_VISITS:
-            break
-        for node in current.consumers:
-            if node.op.endswith(_IGNORE_MASKED):
-                return True
-            if node.output and node.output not in seen and node.op not in traits.WEIGHTED:
-                seen.add(node.output)
-                pending.append(node.output)
-    return False
+    nodes = reached(value.consumers if value else (), lambda node: () if node.op in traits.WEIGHTED else readers(node))
+    return any(node.op.endswith(_IGNORE_MASKED) for node in nodes)
 
 
 def may_be_transposed(operand: Operand, matching: Matching) -> bool:
@@ -118,18 +96,13 @@ def may_be_transposed(operand: Operand, matching: Matching) -> bool:
 
 
 def _transposes_before(layers: Layers, layer: Layer) -> list[list[int] | None]:
-    perms = []
-    value = layer.data
-    for _ in range(MAX_VISITS):
-        if value is None or value.producer is None:
-            break
-        op, inputs = layers.acts_as(value.producer)
-        if KINDS.get(op, op) in HEAVY:
-            break
-        if op == "Transpose":
-            perms.append(value.producer.integers("perm"))
-        value = next((read for read in inputs if read and not layers.constants.get(read)), None)
-    return perms
+    def before(node: Node) -> list[Node]:
+        op, inputs = layers.acts_as(node)
+        data = next((read for read in inputs if read and not layers.constants.get(read)), None)
+        return [data.producer] if data and data.producer and KINDS.get(op, op) not in HEAVY else []
+
+    start = [layer.data.producer] if layer.data and layer.data.producer else []
+    return [node.integers("perm") for node in reached(start, before) if node.op == "Transpose"]
 
 
 def is_beside_rewrite(match: Match, matching: Matching) -> bool:
@@ -147,9 +120,6 @@ def _was_fused(layer: Layer, candidates: list[Layer]) -> bool:
 
 
 def _neighbours(layers: Layers, layer: Layer) -> list[Layer]:
-    nodes = []
-    if before := layers.origin(layer.data):
-        nodes.append(before.producer)
-    if after := layers.reader(layer.output):
-        nodes.append(after[0])
-    return [neighbour for node in nodes if (neighbour := layers.at(node))]
+    before, after = layers.origin(layer.data), layers.reader(layer.output)
+    found = (layers.at(before.producer if before else None), layers.at(after[0] if after else None))
+    return list(filter(None, found))
