@@ -28,7 +28,7 @@ HINT = "Export the model again from this checkpoint, and quantize that export."
 class SlotCounterpart(InGraph):
     """The export's own graph shows which layers can exchange a factor."""
 
-    __slots__ = ("_layers", "_weights")
+    __slots__ = ("_key", "_layers", "_weights")
 
     def __init__(self, match: Match, matching: Matching, weights: dict[Layer, SlotCounterpart]) -> None:
         """`weights` is shared by all, and comes to hold the weight of each layer."""
@@ -37,6 +37,10 @@ class SlotCounterpart(InGraph):
         in_layer.smoothing = _smoothing(slot, matching)
         pair = _weight_pair(match, matching, in_layer.smoothing)
         super().__init__(pair.name, pair.size, Operand(slot.constant, slot.constant, _role(slot), in_layer), pair)
+        constant, candidate = slot.constant, match.candidate
+        # A fused Attention reads three parts of one constant, which may all be parts of one tensor too.
+        held = constant.stored, constant.shape, constant.perm, constant.site and constant.site.scale, slot.layer.part
+        self._key = candidate.name, candidate.source_name, *held
         self._layers = matching.layers
         self._weights = weights
         if self.is_weight:
@@ -48,11 +52,6 @@ class SlotCounterpart(InGraph):
     def identity(self) -> Hashable:
         """Both branches of a merged decoder read the same constant in the same way."""
         return self if self.explanation == SMOOTHED or self.pair.fitted else self._key
-
-    @property
-    def _key(self) -> Hashable:
-        constant = self.found
-        return self.name, constant.stored, constant.shape, constant.perm, constant.site and constant.site.scale
 
     def lines(self) -> Sequence[Line]:
         return [replace(line, key=self._key) for line in super().lines()]
@@ -66,14 +65,13 @@ def _role(slot: Slot) -> operands.Role:
 
 def _weight_pair(match: Match, matching: Matching, smoothing: Layer | None) -> WeightPair:
     slot = match.slot
-    candidate = expected = match.candidate
+    candidate = match.candidate
     assert slot.encoded is not None
     shape, channels = _layout(slot)
-    if candidate.shape == slot.shape:
-        expected = candidate.reshaped(shape)
-        if smoothing:
-            with suppress(*DECODE_ERRORS):
-                expected = expected.times(InMemory(input_factors(smoothing, (1, shape[1])), shape), SMOOTHED)
+    expected = candidate.reshaped(shape)
+    if smoothing:
+        with suppress(*DECODE_ERRORS):
+            expected = expected.times(InMemory(input_factors(smoothing, (1, shape[1])), shape), SMOOTHED)
     # An export in float32 was folded and smoothed in float32, whatever type the checkpoint has.
     has_full_scales = slot.encoded.scale is not None and slot.encoded.scale_type is FLOAT
     place = slot.node.label
