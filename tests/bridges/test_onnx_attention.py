@@ -58,6 +58,9 @@ GEMMA = {"scale": 0.0625, "softcap": 50.0}
     [
         ("llama", {}, [{}, {"scale": 0.353553, "local_window_size": -1, "softcap": 0.0}], None),
         ("llama", {}, [{}, {"scale": 0.37}], "h2: its scale is 0.37, but config.json gives 0.353553"),
+        ("llama", {}, [{}, {"scale": 0.3556}], None),
+        ("llama", {}, [{}, {"scale": 0.3576}], "h2: its scale is 0.3576"),
+        ("llama", {"vision_config": {}}, [{}, {"scale": 0.37}], "h2: its scale is 0.37"),
         ("llama", {}, [{"softcap": 9.0}, {}], "h1: its softcap is 9, but config.json gives none"),
         ("llama", {}, [{"do_rotary": 0}] * 2, "h1: its rotary embedding is none, but config.json gives halves"),
         ("llama", {}, [{}, {"rotary_interleaved": 1}], "h2: its rotary embedding is interleaved"),
@@ -96,10 +99,37 @@ ROTATION = "com.microsoft.RotaryEmbedding({}, one, cos_cache, sin_cache)"
         ("Mul({}, x)", {"do_rotary": 0}, True),
         ("Mul({}, x)", {"do_rotary": 0, "scale": 1.0}, False),
         ("Mul(half, {})", {"scale": 0.707}, True),
+        ("Mul(half, {})", {"scale": 1.414}, True),
+        ("Mul(half, {})", {"scale": 1.0}, False),
+        ("Div({}, half)", {"scale": 0.1768}, True),
+        ("Div(half, {})", {"scale": 0.1768}, False),
+        ("Mul({}, w)", {"scale": 1.0}, False),
+        ("Mul({}, x)", {"rotary_interleaved": 1}, False),
     ],
 )
 def test_nodes_before_the_attention_may_do_its_work(tmp_path, before, layer, is_sound):
     assert checked(tmp_path, decoder(layer, layer, before=before), "llama").ok == is_sound
+
+
+@pytest.mark.parametrize(
+    ("body", "config", "wrong"),
+    [
+        (
+            "y = com.microsoft.MultiHeadAttention<scale=1.0>(r, x, x)",
+            {},
+            "its scale is 1, but config.json gives 0.353553",
+        ),
+        ("y = com.microsoft.MultiHeadAttention<scale=1.0>(r, x, x)", {"vision_config": {}}, ""),
+        ("y = com.microsoft.MultiHeadAttention<scale=1.0>(r, x, x)", {"audio_config": {}}, ""),
+        ("y = com.microsoft.MultiHeadAttention(r, x, x)", {"sliding_window": 9}, ""),
+        ("y = com.microsoft.GroupQueryAttention(r, x, x, , , x, x, , , , x)", {"sliding_window": 9}, ""),
+        ("c = Concat<axis=2>(x, r) y = com.microsoft.MultiHeadAttention(c, x, x)", {}, ""),
+        ("c = Reshape(r, r) y = com.microsoft.MultiHeadAttention(c, x, x)", {}, ""),
+    ],
+)
+def test_a_tower_and_a_mask_have_settings_that_are_not_known(tmp_path, body, config, wrong):
+    model = graph(f"r = com.microsoft.RotaryEmbedding(x, x, cos_cache, sin_cache) {body}", **tables(FREQUENCIES))
+    assert messages(checked(tmp_path, model, "mistral", **config)) == wrong
 
 
 def test_a_part_of_a_model_is_checked_only_if_its_layers_are_alike(tmp_path):
@@ -157,6 +187,19 @@ def test_longrope_with_one_table(tmp_path, factors, rows, inputs, wrong):
     report = checked(tmp_path, model, "phi3", **LONGROPE)
     assert errors(report) == ({("rotary_table_wrong", "cos_cache")} if wrong else set())
     assert (wrong or "") in messages(report)
+
+
+def test_longrope_needs_no_long_table_if_the_context_is_short(tmp_path):
+    model = decoder({}, {}, **tables(FREQUENCIES / SHORT))
+    assert checked(tmp_path, model, "phi3", **LONGROPE, max_position_embeddings=64).ok
+
+
+def test_an_if_that_gives_no_rotary_tables_may_test_any_length(tmp_path):
+    switch = """n = Size(x) is_long = Greater(n, limit) z = If(is_long) <
+        then_branch = a () => (float[] za) { za = Tanh(x) }, else_branch = b () => (float[] zb) { zb = Relu(x) }>"""
+    arrays = tables(FREQUENCIES / SHORT, gain=GAIN, rows=64)
+    model = decoder({}, {}, start=switch, before="Add({}, z)", limit=np.array(9), **arrays)
+    assert checked(tmp_path, model, "phi3", **LONGROPE).ok
 
 
 @pytest.mark.parametrize(

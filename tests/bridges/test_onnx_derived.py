@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto
 
+from tests.bridges import exports
 from tests.support import models
 from tests.support.chains import chain, normal, saved
 from tests.support.conversions import check, errors, verified
@@ -13,8 +13,8 @@ Q, K, V = (normal(rows, 32, seed=seed) for seed, rows in enumerate((32, 16, 16))
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
-def weights_step(tmp_path, steps, tensors, input_type=TensorProto.FLOAT, **config):
-    return check(*saved(tmp_path, chain(steps, input_type), tensors, **config), only=["weights"])
+def weights_step(tmp_path, steps, tensors, **config):
+    return exports.weights_step(tmp_path, chain(steps), tensors, **config)
 
 
 def assert_verdict(report, is_sound):
@@ -146,6 +146,40 @@ def test_an_anonymous_weight_is_wrong_only_if_one_tensor_is_left_for_it(tmp_path
     tensors = {f"branch_{index}.weight": normal(32, 32, seed=index + 5) for index in range(spare)}
     report = weights_step(tmp_path, [linear("fc.weight", K), linear("val_1", Q)], {"fc.weight": K, **tensors})
     assert (report.ok, report.incomplete) == (not is_error, not is_error)
+
+
+def is_wrongly_quantized(tmp_path, model, tensors, **rules):
+    report = check(*saved(tmp_path, model, tensors), only=["md5"], quant_config=QuantConfig(**rules))
+    return "excluded_tensor_quantized" in {finding.rule for finding in report.findings}
+
+
+@pytest.mark.parametrize(
+    ("rules", "is_excluded"),
+    [
+        ({"exclude": ("*.v_proj",)}, True),
+        ({"exclude": ("*.o_proj",)}, False),
+        ({"nodes_to_exclude": ("node_0",)}, True),
+    ],
+)
+def test_a_joined_matrix_is_excluded_by_the_name_of_a_part(tmp_path, rules, is_excluded):
+    tensors = {"attn.k_proj.weight": K, "attn.v_proj.weight": V}
+    model = models.dynamic(chain([("Gemm", {"w": np.vstack([K, V])}, {"transB": 1})]))
+    assert is_wrongly_quantized(tmp_path, model, tensors, **rules) == is_excluded
+
+
+def test_a_kernel_is_not_excluded_by_the_name_of_its_norm(tmp_path):
+    tensors, gain = with_batch_norm()
+    model = models.dynamic(chain([("Conv", {"w": tensors["conv.weight"] * gain.reshape(16, 1, 1)}, {})]))
+    assert not is_wrongly_quantized(tmp_path, model, tensors, exclude=("bn",))
+
+
+@pytest.mark.parametrize("exclude", [(), ("fc",)])
+def test_a_rule_by_operator_cannot_be_checked_against_a_checkpoint(tmp_path, exclude):
+    pair = saved(tmp_path, chain([linear("fc.weight", Q)]), {"fc.weight": Q})
+    step = check(*pair, only=["md5"], quant_config=QuantConfig(exclude=exclude, op_types_to_quantize=("Conv",))).step(
+        "md5"
+    )
+    assert (step.incomplete, step.reason) == (True, "op_types_to_quantize needs a float ONNX source")
 
 
 def test_an_excluded_matrix_that_stayed_float_passes_beside_a_quantized_one(tmp_path):

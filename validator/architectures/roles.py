@@ -16,7 +16,8 @@ _TIED_COPY = re.compile(
     r"(?:^|\.)(?:lm_head|embed_out|proj_out|output_projection|embed_tokens|predictions\.decoder)\.weight$"
 )
 _TASK_HEAD = re.compile(
-    r"(^|\.)(pooler|cls|classifier|pre_classifier|score|qa_outputs|vocab_\w+|\w*head|\w*_projection|embed_out|proj_out)\."
+    r"(^|\.)(pooler|cls(\.predictions)?|\w*classifier|score|qa_outputs|\w*head|\w*_projection|embed_out|proj_out)\."
+    r"|(^|\.)vocab_(?=\w+\.)"
     r"|(^|\.)(mask_token|masked_spec_embed|logit_scale|logit_bias|final_logits_bias|text_projection)$"
 )
 _OTHER_MODALITY = re.compile(r"vision|visual|audio|speech|image_|multi_modal|(^|\.)connector\.")
@@ -55,9 +56,10 @@ def is_tied_copy(tensor_name: str) -> bool:
     return _TIED_COPY.search(tensor_name) is not None
 
 
-def is_task_head(tensor_name: str) -> bool:
-    """Tell a head that serves one task, or training only. A model exported for another task does without it."""
-    return _TASK_HEAD.search(tensor_name) is not None
+def task_head(tensor_name: str) -> str:
+    """Give the start of the name if it is that of a head, which serves one task or training only, and else nothing."""
+    found = _TASK_HEAD.search(tensor_name)
+    return tensor_name[: found.end()] if found else ""
 
 
 def serves_another_modality(name: str) -> bool:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
+
+import numpy as np
 
 from validator.architectures.attention import Attention, Rotary, attention_by_layer
 from validator.architectures.config import ModelConfig, Setting
 from validator.formats.onnx.file.model import Graph, Node, Value
 from validator.formats.onnx.graph import traits
+from validator.formats.onnx.graph.constants import DECODE_ERRORS
 from validator.formats.onnx.match.layers import Layers
 from validator.report import Finding
 from validator.rules.conversion import HYPERPARAMETER_CHANGED
@@ -93,7 +97,9 @@ def _differences(
 ) -> Iterator[_Difference]:
     products = [each for each in before if each.op in traits.SCALINGS]
     scale = node.number("scale", 0) or (config.head_size or 1) ** -0.5
-    if not _is_close(scale, expected.scale) and not any(_has_one_factor(each, layers) for each in products):
+    # A factor on the query counts once, or twice if the key has it too, as PyTorch spells the scale out.
+    totals = [scale * factor**power for factor in _factors(products, layers) for power in (1, 2)]
+    if not any(_is_close(total, expected.scale) for total in (scale, *totals)):
         yield _Difference("scale", f"{scale:.6g}", f"{expected.scale:.6g}")
 
     softcap = node.number("softcap", 0)
@@ -116,9 +122,15 @@ def _is_close(found: float, expected: float) -> bool:
     return math.isclose(found, expected, rel_tol=_ROUNDING)
 
 
-def _has_one_factor(product: Node, layers: Layers) -> bool:
-    layer = layers.at(product)
-    return layer is not None and any(constant.size == 1 for constant in layer.constants)
+def _factors(products: list[Node], layers: Layers) -> Iterator[float]:
+    """Yield each single number that a Mul or a Div scales by."""
+    for product in products:
+        layer = layers.at(product)
+        constant = layer.operands.get(1) if layer else None
+        if constant and constant.size == 1:
+            with suppress(*DECODE_ERRORS):
+                number = np.float64(constant.array().item())
+                yield number if product.op == "Mul" else 1 / number
 
 
 def _rotary_of(node: Node) -> Rotary:

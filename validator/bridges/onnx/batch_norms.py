@@ -9,8 +9,10 @@ from functools import cached_property
 
 import numpy as np
 
-from validator.architectures.config import ModelConfig, first_number
+from validator.architectures.config import ModelConfig
 from validator.bridges.onnx.candidates import Candidate
+from validator.bridges.onnx.settings import numbers_under
+from validator.bridges.onnx.slots import Slot
 from validator.formats.onnx.match.operands import Affine, normalizing, shifting
 from validator.tensors.lazy import Array, InMemory
 from validator.tensors.tensor import Tensor
@@ -73,10 +75,10 @@ class BatchNorms:
 
 def _epsilons(config: ModelConfig) -> list[float]:
     """No tensor holds the epsilon. transformers' configs name one that is not PyTorch's default; timm's do not."""
-    declared = first_number(config.values, "batch_norm_eps", "bn_eps", "layer_norm_eps")
-    if declared and declared.value != PYTORCH_EPSILON:
-        return [PYTORCH_EPSILON, declared.value]
-    return [PYTORCH_EPSILON] if config.model_type else [PYTORCH_EPSILON, TENSORFLOW_EPSILON]
+    declared = numbers_under("norm_eps", config.values) | numbers_under("bn_eps", config.values)
+    if others := declared - {PYTORCH_EPSILON}:
+        return [PYTORCH_EPSILON, max(others)]
+    return [PYTORCH_EPSILON, TENSORFLOW_EPSILON] if config.model_type in ("", "timm_wrapper") else [PYTORCH_EPSILON]
 
 
 def _find(parameters: Mapping[str, Tensor], epsilons: list[float]) -> Iterator[BatchNorm]:
@@ -99,10 +101,9 @@ def _own_number(module: str) -> list[str]:
     return _NUMBER.findall(module.rpartition(".")[2])
 
 
-def folded_weight(kernel: Candidate, norm: BatchNorm) -> Candidate:
+def folded_weight(kernel: Candidate, norm: BatchNorm, slot: Slot) -> Candidate:
     def times(gain: Array) -> Candidate:
-        by_row = gain.astype(np.float32).reshape(-1, *[1] * (len(kernel.shape) - 1))
-        return kernel.times(InMemory(by_row, kernel.shape), "folded")
+        return kernel.times(InMemory(slot.by_output(gain.astype(np.float32)), kernel.shape), "folded")
 
     def mistakes() -> Iterator[Hypothesis]:
         yield Hypothesis(expected=kernel.values, sentence=f"{norm.module} was not folded in")

@@ -35,17 +35,18 @@ class Folds:
     def may_have_one(self, weight: Slot, bias: Slot | None) -> bool:
         if not self._norms or weight.role not in (Role.KERNEL, Role.MATRIX):
             return False
-        if bias and bias.shape != weight.shape[:1]:
+        if bias and bias.shape != (weight.layer.channels,):
             return False
         reader = self._layers.reader(weight.layer.output)
         return reader is None or reader[0].op != "BatchNormalization"
 
     def choose(self, weight: Slot, bias: Slot | None, kernels: Sequence[Candidate]) -> Fold | None:
         """Pick one of the kernels and a norm near it. Give None if a kernel alone is the better match."""
-        options = [(kernel, norm) for kernel in kernels for norm in self._norms.near(kernel.module, weight.shape[0])]
+        channels = weight.layer.channels
+        options = [(kernel, norm) for kernel in kernels for norm in self._norms.near(kernel.module, channels)]
         if not options:
             return None
-        weights = [folded_weight(kernel, norm) for kernel, norm in options]
+        weights = [folded_weight(kernel, norm, weight) for kernel, norm in options]
         distances = self._search.distances(weight, weights)
         folded = distances.min()
         alone = self._search.distances(weight, kernels).min()

@@ -6,12 +6,15 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
-from validator.architectures.roles import is_task_head, is_token_embedding, leaf, parent, serves_another_modality
+from validator.architectures import roles
+from validator.architectures.families import Family
+from validator.architectures.roles import leaf, parent, task_head
 from validator.bridges.onnx.matching import Matching
 from validator.bridges.onnx.slots import Role, Slot
 from validator.bridges.parameters import is_filled_with
 from validator.bridges.samples import squeezed
 from validator.formats.onnx.checks.weights.promise import quantizer_of
+from validator.formats.onnx.graph.constants import Constant
 from validator.formats.onnx.match.layers import Layers
 from validator.formats.onnx.match.names import tensor_stem
 from validator.report import Finding
@@ -28,6 +31,8 @@ _TOWER = re.compile(r"^(?:model\.)?(encoder|decoder|\w+_(?:model|tower|encoder|d
 _CACHED_CROSS_ATTENTION = re.compile(
     r"(encoder_attn|EncDecAttention|crossattention(\.self)?)\.(k|v|key|value)(_proj)?\."
 )
+# DPT and Depth Anything give their first fusion layer a branch for an input that it never gets.
+_NEVER_RUN = re.compile(r"fusion_stage\.layers\.0\.residual_layer1\.")
 _NORM = re.compile(r"(?i)norm|(^|_)ln($|_)")
 _BLOCK = re.compile(r".*?\.[0-9]+\.")
 _BYTES_IN_FINGERPRINT = 64
@@ -43,15 +48,20 @@ class Leftovers:
         self._unclaimed = [tensor for name, tensor in parameters.items() if name not in claimed]
         self._placed = matching.placed()
         self._placed_modules = set(map(parent, self._placed))
-        self._is_known_text_model = matching.family.is_known and any(map(is_token_embedding, claimed))
+        self._placed_blocks = set(map(_block, self._placed))
+        self._is_known_text_model = matching.family.is_known and any(map(roles.is_token_embedding, claimed))
         self._patterns = set(map(name_pattern, self._placed))
-        self._towers = {_tower(name) for name in claimed}
+        # An encoder and a decoder may have equal tables, and a file of one then holds those of both.
+        self._towers = {_tower(name) for name in claimed if not roles.is_embedding(parent(name))}
+        self._heads = set(map(task_head, self._placed))
+        matrices = (match.candidate.name for match in matching.matches.values() if match.slot.role is Role.MATRIX)
+        self._has_tied_head = any(map(roles.is_token_embedding, matrices))
         self._spare = [slot for slot in matching.unmatched if slot.constant.size > 1]
         self._spare_shapes = {slot.shape for slot in self._spare}
         self._has_hidden_weights = _has_hidden_weights(self._spare, matching.layers)
         shapes = {tensor.shape for tensor in self._unclaimed}
         self._twins = {
-            _fingerprint(parameters[name]): parameters[name] for name in claimed if parameters[name].shape in shapes
+            _fingerprint(each): each for each in map(parameters.__getitem__, claimed) if each.shape in shapes
         }
 
     def absent(self) -> Iterator[Unpaired]:
@@ -60,28 +70,37 @@ class Leftovers:
             yield misshapen.get(tensor.name) or self._rule(tensor)
 
     def added(self) -> Iterator[Unpaired]:
-        for slot in {slot.constant.stored: slot for slot in self._spare if slot.is_layer_weight}.values():
+        matched = {slot.layer for slot in self._matching.matches}
+        quantizer = quantizer_of(self._matching.layers)
+        for slot in {slot.constant.stored: slot for slot in self._spare}.values():
             # It has no source to be weighed by, so it counts as the float32 tensor that it stands for.
-            size = slot.constant.size
-            line = Line(slot.name, size, 4 * size)
-            if self._is_whole_source and self._claimed and not self._lost and self._was_trained(slot):
+            line = Line(slot.name, slot.constant.size, 4 * slot.constant.size, is_matrix=slot.is_layer_weight)
+            is_layer_bias = slot.role is Role.BIAS and slot.layer.weight is not None and slot.layer in matched
+            if slot.is_layer_weight:
+                is_foreign = self._was_trained(slot)
+            elif is_layer_bias and not _changes_nothing(slot):
+                is_foreign = not (quantizer.corrects_biases and quantizer.is_calibrated())
+            elif _is_vector_of_a_module(slot) and not _changes_nothing(slot):
+                is_foreign = True
+            else:
+                continue
+            # A tensor that was not found may be this one, or have been folded into it.
+            if is_foreign and self._is_whole_source and self._claimed and not self._lost:
                 message = f"{slot.node.label} applies it, and it matches no tensor of the checkpoint"
                 yield Unpaired(line, True, message, rule=WEIGHT_NOT_IN_CHECKPOINT)
             else:
                 yield Unpaired(line, matters=None)
-        yield from self._added_biases()
 
     def _was_trained(self, slot: Slot) -> bool:
         """Tell a module's weight from a matrix that the model computes, such as a bank of filters."""
-        names = [tensor_stem(constant.stored.name) for constant in slot.layer.constants]
-        is_parameter = any(leaf(name) in ("weight", "bias") for name in names if "." in name)
+        is_parameter = any(map(_is_named_as_parameter, slot.layer.constants))
         return slot.role is not Role.TABLE and (is_parameter or slot.shape in self._shapes_of_heads)
 
     @cached_property
     def _shapes_of_heads(self) -> set[Shape]:
         """Those of the heads that the model does without, unless they are square, as many other matrices are."""
         shapes = (
-            squeezed(tensor.shape) for tensor in self._unclaimed if is_task_head(tensor.name) and len(tensor.shape) == 2
+            squeezed(tensor.shape) for tensor in self._unclaimed if task_head(tensor.name) and len(tensor.shape) == 2
         )
         return {shape for shape in shapes if len(shape) == 1 or shape[0] != shape[1]}
 
@@ -94,21 +113,7 @@ class Leftovers:
     def _whole_blocks(self) -> set[str]:
         """The blocks of which the model holds every matrix. What lies outside any block counts as one."""
         lacking = {_block(tensor.name) for tensor in self._lost if len(squeezed(tensor.shape)) > 1}
-        return set(map(_block, self._placed)) - lacking
-
-    def _added_biases(self) -> Iterator[Unpaired]:
-        """Bias correction gives a layer a bias, and so does folding a tensor that was not found."""
-        quantizer = quantizer_of(self._matching.layers)
-        plain = {match.slot.layer for match in self._matching.matches.values() if not match.candidate.how}
-        for slot in self._spare:
-            if slot.role is not Role.BIAS or slot.layer.weight is None or slot.layer not in plain or not slot.encoded:
-                continue
-            is_zero = not any(chunk.any() for chunk in slot.encoded.values().chunks())
-            if is_zero or (quantizer.corrects_biases and quantizer.is_calibrated()):
-                continue
-            line = Line(slot.name, slot.constant.size, 4 * slot.constant.size, is_matrix=False)
-            message = f"{slot.node.label} adds it, and the checkpoint has no such bias"
-            yield Unpaired(line, None if self._lost else True, message, rule=WEIGHT_NOT_IN_CHECKPOINT)
+        return self._placed_blocks - lacking
 
     def notes(self) -> Iterator[Finding]:
         absent = sorted({_tower(tensor.name) for tensor in self._unclaimed} - self._towers - {""})
@@ -141,7 +146,9 @@ class Leftovers:
             return Unpaired(line, True, "its BatchNorm is in the model, but without these statistics")
         if self._is_needed_norm(tensor):
             return Unpaired(line, True, "no node holds it, though the layers around this norm are in the model")
-        if name_pattern(tensor.name) in self._patterns:
+        # LLaVA and its kin read their vision tower before its last block.
+        may_be_past_the_end = "vision_tower." in tensor.name and _block(tensor.name) not in self._placed_blocks
+        if name_pattern(tensor.name) in self._patterns and not may_be_past_the_end:
             return Unpaired(line, True, "no node holds it, though other layers have theirs")
         return Unpaired(line, None, "no node holds it, and whether the model needs it is not known")
 
@@ -149,20 +156,26 @@ class Leftovers:
         """An image model may be read before its last norm. A block whose matrices are all there runs its norms too."""
         name = tensor.name
         is_norm = len(tensor.shape) == 1 and _NORM.search(leaf(parent(name))) is not None
-        may_be_skipped = not _block(name) and (serves_another_modality(name) or not self._is_known_text_model)
+        may_be_skipped = not _block(name) and (roles.serves_another_modality(name) or not self._is_known_text_model)
         return is_norm and _block(name) in self._whole_blocks and not may_be_skipped
 
     def _is_not_needed(self, tensor: Tensor) -> bool:
         name = tensor.name
-        is_used_elsewhere = name_pattern(name) in self._patterns
-        is_lone_bias = name.endswith(".bias") and f"{name.removesuffix('.bias')}.weight" in self._claimed
-        is_optional = is_task_head(name) or _CACHED_CROSS_ATTENTION.search(name)
-        if is_optional and not is_used_elsewhere and not is_lone_bias:
-            return True
-        if _tower(name) and _tower(name) not in self._towers:
+        is_cached = _CACHED_CROSS_ATTENTION.search(name) and name_pattern(name) not in self._patterns
+        is_in_another_file = _tower(name) and _tower(name) not in self._towers
+        if is_cached or is_in_another_file or self._is_of_unused_head(name) or _NEVER_RUN.search(name):
             return True
         twin = self._twins.get(_fingerprint(tensor))
-        return (twin is not None and twin.same_bytes(tensor)) or _is_neutral(tensor)
+        return (twin is not None and twin.same_bytes(tensor)) or _is_neutral(tensor, self._matching.family)
+
+    def _is_of_unused_head(self, name: str) -> bool:
+        """A model that was exported for another task does without a head, but not without a part of one.
+
+        transformers 4 ties the output head by the config alone, and version 5 only if the stored values agree.
+        """
+        head = task_head(name)
+        is_replaced = self._has_tied_head and roles.is_tied_copy(name)
+        return bool(head) and head not in self._heads and not is_replaced
 
     def _may_be_hidden(self, tensor: Tensor) -> bool:
         """A constant that matched nothing may be this tensor after an optimizer's folding."""
@@ -175,12 +188,26 @@ def _has_hidden_weights(spare: list[Slot], layers: Layers) -> bool:
     return is_fused or bool(layers.model.proto.functions)
 
 
-def _is_neutral(tensor: Tensor) -> bool:
+def _is_neutral(tensor: Tensor, family: Family) -> bool:
     """Optimizers drop an Add of zeros and a Mul by ones."""
     if len(tensor.shape) > 1:
         return False
     adds = tensor.name.endswith(("bias", "beta", "running_mean"))
-    return is_filled_with(tensor, 0 if adds else 1)
+    return is_filled_with(tensor, 0 if adds else 1 - min(family.gain_offsets(tensor.name)))
+
+
+def _changes_nothing(slot: Slot) -> bool:
+    """Exporters give a norm ones and zeros for the tensors that it has not, and a Gemm zeros."""
+    neutral = 0 if slot.role is Role.BIAS else 1
+    return slot.encoded is not None and all((chunk == neutral).all() for chunk in slot.encoded.values().chunks())
+
+
+def _is_vector_of_a_module(slot: Slot) -> bool:
+    return slot.role in (Role.GAIN, Role.BIAS) and len(slot.shape) == 1 and _is_named_as_parameter(slot.constant)
+
+
+def _is_named_as_parameter(constant: Constant) -> bool:
+    return tensor_stem(constant.stored.name).endswith((".weight", ".bias"))
 
 
 def _block(name: str) -> str:

@@ -14,7 +14,7 @@ from functools import cached_property
 
 from validator.architectures.config import ModelConfig
 from validator.architectures.families import family_of
-from validator.architectures.roles import is_task_head, is_tied_copy, is_token_embedding
+from validator.architectures.roles import is_tied_copy, is_token_embedding, task_head
 from validator.bridges.onnx.batch_norms import BatchNorms
 from validator.bridges.onnx.candidates import Candidate, find_candidates
 from validator.bridges.onnx.folding import Folds
@@ -108,11 +108,13 @@ class Matching:
     def _named(self, slot: Slot) -> list[Candidate]:
         """List the candidates that a name puts in this slot. A node's module outranks its constant's own name."""
         by_constant = self._search.fitting(self.names.by_constant(slot), slot)
-        # A bare Mul or Add may lie in a module without being its weight or bias.
-        if by_constant and slot.layer.kind in ("Mul", "Add"):
+        # A bare Mul or Add may apply a parameter that is neither its module's weight nor its bias, as a layer scale is.
+        is_bare = slot.layer.kind in ("Mul", "Add")
+        if is_bare and by_constant and not by_constant[0].name.endswith((".weight", ".bias")):
             return by_constant
         by_module = [] if self._has_rival(slot) else self._search.fitting(self.names.by_module(slot), slot)
-        agreed = [candidate for candidate in by_constant if any(candidate.name == other.name for other in by_module)]
+        in_module = {candidate.name for candidate in by_module}
+        agreed = [candidate for candidate in by_constant if candidate.name in in_module]
         return agreed or by_module or by_constant or self._named_by_bias(slot)
 
     def _has_rival(self, slot: Slot) -> bool:
@@ -200,5 +202,5 @@ def _is_output_head(name: str) -> bool:
 
 
 def _is_free(candidate: Candidate, claimed: set[str]) -> bool:
-    is_optional = is_task_head(candidate.name) and not _is_output_head(candidate.name)
+    is_optional = task_head(candidate.name) and not _is_output_head(candidate.name)
     return not is_optional and claimed.isdisjoint(tensor.name for tensor in candidate.sources)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from validator.bridges.exclusions import Excluded, check_stayed_float
 from validator.bridges.onnx.matching import Match
 from validator.bridges.onnx.weights import matching_of
 from validator.bridges.parameters import obstacle_to_conversion
 from validator.formats.onnx.file.model import OnnxModel
+from validator.formats.onnx.match.names import node_stem
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.job import Job
 from validator.report import StepName, StepResult
 from validator.steps.md5 import NO_RULES
 from validator.system.patterns import node_matcher, tensor_matcher
 
-# What onnxruntime's quantizers add to the name of a node that they replace.
-_NODE_ENDINGS = ("_quant", "_Q2", "_Q4", "_Q8", "_Bnb4")
+NEEDS_GRAPH = "op_types_to_quantize needs a float ONNX source"
 
 
 def run(job: Job[OnnxModel, Checkpoint]) -> StepResult:
@@ -24,22 +26,31 @@ def run(job: Job[OnnxModel, Checkpoint]) -> StepResult:
     if obstacle := obstacle_to_conversion(job.reference):
         return StepResult.blocked(StepName.MD5, obstacle)
     if not (config.exclude or config.nodes_to_exclude):
-        return StepResult.blocked(StepName.MD5, "op_types_to_quantize needs a float ONNX source")
+        return StepResult.blocked(StepName.MD5, NEEDS_GRAPH)
     matches = list(matching_of(job).matches.values())
     covered: dict[str, list[Excluded]] = {}
     for glob in config.exclude:
         fits = tensor_matcher([glob])
-        covered[glob] = [_excluded(match) for match in matches if fits(match.candidate.name) or fits(match.slot.name)]
+        covered[glob] = [_excluded(match) for match in matches if any(map(fits, _tensor_names(match)))]
     for pattern in config.nodes_to_exclude:
         fits = node_matcher(pattern)
-        covered[pattern] = [_excluded(match) for match in matches if fits(_name_before_quantizing(match))]
-    return check_stayed_float(covered, config)
+        covered[pattern] = [_excluded(match) for match in matches if any(map(fits, _node_names(match)))]
+    result = check_stayed_float(covered, config)
+    return replace(result, reason=NEEDS_GRAPH, incomplete=True) if config.op_types_to_quantize else result
 
 
 def _excluded(match: Match) -> Excluded:
     return Excluded(match.candidate.source_name, match.slot.constant.is_quantized)
 
 
-def _name_before_quantizing(match: Match) -> str:
+def _tensor_names(match: Match) -> list[str]:
+    """A joined matrix answers to the name of each of its parts, but a kernel not to that of a norm folded into it."""
+    candidate = match.candidate
+    parts = () if candidate.how == "folded" else candidate.sources
+    return [candidate.name, match.slot.name, *(tensor.name for tensor in parts)]
+
+
+def _node_names(match: Match) -> list[str]:
+    """List what the node may have been called before a quantizer replaced it."""
     name = match.slot.node.name
-    return next((name.removesuffix(ending) for ending in _NODE_ENDINGS if name.endswith(ending)), name)
+    return [name, name.removesuffix("_quant"), node_stem(name)]

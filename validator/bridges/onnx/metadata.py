@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from validator.architectures.attention import ROTARIES
 from validator.architectures.config import ModelConfig, Setting, first_number
 from validator.bridges.onnx.attention import FUSED_ATTENTIONS, check_attention
 from validator.bridges.onnx.norms import check_epsilons
 from validator.bridges.onnx.rotary import check_rotary
 from validator.bridges.onnx.settings import numbers_under
-from validator.formats.onnx.file.model import Node, OnnxModel
+from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.match.layers import Layers
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.job import Job
@@ -23,14 +24,14 @@ from validator.steps.side_files.config import config_changes
 from validator.steps.side_files.folder import SideFiles
 from validator.system.documents import as_object
 
-# The keys of genai_config.json's `model` and `model.decoder` that repeat a setting.
+# The keys of genai_config.json's `model` and `model.decoder` that repeat a setting, and its keys in config.json.
 _GENAI_SETTINGS = {
-    "vocab_size": Setting.VOCABULARY_SIZE,
-    "hidden_size": Setting.HIDDEN_SIZE,
-    "num_hidden_layers": Setting.LAYERS,
-    "num_attention_heads": Setting.HEADS,
-    "num_key_value_heads": Setting.KV_HEADS,
-    "head_size": Setting.HEAD_SIZE,
+    "vocab_size": Setting.VOCABULARY_SIZE.value,
+    "hidden_size": Setting.HIDDEN_SIZE.value,
+    "num_hidden_layers": ("decoder_layers", *Setting.LAYERS.value),
+    "num_attention_heads": ("decoder_attention_heads", *Setting.HEADS.value),
+    "num_key_value_heads": Setting.KV_HEADS.value,
+    "head_size": Setting.HEAD_SIZE.value,
 }
 
 
@@ -56,43 +57,37 @@ def run(job: Job[OnnxModel, Checkpoint]) -> StepResult:
 
 
 def _head_counts(layers: Layers, config: ModelConfig) -> Iterator[Finding]:
+    heads = config.count(Setting.HEADS)
+    if heads is None or config.values.get("pruned_heads"):
+        return
+    expected = {"num_heads": heads, "q_num_heads": heads}
+    # Falcon and ChatGLM count their keys' heads under names of their own.
+    if config.count(Setting.KV_HEADS) or config.text_model_type in ROTARIES:
+        expected["kv_num_heads"] = config.kv_heads or heads
     of_towers = _head_counts_of_towers(config)
     for node in layers.nodes:
-        if node.op not in FUSED_ATTENTIONS:
-            continue
-        for attribute, expected in _expected_head_counts(node, config):
-            found = node.integer(attribute, 0)
-            if found and found not in (*expected, *of_towers):
-                message = f"its {attribute} is {found}, but config.json gives {expected[0]}"
-                yield HYPERPARAMETER_CHANGED.at(node.label, message)
+        # torch may repeat the keys and values for every head before an Attention.
+        allowed = of_towers | {heads} if node.op == "Attention" else of_towers
+        for attribute, count in expected.items() if node.op in FUSED_ATTENTIONS else ():
+            found = node.integer(attribute, count)
+            if found != count and found not in allowed:
+                yield HYPERPARAMETER_CHANGED.at(
+                    node.label, f"its {attribute} is {found}, but config.json gives {count}"
+                )
 
 
-def _head_counts_of_towers(config: ModelConfig) -> list[float]:
+def _head_counts_of_towers(config: ModelConfig) -> set[float]:
     """An encoder, a decoder and a vision tower may each have their own count."""
-    has_sections = any(key.endswith("_config") and key != "transformers.js_config" for key in config.values)
-    if has_sections or config.values.get("is_encoder_decoder"):
-        return list(numbers_under("heads", config.values))
-    return []
-
-
-def _expected_head_counts(node: Node, config: ModelConfig) -> Iterator[tuple[str, list[int]]]:
-    heads = config.count(Setting.HEADS)
-    if heads is None or config.kv_heads is None:
-        return
-    yield "num_heads", [heads]
-    yield "q_num_heads", [heads]
-    if node.op == "Attention":  # torch may repeat the keys and values for every head before it
-        yield "kv_num_heads", [config.kv_heads, heads]
-    else:
-        yield "kv_num_heads", [config.kv_heads]
+    sections = {key: value for key, value in config.values.items() if isinstance(value, Mapping)}
+    return numbers_under("heads", config.values if config.values.get("is_encoder_decoder") else sections)
 
 
 def _genai_settings(files: SideFiles, config: ModelConfig) -> Iterator[Finding]:
     model = as_object(files.json(folder.GENAI_CONFIG).get("model"))
     values = {**model, **as_object(model.get("decoder"))}
-    for key, setting in _GENAI_SETTINGS.items():
+    for key, spellings in _GENAI_SETTINGS.items():
         found = first_number(values, key)
-        expected = config.declared(setting)
+        expected = first_number(config.values, *spellings)
         if found and expected and found.value != expected.value:
             yield HYPERPARAMETER_CHANGED.at(
                 folder.GENAI_CONFIG, f"{found}, but in the checkpoint's config.json {expected}"

@@ -27,7 +27,9 @@ def check_epsilons(layers: Layers, config: ModelConfig) -> Iterator[Finding]:
     declared = config.declared(Setting.NORM_EPSILON)
     if declared is None:
         return
-    allowed = {float(np.float32(number)) for number in numbers_under("eps", config.values)}
+    # An optimizer that fuses the norms of a float16 model finds their epsilons rounded.
+    numbers = [number for number in numbers_under("eps", config.values) if number < 1]
+    allowed = {float(rounded(number)) for number in numbers for rounded in (np.float32, np.float16)} - {0}
     found = dict(_epsilons(layers))
     odd = [node for node, epsilon in found.items() if epsilon not in allowed]
     if odd:
@@ -41,7 +43,7 @@ def check_epsilons(layers: Layers, config: ModelConfig) -> Iterator[Finding]:
 
 
 def _severity(found: set[float], allowed: set[float], config: ModelConfig) -> Severity:
-    """Many models give a few norms PyTorch's default, or less. Some, such as SegFormer, never read the setting."""
+    """Many models give a few norms PyTorch's default, or less. SegFormer and ConvNeXt's trunk give that to all."""
     is_plain_decoder = "rms_norm_eps" in config.values and config.model_type in ROTARIES
     is_known = is_plain_decoder or family_of(config).reads_epsilon
     has_tower = "vision_config" in config.values
@@ -50,7 +52,7 @@ def _severity(found: set[float], allowed: set[float], config: ModelConfig) -> Se
         if may_be_hard_coded:
             return Severity.NOTE
         return Severity.ERROR if is_known and not has_tower else Severity.WARNING
-    if found == {_AS_STORED} and not is_known and "rms_norm_eps" not in config.values:
+    if may_be_hard_coded and not is_known and "rms_norm_eps" not in config.values:
         return Severity.WARNING
     return Severity.ERROR
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 
+from validator.architectures.roles import leaf
 from validator.bridges.onnx.matching import Basis, Match, Matching
 from validator.bridges.onnx.slots import Role
 from validator.bridges.parameters import is_filled_with
@@ -24,6 +25,8 @@ MAX_NODES_FROM_SOFTMAX = 8
 # A model has a few stacks of blocks. The bound keeps what is carried along each edge small.
 MAX_STACKS = 16
 _PRODUCTS = traits.ATTENTIONS | traits.MATRIX_PRODUCTS
+_ACTIVATIONS = traits.SIGMOIDS | traits.CURVES | traits.CLAMPS
+_BEFORE_SOFTMAX = traits.KEEP_VALUES | traits.SCALINGS | traits.SUMS | traits.CHOICES | {"Tanh"}
 
 
 class Part(StrEnum):
@@ -42,9 +45,10 @@ _PARTS = {
 def misplaced_weights(matching: Matching) -> Iterator[Finding]:
     yield from _out_of_order(matching)
     yield from _added_twice(matching)
-    for match in matching.matches.values():
-        if match.basis is Basis.VALUE and match.slot.role is Role.MATRIX and (use := _wrong_use(match, matching)):
-            yield WEIGHT_MISPLACED.at(match.candidate.source_name, f"{match.slot.node.label} holds it, and {use}")
+    anonymous = [each for each in matching.matches.values() if each.basis is Basis.VALUE]
+    matrices = [match for match in anonymous if match.slot.role is Role.MATRIX]
+    for match, use in (*_wrong_parts(matrices, matching.layers), *_wrongly_activated(matrices, matching)):
+        yield WEIGHT_MISPLACED.at(match.candidate.source_name, f"{match.slot.node.label} holds it, and {use}")
 
 
 def _added_twice(matching: Matching) -> Iterator[Finding]:
@@ -113,30 +117,41 @@ def _is_own_weight(match: Match, matching: Matching) -> bool:
     return slot.role is Role.MATRIX or (slot.role is Role.GAIN and matching.uses[slot.constant.stored] == 1)
 
 
-def _wrong_use(match: Match, matching: Matching) -> str | None:
-    """Say what the graph does with a projection, if that contradicts the module's name."""
-    module = match.candidate.name.removesuffix(".weight").rpartition(".")[2]
-    output = match.slot.layer.output
-    if output is None:
-        return None
-    if module in _PARTS:
-        parts = set(_attention_parts(output, matching.layers))
-        if parts and _PARTS[module] not in parts:
-            return f"its result is the attention's {min(parts)}"
-    has_gate = module == "up_proj" and matching.names.find(match.candidate.name.replace("up_proj", "gate_proj"))
-    if has_gate and _is_activated(output):
-        return "its result goes through the activation, as only gate_proj's should"
-    return None
+def _wrong_parts(matrices: Sequence[Match], layers: Layers) -> Iterator[tuple[Match, str]]:
+    """Find the matrices that give an attention a part which another matrix of their block is named for."""
+    named = {match: part for match in matrices if (part := _PARTS.get(leaf(match.candidate.module)))}
+    given = {match: _attention_parts(match.slot.layer.output, layers) for match in named}
+    neglected = {(_block_of(match), part) for match, part in named.items() if part not in given[match]}
+    for match in matrices if neglected else ():
+        parts = _attention_parts(match.slot.layer.output, layers)
+        # A model may use one projection twice, or pool its last states by an attention that has no projections.
+        taken = [part for part in Part if part in parts and (match in named or (_block_of(match), part) in neglected)]
+        if taken and named.get(match) not in parts:
+            yield match, f"its result is the attention's {taken[0]}"
 
 
-def _is_activated(output: Value) -> bool:
-    readers = walk.final_readers(output, traits.PASS_THROUGH)
-    return any(node.op in traits.SIGMOIDS | traits.CURVES | traits.CLAMPS for node, _ in readers)
+def _block_of(match: Match) -> str:
+    block = _BLOCK.match(match.candidate.name)
+    return block[0] if block else ""
 
 
-def _attention_parts(output: Value, layers: Layers) -> Iterator[Part]:
-    """Follow a projection's result to the products of attention, and yield what it is to each."""
-    pending = [output]
+def _wrongly_activated(matrices: Sequence[Match], matching: Matching) -> Iterator[tuple[Match, str]]:
+    for match in matrices:
+        name, output = match.candidate.name, match.slot.layer.output
+        if (
+            output
+            and leaf(match.candidate.module) == "up_proj"
+            and matching.names.find(name.replace("up_proj", "gate_proj"))
+        ):
+            readers = walk.final_readers(output, traits.PASS_THROUGH)
+            if any(node.op in _ACTIVATIONS for node, _ in readers):
+                yield match, "its result goes through the activation, as only gate_proj's should"
+
+
+def _attention_parts(output: Value | None, layers: Layers) -> set[Part]:
+    """Follow a projection's result to the products of attention, and say what it is to each."""
+    parts = set()
+    pending = [output] if output else []
     seen: set[Node] = set()
     while pending and len(seen) < MAX_NODES_TO_ATTENTION:
         value = pending.pop(0)
@@ -148,7 +163,8 @@ def _attention_parts(output: Value, layers: Layers) -> Iterator[Part]:
             if op not in _PRODUCTS:
                 pending += filter(None, node.outputs)
             elif value in inputs and (part := _part_at(op, inputs, inputs.index(value), node)):
-                yield part
+                parts.add(part)
+    return parts
 
 
 def _ends_the_search(node: Node, layers: Layers) -> bool:
@@ -163,8 +179,7 @@ def _part_at(op: str, inputs: Sequence[Value | None], index: int, node: Node) ->
         return list(Part)[index] if index < len(Part) else None
     if index == 1 and _comes_from_softmax(inputs[0]):
         return Part.VALUE
-    passing = traits.KEEP_VALUES | traits.SCALINGS | traits.SUMS | traits.CHOICES | {"Tanh"}
-    leads_to_softmax = any(reader.op == "Softmax" for reader in walk.downstream(node.output, passing))
+    leads_to_softmax = any(reader.op == "Softmax" for reader in walk.downstream(node.output, _BEFORE_SOFTMAX))
     return list(Part)[index] if leads_to_softmax and index < 2 else None
 
 

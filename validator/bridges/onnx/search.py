@@ -9,13 +9,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from validator.architectures.config import ModelConfig
+from validator.architectures.config import ModelConfig, Setting
 from validator.architectures.families import family_of
 from validator.bridges.onnx.candidates import PLUS_ONE, Candidate
 from validator.bridges.onnx.slots import Role, Slot
 from validator.bridges.samples import MAX_COMPARISONS, MAX_DISTANCE, MIN_VALUES, SampleIndex, read_corner
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
-from validator.tensors.lazy import Array, Shape, Window, whole, with_span
+from validator.tensors.lazy import Array, Shape, Window
 
 # A model has a table for each of its towers at most.
 MAX_POSITION_TABLES = 8
@@ -37,6 +37,7 @@ class Found:
 class Search:
     def __init__(self, candidates: Sequence[Candidate], config: ModelConfig) -> None:
         self._family = family_of(config)
+        self._context = config.count(Setting.CONTEXT_LENGTH)
         self._by_shape: dict[Shape, list[Candidate]] = {}
         for candidate in candidates:
             self._by_shape.setdefault(candidate.values.shape, []).append(candidate)
@@ -47,8 +48,28 @@ class Search:
 
     def fitting(self, candidates: Iterable[Candidate], slot: Slot) -> list[Candidate]:
         """Keep the candidates that could stand in the slot, laid out as it is."""
-        laid_out = (_laid_out(candidate, slot) for candidate in candidates if self._suits_role(candidate, slot))
+        laid_out = (self._laid_out(candidate, slot) for candidate in candidates if self._suits_role(candidate, slot))
         return [candidate for candidate in laid_out if candidate]
+
+    def _laid_out(self, candidate: Candidate, slot: Slot) -> Candidate | None:
+        if candidate.shape == slot.shape:
+            return candidate
+        if len(candidate.shape) != 2 or len(slot.shape) != 2:
+            return None
+        if candidate.shape[::-1] == slot.shape:
+            return _transposed(candidate)
+        may_be_cut = _POSITION_TABLE.search(candidate.name) and not slot.is_layer_weight
+        return self._positions(candidate, *slot.shape) if may_be_cut else None
+
+    def _positions(self, table: Candidate, rows: int, width: int) -> Candidate | None:
+        """An export with a fixed sequence length keeps only the positions that it reaches."""
+        if table.shape[0] - 2 == self._context:  # BART and OPT count from 2
+            start = 2
+        else:  # an image model may add the first row to its class token
+            start = int(len(table.sources[0].shape) == 3 and rows == table.shape[0] - 1)
+        if width != table.shape[1] or start + rows > table.shape[0]:
+            return None
+        return replace(table, values=Window(table.values, ((start, start + rows), (0, width))), how="cut")
 
     def _suits_role(self, candidate: Candidate, slot: Slot) -> bool:
         """Where a norm multiplies by 1 + its weight, the graph either adds the one or has it folded in."""
@@ -126,19 +147,3 @@ def _sample(slot: Slot) -> Array | None:
 
 def _transposed(candidate: Candidate) -> Candidate:
     return candidate.viewed(lambda values: values.transposed((1, 0)))
-
-
-def _laid_out(candidate: Candidate, slot: Slot) -> Candidate | None:
-    shape = candidate.values.shape
-    if shape == slot.shape:
-        return candidate
-    if len(shape) != 2 or len(slot.shape) != 2:
-        return None
-    if shape[::-1] == slot.shape:
-        return _transposed(candidate)
-    # An export with a fixed sequence length keeps only the positions that it reaches.
-    has_first_rows = slot.shape[0] < shape[0] and slot.shape[1] == shape[1] and not slot.is_layer_weight
-    if has_first_rows and _POSITION_TABLE.search(candidate.name):
-        rows = Window(candidate.values, with_span(whole(shape), 0, 0, slot.shape[0]))
-        return replace(candidate, values=rows, how="cut")
-    return None

@@ -8,11 +8,11 @@ from typing import Any
 from validator.system.documents import as_list
 
 
-def numbers_under(word: str, values: Mapping[str, Any]) -> dict[float, str]:
+def numbers_under(word: str, values: Mapping[str, Any]) -> set[float]:
     """Collect the numbers of all keys that contain a word, with those of each tower's own config."""
     sections = [values, *(value for value in values.values() if isinstance(value, Mapping))]
     return {
-        number: key
+        number
         for section in sections
         for key, value in section.items()
         if word in key

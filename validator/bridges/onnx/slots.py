@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+from itertools import zip_longest
+
+import numpy as np
 
 from validator.bridges.samples import squeezed
 from validator.formats.onnx.file.model import Node
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constant
-from validator.formats.onnx.match.layers import LINEAR, Layer, Layers
+from validator.formats.onnx.match.layers import CONV_TRANSPOSE, LINEAR, Layer, Layers
 from validator.tensors.encoded import Encoded
-from validator.tensors.lazy import Shape
+from validator.tensors.lazy import Array, Shape
 
 
 class Role(Enum):
@@ -51,6 +54,18 @@ class Slot:
     @property
     def is_layer_weight(self) -> bool:
         return self.role in (Role.MATRIX, Role.KERNEL) or (self.role is Role.TABLE and self.constant.is_quantized)
+
+    def by_output(self, values: Array) -> Array:
+        """Lay out a value for each output channel of a matrix or kernel so that it broadcasts to `shape`."""
+        shape, groups = self.constant.shape, self.layer.groups
+        if self.layer.kind != CONV_TRANSPOSE:
+            values = values.reshape(-1, 1)
+        elif groups == 1:
+            values = values.reshape(1, -1)
+        else:  # [inputs, outputs of the input's group]
+            values = np.repeat(values.reshape(groups, -1), shape[0] // groups, axis=0)
+        sizes = zip_longest(values.shape, shape, fillvalue=1)
+        return values.reshape([size for size, whole in sizes if whole != 1])
 
     @cached_property
     def encoded(self) -> Encoded | None:
