@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.weight_pairs import cast, coded, deviation, in_blocks, moved, weight
 from validator.tensors.dtypes import FLOAT8E4M3FN, FLOAT16, UINT4
+from validator.tensors.lazy import CHUNK
 from validator.weights.causes import Cause
 from validator.weights.decide import MAY_BE_TUNED, NOT_AS_PROMISED, SHOWS_NO_TUNING, decide, decide_on_deviation
 from validator.weights.deviation import InputChannels, WorstBlock
@@ -56,6 +57,9 @@ class TestNearestCodes:
 
     def test_a_tensor_that_kept_its_type_may_not_differ_in_the_last_bit(self):
         assert in_words(decide(cast([1, 2, 3], [1, 2, 3 + 2**-22]))) == "local"
+
+    def test_every_chunk_of_it_counts(self):
+        assert in_words(decide(cast(np.ones(CHUNK + 1), moved(np.ones(CHUNK + 1), 1, 1)))) == "local"
 
     def test_up_to_half_of_the_values_may_be_clipped(self):
         assert in_words(decide(coded([200] * 50 + [1] * 50))) == "exact"

@@ -8,9 +8,10 @@ import pytest
 from tests.support.weight_pairs import cast, coded, in_blocks, lazy, moved, weight
 from validator.tensors.dtypes import BFLOAT16, FLOAT8E4M3FN, FLOAT16, INT4, INT8, INT16, INT32, UINT4, UINT8
 from validator.tensors.encoded import Encoded, Grid
-from validator.weights.causes import Cause
+from validator.tensors.lazy import CHUNK
+from validator.weights.causes import Cause, Diagnosis
 from validator.weights.decide import decide
-from validator.weights.diagnose import diagnose
+from validator.weights.diagnose import decodes_to_zero, diagnose, evident_fault
 from validator.weights.hypotheses import usual_mistakes
 from validator.weights.measure import GridComparison
 from validator.weights.pair import Hypothesis, Rounding
@@ -42,6 +43,7 @@ MISTAKES = [
     (Cause.READ_AS_SIGNED, coded(CODES + 128, (CODES + 128).astype(np.uint8).view(np.int8))),
     (Cause.READ_AS_UNSIGNED, coded(CODES, CODES % 256, UINT8)),
     (Cause.TOP_BIT_FLIPPED, coded(NIBBLES, (NIBBLES + 13) % 16, UINT4, zero=5)),
+    (Cause.TOP_BIT_FLIPPED, coded(NIBBLES, (NIBBLES - 1) % 16 - 8, INT4, zero=-1)),
     (Cause.TRANSPOSED, coded(SQUARE, SQUARE.T)),
     (Cause.CODES_TRANSPOSED, coded(CODES, CODES.T.reshape(CODES.shape))),
     (Cause.WRONG_AXIS, coded(SQUARE * np.arange(1, 17), SQUARE, scale=np.arange(1, 17)[:, None])),
@@ -56,6 +58,7 @@ MISTAKES = [
     (Cause.SCALES_PERMUTED, coded(CODES * np.arange(1, 11)[:, None], CODES, scale=np.arange(10, 0, -1)[:, None])),
     (Cause.CLAMPED, cast([1, 2e4], [1, 1e4], FLOAT16)),
     (Cause.CLAMPED, cast([1, -1e9], [1, -65504], FLOAT16)),
+    (Cause.UNKNOWN, cast([1, 1], [1, 1 + 3 * 2**-10], FLOAT16)),
     (Cause.UNKNOWN, cast([1, 2e4], [1, 1e4], BFLOAT16)),
     (Cause.UNKNOWN, cast([1, 2e4], [1, 1e4], FLOAT16, source_dtype=FLOAT16)),
     (Cause.UNKNOWN, coded(CODES, np.rint(UNRELATED))),
@@ -65,7 +68,26 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("expected", "pair"), MISTAKES, ids=[each.name for each, _ in MISTAKES])
 def test_each_mistake_is_named(expected, pair):
-    assert cause(pair) is expected
+    found = diagnosis(pair)
+    only_suspected = (Cause.UNKNOWN, Cause.LOCAL_DAMAGE, Cause.OTHER_SCALES, Cause.SCALE_TOO_SMALL)
+    assert (found.cause, found.reproduced) == (expected, expected not in only_suspected)
+
+
+def test_a_tensor_is_zeroed_only_if_every_chunk_is():
+    assert not decodes_to_zero(cast([], moved(np.zeros(CHUNK + 1), 1, 1)).stored)
+
+
+@pytest.mark.parametrize(
+    ("source", "stored", "fault"),
+    [
+        ([1, 2], [1, np.nan], Diagnosis(Cause.NOT_FINITE)),
+        ([1, np.inf], [5, np.inf], None),
+        ([1, 2], [0, 0], None),
+        (np.ones((2, 2)), np.zeros((2, 2)), Diagnosis(Cause.ZEROED)),
+    ],
+)
+def test_what_a_model_shows_by_itself(source, stored, fault):
+    assert evident_fault(cast(source, stored)) == fault
 
 
 @pytest.mark.parametrize(
@@ -82,6 +104,7 @@ def test_each_mistake_is_named(expected, pair):
 def test_only_mistakes_that_the_type_allows_are_tried(dtype, packing, signedness):
     tried = {each.cause for each in usual_mistakes(coded(NIBBLES, dtype=dtype).stored)}
     assert (Cause.NIBBLES_SWAPPED in tried, Cause.TOP_BIT_FLIPPED in tried) == (packing, signedness)
+    assert (Cause.ZERO_POINT_OFF_BY_ONE in tried) == dtype.is_integer
 
 
 def trials(shape, cause):
@@ -110,6 +133,10 @@ def test_nibbles_are_swapped_along_each_even_axis_and_across_odd_rows_up_to_a_mi
 )
 def test_the_four_longest_axes_are_exchanged_or_two_of_a_large_tensor(shape, pairs):
     assert trials(shape, Cause.CODES_TRANSPOSED) == 2 * pairs
+
+
+def test_of_a_stack_of_experts_those_are_the_axes_of_its_matrices():
+    assert trials((2, 400, 400), Cause.TRANSPOSED) == 1
 
 
 def is_accepted(right, source=UNRELATED, codes=CODES, promise=Rounding.NEAREST):
@@ -160,6 +187,20 @@ class TestHypotheses:
         pair = in_blocks(coded(UNRELATED, CODES, rounding=Rounding.NEAREST), has_codes=False, damaged=100)
         assert cause(replace(pair, hypotheses=lambda: [offered])) is Cause.OFFERED
 
+    @pytest.mark.parametrize(
+        ("pair", "correlation", "is_taken"),
+        [
+            (coded(UNRELATED, CODES, FLOAT8E4M3FN), 0.95, True),
+            (cast(UNRELATED, CODES, FLOAT16), 0.95, True),
+            (cast(UNRELATED, CODES, FLOAT16), 0.85, False),
+            (cast(UNRELATED[0, :31], CODES[0, :31], FLOAT16), 0.95, False),
+            (cast(UNRELATED, CODES), 0.95, False),
+        ],
+    )
+    def test_so_do_32_floats_unless_they_kept_their_type(self, pair, correlation, is_taken):
+        offered = Hypothesis(expected=lazy(correlated(pair.stored.values().array().astype(float), correlation)))
+        assert (cause(replace(pair, hypotheses=lambda: [offered])) is Cause.OFFERED) is is_taken
+
 
 def correlated(values, correlation):
     """Make values of the same spread with exactly this correlation."""
@@ -190,7 +231,12 @@ class TestShifts:
     @pytest.mark.parametrize(("by", "detail"), [(-1, "1 values early"), (1, "1 values late"), (7, "7 values late")])
     def test_in_either_direction(self, by, detail):
         found = diagnosis(coded(CODES, np.roll(CODES, by)))
-        assert (found.cause, found.detail) == (Cause.SHIFTED, detail)
+        assert found == Diagnosis(Cause.SHIFTED, detail, reproduced=True)
+
+    @pytest.mark.parametrize(("dtype", "zero"), [(INT4, None), (UINT4, 8)])
+    def test_among_codes_near_zero(self, dtype, zero):
+        pair = coded(NIBBLES - 0.3, np.roll(NIBBLES, 5) + (zero or 0), dtype, zero=zero)
+        assert diagnosis(pair).detail == "5 values late"
 
     def test_in_either_order_of_storage_and_at_any_rank(self):
         assert diagnosis(coded(CODES.T, np.roll(CODES, 49).T)).detail == "49 values late"
@@ -198,9 +244,9 @@ class TestShifts:
             assert cause(cast(CODES.reshape(shape), np.roll(CODES, 3).reshape(shape))) is Cause.SHIFTED
             assert cause(cast(CODES.reshape(shape), UNRELATED.reshape(shape))) is Cause.UNKNOWN
 
-    @pytest.mark.parametrize(("count", "expected"), [(11, Cause.UNKNOWN), (12, Cause.SHIFTED)])
-    def test_among_at_least_twelve_values(self, count, expected):
-        assert cause(coded(CODES[0, :count], np.roll(CODES[0, :count], 1))) is expected
+    @pytest.mark.parametrize(("count", "detail"), [(11, ""), (12, "1 values late")])
+    def test_among_at_least_twelve_values(self, count, detail):
+        assert diagnosis(coded(CODES[0, :count], np.roll(CODES[0, :count], 1))).detail == detail
 
     def test_a_run_of_one_code_or_in_its_own_place_shows_none(self):
         source = CODES.copy()
@@ -226,6 +272,15 @@ class TestScaleOrigin:
         assert origin([[0.5, 0], [0, 0], [0, 0]]) is ScaleOrigin.THIS_SOURCE
         assert origin([[127, 0], [0, 0], [0, 0]], scale=[[3], [0], [0]]) is ScaleOrigin.THIS_SOURCE
         assert origin([[100.3, 0], [0, 0], [0, 0]]) is ScaleOrigin.ELSEWHERE
+
+    def test_nor_does_a_source_of_zeros_or_a_single_power_of_two(self):
+        assert origin([[0, 0]]) is ScaleOrigin.ELSEWHERE
+        assert origin([[100.3, 0], [100.3, 0]], scale=[[0.25], [3]]) is ScaleOrigin.ELSEWHERE
+
+    def test_a_group_may_be_larger_than_a_chunk(self):
+        source = np.zeros((2, CHUNK))
+        source[:, 0] = 100.3, -54.7
+        assert origin(source, group=source.shape) is ScaleOrigin.THIS_SOURCE
 
     def test_a_narrow_scale_is_less_precise(self):
         assert origin([[127.001, 0]]) is ScaleOrigin.ELSEWHERE

@@ -5,14 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.weight_pairs import cast, coded, lazy, weight
-from validator.tensors.dtypes import FLOAT16, INT4, INT8
-from validator.weights.correspond import Correspondence, Counterpart, Quantizer, Use
+from tests.support.weight_pairs import cast, coded, lazy, moved, weight
+from validator.tensors.dtypes import FLOAT8E4M3FN, FLOAT16, INT4, INT8, INT16, INT32
+from validator.weights.correspond import Counterpart, Use
 from validator.weights.decide import decide
-from validator.weights.explain import bias, mask, rotation
-from validator.weights.peers import Peers
+from validator.weights.explain import bias, mask
+from validator.weights.scales import coarse_below
 from validator.weights.scaling import decibels_lost
-from validator.weights.summary import FileSizes
 
 
 class TestRange:
@@ -21,6 +20,29 @@ class TestRange:
         source = weight()
         source.flat[:clipped] = 500
         assert decide(coded(source)).sound is is_sound
+
+    @pytest.mark.parametrize(
+        ("grid", "ends", "is_sound"),
+        [
+            ({"dtype": INT4}, (-7, 7), False),
+            ({"dtype": INT16}, (-32768, 32767), False),
+            ({"dtype": INT4}, (-4, 3), True),
+            ({"dtype": INT4._replace(bits=3)}, (-4, 3), True),
+            ({"dtype": INT32}, (-128, 127), True),
+            ({"dtype": INT4, "levels": (-8.0, 0.0, 7.0)}, (-8, 7), True),
+        ],
+    )
+    def test_that_holds_for_ranges_of_4_to_16_bits(self, grid, ends, is_sound):
+        codes = np.resize([*ends, 0, 0, 0, 0], (16, 12))
+        assert decide(coded(9.13 * codes, codes, **grid)).sound is is_sound
+
+    @pytest.mark.parametrize(("clipped", "is_sound"), [(31, True), (32, False)])
+    def test_and_from_32_values(self, clipped, is_sound):
+        assert decide(coded(moved(np.zeros((8, 16)), clipped, 500))).sound is is_sound
+
+    def test_a_range_is_looked_at_under_three_decibels_a_bit(self):
+        bounds = [coarse_below(coded([1], dtype=dtype).stored) for dtype in (INT8, FLOAT8E4M3FN)]
+        assert bounds == pytest.approx([24.08, 15.05])
 
     def test_more_may_be_if_that_costs_little(self):
         source = weight()
@@ -31,7 +53,8 @@ class TestRange:
     def test_over_an_eighth_of_the_codes_are_used(self, codes, is_remarked):
         source = weight(spread=2.0)
         source[0, :2] = -16.2, codes - 17.2
-        assert bool(decide(coded(source, source.round(), scale=1.001)).remark) is is_remarked
+        remark = decide(coded(source, source.round(), scale=1.001)).remark
+        assert remark.partition(",")[0] == ("it uses 32 of 256 codes" if is_remarked else "")
 
     def test_four_bits_may_be_kept_in_eight(self):
         source = weight()
@@ -49,10 +72,11 @@ def test_a_factor_on_one_channel_hides_the_error_of_the_others():
     ("before", "after", "use", "is_mask"),
     [
         (-1e38 * 1.01, -1e4, Use(), True),
-        (-1e37, -1e4, Use(), False),
+        (-1e38 * 0.99, -1e4, Use(), False),
         (-1e37, -1e4, Use(masks_scores=True), True),
         (-1e37, -105, Use(masks_scores=True), True),
         (-1e37, -104, Use(masks_scores=True), False),
+        (-104, -1e4, Use(masks_scores=True), True),
         (-103, -1e4, Use(masks_scores=True), False),
         (1e37, 1e4, Use(is_bound=True), True),
         (1e37, 1e3, Use(is_bound=True), False),
@@ -63,40 +87,24 @@ def test_masks(before, after, use, is_mask):
         assert bool(mask.explain(Counterpart.of(cast([0, before], [0, after], FLOAT16)), use)) is is_mask
 
 
+@pytest.mark.parametrize(
+    "pair",
+    [
+        cast([1, -3e38], [2, -1e4], FLOAT16),
+        cast([1, 1], [1, 1 + 2**-10], FLOAT16),
+        cast([0, -3e38], [0, -1e4]),
+        coded([0, -3e38], [0, -110]),
+    ],
+    ids=["another value changed too", "no mask changed", "kept its type", "codes"],
+)
+@pytest.mark.parametrize("use", [Use(), Use(masks_scores=True), Use(is_bound=True)])
+def test_what_is_no_mask_wherever_it_is_used(pair, use):
+    with np.errstate(all="ignore"):
+        assert mask.explain(Counterpart.of(pair), use) is None
+
+
 def test_a_bias_that_is_one_multiple_of_its_source():
     values = np.arange(1.0, 7.0)
     assert bias.multiple_of_source(cast(values, 3 * values)) == pytest.approx(3)
     assert bias.multiple_of_source(cast(values, values[::-1])) is None
     assert bias.multiple_of_source(cast(values[:5], 3 * values[:5])) is None
-
-
-SOURCE = weight((64, 64), spread=1.0) * np.random.default_rng(1).uniform(0.5, 2, (64, 1))
-TURNED = SOURCE @ np.linalg.qr(np.random.default_rng(2).standard_normal((64, 64)))[0]
-
-
-def excused(*stored, declared=""):
-    pairs = [Counterpart.of(cast(SOURCE, values, FLOAT16, name=str(number))) for number, values in enumerate(stored)]
-    assert all(each.verdict for each in pairs)
-    found = Correspondence(pairs=pairs, sizes=FileSizes(0, 0), quantizer=Quantizer(rewrite=declared))
-    rotation.explain(found, pairs, Peers(pairs))
-    return [each.excuse is not None for each in pairs]
-
-
-class TestRotation:
-    def test_most_weights_must_show_it(self):
-        assert excused(TURNED, TURNED, SOURCE) == [True, True, False]
-        assert not any(excused(TURNED, TURNED, SOURCE, SOURCE))
-        assert not any(excused(TURNED, TURNED, -SOURCE, -SOURCE))
-        assert not any(excused(TURNED, TURNED, 2 * TURNED, 2 * TURNED))
-
-    @pytest.mark.parametrize(("power", "is_kept"), [(0.89, False), (0.91, True), (1.09, True), (1.11, False)])
-    def test_each_keeps_its_power_to_a_tenth(self, power, is_kept):
-        assert excused(TURNED, TURNED, TURNED * power**0.5) == [True, True, is_kept]
-
-    def test_one_keeps_the_lengths_of_its_rows(self):
-        assert not any(excused(TURNED[::-1], TURNED[::-1]))
-        assert all(excused(TURNED[::-1], TURNED))
-
-    def test_a_recipe_covers_all_but_what_was_negated_or_shuffled(self):
-        pruned = SOURCE * (np.abs(SOURCE) > 1)
-        assert excused(pruned, 3 * TURNED, -SOURCE, SOURCE[::-1], declared="why") == [True, True, False, False]

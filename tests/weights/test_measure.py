@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.support.seeded_tensors import computing_with
 from tests.support.weight_pairs import cast, coded, deviation, lazy, moved, weight
+from validator.kernels import library
 from validator.tensors.dtypes import (
     BFLOAT16,
     DOUBLE,
@@ -22,15 +24,23 @@ from validator.tensors.dtypes import (
     UINT8,
 )
 from validator.tensors.lazy import CHUNK, Spread, whole
-from validator.weights.blocks import block_shape, by_block, sum_by_block
+from validator.weights.blocks import block_shape, by_block, sum_by_block, tiles
 from validator.weights.decide import decide
 from validator.weights.deviation import GridPowers, measure_deviation
-from validator.weights.measure import GridComparison, sqnr
-from validator.weights.pair import Rounding, is_matrix
-from validator.weights.screen import screen
+from validator.weights.measure import GridComparison, finite, power, sqnr
+from validator.weights.pair import Channels, Rounding
+from validator.weights.screen import _distances_to_nearest, screen
 from validator.weights.tile import measure_tiles
 
 LEVELS = (-1.0, 0.0, 0.5, 1.0)
+
+
+@pytest.fixture(params=["kernels", "numpy"])
+def each_way(request):
+    """Without a compiler the first is numpy too."""
+    _distances_to_nearest.cache_clear()
+    with computing_with(library.in_use() if request.param == "kernels" else None):
+        yield
 
 
 def is_nearest(pair):
@@ -53,6 +63,7 @@ def off_by(steps, dtype=INT8):
     return coded(np.zeros(steps.shape), 2, dtype, uncertainty=lazy(2 - steps))
 
 
+@pytest.mark.usefixtures("each_way")
 class TestSlack:
     def test_eight_float32_roundings_of_the_value(self):
         code = 2**20  # of which eight roundings are half a step
@@ -89,10 +100,26 @@ class TestSlack:
         assert not is_nearest(coded(**tiny))
         assert measured(coded(**tiny)).off == 1
 
+    @pytest.mark.parametrize(("dtype", "steps"), [(INT8, 510), (INT32, 2**17)])
+    def test_by_two_of_its_smallest_steps_for_each_code_of_up_to_16_bits(self, dtype, steps):
+        def with_source(share):
+            return coded([share * steps * 2.0**-24], [0], dtype, scale=2.0**-24, scale_type=FLOAT16)
+
+        assert [measured(with_source(share)).off for share in (0.99, 1.01)] == [0, 1]
+
+    @pytest.mark.parametrize(("scale_type", "off"), [(FLOAT16, 0), (FLOAT, 8)])
+    def test_in_whole_vectors_too(self, scale_type, off):
+        assert measured(coded([100 * 2.0**-24] * 8, 90, scale=2.0**-24, scale_type=scale_type)).off == off
+
+    def test_a_product_that_was_computed_has_256_roundings_of_its_own_size(self):
+        pair = coded([100.501], [100])
+        assert [measured(each).off for each in (pair, replace(pair, magnitude=pair.expected))] == [1, 0]
+
     def test_an_estimated_factor_adds_its_uncertainty(self):
         assert is_nearest(coded([10.7], [10], uncertainty=lazy([[0.21]])))
         assert not is_nearest(coded([10.7], [10], uncertainty=lazy([[0.19]])))
         assert measured(coded([10.7], [10], uncertainty=lazy([[0.21]]))).off == 0
+        assert measured(coded([42.8], [10], scale=4.0, uncertainty=lazy([[0.76]]))).off == 1
 
     def test_it_grows_with_the_terms_of_a_sum(self):
         assert measured(coded([10.7], [10], magnitude=lazy([[2**14]]))).off == 0
@@ -156,11 +183,13 @@ class TestRanges:
     def test_a_cut_is_measured_two_codes_inside_the_range(self):
         assert screened(coded([7, 0], [4, 0], INT4)).cut_steps == 3
         assert screened(coded([-7, 0], [-4, 0], INT4)).cut_steps == 3
+        assert screened(coded([30, 0], [63, 40], UINT8, zero=40)).cut_steps == 7
         assert screened(coded([-20, 5], [-8, 4], INT4)).cut_steps == 1
         assert screened(coded([-9, 9, 0], [-7, 7, 0], INT4)).cut_steps == 0
         assert screened(coded([-9, 9], [1, 14], UINT4, zero=8, rounding=Rounding.TUNED)).cut_steps == 0
 
 
+@pytest.mark.usefixtures("each_way")
 class TestScreen:
     @pytest.mark.parametrize("dtype", [INT4, INT8, INT16, INT32])
     @pytest.mark.parametrize("sign", [1, -1])
@@ -173,6 +202,9 @@ class TestScreen:
     def test_a_zero_point_is_subtracted_without_overflow(self, dtype, zero, code):
         assert screened(coded([code - zero], [code], dtype, zero=zero)).noise == 0
         assert not screened(coded([code + 56 - zero], [code], dtype, zero=zero))
+
+    def test_even_if_other_groups_have_none(self):
+        assert not screened(coded([[5], [5]], 5, UINT4, zero=[[0], [3]]))
 
     def test_a_tie_is_nearest(self):
         assert screened(off_by(0.5))
@@ -197,6 +229,7 @@ class TestScreen:
     def test_clipped_values_are_counted(self):
         assert screened(coded([9, 9, -11, 0], dtype=INT4)).clipped == 3
         assert not screened(coded([9, 9, -11, 0], [7, 6, -8, 0], INT4))
+        assert not screened(coded([9, 0], [7, 2], INT4))
         assert not screened(coded([9, 9, -11, 0], [7, 7, -7, -8], INT4))
 
     @pytest.mark.parametrize(
@@ -211,14 +244,19 @@ class TestScreen:
         assert not screened(coded([tie - 0.01], [top], **grid))
         assert not screened(coded([-0.45 * top], [-top], **grid))
         assert screened(coded([3 * top, -3 * top, 0], [top, -top, 0], **grid)).clipped == 2
-        assert not screened(coded([3 * top, 0], [code, 0], **grid))
+        assert not screened(coded([3 * top, 3 * top], [code, top], **grid))
         assert not screened(coded([3 * top, 0], [-top, 0], **grid))
         assert not screened(coded([-3 * top, 0], [top, 0], **grid))
         assert not screened(coded([math.inf, 0], [top, 0], **grid))
 
+    def test_a_float_grid_has_its_steps_where_the_zero_point_puts_a_value(self):
+        near, far = (coded([source], [4], FLOAT4E2M1, zero=2) for source in (2.9, 3.1))
+        assert (screened(near).noise, screened(far)) == (pytest.approx(0.81), None)
+        assert (measured(near).off, measured(far).off) == (0, 1)
+
     def test_a_cast_is_within_half_a_unit_in_the_last_place(self):
         assert screened(cast([1 + 2**-11], [1], FLOAT16))
-        assert not screened(cast([1 + 1.1 * 2**-11], [1], FLOAT16))
+        assert not screened(cast([1 + 1.1 * 2**-11, 1], [1, 1], FLOAT16))
 
     def test_values_that_are_not_finite_must_be_the_same(self):
         special = [math.inf, -math.inf, math.nan, 1]
@@ -227,6 +265,7 @@ class TestScreen:
         assert not screened(cast([1], [math.inf], FLOAT16))
         assert not screened(cast([1], [math.nan], FLOAT16))
         assert not screened(coded([math.inf], [127]))
+        assert not screened(cast([math.nan, 1], [math.nan, -1], FLOAT16))
 
     def test_a_scale_of_zero_suits_only_values_within_the_slack(self):
         assert screened(coded([0, 2.0**-127, 2.0**-126], [0, 0, 0], scale=0.0))
@@ -234,6 +273,7 @@ class TestScreen:
         assert not screened(coded([0, 1e-30], [0, 0], scale=0.0))
 
 
+@pytest.mark.usefixtures("each_way")
 class TestFastRoutes:
     """The general measurement gives the same results in several times as long, so only this shows a lost route."""
 
@@ -244,7 +284,9 @@ class TestFastRoutes:
     @pytest.mark.parametrize(
         "pair",
         [
-            coded([2.25, -1], dtype=INT16),
+            coded([2.5, -1], dtype=INT16),
+            coded([5, 9, -9, -1], dtype=FLOAT4E2M1, scale_type=FLOAT16),
+            coded([9, -11, 0], dtype=INT4),
             coded([2.25, 9, -1], dtype=UINT4, zero=8),
             coded([2.25, 9, -1], dtype=FLOAT4E2M1),
             coded([0.4, 2, -1], dtype=UINT4, levels=LEVELS),
@@ -262,6 +304,7 @@ class TestFastRoutes:
         assert tile.far.total == 120
 
 
+@pytest.mark.usefixtures("each_way")
 class TestDeviation:
     @pytest.fixture(params=[INT8, INT32], ids=["short", "wide"])
     def dtype(self, request):
@@ -278,6 +321,32 @@ class TestDeviation:
         assert (error.signal, error.noise, error.far.noise) == pytest.approx((120, 36, 36), rel=1e-4)
         assert (error.max_steps, error.rms_steps) == pytest.approx((3, 1.5), rel=1e-4)
         assert error.correlation == pytest.approx(42 / math.sqrt(63 * 30))
+
+    def test_plain_rounding_is_to_the_codes_beside_the_zero_point(self, dtype):
+        assert measured(coded([1.25, 2.5, 0, 0], 9, dtype, zero=3)).grid.rounding == 0.3125
+        assert measured(coded([2.5, 0, 0, 0], 6, FLOAT4E2M1, zero=3)).grid.rounding == 0.25
+
+    def test_a_clipped_value_lies_at_its_code(self):
+        error = measured(coded([274, 0, 0, 0], [127, 2, 0, 0], scale=2.0))
+        assert (error.grid.positions, error.noise) == pytest.approx((127**2, 20**2 + 4**2))
+
+    @pytest.mark.parametrize("length", [1, 32])
+    def test_one_block_may_be_off_by_more_than_a_million_steps(self, length):
+        assert measured(coded([[1] * length, [1e7] * length], 1)).max_steps == 1e6
+
+    def test_the_worst_lost_block_has_its_mean_square_error(self):
+        assert measured(coded([[3, 1], [100, 100]], [[0, 0], [90, 100]])).worst_lost_block == pytest.approx(5, rel=1e-4)
+        assert measured(coded([100, 100], [90, 100])).worst_lost_block == 0
+
+    def test_a_refit_gets_no_credit_for_the_share_that_any_fit_takes(self):
+        assert measured(coded([0, 0, 0, 0], [2, 0, 0, 0])).grid.with_best_zero_points == pytest.approx(4)
+
+    def test_inputs_may_run_along_the_rows(self):
+        pair = coded([[1, 0], [1, 1], [0, 0]], [[1, 0], [3, 1], [0, 0]], channels=Channels((3, 1), (1, 2)))
+        assert measured(pair).inputs == (3, 1, 1)
+
+    def test_a_scalar(self):
+        assert measured(cast(1, 2)).worst == ((), (2,), (1,), False)
 
     def test_the_error_of_a_clipped_value_counts_as_noise_alone(self):
         error = measured(coded([130, -132, 127.5, -128.5, 0], [127, -128, 127, -128, 2]))
@@ -340,11 +409,12 @@ class TestDeviation:
         worst = measured(coded(source, codes)).worst
         assert (worst.decoded, worst.all_zero) == ((0, 0, 0, 0), True)
         assert measured(coded(source)).worst is None
+        assert measured(off_by(0.5)).worst is None
         assert len(measured(off_by([1, 0.5])).worst.decoded) == 1
 
     def test_the_worst_block_is_that_of_all_tiles(self):
         codes = np.zeros((3, CHUNK), np.int8)
-        codes[:, 7] = [9, 2, 2]
+        codes[:, 7] = [9, 2, 9]
         assert measured(coded(np.zeros_like(codes), codes)).worst.position == (0, 7)
 
     def test_scales_that_change_inside_a_block(self):
@@ -373,13 +443,29 @@ def test_a_block_is_the_formats_own_or_32_values(shape, group, block):
     assert block_shape(shape, group) == block
 
 
-@pytest.mark.parametrize("block", [(1, 1), (2, 1), (1, 3), (2, 3), (3, 1), (3, 4), (1, 4)])
+@pytest.mark.parametrize("block", [(1, 1), (2, 1), (1, 3), (2, 3), (3, 1), (3, 4), (1, 4), (8, 1)])
 def test_sums_by_block(block):
     values = np.arange(24.0).reshape(4, 6)
     rows, columns = block
     sums = [[values[r : r + rows, c : c + columns].sum() for c in range(0, 6, columns)] for r in range(0, 4, rows)]
     assert by_block(values, block).tolist() == sums
     assert sum_by_block(block, values).tolist() == sums
+
+
+def test_sums_by_block_in_a_stack():
+    assert by_block(np.ones((4, 3, 2)), (2, 1, 1)).tolist() == np.full((2, 3, 2), 2).tolist()
+
+
+def test_a_tile_has_whole_blocks_up_to_its_limit():
+    assert list(tiles((2, 96), (1, 32), 100)) == [((0, 1), (0, 96)), ((1, 2), (0, 96))]
+
+
+def test_the_power_of_a_long_array():
+    assert power(np.full(5000, 2, np.float32)) == 20_000
+
+
+def test_what_is_not_finite_adds_nothing_to_a_sum():
+    assert finite(np.array([1, math.nan, math.inf, -math.inf])).tolist() == [1, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -392,11 +478,7 @@ def test_sqnr(signal, noise, decibels):
     assert sqnr(signal, math.nan) is None
 
 
-def test_a_matrix_has_two_long_axes():
-    shapes = [(), (5,), (1, 5, 1), (2, 2), (2, 1, 2), (2, 2, 2)]
-    assert [is_matrix(shape) for shape in shapes] == [False] * 3 + [True] * 3
-
-
+@pytest.mark.usefixtures("each_way")
 @pytest.mark.parametrize(
     ("group", "block"), [((1, 16), (1, 16)), ((1, 32), (1, 16)), ((1, 64), None), ((4, 1), (4, 1))]
 )

@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.weight_pairs import cast, coded, in_blocks, moved, weight
+from tests.support.weight_pairs import cast, coded, in_blocks, lazy, moved, weight
+from validator.tensors.lazy import CHUNK
 from validator.weights.causes import Cause, Diagnosis
-from validator.weights.correspond import Counterpart
+from validator.weights.correspond import Counterpart, Line, Unpaired, Use
 from validator.weights.decide import MAY_BE_TUNED, decide
 from validator.weights.excuse import Excuse, Grounds
-from validator.weights.outcomes import GUESSED, outcome_of
-from validator.weights.pair import BlockEvidence, Certainty
+from validator.weights.outcomes import GUESSED, outcome_of, outcome_of_absent
+from validator.weights.pair import BlockEvidence, Certainty, Label
 from validator.weights.peers import Peers
 from validator.weights.summary import Class
 from validator.weights.verdict import IDENTICAL, State, Verdict
@@ -30,8 +31,13 @@ EVIDENCE = BlockEvidence(signal=1, noise=0, blocks=1)
 WHY = Excuse(Grounds.REWRITE, "why")
 
 
-def member(verdict, pair=SOUND, *, name="other"):
-    each = Counterpart.of(replace(pair, name=name))
+class Member(Counterpart):
+    """One whose methods can be replaced."""
+
+
+def member(verdict, pair=SOUND, *, name="other", **methods):
+    each = Member.of(replace(pair, name=name))
+    vars(each).update(methods)
     each.verdict = verdict
     each.excuse = pair.doubt
     return each
@@ -93,6 +99,22 @@ class TestPeers:
         causes = [among.diagnose(TRANSPOSED, decide(TRANSPOSED)).cause for _ in range(3)]
         assert causes == [Cause.TRANSPOSED, Cause.UNKNOWN, Cause.UNKNOWN]
 
+    @pytest.mark.parametrize(("before", "found"), [(255, "right"), (256, "")])
+    def test_each_beside_256_other_layers(self, before, found):
+        among = Peers([*[member(EXACT, coded(CODES.reshape(4, 16)))] * before, member(EXACT, name="right")])
+        assert among.diagnose(UNRELATED, decide(UNRELATED)).detail == found
+
+    def test_weights_are_the_matrices_that_were_converted(self):
+        members = [member(EXACT, pair) for pair in (SOUND, coded([1, 2]), cast(CODES, CODES))]
+        assert Peers(members).sample == members[:1]
+
+    def test_the_biases_that_a_correction_can_reach(self):
+        def bias(verdict, values=(1, 2), is_corrigible=True):
+            return member(verdict, coded(values), use=lambda: Use(member(EXACT), is_corrigible))
+
+        unreached = [bias(WRONG, CODES), bias(WRONG, [1]), bias(WRONG, is_corrigible=False)]
+        assert Peers([bias(WRONG), *unreached, bias(EXACT)]).biases_moved == [True, False]
+
     def test_other_layers_have_the_same_shape_and_another_name(self):
         def found(pair, other, name):
             return Peers([member(EXACT, other, name=name)]).diagnose(pair, decide(pair)).detail
@@ -123,6 +145,35 @@ class TestSoundTensors:
         assert ruled(coded(np.full((2, 2), 0.9 * 2**-16))) == ("quantized", "weight_ruined")
         assert ruled(coded(np.full((2, 2), 2**-16))) == ("quantized", "weight_ruined")
         assert ruled(coded(np.full((2, 2), 1.001 * 2**-16))) == ("wrong", "weight_mismatch")
+
+    def test_one_weight_that_counts_is_enough(self):
+        assert ruled(coded(moved(np.zeros((2, CHUNK)), 1, 0.25))) == ("wrong", "weight_mismatch")
+
+    def test_a_rescaled_matrix_has_its_sqnr_in_the_scale_of_the_source(self):
+        pair = coded([[100.0, 0.4], [100.0, 0.4]], gain=lazy([250, 1], (2, 2)), explanation="smoothed")
+        found = outcome(pair, Verdict(State.EXACT, 47))
+        assert found.finding.message == "its SQNR is 2.1 dB, once the factors on its channels are undone"
+        assert outcome(pair, EXACT).sqnr_db is None
+        assert outcome(replace(pair, explanation="folded"), Verdict(State.EXACT, 47)).sqnr_db == 47
+
+    @pytest.mark.parametrize(
+        ("floats", "sqnr_db", "codes", "expected"),
+        [
+            (CODES, 30, None, None),
+            (CODES, 2, None, "its SQNR is 2.0 dB"),
+            (CODES, 2, SOUND, "its SQNR is 2.0 dB"),
+            (CODES, 10, coded(CODES, scale=0.01), "the scale is far too small"),
+            (CODES[0], 10, coded(CODES[0], scale=0.01), None),
+            (CODES, 2, coded(CODES, scale=1e4), "the whole tensor decodes to zero"),
+            (CODES, 2, coded(CODES, CODES, scale=1.5), "the codes are right, but belong to other scales"),
+            (CODES, 10, coded(CODES, CODES, scale=1.5), None),
+        ],
+    )
+    def test_floats_that_the_model_rounds_as_it_runs(self, floats, sqnr_db, codes, expected):
+        each = member(IDENTICAL, cast(floats, floats), rounded_as_it_runs=lambda: (sqnr_db, codes))
+        found = outcome_of(each, peers())
+        assert found.sqnr_db == sqnr_db
+        assert found.finding.message.startswith(expected) if expected else found.finding is None
 
     @pytest.mark.parametrize("state", [State.TUNED, State.DOUBTFUL])
     def test_a_block_tensor_is_not_tuned_alone(self, state):
@@ -170,3 +221,54 @@ class TestUnsoundTensors:
         assert "most layers differ" in outcome(SOUND, WRONG, most).finding.message
         other_values = replace(WRONG, diagnosis=Diagnosis(Cause.OTHER_CHECKPOINT))
         assert "quantized from other values" in outcome(SOUND, other_values, most).finding.message
+
+    @pytest.mark.parametrize("damage", [-CODES[0], 20], ids=["zeroed", "moved"])
+    def test_one_excuse_among_several_may_cover_local_damage(self, damage):
+        pair = coded(CODES, moved(CODES, 8, damage), doubt=WHY)
+        assert outcome(pair).kind is Class.WRONG
+        assert outcome(pair, replace(decide(pair), doubt=Excuse(Grounds.RECIPE, "why"))).kind is Class.UNVERIFIED
+
+    def test_the_hint_is_that_of_the_cause_or_the_measurement_or_the_format(self):
+        def hint(diagnosis, of_evidence):
+            verdict = Verdict(State.WRONG, evidence=replace(EVIDENCE, hint=of_evidence), diagnosis=diagnosis)
+            return outcome(replace(SOUND, label=Label(hint="format")), verdict).finding.hint
+
+        assert hint(Diagnosis(Cause.CLAMPED, own_hint="own"), "measured") == "own"
+        assert hint(Diagnosis(Cause.CLAMPED), "measured").startswith("Keep this node in float32")
+        assert [hint(Diagnosis(), each) for each in ("measured", "")] == ["measured", "format"]
+
+
+class TestUnknownConverters:
+    def kind(self, shape, **flaws):
+        """The tensor has 100 blocks."""
+        pair = in_blocks(coded(np.ones(shape)), **flaws)
+        return outcome(replace(pair, match=Certainty.CONVERTED_SOMEHOW)).kind
+
+    @pytest.mark.parametrize(("shape", "least"), [((50, 64), 4), ((5, 640), 5)], ids=["two rows", "a column"])
+    def test_one_changes_at_least_two_rows_or_a_column(self, shape, least):
+        assert self.kind(shape, damaged=least - 1, not_nearest=1) is Class.UNVERIFIED
+        assert self.kind(shape, damaged=least - 2, not_nearest=1) is Class.WRONG
+
+    def test_it_may_change_any_value_of_a_vector(self):
+        assert self.kind((1, 3200), damaged=1) is Class.UNVERIFIED
+
+    def test_it_may_move_values_but_zeroes_none(self):
+        zeroed = coded(CODES, moved(CODES, 8, -CODES[0]))
+        kinds = [outcome(replace(pair, match=Certainty.CONVERTED_SOMEHOW)).kind for pair in (TRANSPOSED, zeroed)]
+        assert kinds == [Class.UNVERIFIED, Class.WRONG]
+
+
+@pytest.mark.parametrize(
+    ("host", "kind"),
+    [
+        (member(EXACT), Class.WRONG),
+        (member(WRONG), Class.UNVERIFIED),
+        (member(WRONG, replace(SOUND, doubt=WHY)), Class.UNVERIFIED),
+        (member(WRONG, replace(SOUND, doubt=WHY._replace(proven=True))), Class.WRONG),
+        (member(replace(WRONG, local=True)), Class.WRONG),
+        (member(EXACT, replace(SOUND, explanation="equalized")), Class.UNVERIFIED),
+        (member(EXACT, coded([1, 2], explanation="equalized")), Class.WRONG),
+    ],
+)
+def test_a_missing_tensor_may_have_gone_into_a_layer_that_changed_throughout(host, kind):
+    assert outcome_of_absent(Unpaired(Line("bias", 1, 4), True, "why", hosts=[host])).kind is kind

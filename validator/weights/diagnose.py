@@ -56,7 +56,7 @@ def is_clamped(comparison: GridComparison) -> bool:
         return False
     for limit in CLAMPS:
         low, high = (InMemory(np.array(end, np.float32), stored.shape) for end in (-limit, limit))
-        if screen(comparison.against(Mapped(np.clip, comparison.expected, low, high))):
+        if screen(GridComparison(replace(comparison.pair, expected=Mapped(np.clip, comparison.expected, low, high)))):
             return True
     return False
 
@@ -68,12 +68,12 @@ def decodes_to_zero(stored: Stored) -> bool:
 def evident_fault(pair: WeightPair) -> Diagnosis | None:
     """Find what the model shows by itself, which no excuse covers: a matrix of zeros, NaN or infinity."""
     if pair.is_matrix and decodes_to_zero(pair.stored):
-        return Diagnosis(Cause.ZEROED, reproduced=True)
+        return Diagnosis(Cause.ZEROED)
     values = pair.stored.values()
     for box in boxes(values.shape):
         is_finite = np.isfinite(values.full(box))
         if not is_finite.all() and (np.isfinite(pair.expected.full(box)) & ~is_finite).any():
-            return Diagnosis(Cause.NOT_FINITE, reproduced=True)
+            return Diagnosis(Cause.NOT_FINITE)
     return None
 
 
@@ -177,8 +177,8 @@ def _find_shift(comparison: GridComparison) -> int:
 
 def _displacement(codes: Array, right_codes: Array) -> int:
     """Look for a run from the middle, or the start, of the stored codes among the right ones."""
-    # Adding zero turns -0 into 0, so that equal codes have equal bytes.
-    codes = codes.astype(np.float32).ravel() + 0.0
+    codes = codes.astype(np.float32).ravel()
+    # Adding zero turns the -0 that rounding gives into 0, so that equal codes have equal bytes.
     haystack = (right_codes.astype(np.float32).ravel() + 0.0).tobytes()
     length = min(SEARCHED_RUN, len(codes) // 3)
     if length < MIN_SEARCHED_RUN:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache, reduce
+from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from validator.kernels.grids import GridKernels, Kind, Rounding, Screened
 from validator.tensors.dtypes import as_float32
-from validator.tensors.lazy import CHUNK, Array, Box, Spread, boxes
+from validator.tensors.lazy import CHUNK, Array, Box, boxes
 from validator.tensors.tensor import aligned_bytes
 from validator.weights.measure import HALF_STEP, HUGE, GridComparison, power
 from validator.weights.workers import in_shares
@@ -37,15 +38,6 @@ class Rounded(NamedTuple):
     cut_steps: float = 0
     """By how much a value was clipped at most, at an end that lies inside the type's range."""
 
-    def plus(self, other: Rounded) -> Rounded:
-        return Rounded(
-            self.signal + other.signal,
-            self.noise + other.noise,
-            max(self.max_steps, other.max_steps),
-            self.clipped + other.clipped,
-            max(self.cut_steps, other.cut_steps),
-        )
-
 
 def screen(comparison: GridComparison) -> Rounded | None:
     """Measure a tensor whose codes are all the nearest. Give None as soon as one turns out not to be."""
@@ -65,21 +57,21 @@ def screen(comparison: GridComparison) -> Rounded | None:
         return None
     is_refuted = False
 
-    def measure_share(share: Sequence[Box]) -> Rounded:
+    def measure_share(share: Sequence[Box]) -> list[Rounded]:
         nonlocal is_refuted
-        total = Rounded()
+        parts = []
         for box in share:
-            part = None if is_refuted else measure(box)
-            if part is None:
+            if is_refuted or not (part := measure(box)):
                 is_refuted = True
                 break
-            total = total.plus(part)
-        return total
+            parts.append(part)
+        return parts
 
     all_boxes = list(boxes(comparison.shape, BOX))
     shares = [all_boxes[start : start + SHARE_BOXES] for start in range(0, len(all_boxes), SHARE_BOXES)]
-    total = reduce(Rounded.plus, in_shares(measure_share, shares), Rounded())
-    return None if is_refuted else total
+    parts = chain([Rounded()], *in_shares(measure_share, shares))
+    signal, noise, max_steps, clipped, cut_steps = zip(*parts, strict=True)
+    return None if is_refuted else Rounded(sum(signal), sum(noise), max(max_steps), sum(clipped), max(cut_steps))
 
 
 def _measure_cells(comparison: GridComparison, box: Box) -> Rounded | None:
@@ -108,9 +100,6 @@ def rounding_of(comparison: GridComparison) -> Rounding | None:
         return Rounding(Kind.CAST, limit=dtype.roundoff, floor=comparison.slack.absolute) if stored.is_float else None
     if stored.grid.uniform:  # half a step, and the slack at the range's end
         return Rounding(Kind.UNIFORM, low, high, HALF_STEP + (high - low) * comparison.relative_slack)
-    zero = stored.zero.inner if isinstance(stored.zero, Spread) else stored.zero
-    if zero and any(chunk.any() for chunk in zero.chunks()):
-        return None
     if levels := stored.grid.levels:
         rounding = Rounding(Kind.CODE_BOOK, low, high, max(-low, high) * comparison.relative_slack)
         return rounding.with_distances(_distances_to_nearest(levels), _TABLE_CELLS / (high - low))
@@ -169,7 +158,7 @@ def _decoded(codes: Array, zero: Array | None, scale: Array, bits: int) -> Array
         return np.multiply(codes, scale, out=out)
     if zero is None:
         out[...] = codes
-    elif bits < 8 and zero.dtype == codes.dtype and codes.itemsize == 1:
+    elif bits < 8 and zero.dtype == codes.dtype and codes.dtype in (np.uint8, np.int8):
         out[...] = (codes - zero).view(np.int8)
     else:
         out[...] = codes

@@ -36,7 +36,7 @@ def _measure_group(group: list[Counterpart]) -> None:
     comparison = GridComparison(first.pair)
     stored = comparison.stored
     rounding = rounding_of(comparison)
-    if rounding is None or not stored.group or (stored.zero and not stored.grid.uniform):
+    if rounding is None or not stored.group:
         return
     least_sqnr = coarse_below(stored)
     batch_size = max(1, CHUNK // first.size)

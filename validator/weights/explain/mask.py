@@ -21,7 +21,7 @@ def explain(each: Counterpart, use: Use) -> Excuse | None:
     """Prove a tensor that was cast to another float type to be a mask, if:
 
     1. it is a limit that values are clipped to, and was only clamped; or
-    2. all that changed are values which mask a score before and after, and they either reach a Softmax or stood
+    2. some values changed, all of which mask a score before and after, and they either reach a Softmax or stood
        for minus infinity.
     """
     pair = each.pair
@@ -31,9 +31,11 @@ def explain(each: Counterpart, use: Use) -> Excuse | None:
     if use.is_bound and is_clamped(comparison):
         return _MASK
     limit = MASKS_BELOW if use.masks_scores else INFINITE_BELOW
+    has_changed = False
     for box in boxes(comparison.shape):
         cells = comparison.cells(box)
         changed = cells.steps > 1
         if not ((cells.decoded[changed] < MASKS_BELOW) & (cells.expected[changed] <= limit)).all():
             return None
-    return _MASK
+        has_changed |= bool(changed.any())
+    return _MASK if has_changed else None

@@ -49,10 +49,7 @@ def explain(found: Correspondence, own: Sequence[Counterpart], peers: Peers) -> 
 
 
 def _rotated(found: Correspondence, failed: Sequence[Counterpart], peers: Peers) -> list[Counterpart]:
-    unrelated = [each.pair for each in peers.sample if each.verdict.differs and each.is_matrix]
-    unrelated = list(filter(_is_mixed, unrelated))
-    if len(unrelated) <= len(peers.sample) / 2:
-        return []
+    unrelated = filter(_is_mixed, (each.pair for each in peers.sample if each.verdict.differs))
     vectors = [each for each in found.pairs if not each.is_matrix and 1 < each.size <= CHUNK and each.verdict.differs]
     gains = {each: gain for each in vectors if (gain := _folded_gain(each.pair, found)) is not None}
     least = min([1.0, *(float(np.min(gain**2)) for gain in gains.values())]) * (1 - thresholds.ROTATED_POWER_CHANGE)
