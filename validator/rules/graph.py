@@ -20,6 +20,14 @@ CLAMP_REMOVED = Rule(
     "does not, so negative values pass and the network loses its nonlinearity.",
     'Set `extra_options={"QDQKeepRemovableActivations": True}`, or use asymmetric integer activations.',
 )
+RANGE_STALE = Rule(
+    "range_stale",
+    Severity.ERROR,
+    "A rewrite shifts or scales an activation, and the range in which it is rounded stayed as it was.",
+    "In floats the two graphs are equal, since a later node undoes the change or ignores it, as Softmax does a shift. "
+    "But another range of the same values shows that this one cuts most of them off, or leaves them few codes.",
+    "Rewrite the graph first, and calibrate afterwards.",
+)
 EPSILON_FLUSHED = Rule(
     "epsilon_flushed",
     Severity.ERROR,
@@ -47,8 +55,8 @@ GRAPH_NOT_COMPARED = Rule(
     "graph_not_compared",
     Severity.NOTE,
     "A part of the graph was rewritten, and could be shown neither equal nor different.",
-    "It holds an unknown operator, is too large to evaluate, or lies between rescaled weights. One such node "
-    "makes the run's status `partial`.",
+    "It holds an unknown operator, is too large to evaluate, lies between rescaled weights, or shifts or scales a "
+    "value that is then rounded on a fixed range. One such node makes the run's status `partial`.",
     "Compare the outputs with `--run`. If an optimizer ran before the quantizer, name its output as the source.",
 )
 GRAPH_APPROXIMATED = Rule(

@@ -10,6 +10,7 @@ from math import inf, prod
 from validator.formats.onnx.equivalence import approximations, closeness
 from validator.formats.onnx.equivalence.clamps import Clamps, is_clamp
 from validator.formats.onnx.equivalence.culprits import Couple
+from validator.formats.onnx.equivalence.displacements import Displacements
 from validator.formats.onnx.equivalence.evaluation.call import NotEvaluated
 from validator.formats.onnx.equivalence.evaluation.simulation import Simulation
 from validator.formats.onnx.equivalence.frontier import Frontier
@@ -36,6 +37,7 @@ class Alignment:
         self._probes = Probes(simulation, views.indices)
         self._clamps = Clamps(views)
         self._verdicts = Verdicts(views, self._probes, self._clamps)
+        self._displacements = Displacements(views, self._probes)
         self._images = self._probes.images
         self._unclamped: dict[Term | None, Term] = {}
         """The second reading of a term whose range stands in for a clamp."""
@@ -64,8 +66,12 @@ class Alignment:
                 self._verdicts.give_up("the graphs differ in too many places")
                 break
             position = restart
+        differences, gaps = self._verdicts.results()
+        # On the way to a difference, values are displaced as a matter of course.
+        stale, unproven = ((), ()) if differences else self._displacements.results()
+        approximated = tuple(self._approximations.values())
         evaluated = bool(self._probes.originals)
-        return Outcome(*self._verdicts.results(), tuple(self._approximations.values()), evaluated=evaluated)
+        return Outcome(differences, (*gaps, *unproven), approximated, tuple(stale), evaluated=evaluated)
 
     @cached_property
     def _positions(self) -> dict[Term, int]:
@@ -114,6 +120,7 @@ class Alignment:
         if self._frontier is not None:
             self._frontier.reach(twin)
         self._unclamped.pop(term, None)
+        self._displacements.forget(term)
         image = twin
         while (clamp := self._clamps.implied(term, image)) is not None:
             self._simulation.matched.add(clamp)
@@ -144,6 +151,8 @@ class Alignment:
         if partner is not None and self._is_final(probe, partner):
             return Couple(probe, partner)
         self._apply_range(term, probe)
+        if self._images[term] in self._probes.originals:
+            self._displacements.note(term, self._started_frontier())
         return None
 
     def _apply_range(self, term: Term, probe: Term) -> None:

@@ -51,7 +51,7 @@ class _Trials:
         return outcome
 
     def _after(self, earlier: Outcome, trial: Trial) -> Outcome:
-        if earlier.differences or (later := self._run(trial)) is None:
+        if earlier.differences or earlier.stale_ranges or (later := self._run(trial)) is None:
             return earlier
         return _combined(earlier, later)
 

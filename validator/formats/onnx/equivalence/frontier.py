@@ -31,6 +31,7 @@ class Frontier:
         self._types: dict[Term, TensorType] = {}
         """Of the ready terms."""
         self._by_type: dict[TensorType, deque[Term]] = {}
+        self._by_size: dict[int, deque[Term]] = {}
         self._clamps: deque[Term] = deque(maxlen=_CANDIDATES)
         for term in source.terms:
             computed = {given for given in term.operands if given.inputs}
@@ -64,6 +65,11 @@ class Frontier:
         siblings = [term for term in readers if self._types.get(term) == wanted]
         return list(dict.fromkeys([*siblings, *reversed(self._by_type.get(wanted, deque()))]))
 
+    def of_size(self, size: int) -> list[Term]:
+        """Return the latest ready terms with this many elements, the latest first."""
+        self._advance()
+        return list(reversed(self._by_size.get(size, ())))
+
     def clamps(self, size: int) -> Iterator[Term]:
         """Yield the unmatched ready clamps with this many elements, the latest first."""
         self._advance()
@@ -77,6 +83,7 @@ class Frontier:
             with suppress(NotEvaluated):
                 found = self._types[term] = self._simulation.type_of(term)
                 self._by_type.setdefault(found, deque(maxlen=_CANDIDATES)).append(term)
+                self._by_size.setdefault(prod(found.shape), deque(maxlen=_CANDIDATES)).append(term)
                 if is_clamp(term):
                     self._clamps.append(term)
             for reader in self._readers.get(term, ()):

@@ -64,6 +64,18 @@ class Difference(NamedTuple):
     evidence: Counterexample | RemovedClamp
 
 
+class StaleRange(NamedTuple):
+    """Arithmetic that the source lacks, before a rounding whose range was not moved with the values."""
+
+    cause: Term
+    site: Site
+    reference: Site
+    """It rounds the same values where they are still, or again, the source's."""
+    found: Clamp
+    expected: Clamp
+    """The range of `site`, and that of `reference` in the same units."""
+
+
 class Gap(NamedTuple):
     """A part of the source that was shown neither equal nor different."""
 
@@ -84,5 +96,6 @@ class Outcome:
     differences: tuple[Difference, ...] = ()
     gaps: tuple[Gap, ...] = ()
     approximations: tuple[Approximation, ...] = ()
+    stale_ranges: tuple[StaleRange, ...] = ()
     evaluated: bool = False
     """The structure alone did not settle it."""

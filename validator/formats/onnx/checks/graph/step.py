@@ -32,6 +32,7 @@ def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
     findings = (
         *map(_lost_constant, lost_constants(job.reference, job.quantized)),
         *dict.fromkeys(_difference(difference, wrong) for difference in outcome.differences),
+        *(rules.RANGE_STALE.at(stale.cause.label, wording.stale_range(stale)) for stale in outcome.stale_ranges),
         *_gaps(outcome.gaps),
         *_approximations(outcome.approximations),
     )

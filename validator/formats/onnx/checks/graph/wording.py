@@ -14,6 +14,7 @@ from validator.formats.onnx.equivalence.outcome import (
     OtherShape,
     Place,
     RemovedClamp,
+    StaleRange,
 )
 from validator.formats.onnx.equivalence.terms import Term
 from validator.formats.onnx.equivalence.view.forms import normalized
@@ -81,6 +82,15 @@ def missing_clamp(removed: RemovedClamp, place: Place) -> str:
     return (
         f"the source's {removed.clamp.op} {removed.clamp.label} is gone, and {passed} on the way to {reader}; "
         f"expected no more than {removed.bounds.low:g} to {removed.bounds.high:g}"
+    )
+
+
+def stale_range(stale: StaleRange) -> str:
+    found, expected = stale.found, stale.expected
+    return (
+        f"{_listed([stale.cause])} shifts or scales values that {titled(stale.site.node)} then holds between "
+        f"{found.low:.4g} and {found.high:.4g}; expected about {expected.low:.4g} to {expected.high:.4g}, "
+        f"going by the range of {stale.reference.data.name}"
     )
 
 
