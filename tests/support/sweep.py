@@ -1,4 +1,4 @@
-"""Damages each tensor of a tiny model in each of several ways, and lets the real runtime say whether that did harm.
+"""Damages each tensor of a tiny model, and groups of them, in several ways. The real runtime says what did harm.
 
 The tests run a seeded sample of these edits, and benchmarks/sweep.py all of them.
 """
@@ -43,6 +43,7 @@ CHANGES = {
 class Edit(NamedTuple):
     kind: str
     name: str
+    """A tensor, or one of the subject's `groups`."""
     other: str = ""
     """The tensor that it is exchanged with."""
 
@@ -61,8 +62,23 @@ class Subject:
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
 
+    @cached_property
+    def groups(self):
+        """Tensors that one broken tool would damage together."""
+        names = sorted(self.tensors)
+        vectors = [name for name in names if self.tensors[name].ndim == 1 and not name.endswith(("scale", "point"))]
+        norms = [name for name in vectors if "norm" in name.replace("BatchNormalization", "").lower()]
+        kinds = {
+            "biases": [name for name in vectors if "bias" in name and name not in norms],
+            "norms": norms,
+            "matrices": [name for name in names if self.tensors[name].ndim > 1 and "scale" not in name],
+        }
+        shares = {"two": slice(2), "half of the": slice(None, None, 2), "all": slice(None)}
+        return {f"{share} {kind}": kinds[kind][shares[share]] for kind in kinds for share in shares if kinds[kind][1:]}
+
     def edits(self):
         found = [Edit("added", name) for name in self.lacking]
+        found += [Edit(kind, group) for group in self.groups for kind in CHANGES]
         tensors = dict(sorted(self.tensors.items()))  # the safetensors package gives them in any order
         for name, values in tensors.items():
             found += [Edit(kind, name) for kind in ("dropped", *CHANGES)]
@@ -81,8 +97,8 @@ class Subject:
         elif edit.kind == "exchanged":
             tensors |= {edit.name: tensors[edit.other], edit.other: tensors[edit.name]}
         else:
-            values = tensors[edit.name]
-            tensors[edit.name] = _stored_like(CHANGES[edit.kind](values.astype(np.float64)), values)
+            for name in self.groups.get(edit.name, [edit.name]):
+                tensors[name] = _stored_like(CHANGES[edit.kind](tensors[name].astype(np.float64)), tensors[name])
         return tensors
 
     @cached_property
@@ -114,10 +130,7 @@ class Onnx(Subject):
         self.source = source if isinstance(source, Path) else models.save(source, folder / "f" / "model.onnx")
         arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
         self.tensors = {name: values for name, values in arrays.items() if _is_weight(name, values, arrays)}
-        weights = self.tensors.keys() | {
-            node.output[0] for node in model.graph.node if node.input[:1] and node.input[0] in self.tensors
-        }
-        layers = (node for node in model.graph.node if node.op_type.startswith("MatMul") and node.input[1] in weights)
+        layers = (node for node in model.graph.node if node.op_type.startswith("MatMul"))
         self.lacking = {f"{node.output[0]}.bias": (1,) for node in layers if node.op_type != "MatMulInteger"}
 
     def write(self, tensors):

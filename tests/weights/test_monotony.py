@@ -5,6 +5,7 @@ import pytest
 
 from tests.support import models
 from tests.support.same_codes import LAYERS, ROUTES, WIDTH, judge, rounded, source, write
+from tests.support.sweep import SUBJECTS, Edit
 from validator.engine import check_pairs
 from validator.settings import Pair
 
@@ -23,8 +24,8 @@ FAULTS = {
     "shuffled": lambda values, rng: values[..., rng.permutation(WIDTH)],
     "inputs rescaled": lambda values, rng: values * per_channel(rng),
     "outputs rescaled": lambda values, rng: (values.T * per_channel(rng)).T,
-    "drifted": lambda values, rng: values + rng.normal(0, 0.01 * values.std(), values.shape),
     "noise": lambda values, rng: rng.normal(0, values.std(), values.shape),
+    "some noise": lambda values, rng: rng.normal(values, 0.3 * values.std()),
     "one value": lambda values, rng: values + np.eye(1, values.size, 5).reshape(values.shape),
 }
 
@@ -44,9 +45,30 @@ def test_a_further_fault_leaves_a_failure_standing(tmp_path, route, seed):
         tensors[name] = FAULTS[kind](tensors[name], rng)
         history.append(f"{name} {kind}")
         step = judge(tmp_path / str(number), route, rounded(tensors, bits))
-        assert step.failed or not has_failed, history
-        assert step.failed or step.incomplete or all(fault.endswith("drifted") for fault in history), history
+        assert step.failed or (step.incomplete and not has_failed), history
         has_failed = step.failed
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("fault", ["some noise", "doubled", "one value"])
+def test_weights_that_drift_as_if_tuned_excuse_no_bias(tmp_path, route, bits, fault):
+    rng = np.random.default_rng(0)
+    tensors = source()
+    tensors["up_bias"] = FAULTS[fault](tensors["up_bias"], rng)
+    assert judge(tmp_path / "alone", route, rounded(tensors, bits)).failed
+    tensors |= {name: rng.normal(tensors[name], 0.01 * tensors[name].std()) for name in LAYERS}
+    assert judge(tmp_path / "drifted", route, rounded(tensors, bits)).failed
+
+
+@pytest.mark.parametrize(
+    "title", ["CNN, Quark with equalization", "transformer, Quark's SmoothQuant", "transformer, NNCF"]
+)
+def test_noise_on_more_biases_is_no_correction(tmp_path, title):
+    subject = SUBJECTS["onnx"][title](tmp_path)
+    groups = [subject.groups["two biases"][0], "two biases", "half of the biases", "all biases"]
+    statuses = [subject.status(subject.write(subject.edited(Edit("noise", group)))) for group in groups]
+    assert (subject.status(subject.write(subject.tensors)), statuses) == ("success", ["failed"] * 4)
 
 
 def _with_nan(tensors):

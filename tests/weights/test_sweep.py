@@ -57,12 +57,7 @@ def test_a_scale_that_is_applied_later_is_not_missing(tmp_path):
     assert subject.status(path) == "partial"
 
 
-@pytest.mark.parametrize(
-    "title", ["CNN, Quark with equalization", "transformer, Quark's SmoothQuant", "transformer, NNCF"]
-)
-def test_noise_on_all_biases_is_no_correction(tmp_path, title):
-    subject = SUBJECTS["onnx"][title](tmp_path)
-    assert subject.status(subject.write(subject.tensors)) == "success"
-    biases = [name for name in subject.tensors if name.endswith(("bias", "bias_quantized")) and "norm" not in name]
-    noisy = {name: subject.edited(Edit("noise", name))[name] for name in biases}
-    assert subject.status(subject.write(subject.tensors | noisy)) == "partial"
+def test_a_shift_of_the_scores_is_not_hidden_by_softmax(tmp_path):
+    assert (
+        SUBJECTS["onnx"]["transformer, static"](tmp_path).trial(Edit("added", "/scores/MatMul_out.bias")) == "partial"
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 
@@ -29,6 +29,7 @@ class Peers:
     def __init__(self, members: Sequence[Counterpart]) -> None:
         self._members = members
         self._diagnosed: Counter[bool] = Counter()
+        self._shown: dict[Callable[[Counterpart], bool], bool] = {}
 
     @cached_property
     def sample(self) -> list[Counterpart]:
@@ -50,11 +51,11 @@ class Peers:
         encoded = [verdict for verdict in verdicts if verdict.evidence and verdict.state is not State.IDENTICAL]
         return sum(verdict.exact for verdict in encoded) > len(encoded) / 2
 
-    @cached_property
-    def biases_moved(self) -> list[bool]:
-        """Whether each bias that a correction can reach has moved."""
-        uses = ((member, member.use()) for member in self._members if not member.is_matrix and member.size > 1)
-        return [not member.verdict.exact for member, use in uses if use.weight and use.is_corrigible]
+    def any_shows(self, evidence: Callable[[Counterpart], bool]) -> bool:
+        """Whether some bias, or other vector, gives this evidence. It is sought once."""
+        if evidence not in self._shown:
+            self._shown[evidence] = any(evidence(member) for member in self._members if not member.is_matrix)
+        return self._shown[evidence]
 
     @cached_property
     def share_a_checkpoint(self) -> bool:

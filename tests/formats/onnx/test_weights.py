@@ -412,13 +412,14 @@ def test_onnxruntime_corrects_no_bias(tmp_path, spread, rule):
     assert "its quantizer corrects no bias" in result.findings[0].message
 
 
-@pytest.mark.parametrize(("layers", "rules"), [("2", {"tensor_changed"}), ("12", set())])
-def test_a_correction_moves_most_biases(tmp_path, layers, rules):
+@pytest.mark.parametrize("layers", ["2", "12", "123"])
+def test_a_bias_that_moved_too_far_is_wrong_however_many_did(tmp_path, layers):
     calibrated = models.static(models.mlp(), op_types_to_quantize=["MatMul"])
     calibrated.producer_name = "pytorch"
     for layer in layers:
-        models.edit(calibrated, f"dense{layer}.bias", lambda bias: bias + np.roll(bias, 1) / 4)
-    assert models.rules(weights(tmp_path, calibrated, models.mlp())) == rules
+        models.edit(calibrated, f"dense{layer}.bias", lambda bias: bias + np.roll(bias, 1) / 2)
+    findings = weights(tmp_path, calibrated, models.mlp()).findings
+    assert [(f.rule, f.subject) for f in findings] == [("tensor_changed", f"dense{layer}.bias") for layer in layers]
 
 
 @pytest.mark.parametrize(("cancels", "rule"), [(True, "weight_unexplained"), (False, "weight_mismatch")])

@@ -4,49 +4,68 @@ from __future__ import annotations
 
 import numpy as np
 
-from validator.tensors.lazy import CHUNK, Array, whole
+from validator.tensors.lazy import CHUNK, Array, boxes, broadcast_index, whole
 from validator.weights.causes import UNDIAGNOSED, Cause, Diagnosis
 from validator.weights.correspond import Counterpart, InputGrid, Quantizer, Use
-from validator.weights.deviation import Deviation
-from validator.weights.excuse import EQUALIZED, RESCALED, Excuse, Grounds
+from validator.weights.excuse import RESCALED, Excuse, Grounds
 from validator.weights.measure import HALF_STEP, Cells, GridComparison, power
 from validator.weights.outcomes import wrong_outcome
 from validator.weights.pair import WeightPair
 from validator.weights.peers import Peers
 from validator.weights.thresholds import MAX_UNANNOUNCED_POWER
-from validator.weights.verdict import State, Verdict
+from validator.weights.verdict import State
 
-# Values. A straight line fits fewer than this by chance.
-MIN_LINE_VALUES = 6
 # Share of the difference's power that a straight line may leave, to count as its cause. A correction follows the data,
-# so a line leaves nearly all of it. Among fewer values the line must fit all but exactly.
+# so a line leaves nearly all of it. Among fewer than so many values the line must fit all but exactly.
 LEFT_BY_LINE = 1e-2
 LEFT_BY_SHORT_LINE = 1e-6
-# Share of the difference's power that an offset must have to be mentioned.
-NOTABLE_OFFSET = 1e-2
+MIN_LINE_VALUES = 6
 # Share of the difference's power that sorting both sides may leave, if one is a reordering of the other.
 LEFT_BY_SORTING = 1e-4
 # Steps. A bias that is scaled with its weight is rounded twice, so a few of its values may be off by this much.
 MAX_STRAY_STEPS = 2
-# Share of the values that must be far off for a pattern to be looked for.
+# Share of the values that must be far off for a pattern to be looked for, or zeroed for that to be the pattern.
 PATTERN_SHARE = 0.25
-# A correction lands exactly on zero, from this many steps away, only by rare chance. So it does not for this share of
-# the values, and at least this many.
+# Steps. A correction lands exactly on zero from so far away only by rare chance, and not twice.
 ZEROED_FROM_STEPS = 100
-ZEROED_SHARE = 0.25
-MIN_ZEROED = 2
-# Power, relative to the bias's own (10 dB). A bias that moved by more was replaced rather than nudged.
-GROSS_CHANGE = 0.1
-# Values. A shorter bias can match another layer's, or a rearrangement of itself, by chance.
+# Values. A shorter bias can match another layer's by chance.
 MIN_DIAGNOSED = 16
 # Standard deviations. One channel's correction may lie this far out, which matters to a bias of few channels.
 CHANCE_SIGMAS = 3
+# Probability that noise on one bias passes for a correction. A model has up to some hundred.
+CHANCE_OF_A_SIGN = 1e-4
+# Share of a range's peak by which the means of the inputs differ. In trained models the peak is a rare outlier.
+SPREAD_OF_MEANS = 1 / 16
+# Ratio. NNCF's fast correction, which errs at padded borders, gives up if a value would move by so many times its size.
+MAX_FAST_SHIFT = 2
 
 _CORRECTED = Excuse(Grounds.BIAS_CORRECTION, "corrected", proven=True)
-_MOVED_FAR = Excuse(Grounds.BIAS_CORRECTION, "bias correction seldom moves a bias by more than its size")
-_ONE_OF_FEW = Excuse(Grounds.BIAS_CORRECTION, "most other biases stayed, and bias correction seldom moves one so far")
-_BEYOND_ROUNDING = Excuse(Grounds.BIAS_CORRECTION, "it moved by more than its layer's rounding gives cause to correct")
 _WITH_ITS_WEIGHT = Excuse(Grounds.REWRITE, "the weight of its layer differs too")
+
+
+class _Shift:
+    """How a bias moved. A correction undoes dW m + W dm, where m is the mean input and d an error of rounding."""
+
+    def __init__(self, bias: Counterpart, weight: Counterpart, grid: InputGrid | None) -> None:
+        self.grid, self.inputs = grid, weight.pair.size / bias.pair.size
+        self.cells = cells = GridComparison(bias.pair).cells(whole(bias.pair.expected.shape))
+        self.response, self.weight_power, self.error_power = _rounding_of(weight, bias.pair.size)
+        doubt = bias.pair.uncertainty.array() if bias.pair.uncertainty else 0
+        beyond_own_rounding = 1 - HALF_STEP / np.maximum(cells.steps, HALF_STEP)
+        self.moved = ((cells.error - cells.error.clip(-doubt, doubt)) * beyond_own_rounding).ravel()
+        self.mean = np.nan_to_num(-_slope(self.moved, self.response))
+
+    def unexplained(self, peak: float) -> float:
+        """Give the power of the shift that one mean for all inputs leaves, if it lies within this peak."""
+        return power(self.moved + np.clip(self.mean, -peak, peak) * self.response)
+
+    def explicable(self, spread: float) -> float:
+        """Give the power of a correction for means that differ by this share of the peak, and are each a step off."""
+        if self.grid:
+            total = self.error_power * (spread * self.grid.peak) ** 2 + self.weight_power * self.grid.step**2
+        else:  # with no range to go by, the bias counts as weights, and a step is the root of 12 times their error
+            total = 12 * self.error_power * (power(self.cells.expected) / self.weight_power + 1 / self.inputs)
+        return float(total * (1 + CHANCE_SIGMAS**2 / self.moved.size))
 
 
 def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> Excuse | None:
@@ -54,62 +73,75 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
 
     1. its layer's weight or input is quantized;
     2. the weight was tuned or rescaled, or the model was calibrated by a tool that may correct biases;
-    3. it moved throughout, and is not zeroed, reordered, a linear function of its source, or another layer's;
-    4. it moved by less than its own size, and by less than a tenth of that unless most other biases moved too;
-    5. it moved by no more than the rounding of its layer can shift the outputs' means.
+    3. it moved throughout, and is not zeroed, reordered or a linear function of its source;
+    4. what one mean input leaves of the shift is within half a step of the inputs, or a step and a tenth of the bias.
 
-    One that breaks 3 is given its fault. So is one that breaks 2, unless it moved only a little. Without 4 or 5 the
-    excuse is not proven, and a bias that moved alone beside a plainly rounded weight is wrong.
+    One that breaks 3 is wrong. So is one that breaks 2 or 4 by over a tenth of its size, unless some bias shows that
+    the tool did correct, and means as wide as the range would explain it. Damage to another bias cannot show that.
     """
-    if use.weight is None:
+    weight, verdict, error, grid = use.weight, bias.verdict, bias.verdict.deviation, use.input_grid
+    if weight is None or error is None:
         return None
-    verdict = bias.verdict
-    weight_changed = not use.weight.verdict.exact or use.weight.explanation in RESCALED
-    if not use.is_corrigible:
-        return _WITH_ITS_WEIGHT if not use.weight.verdict.sound and verdict.state is State.WRONG else None
-    pair = bias.pair
+    if not (use.is_corrigible and (weight.verdict.sound or weight.verdict.differs)):
+        return _WITH_ITS_WEIGHT if not weight.verdict.sound and verdict.state is State.WRONG else None
+    weight_changed = not weight.verdict.exact or weight.explanation in RESCALED
     obstacle = "" if weight_changed else _why_not_corrected(quantizer)
-    diagnosis = _fault(pair, verdict, weight_changed=weight_changed)
-    if diagnosis is None and _has_moved_by(verdict, GROSS_CHANGE) and bias.size >= MIN_DIAGNOSED:
-        sought = peers.diagnose(pair, verdict)
-        diagnosis = sought if sought.reproduced else None
-    has_moved_much = _has_moved_by(verdict, MAX_UNANNOUNCED_POWER)
-    moved = peers.biases_moved if has_moved_much else []
-    is_one_of_few = sum(moved) < len(moved) / 2
-    # Tuning changes the biases of single layers, and so does the absorption of high biases after equalization.
-    if is_one_of_few and sum(moved) == 1 and use.weight.verdict.exact and use.weight.explanation != EQUALIZED:
-        obstacle = obstacle or "every other bias stayed"
-    if diagnosis is None and obstacle and bias.is_certain and has_moved_much:
-        diagnosis = Diagnosis(Cause.BIAS_NOT_CORRECTED, f"no bias correction moved it, since {obstacle}")
+    shift = _Shift(bias, weight, grid)
+    cells, left = shift.cells, shift.unexplained(grid.peak if grid and not obstacle else 0)
+    tenth, step = MAX_UNANNOUNCED_POWER * error.signal, shift.explicable(SPREAD_OF_MEANS)
+    may_be_padding = grid and grid.is_padded and (np.abs(cells.error) < MAX_FAST_SHIFT * np.abs(cells.expected)).all()
+    is_proven = not obstacle and left <= max(HALF_STEP**2 * step, tenth if may_be_padding else min(tenth, step))
+    reason = f"it moved, though {obstacle}" if obstacle else "it moved by more than its layer's rounding explains"
+
+    diagnosis = None
+    if verdict.local or verdict.other_scales:  # beside a changed weight, a few values may move and the rest stay
+        has_strayed = not verdict.other_scales and error.max_steps <= MAX_STRAY_STEPS
+        diagnosis = None if has_strayed or (weight_changed and is_proven) else verdict.diagnosis
+    if error.decodes_to_non_finite:
+        diagnosis = UNDIAGNOSED
+    elif not verdict.local and error.far.total >= int(PATTERN_SHARE * bias.pair.size):
+        diagnosis = diagnosis or _zeroed(cells) or _scaled(cells) or _reordered(cells)
+    if not diagnosis and weight.verdict.state is State.WRONG:
+        return _WITH_ITS_WEIGHT
+    is_gross = not (diagnosis or is_proven) and bias.is_certain and left > tenth
+    if is_gross and bias.pair.size >= MIN_DIAGNOSED and (sought := peers.diagnose(bias.pair, verdict)).reproduced:
+        diagnosis = sought
+    elif is_gross and (obstacle or not (may_be_padding or _may_be_correction(shift, left, peers))):
+        diagnosis = Diagnosis(Cause.BIAS_NOT_CORRECTED, reason)
     if diagnosis:
-        bias.fault = wrong_outcome(pair, verdict, diagnosis).finding
+        bias.fault = wrong_outcome(bias.pair, verdict, diagnosis).finding
         return None
-    if obstacle:
-        return Excuse(Grounds.BIAS_CORRECTION, f"it moved, though {obstacle}")
-    if verdict.sqnr_db is not None and verdict.sqnr_db <= 0:
-        return _MOVED_FAR
-    if is_one_of_few:
-        return _ONE_OF_FEW
-    # NNCF takes the mean input for every tap of a kernel, and so also "corrects" a little for the padding.
-    grid, error = use.input_grid, verdict.deviation
-    if grid and error and (has_moved_much or not grid.is_padded) and error.noise > _most_power(error, use.weight, grid):
-        return _BEYOND_ROUNDING
-    return _CORRECTED
+    return _CORRECTED if is_proven else Excuse(Grounds.BIAS_CORRECTION, reason)
 
 
-def _most_power(error: Deviation, weight: Counterpart, grid: InputGrid) -> float:
-    """Bound the sum of the squared corrections of a layer's channels.
+def _rounding_of(weight: Counterpart, channels: int) -> tuple[Array, float, float]:
+    """Give dW 1, by which each output is off if all inputs are 1, and the powers of W and of dW."""
+    pair = weight.pair
+    outputs = pair.channels.outputs if pair.channels else (1,) * len(pair.expected.shape)
+    inputs = tuple(axis for axis, size in enumerate(outputs) if size == 1)
+    response, powers = np.zeros(outputs), np.zeros(2)
+    for box in boxes(pair.expected.shape):
+        values = pair.expected.full(box).astype(np.float64)
+        errors = pair.stored.values().full(box) - values
+        response[broadcast_index(outputs, box)] += errors.sum(inputs, keepdims=True)
+        powers += power(values), power(errors)
+    if (as_it_runs := weight.rounded_as_it_runs()) and as_it_runs[0] is not None:
+        powers[1] += powers[0] / 10 ** (as_it_runs[0] / 10)
+    return response.ravel() if response.size == channels else np.zeros(channels), powers[0], powers[1]
 
-    A correction undoes dW m + W dm, where m is the mean input and d an error of rounding. Those errors are independent
-    of what they multiply, so the powers add up, and no mean lies beyond the input's range. The bias is rounded too.
-    """
-    as_it_runs = weight.rounded_as_it_runs()
-    sqnr_db = as_it_runs[0] if as_it_runs else weight.verdict.sqnr_db
-    noise_share = 0.0 if sqnr_db is None else 10 ** (-sqnr_db / 10)
-    signal = sum(power(chunk.astype(np.float64)) for chunk in weight.pair.expected.chunks())
-    shift = signal * (noise_share * grid.peak**2 + grid.step**2 / 12)
-    own_rounding = error.noise * (HALF_STEP / max(error.rms_steps, HALF_STEP)) ** 2
-    return shift * (1 + CHANCE_SIGMAS**2 / error.codes.total) + own_rounding
+
+def _may_be_correction(shift: _Shift, left: float, peers: Peers) -> bool:
+    return left <= shift.explicable(spread=1) and peers.any_shows(_corrects)
+
+
+def _corrects(bias: Counterpart) -> bool:
+    """Whether a bias moved against its weight's rounding beyond chance, as it does for inputs of a positive mean."""
+    weight = bias.use().weight if bias.verdict.deviation else None
+    if weight is None or not weight.verdict.sound:
+        return False
+    shift = _Shift(bias, weight, None)
+    left = np.divide(shift.unexplained(np.inf), shift.unexplained(0))
+    return bool(shift.mean > 0 and left ** ((bias.pair.size - 1) / 2) < CHANCE_OF_A_SIGN)
 
 
 def _why_not_corrected(quantizer: Quantizer) -> str:
@@ -118,75 +150,39 @@ def _why_not_corrected(quantizer: Quantizer) -> str:
     return "" if quantizer.corrects_biases else "its quantizer corrects no bias"
 
 
-def _has_moved_by(verdict: Verdict, share: float) -> bool:
-    error = verdict.deviation
-    return error is not None and error.noise > share * error.signal
-
-
-def _fault(pair: WeightPair, verdict: Verdict, *, weight_changed: bool) -> Diagnosis | None:
-    """Diagnose a bias, or give None if bias correction can have done this to it."""
-    error = verdict.deviation
-    if error is None or (verdict.other_scales and not weight_changed):
-        return verdict.diagnosis
-    size = error.codes.total
-    if verdict.local:
-        # Beside a tuned or rescaled weight, a few values may move a little and the rest stay within the slack.
-        is_small = weight_changed and error.noise < error.signal / size
-        return None if is_small or error.max_steps <= MAX_STRAY_STEPS else UNDIAGNOSED
-    if not 2 <= size <= CHUNK or error.far.total < int(PATTERN_SHARE * size):
-        return None
-    comparison = GridComparison(pair)
-    cells = comparison.cells(whole(comparison.shape))
-    if not np.isfinite(cells.decoded).all():
-        return UNDIAGNOSED
-    return _zeroed(cells) or _scaled(cells, error) or _reordered(cells, is_uniform=comparison.stored.grid.uniform)
-
-
 def _zeroed(cells: Cells) -> Diagnosis | None:
+    zeroed = np.count_nonzero((cells.decoded == 0) & (cells.steps > ZEROED_FROM_STEPS))
     if not cells.decoded.any():
         return Diagnosis(Cause.BIAS_ZEROED)
-    zeroed = np.count_nonzero((cells.decoded == 0) & (cells.steps > ZEROED_FROM_STEPS))
-    if zeroed >= max(MIN_ZEROED, ZEROED_SHARE * cells.decoded.size):
-        return Diagnosis(Cause.BIAS_PARTLY_ZEROED)
-    return None
+    return Diagnosis(Cause.BIAS_PARTLY_ZEROED) if zeroed >= max(2, PATTERN_SHARE * cells.decoded.size) else None
 
 
-def _scaled(cells: Cells, error: Deviation) -> Diagnosis | None:
+def _scaled(cells: Cells) -> Diagnosis | None:
     """See whether one straight line accounts for the difference."""
-    decoded = cells.decoded.astype(np.float64).ravel()
-    expected = cells.expected.astype(np.float64).ravel()
-    if decoded.size <= 2:
-        return None
+    decoded, expected = cells.decoded.astype(np.float64), cells.expected.astype(np.float64)
     slope = _slope(decoded - decoded.mean(), expected - expected.mean())
     offset = float(decoded.mean() - slope * expected.mean())
-    allowed = LEFT_BY_LINE if decoded.size >= MIN_LINE_VALUES else LEFT_BY_SHORT_LINE
-    if not power(decoded - slope * expected - offset) < allowed * power(decoded - expected):
+    allowed = (LEFT_BY_LINE if decoded.size >= MIN_LINE_VALUES else LEFT_BY_SHORT_LINE) * power(cells.error)
+    if decoded.size <= 2 or not power(decoded - slope * expected - offset) < allowed:
         return None
-    detail = f"{round(slope, 3):g} times the source's"
-    if offset**2 * decoded.size > NOTABLE_OFFSET * error.noise:
-        detail += f", plus {offset:.3g}"
-    return Diagnosis(Cause.BIAS_SCALED, detail)
+    plus = f", plus {offset:.3g}" if offset**2 * decoded.size > allowed else ""
+    return Diagnosis(Cause.BIAS_SCALED, f"{round(slope, 3):g} times the source's{plus}")
 
 
 def _slope(decoded: Array, expected: Array) -> float:
     return float(np.vdot(decoded, expected) / np.vdot(expected, expected))
 
 
-def _reordered(cells: Cells, *, is_uniform: bool) -> Diagnosis | None:
-    left = np.sort(cells.codes, None) - np.sort(cells.position, None)
-    rounding = HALF_STEP if is_uniform else 0.0
-    if np.abs(left).max() <= rounding or power(left) < LEFT_BY_SORTING * power(cells.codes - cells.position):
-        return Diagnosis(Cause.BIAS_REORDERED)
-    return None
+def _reordered(cells: Cells) -> Diagnosis | None:
+    codes, position = np.sort(cells.codes, None), np.sort(cells.position, None)
+    is_sorted_away = power(codes - position) < LEFT_BY_SORTING * power(cells.codes - cells.position)
+    return Diagnosis(Cause.BIAS_REORDERED) if is_sorted_away or np.array_equal(codes, np.rint(position)) else None
 
 
 def multiple_of_source(pair: WeightPair) -> float | None:
     """Find the one factor by which all of a bias is off, if there is one."""
     if not MIN_LINE_VALUES <= pair.size <= CHUNK:
         return None
-    decoded = pair.stored.values().array()
-    expected = pair.expected.array()
+    decoded, expected = pair.stored.values().array(), pair.expected.array()
     ratio = _slope(decoded, expected)
-    if power(decoded - ratio * expected) < LEFT_BY_LINE * power(decoded - expected):
-        return ratio
-    return None
+    return ratio if power(decoded - ratio * expected) < LEFT_BY_LINE * power(decoded - expected) else None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.graph import traits
+from validator.formats.onnx.graph.ranges import fixed_range
 from validator.formats.onnx.graph.walk import producers, reached, readers, upstream
 from validator.formats.onnx.match.layers import HEAVY, KINDS, Layer, Layers
 from validator.formats.onnx.match.matching import Match, Matching
 from validator.formats.onnx.match.operands import Operand, Role
 from validator.formats.onnx.schemes import float_op, operator_of, sites
 from validator.formats.onnx.schemes.linear import DEQUANTIZERS
-from validator.tensors.encoded import Grid
+from validator.formats.onnx.schemes.producer import Producer, producer_of
 from validator.weights.correspond import InputGrid
 
 # Operators to which a masked score is as good as absent.
@@ -51,21 +52,19 @@ def has_rounded_operand(layers: Layers, layer: Layer) -> bool:
 
 
 def input_grid(layers: Layers, layer: Layer) -> InputGrid | None:
-    """Find the fixed range of integers in which a layer reads its input, if it has one for all channels."""
+    """Find the fixed range of integers in which a layer reads its input: the widest, if each channel has its own."""
     listed = layers.model.derived(sites)
     own = (site for site in listed.get(layer.node, ()) if site.data is layer.data)
-    route = upstream(layer.data, traits.KEEP_VALUES | traits.MAX_POOLS)
+    route = upstream(layer.data, traits.KEEP_CODES | traits.CASTS | traits.CONCATS)
     before = (site for node in route if node.op in DEQUANTIZERS for site in listed.get(node, ()))
     site = next(own, None) or next(before, None)
-    if site is None:
+    fixed = fixed_range(site, layers.model) if site and site.zero_point else None
+    if fixed is None or not fixed.grid.dtype.is_integer:
         return None
-    scale, zero = layers.constants.get(site.scale), layers.constants.get(site.zero_point)
-    if not (scale and zero and scale.size == zero.size == 1 and zero.tensor.dtype.is_integer):
-        return None
-    step = abs(float(scale.array().item()))
-    reach = max(abs(end - float(zero.array().item())) for end in Grid(zero.tensor.dtype).range)
+    is_padded = any(layer.node.integers("pads") or ()) or "SAME" in str(layer.node.attributes.get("auto_pad"))
+    # Quark corrects on the samples themselves, so padding does not mislead it.
     return InputGrid(
-        step * reach, step, is_padded=any(layer.node.integers("pads") or ()) or "auto_pad" in layer.node.attributes
+        max(-fixed.low, fixed.high), fixed.step, is_padded and producer_of(layers.model) is not Producer.QUARK
     )
 
 
