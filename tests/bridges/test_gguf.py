@@ -1,5 +1,7 @@
 """The tensors and hyperparameters of GGUF files against the checkpoints that llama.cpp's converter made them from."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -17,6 +19,10 @@ from tests.support.conversions import (
     verified,
     warnings,
 )
+from validator.bridges.float_conversions import judge_float_conversion
+from validator.report import StepName, StepResult
+from validator.rules.fuzzy import QUANTIZATION_DID_NOT_RUN
+from validator.rules.weights import WEIGHT_MISMATCH
 from validator.settings import QuantConfig
 
 KNOWN = families("gguf")
@@ -195,3 +201,23 @@ def test_excluded_tensors_go_by_either_name(tmp_path):
         assert (report.ok, report.step("md5").facts["candidate_count"]) == (True, 1)
     report = check(model, checkpoint, only=["md5"], quant_config=QuantConfig(exclude=("head",)))
     assert errors(report) == {("exclude_rules_match_nothing", "quant config")}
+
+
+def test_a_tensor_without_a_source_may_be_excluded_too(tmp_path):
+    model, checkpoint = converted(tmp_path, "llama3")
+    report = check(model, checkpoint, only=["md5"], quant_config=QuantConfig(exclude=("rope_freqs",)))
+    assert (report.ok, report.step("md5").facts["candidate_count"]) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [(QuantConfig(), "no exclude rules"), (QuantConfig(nodes_to_exclude=("head",)), "no `exclude` globs")],
+)
+def test_only_globs_can_exclude_a_gguf_tensor(tmp_path, config, reason):
+    assert reason in check(*converted(tmp_path, "llama"), only=["md5"], quant_config=config).step("md5").reason
+
+
+def test_a_float_model_is_a_fair_conversion_and_keeps_its_other_findings():
+    findings = (QUANTIZATION_DID_NOT_RUN.at("model", "all floats"), WEIGHT_MISMATCH.at("model", "another"))
+    job = SimpleNamespace(quantized=SimpleNamespace(is_quantized=False), pair=SimpleNamespace(named_quantized=False))
+    assert judge_float_conversion(StepResult(StepName.FUZZY, findings), job).findings == findings[1:]

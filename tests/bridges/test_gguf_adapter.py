@@ -129,3 +129,17 @@ def test_what_llama_cpp_refuses_needs_no_source(pair, keys, tensors, error):
     model, source = pair("ranks")
     edit_gguf(model, keys, tensors)
     assert errors(check(model, source, only=["integrity"])) == {error}
+
+
+@pytest.mark.parametrize(("factor", "is_ok"), [(1.0007, True), (1.0015, False)])
+def test_an_alpha_that_was_typed_by_hand_may_be_a_little_off(pair, factor, is_ok):
+    model, source = pair("llama")
+    edit_gguf(model, {ALPHA: read_gguf(model)[0][ALPHA] * factor})
+    assert check(model, source, only=["metadata"]).ok == is_ok
+
+
+def test_doras_magnitudes_are_lost(pair):
+    model, source = pair("ranks")
+    name = "base_model.model.model.layers.0.self_attn.q_proj.lora_magnitude_vector"
+    edit_adapter(source, lambda tensors: {name: np.ones(32, np.float32)})
+    assert errors(check(model, source, only=["weights"])) == {("tensor_missing", name)}

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from tests.support.conversions import tensor
 from tests.support.fingerprints import recorded
-from tests.support.recorded_keys import settings, small_tensors, tensor
+from tests.support.recorded_keys import settings, small_tensors
 from validator.bridges.gguf.hyperparameters import expected
 from validator.bridges.gguf.source_settings import NoSetting, Untraced
 from validator.formats.gguf.checks.effects import same_value

@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 from tests.support.conversions import check, edit_checkpoint, edit_gguf, edit_json, errors, messages, unpack, warnings
+from tests.support.recorded_keys import settings
+from validator.bridges.gguf.heads import expected_pooling, lost_layers
+from validator.steps.side_files.folder import SideFiles
 
 CHANGED = "hyperparameter_changed"
 TYPE, FACTOR, TRAINED = (f"llama.rope.scaling.{key}" for key in ("type", "factor", "original_context_length"))
@@ -167,3 +170,48 @@ def test_a_classifier_needs_its_pooler(tmp_path):
     assert errors(again(checkpoint)) == {("classifier_incomplete", "cls.bias")}
     edit_gguf(checkpoint / "model.gguf", tensors={"cls.bias": pooler[0]})
     assert (errors(again(checkpoint)), warnings(again(checkpoint))) == (set(), set())
+
+
+def test_a_pooler_is_needed_only_by_a_classifier_that_reads_it(tmp_path):
+    files = SideFiles(tmp_path, tmp_path)
+    pooler = ["bert.pooler.dense.weight", "bert.encoder.layer.0.output.dense.bias"]
+    assert not list(lost_layers(["cls.output.weight"], [*pooler, "classifier.out_proj.weight"], files))
+    assert not list(lost_layers([], [*pooler, "classifier.weight"], files))
+    assert not list(lost_layers(["cls.output.weight", "cls.weight"], [*pooler, "classifier.weight"], files))
+
+
+def test_a_dense_module_is_not_lost_if_the_file_or_neither_has_one(tmp_path):
+    with_modules(tmp_path, "Pooling", "Normalize")
+    assert not list(lost_layers(["token_embd.weight"], [], SideFiles(tmp_path, tmp_path)))
+    with_modules(tmp_path, "Pooling", "Dense")
+    assert not list(lost_layers(["token_embd.weight", "dense_2.weight"], [], SideFiles(tmp_path, tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("keys", "stored", "right"),
+    [
+        ({"attention.causal": False}, ["cls.weight"], (4, None)),
+        ({"attention.causal": True}, ["cls.output.weight"], (4,)),
+        ({"attention.causal": False}, [], (None,)),
+    ],
+    ids=["an encoder's head", "a decoder's head", "no head"],
+)
+def test_a_model_with_a_head_ranks(tmp_path, keys, stored, right):
+    assert expected_pooling(SideFiles(tmp_path, tmp_path), settings("qwen3", {}, keys, stored)).values == right
+
+
+def test_an_encoders_pooling_is_open_without_the_files_of_sentence_transformers(tmp_path):
+    report = checked(tmp_path, "bert", {"bert.pooling_type": 1})
+    assert (errors(report), warnings(report)) == (set(), {"setting_not_accounted_for"})
+
+
+def test_another_architecture_than_the_usual_one_is_a_warning(tmp_path):
+    report = checked(tmp_path, "llama", config={"model_type": "qwen2"})
+    assert [(each.subject, each.severity) for each in report.findings] == [("general.architecture", "warning")]
+
+
+def test_keys_are_not_compared_in_a_file_that_names_no_architecture(tmp_path):
+    checkpoint = unpack("gguf", "llama", tmp_path)
+    model = checkpoint / "model.gguf"
+    model.write_bytes(model.read_bytes().replace(b"general.architecture", b"general.architectura"))
+    assert errors(again(checkpoint)) == set()

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.conversions import (
     check,
+    edit_checkpoint,
     edit_gguf,
     edit_json,
     errors,
@@ -171,6 +172,7 @@ def test_an_unknown_kind_is_no_free_pass(pair):
 def test_a_checkpoint_without_a_tower_proves_nothing(pair, tmp_path):
     report = check(pair("gemma3")[0], unpack("gguf", "llama", tmp_path))
     assert (errors(report), report.incomplete) == (set(), True)
+    assert "no vision or audio tower" in report.step("weights").reason
 
 
 @pytest.mark.parametrize("junk", [None, "text", -1, 0, 1e300, [], [["a"]], {}, 10**400])
@@ -198,3 +200,102 @@ def test_what_llama_cpp_refuses_needs_no_source(pair, keys, tensors, error):
     model, source = pair("smolvlm")
     edit_gguf(model, keys, tensors)
     assert errors(check(model, source, only=["integrity"])) == {error}
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "is_ok"),
+    [
+        ("image_mean", lambda mean: [each + 0.00015 for each in mean], True),
+        ("image_mean", lambda mean: [each + 0.0003 for each in mean], False),
+        ("attention.layer_norm_epsilon", lambda epsilon: epsilon * (1 + 7e-7), True),
+        ("attention.layer_norm_epsilon", lambda epsilon: epsilon * (1 + 1.5e-6), False),
+    ],
+)
+def test_a_key_may_differ_by_far_less_than_a_pixel_or_by_its_own_rounding(pair, key, change, is_ok):
+    model, source = pair("pixtral")
+    edit_gguf(model, {f"clip.vision.{key}": change(read_gguf(model)[0][f"clip.vision.{key}"])})
+    assert check(model, source, only=["metadata"]).ok == is_ok
+
+
+@pytest.mark.parametrize(
+    ("kind", "tower", "is_error"),
+    [("gemma3", "siglip_vision_model", True), ("pixtral", "pixtral", True), ("pixtral", "clip_vision_model", False)],
+)
+def test_a_known_kind_is_wrong_only_for_a_checkpoint_whose_own_is_known(pair, kind, tower, is_error):
+    source = pair(kind)[1]
+    edit_json(source / "config.json", vision_config={"model_type": tower})
+    report = check(pair("qwen2vl")[0], source, only=["metadata"])
+    assert (errors(report), report.incomplete) == (
+        ({(CHANGED, "clip.projector_type")}, False) if is_error else (set(), True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_type", "reason"),
+    [
+        ("later", "gemma3", 'makes "later" projector of a "gemma3"'),
+        ("gemma3", None, "no config.json that names its type"),
+    ],
+)
+def test_the_reason_says_what_is_not_known(pair, kind, model_type, reason):
+    model, source = pair("gemma3")
+    edit_gguf(model, {"clip.projector_type": kind})
+    edit_json(source / "config.json", model_type=model_type, text_config=None)
+    assert reason in check(model, source, only=["metadata"]).step("metadata").reason
+
+
+@pytest.mark.parametrize(
+    ("name", "unplaced", "is_error"),
+    [
+        ("mm.new.bias", {}, True),
+        ("v.blk.0.ls1.weight", {}, True),
+        ("mm.new.weight", {}, False),
+        ("v.token_embd.img_break", {}, False),
+        ("mm.new.bias", {"vision_tower__new__bias": np.ones(32, np.float32)}, False),
+    ],
+    ids=str,
+)
+def test_an_added_tensor_is_an_error_if_it_is_applied_and_can_have_no_source(pair, name, unplaced, is_error):
+    model, source = pair("gemma3")
+    edit_gguf(model, tensors={name: np.ones(32, np.float32)})
+    edit_checkpoint(source, **unplaced)
+    report = check(model, source, only=["weights"])
+    assert errors(report) == ({("gguf_tensor_added", name)} if is_error else set())
+    assert is_error or report.incomplete
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "shape"),
+    [
+        ("qwen3vl", "model.visual.deepstack_merger_list.{}.norm.weight", (4,)),
+        ("qwen2vl", "visual.blocks.9.attn.qkv.weight", (4, 4)),
+    ],
+)
+def test_a_tensor_of_the_checkpoint_that_fits_no_place_is_unverified(pair, kind, name, shape):
+    model, source = pair(kind)
+    listed = json.loads((source / "config.json").read_text())["vision_config"].get("deepstack_visual_indexes", ())
+    edit_checkpoint(source, **{name.format(len(listed)): np.ones(shape, np.float32)})
+    report = check(model, source, only=["weights"])
+    assert (errors(report), report.incomplete) == (set(), True)
+
+
+def test_a_tensor_of_an_unknown_kind_is_found_by_its_values(pair):
+    model, source = pair("smolvlm")
+    edit_gguf(model, {"clip.projector_type": "later"})
+    name = "v.blk.0.ffn_up.weight"
+    edit_gguf(model, tensors={name: None, "v.blk.0.new.weight": read_gguf(model)[1][name]})
+    assert verified(check(model, source, only=["weights"])) == 1
+
+
+@pytest.mark.parametrize(("row", "is_found"), [(0, True), (3, True), (4, False)])
+def test_the_token_that_ends_a_row_of_patches_needs_a_row_in_the_embedding(pair, row, is_found):
+    model, source = pair("pixtral")
+    table = np.arange(4 * 32, dtype=np.float32).reshape(4, 32)
+    edit_checkpoint(source, **{next(name for name in read_checkpoint(source) if "embed_tokens" in name): table})
+    edit_json(
+        source / "tokenizer.json", model={"type": "BPE", "vocab": {"[IMG_BREAK]": row}, "merges": []}, added_tokens=[]
+    )
+    (source / "tokenizer_config.json").unlink(missing_ok=True)
+    edit_gguf(model, tensors={"v.token_embd.img_break": table[row % 4]})
+    report = check(model, source, only=["weights"])
+    assert (errors(report), report.incomplete) == (set(), not is_found)

@@ -109,3 +109,32 @@ def test_sentencepiece_pieces_and_scores(checkpoint):
 def test_a_checkpoint_without_a_tokenizer_leaves_the_step_incomplete(checkpoint):
     report = metadata(checkpoint, BPE)
     assert (errors(report), report.incomplete) == (set(), True)
+
+
+def test_a_file_that_declares_no_vocabulary_is_for_another_runtime(checkpoint):
+    tokenizer_files.save(checkpoint)
+    report = metadata(checkpoint, {"model": "none", "tokens": None})
+    assert (errors(report), warnings(report)) == (set(), {"tokenizer_changed"})
+
+
+def test_a_key_that_nobody_knows_leaves_the_step_incomplete(checkpoint):
+    tokenizer_files.save(checkpoint)
+    assert PREFIX + "novel" in metadata(checkpoint, {**BPE, "novel": 1}).step("metadata").reason
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "is_forced"),
+    [
+        ("phi2", {"add_bos_token": False}, True),
+        ("llama", {"add_bos_token": False}, False),
+        ("t5", {"tokens": [*TOKENS[:-1], "[PAD10]", "[PAD11]"]}, True),
+        ("bert", {"tokens": [*TOKENS[:-1], "[PAD10]", "[PAD11]"]}, True),
+    ],
+)
+def test_what_an_architectures_converter_always_does_is_a_warning(tmp_path, family, keys, is_forced):
+    checkpoint = unpack("gguf", family, tmp_path)
+    tokenizer_files.save(checkpoint)
+    edit_json(checkpoint / "tokenizer.json", post_processor=template_processing("<s>"))
+    report = metadata(checkpoint, {**BPE, "add_bos_token": True, **keys})
+    (severity,) = (each.severity for each in report.findings if each.subject == PREFIX + next(iter(keys)))
+    assert severity == ("warning" if is_forced else "error")

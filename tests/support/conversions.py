@@ -13,6 +13,8 @@ import safetensors.numpy
 from validator.engine import check_pairs
 from validator.report import Severity
 from validator.settings import Pair, Settings
+from validator.tensors.dtypes import FLOAT
+from validator.tensors.tensor import Tensor
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "conversions"
 
@@ -27,6 +29,10 @@ def unpack(archive, family, folder):
     with zipfile.ZipFile(FIXTURES / f"{archive}.zip") as files:
         files.extractall(folder, [name for name in files.namelist() if name.startswith(f"{family}/")])
     return folder / family
+
+
+def tensor(name, values):
+    return Tensor(name, FLOAT, np.shape(values), np.asarray(values, np.float32).tobytes())
 
 
 def read_checkpoint(folder):

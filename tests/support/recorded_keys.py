@@ -4,8 +4,8 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import gguf
-import numpy as np
 
+from tests.support.conversions import tensor
 from tests.support.fingerprints import recorded, values_for
 from validator.architectures.llama_cpp.catalogue import CONFIRMED
 from validator.bridges.gguf.keys import compare_keys
@@ -13,12 +13,6 @@ from validator.bridges.gguf.source_settings import SourceSettings
 from validator.loaders.llama_cpp import Loading, common_loader, loaders
 from validator.registry import open_model
 from validator.steps.side_files.folder import SideFiles
-from validator.tensors.dtypes import FLOAT
-from validator.tensors.tensor import Tensor
-
-
-def tensor(name, values):
-    return Tensor(name, FLOAT, np.shape(values), np.asarray(values, np.float32).tobytes())
 
 
 def settings(architecture, config, keys=None, stored=(), tensors=None):

@@ -108,7 +108,7 @@ def _longrope(config: ModelConfig, frequencies: Array) -> list[Rotation]:
     context = config.count(Setting.CONTEXT_LENGTH)
     if trained <= 1 or context is None:
         return []
-    stretch = max(1, context / trained)
+    stretch = max(1, _setting(config, "factor", context / trained))
     gain = _setting(config, "attention_factor", math.sqrt(1 + math.log(stretch) / math.log(trained)))
     found = []
     for length, use in (("short", Use.SHORT), ("long", Use.LONG)):

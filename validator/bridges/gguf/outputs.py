@@ -69,7 +69,7 @@ def _compare(job: GgufJob) -> StepResult:
         except Blocked as blocked:
             return _without_llama(trial, job, str(blocked))
         evidence = evidence_on(trial, prose, passages)
-        _check_text(trial, job, file, passages, evidence)
+        _check_text(job, file, passages, evidence)
         try:
             source = float_network(job.reference, "source")
             expected = trial.source_in_transformers(source, passages.tokens)
@@ -109,7 +109,7 @@ def _not_finite(logits: list[Logits]) -> Iterator[Finding]:
         yield rules.OUTPUT_NOT_FINITE.at(LOGITS, "llama.cpp gives NaN", "Convert and quantize the checkpoint again.")
 
 
-def _check_text(trial: Trial, job: GgufJob, file: LlamaFile, passages: Passages, evidence: Evidence) -> None:
+def _check_text(job: GgufJob, file: LlamaFile, passages: Passages, evidence: Evidence) -> None:
     files = source_files(job.settings, job.reference)
     if not files.has_vocabulary:
         evidence.undone.append("the source has no tokenizer to compare llama.cpp's token ids with")
