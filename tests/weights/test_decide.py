@@ -8,12 +8,14 @@ import pytest
 
 from tests.support.weight_pairs import cast, coded, deviation, in_blocks, moved, weight
 from validator.tensors.dtypes import FLOAT8E4M3FN, FLOAT16, UINT4
+from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import CHUNK
+from validator.tensors.tensor import Tensor
 from validator.weights.causes import Cause
 from validator.weights.decide import MAY_BE_TUNED, NOT_AS_PROMISED, SHOWS_NO_TUNING, decide, decide_on_deviation
 from validator.weights.deviation import InputChannels, WorstBlock
 from validator.weights.measure import GridComparison
-from validator.weights.pair import Rounding
+from validator.weights.pair import Rounding, WeightPair
 from validator.weights.verdict import State
 
 # What the scales say: they span this source's extremes, or other values, or cannot tell.
@@ -57,6 +59,10 @@ class TestNearestCodes:
 
     def test_a_tensor_that_kept_its_type_may_not_differ_in_the_last_bit(self):
         assert in_words(decide(cast([1, 2, 3], [1, 2, 3 + 2**-22]))) == "local"
+
+    def test_so_is_one_with_the_same_bytes(self):
+        tensor = Tensor("w", FLOAT16, (2,), b"1234")
+        assert in_words(decide(WeightPair("w", tensor, FLOAT16, Encoded.plain(tensor)))) == "identical"
 
     def test_every_chunk_of_it_counts(self):
         assert in_words(decide(cast(np.ones(CHUNK + 1), moved(np.ones(CHUNK + 1), 1, 1)))) == "local"
