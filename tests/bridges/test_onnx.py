@@ -91,7 +91,7 @@ def test_another_checkpoint_of_the_same_shape(tmp_path):
     }
     write_checkpoint(checkpoint, tuned)
     report = check(path, checkpoint)
-    assert rules(report) == {"weight_mismatch"}
+    assert rules(report) == {"weight_mismatch", "tensor_changed"}
     assert "another checkpoint" in messages(report)
 
 

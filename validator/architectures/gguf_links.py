@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from validator.architectures.config import ModelConfig
-from validator.architectures.links import Link, links_of
+from validator.architectures.links import NamedLink, links_of
 from validator.architectures.llama_cpp.names import generated
 from validator.tensors.lazy import Shape
 
@@ -36,7 +36,7 @@ _PARALLEL_NORMS = {"attn_norm": "ln_mlp", "attn_norm_2": "ln_attn"}
 
 def gguf_links(
     shapes: Mapping[str, Shape], heads: int | None, architecture: str | None, *, is_clamped: bool = False
-) -> list[Link]:
+) -> list[NamedLink]:
     """Do as `links_of` does, for modules such as `blk.0.attn_q`. The gains in a GGUF file have no offset.
 
     `is_clamped`: the file's keys give its gated units a limit.
@@ -47,7 +47,7 @@ def gguf_links(
     own = {spelling: module for module in shapes if (spelling := _spelling(module, shapes))}
     links = links_of({spelling: shapes[module] for spelling, module in own.items()}, config)
     return [
-        Link(own[link.producer], tuple(own[reader] for reader in link.readers), link.rows, link.is_certain)
+        NamedLink(own[link.producer], tuple(own[reader] for reader in link.readers), link.rows, link.is_certain)
         for link in links
     ]
 

@@ -69,7 +69,7 @@ _NORM_AFTER_A_SECTION = re.compile(r"post_\w*norm|\w*[qk]_(layer)?norm")
 
 
 @dataclass(frozen=True)
-class Link:
+class NamedLink:
     """A module whose output channels reach its readers' inputs through operations that keep a positive factor."""
 
     producer: str
@@ -87,7 +87,7 @@ class Link:
     """The stacks of its block that are stored as [experts, inputs, outputs]."""
 
 
-def links_of(shapes: Mapping[str, Shape], config: ModelConfig) -> list[Link]:
+def links_of(shapes: Mapping[str, Shape], config: ModelConfig) -> list[NamedLink]:
     """List a model's links: in each block those of its norms, then those of its matrices.
 
     `shapes` has the shape of each module's weight by the module's name in the checkpoint, matrices as
@@ -98,7 +98,7 @@ def links_of(shapes: Mapping[str, Shape], config: ModelConfig) -> list[Link]:
         if place := _IN_BLOCK.fullmatch(module):
             grouped[place["block"]][module] = shape
     family = family_of(config)
-    links: list[Link] = []
+    links: list[NamedLink] = []
     for name, members in grouped.items():
         transposed = frozenset(_transposed_stacks(members))
         members.update((module, (shapes[module][0], *shapes[module][:0:-1])) for module in transposed)
@@ -175,7 +175,7 @@ class _Block:
                 readers[norm].append(latent)
         return readers
 
-    def norm_links(self) -> Iterator[Link]:
+    def norm_links(self) -> Iterator[NamedLink]:
         readers = self._readers()
         strange = [
             norm for norm in self.norms if norm not in readers and not _NORM_AFTER_A_SECTION.fullmatch(leaf(norm))
@@ -185,9 +185,11 @@ class _Block:
         for norm in self.norms:
             if norm in readers:
                 own = self._as_wide_as(norm, readers[norm])
-                yield Link(norm, own, is_certain=self.shapes[norm] not in rival_shapes and not self._lacks_experts(own))
+                yield NamedLink(
+                    norm, own, is_certain=self.shapes[norm] not in rival_shapes and not self._lacks_experts(own)
+                )
             elif norm in strange:
-                yield Link(norm, self._as_wide_as(norm, self.matrices[:MAX_CANDIDATES]), is_certain=False)
+                yield NamedLink(norm, self._as_wide_as(norm, self.matrices[:MAX_CANDIDATES]), is_certain=False)
 
     def _lacks_experts(self, readers: Sequence[str]) -> bool:
         """What a router reads, its experts read too. They may be in a layout that is not among the shapes."""
@@ -197,7 +199,7 @@ class _Block:
     def _as_wide_as(self, norm: str, matrices: list[str]) -> tuple[str, ...]:
         return tuple(module for module in matrices if self.shapes[module][-1] == self.shapes[norm][0])
 
-    def matrix_links(self, config: ModelConfig) -> Iterator[Link]:
+    def matrix_links(self, config: ModelConfig) -> Iterator[NamedLink]:
         inner_norms = (norm for norm in self.norms if not _NORM_OF_QUERIES_OR_KEYS.fullmatch(leaf(norm)))
         with_inner_norm = set(map(parent, inner_norms)) - {self.name}  # which undoes a factor, as BitNet's do
         for owner in list(self.children):
@@ -217,7 +219,7 @@ class _Block:
             ):
                 yield link
 
-    def _feed_forward_link(self, owner: str, consumer: str, config: ModelConfig) -> Link | None:
+    def _feed_forward_link(self, owner: str, consumer: str, config: ModelConfig) -> NamedLink | None:
         """The `up` half of a gated unit is linear. Without a gate, only ReLU lets a factor through."""
         if config.values.get("swiglu_limit") or config.values.get("swiglu_limits"):
             return None
@@ -230,9 +232,9 @@ class _Block:
         *experts, rows, _ = self.shapes[producer]
         first = rows // 2 if leaf(producer) in _UPS_LAST else 0
         by_expert = np.arange(prod(experts) * rows).reshape(prod(experts), rows)
-        return Link(producer, (consumer,), by_expert[:, first:].ravel())
+        return NamedLink(producer, (consumer,), by_expert[:, first:].ravel())
 
-    def _attention_link(self, owner: str, consumer: str, config: ModelConfig) -> Link | None:
+    def _attention_link(self, owner: str, consumer: str, config: ModelConfig) -> NamedLink | None:
         """Attention mixes positions and leaves channels alone. Several heads may share the values of one."""
         producer = self._child(owner, (*_VALUES, *_VALUES_LAST, "kv_b_proj", "query_key_value"))
         if producer is None or config.values.get("clip_qkv"):
@@ -240,14 +242,14 @@ class _Block:
         rows = self.shapes[producer][0]
         columns = self.shapes[consumer][1]
         if leaf(producer) in _VALUES and rows == columns:
-            return Link(producer, (consumer,), np.arange(rows))
+            return NamedLink(producer, (consumer,), np.arange(rows))
         heads = config.count(Setting.HEADS)
         if not heads or not columns or columns % heads:
             return None
         by_head = _value_rows(leaf(producer), rows, columns, heads)
         if by_head is None or heads % len(by_head):
             return None
-        return Link(producer, (consumer,), np.repeat(by_head, heads // len(by_head), axis=0).ravel())
+        return NamedLink(producer, (consumer,), np.repeat(by_head, heads // len(by_head), axis=0).ravel())
 
 
 def _value_rows(producer: str, rows: int, columns: int, heads: int) -> Array | None:

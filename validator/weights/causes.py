@@ -52,6 +52,7 @@ class Cause(Enum):
     BIAS_PARTLY_ZEROED = "part of the bias is zeroed"
     BIAS_SCALED = "it is {}"
     BIAS_REORDERED = "its values are the source's in another order"
+    BIAS_NOT_RESCALED = "its layer's channels were rescaled, and it has the source's values"
     BIAS_NOT_CORRECTED = OFFERED
 
 

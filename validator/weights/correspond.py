@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from validator.report import Finding, Rule
 from validator.tensors.encoded import Encoded
-from validator.tensors.lazy import Array, Shape, release_buffers
+from validator.tensors.lazy import Array, release_buffers
 from validator.tensors.stacking import stack
 from validator.tensors.tensor import Tensor
 from validator.weights.decide import decide
@@ -18,8 +18,8 @@ from validator.weights.summary import FileSizes
 from validator.weights.verdict import Verdict
 
 if TYPE_CHECKING:
-    from validator.architectures.links import Link
     from validator.weights.derived import Derived
+    from validator.weights.links import Link
 
 
 @dataclass(slots=True)
@@ -130,6 +130,11 @@ class Counterpart:
         """Its values were compared already, and are not sound."""
         return self._verdict is not None and self._verdict.differs
 
+    @property
+    def is_settled(self) -> bool:
+        """Its values were compared already, are sound, and show that they come from this source."""
+        return self._verdict is not None and self._verdict.sound and not self._verdict.unanchored
+
     def hold_to(self, pair: WeightPair, verdict: Verdict | None = None) -> None:
         """Expect other values. A block format's own measurement knows nothing of them, so its codes are judged."""
         self._pair = replace(pair, stored=pair.stored.encoded() or pair.stored)
@@ -169,6 +174,10 @@ class Counterpart:
 
     def rounded_as_it_runs(self) -> tuple[float | None, WeightPair | None] | None:
         """If the model stores floats and rounds them itself: the SQNR, and if that is low the floats beside codes."""
+        return None
+
+    def in_steps(self) -> WeightPair | None:
+        """If the model stores floats and rounds them itself: the pair, measured in the steps of that rounding."""
         return None
 
     def lines(self) -> Sequence[Line]:
@@ -255,14 +264,12 @@ class Correspondence:
     sizes: FileSizes
     quantizer: Quantizer = Quantizer()
 
-    links: Callable[[Mapping[str, Shape]], Sequence[Link]] | None = None
-    """Where names tell the wiring: given the shapes of the modules' weights, which of them can exchange a factor."""
+    links: Callable[[Sequence[Counterpart]], Iterable[Link]] = lambda pairs: ()
+    """Which of the pairs can exchange a factor, by the graph or by the architecture."""
     gain_offsets: Callable[[str], tuple[float, ...]] = lambda name: (0.0,)
     """What may be added to a norm's weight to give its gain."""
     feed_forward_widths: Container[int | None] = ()
     """Those that the model's settings declare."""
-    trace: Callable[[], None] | None = None
-    """Where a graph tells the wiring: follows rescaled channels through it, and rules on the pairs that hold them."""
 
     findings: Sequence[Finding] = ()
     """Any that concern no single tensor."""

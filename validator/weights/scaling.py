@@ -4,58 +4,76 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from validator.tensors.dtypes import FLOAT16
-from validator.tensors.lazy import Array, InMemory, Lazy, Mapped, Shape, boxes
+from validator.tensors.lazy import Array, InMemory, Lazy, Mapped, boxes
 from validator.weights.excuse import SMOOTHED
 from validator.weights.measure import finite, power
 from validator.weights.pair import WeightPair
+from validator.weights.thresholds import MAX_FACTOR_DOUBT
 
 # Values. A ratio of powers from this many is good to a tenth of a decibel.
 SAMPLE = 2**15
 
 
-@dataclass(frozen=True, slots=True)
-class Scaling:
-    """Layers that share a factor share these arrays, since a mixture of experts has tens of thousands of layers."""
+class Scaling(NamedTuple):
+    """Both arrays broadcast to the tensor. Layers share them, as a mixture of experts has tens of thousands."""
 
     factor: Array
-    """In a stack whose experts each have their own: [experts, channels]."""
     tolerance: Array
-    """Relative."""
-    along_rows: bool = False
+    """Relative; infinite where nothing shows the factor."""
     divides: bool = False
-
-    def spread(self, per_channel: Array, shape: Shape) -> Lazy:
-        if self.along_rows:
-            return InMemory(per_channel[..., None], shape)
-        return InMemory(per_channel[..., None, :] if len(shape) > per_channel.ndim else per_channel, shape)
 
 
 def scaled(values: Lazy, scalings: Sequence[Scaling]) -> Lazy:
     for scaling in scalings:
-        operation = np.divide if scaling.divides else np.multiply
-        values = Mapped(operation, values, scaling.spread(scaling.factor, values.shape))
+        values = Mapped(np.divide if scaling.divides else np.multiply, values, InMemory(scaling.factor, values.shape))
     return values
 
 
-def rescaled(pair: WeightPair, scalings: Sequence[Scaling]) -> WeightPair:
-    """Expect the source's values times these factors, as nearly as the factors are known."""
+def tolerance_of(scalings: Sequence[Scaling], pair: WeightPair) -> Lazy:
+    shares = (InMemory(each.tolerance, pair.expected.shape) for each in scalings)
+    return Mapped(lambda *parts: np.asarray(sum(part.astype(np.float32) for part in parts)), *shares)
+
+
+def rescaled(
+    pair: WeightPair, scalings: Sequence[Scaling], explanation: str = SMOOTHED, offset: float = 0
+) -> WeightPair:
+    """Expect the source's values times these factors, as nearly as the factors are known.
+
+    A norm whose gain is its weight plus an `offset` takes the factors on that sum.
+    """
     shape = pair.expected.shape
-    expected = scaled(pair.expected, scalings)
-    uncertainty: Lazy = Mapped(_share_of, expected, *(each.spread(each.tolerance, shape) for each in scalings))
+    expected = magnitude = scaled(
+        Mapped(lambda weight: weight + np.float64(offset), pair.expected) if offset else pair.expected, scalings
+    )
+    codes = pair.stored.encoded()
+    step = codes.scale if codes and codes.scale and codes.grid.uniform else InMemory(np.zeros((), np.float32), shape)
+    uncertainty: Lazy = Mapped(_margin if pair.is_matrix else _share, expected, tolerance_of(scalings, pair), step)
     if pair.uncertainty:
         uncertainty = Mapped(np.add, uncertainty, scaled(pair.uncertainty, scalings))
+    if offset:
+        magnitude = Mapped(lambda gain: np.abs(gain) + offset, expected)
+        expected = Mapped(lambda gain: gain - offset, expected)
+    elif pair.magnitude not in (None, pair.expected):
+        magnitude = scaled(pair.magnitude, scalings)
     gain = scaled(pair.gain or InMemory(np.ones((), np.float32), shape), scalings)
-    return replace(pair.expecting(expected, SMOOTHED), magnitude=expected, uncertainty=uncertainty, gain=gain)
+    return replace(pair.expecting(expected, explanation), magnitude=magnitude, uncertainty=uncertainty, gain=gain)
 
 
-def _share_of(values: Array, *shares: Array) -> Array:
+def _share(values: Array, tolerance: Array, step: Array) -> Array:
     """A rescaled weight may have passed through float16, which rounds the tiniest by more than any share."""
-    return np.asarray(np.abs(values) * sum(share.astype(np.float32) for share in shares) + FLOAT16.underflow)
+    return np.asarray(np.abs(values) * np.fmin(tolerance, 1e30) + FLOAT16.underflow)
+
+
+def _margin(values: Array, tolerance: Array, step: Array) -> Array:
+    """A channel that is all but lost in rounding hardly shows its factor, so its codes may be a step further off."""
+    most = MAX_FACTOR_DOUBT * np.abs(values) + np.abs(step)
+    return np.asarray(np.fmin(np.abs(values) * tolerance, most) + FLOAT16.underflow)
 
 
 def decibels_lost(pair: WeightPair) -> float:

@@ -15,7 +15,7 @@ from validator.report import StepResult
 from validator.system.files import STREAMED
 from validator.tensors.lazy import CHUNK, release_buffers
 from validator.weights.correspond import Correspondence, Counterpart
-from validator.weights.explain import bias, mask, padding, rescale, rotation
+from validator.weights.explain import bias, mask, padding, rescale, rotation, tuning
 from validator.weights.ledger import Ledger
 from validator.weights.outcomes import Outcome, outcome_of, outcome_of_absent, outcome_of_added
 from validator.weights.parts import is_first
@@ -29,23 +29,16 @@ def check_weights(job: Job[Any, Any], found: Correspondence) -> StepResult:
     """Give the step's result. A split run judges its own part, and measures other tensors only to understand that."""
     ledger = Ledger(found, job.settings.tensor_shard)
     own = [each for each in found.pairs if ledger.covers(each)]
-    measure = partial(_measure, found=found, what=f"{job.quantized.path.as_posix()}: weights", progress=job.progress)
+    measure = partial(_measure, own, found, f"{job.quantized.path.as_posix()}: weights", job.progress)
     peers = Peers(found.pairs)
     with np.errstate(all="ignore"):
         # These two change what a tensor should hold. They come first, so that it is read once.
         padding.explain(found)
-        rescale.explain(found)
-        measure(own)
-        if not all(each.verdict.sound and not each.verdict.unanchored for each in own):
-            if found.trace:
-                measure(found.pairs)
-                found.trace()
-            rescale.explain_failed_matrices(found)
-            measure(own)
-            for each in own:
-                if each.has_failed:
-                    _excuse(each, found, peers)
-            rotation.explain(found, own, peers)
+        rescale.explain(found, measure)
+        for each in own:
+            if each.has_failed:
+                _excuse(each, found, peers)
+        rotation.explain(found, own, peers)
         for each in own:
             ledger.enter(each, _outcome(each, found, peers))
         for absent in found.absent:
@@ -56,8 +49,8 @@ def check_weights(job: Job[Any, Any], found: Correspondence) -> StepResult:
     return replace(result, reason=found.gap, incomplete=True) if found.gap else result
 
 
-def _measure(pairs: Sequence[Counterpart], found: Correspondence, what: str, progress: Progress) -> None:
-    """Measure what is not yet. A weight that several layers share is read once."""
+def _measure(pairs: Sequence[Counterpart], found: Correspondence, what: str, progress: Progress) -> bool:
+    """Measure what is not yet, and tell whether all is settled. A weight that several layers share is read once."""
     measure_stacked([each for each in pairs if not each.is_measured])
     firsts: dict[Hashable, Counterpart] = {}
     originals = {each: firsts.setdefault(each.identity(), each) for each in pairs if not each.is_measured}
@@ -66,6 +59,7 @@ def _measure(pairs: Sequence[Counterpart], found: Correspondence, what: str, pro
             in_parallel(lambda each: each.verdict, fresh, [each.size for each in fresh], partial(progress, what))
     for each, original in originals.items():
         each.verdict = original.verdict
+    return all(each.is_settled for each in pairs)
 
 
 def _fetched_ahead(pairs: Sequence[Counterpart], found: Correspondence) -> AbstractContextManager[None]:
@@ -85,6 +79,8 @@ def _excuse(each: Counterpart, found: Correspondence, peers: Peers) -> None:
     if each.excuse or each.fault:
         return
     try:
+        if tuning.explain(each):
+            return
         use = each.use()
         each.excuse = mask.explain(each, use) or bias.explain(each, use, found.quantizer, peers) or use.doubt
     except found.decode_errors:

@@ -135,7 +135,8 @@ def test_smoothing_folded_into_a_norm_must_reach_every_reader(tmp_path, readers)
     for name in readers:
         models.edit(model, f"{name}.weight", lambda weight: weight * factors[:, None])
     result = weights(tmp_path, models.nbits(model), models.transformer())
-    assert [f.subject for f in result.findings if f.severity == "error"] == ["norm1.weight"] * (len(readers) < 3)
+    left_out = [("rescaling_does_not_cancel", "value.weight")] * (len(readers) < 3)
+    assert [(f.rule, f.subject) for f in result.findings] == left_out
 
 
 def test_a_smoothing_mul_that_the_weight_does_not_make_up_for_fails(tmp_path):

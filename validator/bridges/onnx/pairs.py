@@ -19,7 +19,7 @@ from validator.formats.onnx.schemes.producer import Producer, producer_of
 from validator.tensors.dtypes import FLOAT
 from validator.tensors.lazy import InMemory, Shape
 from validator.weights.correspond import Line, Use
-from validator.weights.excuse import SMOOTHED
+from validator.weights.excuse import RESCALED, SMOOTHED
 from validator.weights.pair import Certainty, Channels, Label, Rounding, WeightPair, channels_of
 
 HINT = "Export the model again from this checkpoint, and quantize that export."
@@ -51,7 +51,7 @@ class SlotCounterpart(InGraph):
 
     def identity(self) -> Hashable:
         """Both branches of a merged decoder read the same constant in the same way."""
-        return self if self.explanation == SMOOTHED or self.pair.fitted else self._key
+        return self if self.explanation in RESCALED else self._key
 
     def lines(self) -> Sequence[Line]:
         return [replace(line, key=self._key) for line in super().lines()]

@@ -10,8 +10,8 @@ from validator.bridges.onnx.matching import Matching
 from validator.bridges.onnx.pairs import SlotCounterpart
 from validator.bridges.onnx.places import misplaced_weights
 from validator.bridges.parameters import obstacle_to_conversion, parameters
+from validator.formats.onnx.checks.weights.links import links_of
 from validator.formats.onnx.checks.weights.promise import quantizer_of
-from validator.formats.onnx.checks.weights.rescales import explain_rescales
 from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
 from validator.formats.onnx.match.layers import Layer, Layers
@@ -48,7 +48,7 @@ def correspond(job: Job[OnnxModel, Checkpoint]) -> Correspondence:
         added=list(leftovers.added()),
         sizes=FileSizes(checkpoint.size, job.quantized.size),
         quantizer=quantizer_of(matching.layers),
-        trace=partial(explain_rescales, matching.layers, pairs),
+        links=partial(links_of, matching.layers, None),
         findings=[*misplaced_weights(matching), *leftovers.notes()],
         decode_errors=DECODE_ERRORS,
     )

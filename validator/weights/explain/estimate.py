@@ -1,4 +1,4 @@
-"""Estimates the factor by which each row or column of a stored matrix differs from its expected values.
+"""Estimates the factor by which each channel of a stored tensor differs from its expected values.
 
 Rounding errors are independent, so an estimate from n weights is sqrt(n) times more precise than one weight is. That
 shows a mismatch of a few percent even at four bits, where no single weight would.
@@ -6,17 +6,21 @@ shows a mismatch of a few percent even at four bits, where no single weight woul
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from math import log, sqrt
+from collections.abc import Sequence
+from math import log, prod
+from typing import NamedTuple
 
 import numpy as np
 
-from validator.tensors.dtypes import DType
-from validator.tensors.encoded import Encoded
-from validator.tensors.lazy import Array, Box, Lazy, boxes, release_buffers
+from validator.tensors.dtypes import BFLOAT16, FLOAT16
+from validator.tensors.encoded import Encoded, Grid
+from validator.tensors.lazy import Array, Box, Shape, boxes, broadcast_index, release_buffers
+from validator.weights.diagnose import as_codes
+from validator.weights.measure import finite
+from validator.weights.pair import WeightPair
+from validator.weights.scaling import Scaling, scaled, tolerance_of
+from validator.weights.thresholds import RECOMPUTING_ERROR
 
-ROWS = 0
-COLUMNS = 1
 # Weights of each channel that an estimate reads. At four bits these give it to half a percent. The judge reads all.
 SAMPLE = 512
 # Relative standard error. Beyond this an estimate says nothing: the channel is zero, lost in rounding, or garbage.
@@ -25,56 +29,74 @@ MAX_ERROR = 0.25
 TYPICAL_SIGMAS = 2.0
 # Standard errors. Fewer than one sound channel in a hundred million lies further out.
 EXTREME_SIGMAS = 6.0
+# Share of the squared distance. A reader follows factors that explain most of how it differs from the source.
+LEFT_IF_FOLLOWED = 0.5
 # Ratio. AWQ's clipping cuts a group's range to half at the least, so it cannot shrink a channel by more.
 MAX_CLIPPING = 2.0
 # Share of a weight's relative rounding error. Clipping and tuning shrink channels by less, and not at random.
 SYSTEMATIC_SHARE = 0.1
+# Of fitting both sides of a dense weight in turn. Each gains a digit or two.
+ROUNDS = 4
+# The weight in a fit of a saturated code, which only says that the value was at least this large.
+SATURATED_WEIGHT = 1e-6
+# That of a value whose other factor is not known, and the error that stands for such a guess.
+LAST_RESORT = 1e-30
+GUESSED = 1e3
+# A channel of zeros takes any factor. This one is as good as infinite, and still fits float32.
+MAX_LOG = 60
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     """A factor for each channel, as its logarithm."""
 
     log: Array
     error: Array
-    """The standard error; infinite where the weights say nothing."""
+    """The standard error. Where it is infinite the channel rounded to zeros, and the factor is only a bound."""
+
+    @staticmethod
+    def unknown(count: int) -> Estimate:
+        return Estimate(np.zeros(count), np.full(count, np.inf))
 
     @property
     def known(self) -> Array:
-        return np.asarray(np.isfinite(self.error))
+        return np.asarray(self.error < MAX_ERROR)
 
     @property
     def is_informative(self) -> bool:
         return bool(np.count_nonzero(self.known) > self.log.size / 2)
 
     @property
-    def is_rescaled(self) -> bool:
-        return self.is_informative and self.distance_from_one > TYPICAL_SIGMAS**2
+    def distance(self) -> float:
+        """The sum of the squares of the factors' distances from 1, in standard errors. Chance gives 1 for each."""
+        return float(np.sum((self.log / self.error) ** 2))
 
     @property
-    def has_extremes(self) -> bool:
-        return bool((np.abs(self.log) > EXTREME_SIGMAS * self.error).any())
-
-    def inverse(self) -> Estimate:
-        return Estimate(-self.log, self.error)
+    def is_rescaled(self) -> bool:
+        return self.is_informative and self.distance > TYPICAL_SIGMAS**2 * np.count_nonzero(self.known)
 
     def take(self, index: Array) -> Estimate:
         return Estimate(self.log[index], self.error[index])
 
-    def shared_by(self, experts: int) -> Estimate:
-        """Pool what the experts of a stack show of factors that they all have. They round alike, so err alike."""
-        count = self.log.size // experts
-        joint = pooled([self], [np.tile(np.arange(count), experts)], count)
-        return Estimate(joint.log, joint.error * sqrt(experts))
+    def over(self, other: Estimate) -> Estimate:
+        return Estimate(self.log - other.log, np.hypot(self.error, other.error))
 
-    def times(self, other: Estimate) -> Estimate:
-        return Estimate(self.log + other.log, np.hypot(self.error, other.error))
+    def follows(self, other: Estimate) -> bool:
+        """Whether the factors of the more precise of the two explain the other, and by more than chance."""
+        left = self.over(other)
+        coarser = max(self, other, key=lambda each: np.median(each.error))
+        without = Estimate(coarser.log, left.error).distance
+        explains = left.distance < max(LEFT_IF_FOLLOWED * without, float(left.known.sum()))
+        return left.is_informative and explains and without - left.distance > EXTREME_SIGMAS**2
 
-    @property
-    def distance_from_one(self) -> float:
-        """The mean square of the factors' distances from 1, in standard errors. Chance gives 1."""
-        sigmas = self.log[self.known] / self.error[self.known]
-        return float(np.mean(sigmas**2)) if sigmas.size else 0.0
+    def improved(self, other: Estimate, channels: Array, *, divides: bool) -> Estimate:
+        """Take each factor from what shows it best. If nothing shows it well, keep it within the other's bounds."""
+        places = np.append(np.arange(self.log.size), channels)
+        both = Estimate(np.append(self.log, other.log), np.append(self.error, other.error))
+        order = np.lexsort((both.error, places))
+        best = both.take(order[np.unique(places[order], return_index=True)[1]])
+        bounds = np.isinf(other.error) & ~best.known[channels]
+        (np.maximum if divides else np.minimum).at(best.log, channels[bounds], other.log[bounds])
+        return best
 
     def mismatch(self) -> float | None:
         """Give the ratio by which the factors depart from 1, if rounding, clipping and tuning cannot explain it.
@@ -83,56 +105,84 @@ class Estimate:
         """
         if not self.is_informative:
             return None
-        logs = self.log[self.known]
-        errors = self.error[self.known]
+        logs, errors = self.take(self.known)
         spread = np.abs(logs - np.median(logs))
         if np.median(spread / errors) > TYPICAL_SIGMAS:
             return float(np.exp(np.median(spread)))
         extreme = spread[spread > log(MAX_CLIPPING) + EXTREME_SIGMAS * errors]
         return float(np.exp(extreme.max())) if extreme.size else None
 
-
-def pooled(estimates: list[Estimate], channels: list[Array], count: int) -> Estimate:
-    """Combine estimates of the same factors, each weighted by its precision. `channels` says which each one covers."""
-    index = np.concatenate(channels)
-    precision = np.concatenate([estimate.error**-2.0 for estimate in estimates])
-    logs = np.concatenate([estimate.log for estimate in estimates])
-    total = np.bincount(index, precision, count)
-    return Estimate(np.nan_to_num(np.bincount(index, precision * logs, count) / total), total**-0.5)
+    def scaling(self, shape: Shape = (-1,)) -> Scaling:
+        logs, errors = self.log.reshape(shape), self.error.reshape(shape)
+        return Scaling(np.exp(logs).astype(np.float32), np.expm1(EXTREME_SIGMAS * errors).astype(np.float16))
 
 
-def estimate_factors(stored: Encoded, expected: Lazy, source_dtype: DType, *, axis: int) -> Estimate:
-    """Fit stored = factor * expected by least squares, with one factor for each of the ROWS or the COLUMNS.
+def as_computed(pair: WeightPair) -> Encoded:
+    """GGUF widens a norm, and its values still show the type in which a factor was applied."""
+    stored = as_codes(pair.stored)
+    if pair.is_matrix or not stored.is_float:
+        return stored
+    values = stored.codes.array().astype(np.float64)
+    grids = (Grid(half) for half in (BFLOAT16, FLOAT16))
+    return stored._replace(grid=next((grid for grid in grids if (grid.nearest(values) == values).all()), stored.grid))
 
-    Each expert of a stack has factors of its own, which are given one expert after the other.
+
+def estimate_factors(pair: WeightPair, shape: Shape, others: Sequence[Scaling] = (), offset: float = 0) -> Estimate:
+    """Fit stored = factor * expected by least squares, with the factors laid out in `shape`.
+
+    `others` are those that the tensor has along its other side, and `offset` is added to both sides first.
     """
-    across = len(stored.shape) - 1 - axis
-    sample = [min(size, SAMPLE) if each == across else size for each, size in enumerate(stored.shape)]
-    sums = np.zeros((4, *stored.shape[:across], *stored.shape[across + 1 :]))
-    for box in boxes(tuple(sample)):
-        values = expected.full(box).astype(np.float64)
+    stored = as_computed(pair)
+    across = tuple(axis for axis, size in enumerate(shape) if size == 1)
+    sample = tuple(min(size, SAMPLE) if axis in across else size for axis, size in enumerate(stored.shape))
+    expected = scaled(pair.expected, others)
+    sums = np.zeros((5, *shape))
+    for box in boxes(sample):
         decoded = stored.decode(box).astype(np.float64)
-        terms = (values * values, values * decoded, decoded * decoded, _rounding_power(stored, box, decoded))
-        channels = tuple(slice(*span) for each, span in enumerate(box) if each != across)
+        weight, rounding = _precision(stored, box, decoded)
+        doubt = np.fmin(np.log1p(tolerance_of(others, pair).read(box)) / EXTREME_SIGMAS, GUESSED) if others else 0.0
+        values = expected.full(box).astype(np.float64) + offset
+        decoded += offset
+        weight = weight * np.where(doubt < MAX_ERROR, 1, LAST_RESORT)
+        square = weight * values * values
+        terms = (square, weight * values * decoded, weight * decoded * decoded, weight * rounding, square * doubt)
         for total, term in zip(sums, terms, strict=True):
-            total[channels] += np.broadcast_to(term, values.shape).sum(across)
+            total[broadcast_index(shape, box)] += finite(np.broadcast_to(term, values.shape)).sum(across, keepdims=True)
     release_buffers()
-    power, product, decoded_power, rounding = sums.reshape(4, -1)
+    power, product, decoded_power, rounding, doubt = sums.reshape(5, -1)
 
     factor = product / power
-    noise = np.maximum(decoded_power - factor * product, rounding)
-    per_weight = np.sqrt(noise / power) / np.abs(factor)
+    per_weight = np.sqrt(np.maximum(decoded_power - factor * product, rounding) / power) / np.abs(factor)
     # The quantizer multiplied and stored in the model's own float type, which is as if it had a slightly other factor.
-    is_cast = stored.scale is None and stored.dtype.is_wide_float
-    roundoff = max(source_dtype.roundoff, stored.dtype.roundoff if is_cast else 0)
-    error = per_weight * np.hypot(sample[across] ** -0.5, SYSTEMATIC_SHARE) + roundoff / 2
-    known = (factor > 0) & (error < MAX_ERROR)
-    return Estimate(np.log(np.where(known, factor, 1)), np.where(known, error, np.inf))
+    roundoff = max(pair.source_dtype.roundoff, stored.dtype.roundoff if stored.is_float else 0, RECOMPUTING_ERROR)
+    error = per_weight * np.hypot((prod(sample) / prod(shape)) ** -0.5, SYSTEMATIC_SHARE) + roundoff / 2
+    error = np.hypot(error, doubt / power)  # along a chain of layers, errors add up
+    is_shown = (factor > 0) & np.isfinite(error)
+    logs = np.log(np.where(is_shown, factor, np.sqrt(rounding / power)))
+    return Estimate(np.fmin(logs, MAX_LOG), np.where(is_shown, error, np.inf))
 
 
-def _rounding_power(stored: Encoded, box: Box, decoded: Array) -> Array:
-    """Give the mean square error of plain rounding, which even a channel that rounds to all zeros has."""
-    if stored.scale is None:
-        return np.asarray((decoded * stored.dtype.roundoff) ** 2 / 3)
-    step = stored.scale.read(box) * stored.grid.gap(stored.codes.full(box))
-    return np.asarray(step.astype(np.float64) ** 2 / 12)
+def both_sides(pair: WeightPair) -> list[Scaling]:
+    """Fit factors to a weight's inputs and outputs in turn. Give none unless they vary by more than rounding."""
+    assert pair.channels is not None
+    scalings: list[Scaling] = []
+    varies = False
+    for shape in pair.channels[::-1] * ROUNDS:
+        estimate = estimate_factors(pair, shape, scalings[-1:])
+        estimate.log[np.isinf(estimate.error)] = 0
+        scalings = [*scalings[-1:], estimate.scaling(shape)]
+        varies |= bool((np.abs(estimate.log - np.median(estimate.log)) > EXTREME_SIGMAS * estimate.error).any())
+    return scalings if varies else []
+
+
+def _precision(stored: Encoded, box: Box, decoded: Array) -> tuple[Array | float, Array]:
+    """Give each value's weight in a fit, and the mean square error of rounding, which even a code of zero has."""
+    if stored.scale is None:  # a float's step follows its size, and weighting by that would let the smallest decide
+        return 1.0, np.asarray((decoded * stored.dtype.roundoff) ** 2 / 3 + stored.dtype.underflow**2)
+    codes = stored.codes.full(box)
+    scale = stored.scale.read(box).astype(np.float64)
+    weight = scale**-2
+    if stored.dtype.bits > 4:  # with fewer, the end codes are too many to do without
+        low, high = stored.grid.range
+        weight = np.where((codes <= low + 1) | (codes >= high), SATURATED_WEIGHT, 1.0) * weight
+    return weight, np.asarray((scale * stored.grid.gap(codes)) ** 2 / 12)

@@ -13,8 +13,9 @@ from validator.formats.onnx.match.counterparts import counterparts
 from validator.formats.onnx.match.operands import Frame, Operand, Role
 from validator.formats.onnx.schemes.site import Undecodable
 from validator.tensors.lazy import Array, Lazy, Mapped
-from validator.weights.factors import fit
+from validator.weights.explain.estimate import both_sides
 from validator.weights.measure import GridComparison
+from validator.weights.scaling import scaled
 from validator.weights.screen import screen
 
 
@@ -157,11 +158,8 @@ def _with_fitted_rescale(weight: Operand, frame: Frame) -> Lazy | None:
     comparison = _comparison(weight)
     if screen(comparison):
         return None
-    assert frame.channels is not None
-    factors = fit(comparison, frame.channels)
-    if any((np.abs(part.value / np.median(part.value) - 1) > part.bound).any() for part in factors):
-        return Mapped(np.multiply, frame.values, factors.lazy(frame.values.shape))
-    return None
+    scalings = both_sides(comparison.pair)
+    return scaled(frame.values, scalings) if scalings else None
 
 
 def _in_proportion(source: Array, found: Array, expected: Array) -> Array:

@@ -28,6 +28,7 @@ from validator.rules.weights import TENSOR_CHANGED
 from validator.tensors.encoded import Encoded
 from validator.weights.correspond import Correspondence, Counterpart, Line, Quantizer, Unpaired
 from validator.weights.excuse import Excuse, Grounds
+from validator.weights.links import by_name
 from validator.weights.pair import Label, WeightPair, channels_of, is_matrix
 from validator.weights.scaling import Scaling, rescaled
 from validator.weights.step import check_weights
@@ -62,7 +63,7 @@ def correspond(job: Job[Checkpoint, Checkpoint]) -> Correspondence:
         added=[] if source.gap else list(route.added()),
         sizes=FileSizes(source.size, model.size),
         quantizer=Quantizer(rescales=layout.recipe.rescales, rewrite=layout.recipe.rewrite),
-        links=partial(links_of, config=config),
+        links=partial(by_name, partial(links_of, config=config)),
         gain_offsets=family_of(config).gain_offsets,
         feed_forward_widths={declared.count(Setting.FEED_FORWARD_SIZE), declared.count(Setting.EXPERT_SIZE)},
         gap=layout.no_decoder or (source.gap and f"the source is not whole: {source.gap}"),

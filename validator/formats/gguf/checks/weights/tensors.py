@@ -34,6 +34,7 @@ from validator.rules import gguf as rules
 from validator.rules.weights import WEIGHT_MISMATCH
 from validator.weights.causes import Cause
 from validator.weights.correspond import Correspondence, Counterpart, Line, Unpaired
+from validator.weights.links import by_name
 from validator.weights.pair import Certainty, Hypothesis, Label, Rounding, WeightPair, channels_of, is_matrix
 from validator.weights.step import check_weights
 from validator.weights.summary import Class, overall_weighted_sqnr
@@ -94,7 +95,7 @@ def _with_wiring(found: Correspondence, model: GgufModel) -> Correspondence:
     widths = {metadata.integer(key) for key in metadata if key.endswith("feed_forward_length")}
     is_clamped = any(".swiglu_clamp_" in key for key in metadata)
     links = partial(gguf_links, heads=heads, architecture=metadata.architecture, is_clamped=is_clamped)
-    return replace(found, links=links, feed_forward_widths=widths)
+    return replace(found, links=partial(by_name, links), feed_forward_widths=widths)
 
 
 def _with_block_statistics(result: StepResult, pairs: Iterable[Counterpart]) -> StepResult:

@@ -77,18 +77,15 @@ class InGraph(Counterpart):
             return quality, None
         return quality, WeightPair(self.name, found.unrounded.open().values(), FLOAT, codes)
 
-    def coarsen(self) -> bool:
-        """Measure floats that the graph rounds as it runs in the steps of that rounding, to allow for their tuning."""
+    def in_steps(self) -> WeightPair | None:
         if self.found.unrounded is None:
-            return False
+            return None
         # A rounding error is uniform over a step, which makes its mean square a twelfth of the step's square.
         step = np.float64(math.sqrt(12 * _rounding_powers(self.found)[1] / self.found.size))
         if not 0 < step < math.inf:
-            return False
+            return None
         codes = Mapped(lambda values: values / step, self.pair.stored.values())
-        stored = Encoded(codes, Grid(INT32), InMemory(np.array(step), codes.shape))
-        self.hold_to(replace(self.pair, stored=stored, fitted=True))
-        return True
+        return replace(self.pair, stored=Encoded(codes, Grid(INT32), InMemory(np.array(step), codes.shape)))
 
 
 def by_layer(pairs: Iterable[InGraph]) -> dict[Layer, list[InGraph]]:

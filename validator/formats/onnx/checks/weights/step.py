@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from functools import cache, cached_property, partial
 
 from validator.formats.onnx.checks.weights import coverage, surroundings
-from validator.formats.onnx.checks.weights.counterpart import Context, OperandCounterpart, is_setting
+from validator.formats.onnx.checks.weights.counterpart import Context, is_setting
 from validator.formats.onnx.checks.weights.promise import quantizer_of
 from validator.formats.onnx.file.model import OnnxModel, Value
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, is_neutral
 from validator.formats.onnx.match.counterparts import Counterparts, counterparts
+from validator.formats.onnx.match.matching import Matching
 from validator.formats.onnx.match.operands import Operand, Role
 from validator.formats.onnx.schemes import sites
 from validator.job import Job
@@ -18,6 +19,7 @@ from validator.report import StepResult
 from validator.tensors.encoded import Encoded
 from validator.tensors.tensor import Tensor
 from validator.weights.correspond import Correspondence, Counterpart, Line, Unpaired
+from validator.weights.links import Link
 from validator.weights.pair import WeightPair, is_matrix
 from validator.weights.step import check_weights
 from validator.weights.summary import FileSizes
@@ -44,16 +46,16 @@ def correspond(job: Job[OnnxModel, OnnxModel]) -> Correspondence:
         absent=[*absent, *_unused(source, found.operands), *(each for each in sparse if isinstance(each, Unpaired))],
         sizes=FileSizes(source.size, model.size),
         quantizer=quantizer_of(found.matching.target),
-        trace=partial(_trace, found, context.pairs),
+        links=partial(_links, found.matching),
         findings=list(coverage.check(source, found, job.settings.quant_config)),
         decode_errors=DECODE_ERRORS,
     )
 
 
-def _trace(found: Counterparts, pairs: Sequence[OperandCounterpart]) -> None:
-    from validator.formats.onnx.checks.weights.rescales import explain_rescales
+def _links(matching: Matching, pairs: Sequence[Counterpart]) -> list[Link]:
+    from validator.formats.onnx.checks.weights.links import links_of
 
-    explain_rescales(found.matching.source, pairs, found.matching)
+    return links_of(matching.source, matching, pairs)
 
 
 class _Losses:
