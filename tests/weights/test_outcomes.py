@@ -115,6 +115,16 @@ class TestPeers:
         unreached = [bias(WRONG, CODES), bias(WRONG, [1]), bias(WRONG, is_corrigible=False)]
         assert Peers([bias(WRONG), *unreached, bias(EXACT)]).biases_moved == [True, False]
 
+    def test_evidence_is_sought_once_among_the_vectors(self):
+        asked = []
+
+        def is_second(each):
+            asked.append(each.name)
+            return each.name == "second"
+
+        among = Peers([member(EXACT), *[member(EXACT, coded([1, 2]), name=name) for name in ("first", "second")]])
+        assert (among.any_shows(is_second), among.any_shows(is_second), asked) == (True, True, ["first", "second"])
+
     def test_other_layers_have_the_same_shape_and_another_name(self):
         def found(pair, other, name):
             return Peers([member(EXACT, other, name=name)]).diagnose(pair, decide(pair)).detail
