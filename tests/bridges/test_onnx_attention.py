@@ -189,6 +189,11 @@ def test_longrope_with_one_table(tmp_path, factors, rows, inputs, wrong):
     assert (wrong or "") in messages(report)
 
 
+def test_longrope_reaches_as_far_as_its_longest_table(tmp_path):
+    arrays = tables(FREQUENCIES / SHORT, "_a", GAIN, rows=64) | tables(FREQUENCIES / SHORT, "_b", GAIN)
+    assert not checked(tmp_path, decoder({}, {}, caches=("_a", "_b"), **arrays), "phi3", **LONGROPE).ok
+
+
 def test_longrope_needs_no_long_table_if_the_context_is_short(tmp_path):
     model = decoder({}, {}, **tables(FREQUENCIES / SHORT))
     assert checked(tmp_path, model, "phi3", **LONGROPE, max_position_embeddings=64).ok
@@ -211,9 +216,9 @@ def test_an_if_that_gives_no_rotary_tables_may_test_any_length(tmp_path):
     ],
 )
 def test_longrope_with_a_switch_between_its_tables(tmp_path, past, until, limit, subjects):
-    switch = """n = Size(x) is_long = Greater(n, limit) cos_cache, sin_cache = If(is_long) <
-        then_branch = a () => (float[] ca, float[] sa) { ca = Identity(cos_cache_a) sa = Identity(sin_cache_a) },
-        else_branch = b () => (float[] cb, float[] sb) { cb = Identity(cos_cache_b) sb = Identity(sin_cache_b) }>"""
+    switch = """n = Size(x) is_long = Greater(n, limit) cos_cache, sin_cache, other = If(is_long) <
+        then_branch = a () => (ca, sa, oa) { ca = Identity(cos_cache_a) sa = Identity(sin_cache_a) oa = Tanh(x) },
+        else_branch = b () => (cb, sb, ob) { cb = Identity(cos_cache_b) sb = Identity(sin_cache_b) ob = Tanh(x) }>"""
     arrays = tables(FREQUENCIES / past, "_a", GAIN) | tables(FREQUENCIES / until, "_b", GAIN, rows=64)
     report = checked(tmp_path, decoder({}, {}, start=switch, limit=np.array(limit), **arrays), "phi3", **LONGROPE)
     assert {subject for _, subject in errors(report)} == subjects

@@ -60,6 +60,49 @@ def test_weight_normalization_is_folded(tmp_path, power, is_sound):
     assert_verdict(weights_step(tmp_path, [("Conv", {"conv.weight": kernel}, {})], tensors), is_sound)
 
 
+@pytest.mark.parametrize("shape", [(8, 1, 1), (16, 1)])
+def test_a_magnitude_of_another_shape_normalizes_nothing(tmp_path, shape):
+    tensors = {"conv.weight_g": normal(*shape), "conv.weight_v": normal(16, 8, 3)}
+    report = weights_step(tmp_path, [("Conv", {"w": tensors["conv.weight_v"]}, {})], tensors)
+    assert exports.outcome(report) == "unverified"
+
+
+def test_projections_of_other_inputs_are_not_joined(tmp_path):
+    tensors = {"q_proj.weight": Q, "k_proj.weight": K[:, :8], "v_proj.weight": V[:, :8]}
+    report = weights_step(tmp_path, [linear("qkv_proj.weight", normal(64, 32, seed=9))], tensors)
+    assert exports.outcome(report) == "unverified"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "shape", "is_sound"),
+    [
+        ("gemma", "norm.weight", (32,), True),
+        ("llama", "norm.weight", (32,), False),
+        ("unheard_of", "norm.weight", (32,), True),
+        ("unheard_of", "scale.weight", (32,), False),
+        ("gemma", "norm.weight", (32, 2), True),
+    ],
+)
+def test_a_one_may_be_folded_only_into_a_norm_that_may_add_it(tmp_path, model_type, name, shape, is_sound):
+    steps = [("Mul", {name: normal(*shape) + 1}, {})]
+    assert_verdict(weights_step(tmp_path, steps, {name: normal(*shape)}, model_type=model_type), is_sound)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "shape", "is_conv1d"),
+    [
+        ("unheard_of", (32, 64), True),
+        ("unheard_of", (64, 32), False),
+        ("unheard_of", (32, 32), False),
+        ("gpt_bigcode", (32, 64), False),
+    ],
+)
+def test_an_unknown_family_shows_its_conv1d_by_a_matrix_that_widens(tmp_path, model_type, shape, is_conv1d):
+    tensors = {"mlp.c_fc.weight": normal(*shape), "mlp.c_fc.bias": np.zeros(64), "attn.c_proj.weight": Q}
+    steps = [("MatMul", {"attn.c_proj.weight": Q}, {})]
+    assert weights_step(tmp_path, steps, tensors, model_type=model_type).ok == is_conv1d
+
+
 def with_batch_norm():
     norm = {"weight": 1 + normal(16), "bias": normal(16, seed=1), "running_mean": normal(16, seed=2)}
     norm["running_var"] = 4 + normal(16, seed=3)

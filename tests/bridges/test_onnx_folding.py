@@ -71,14 +71,31 @@ def test_the_epsilon_is_one_that_the_model_may_have(tmp_path, config, epsilon, i
     assert is_sound or "folded with an epsilon of 0.001" in messages(report)
 
 
-@pytest.mark.parametrize(("number", "other"), [(1, "bn2"), (2, "bn1")])
-def test_a_kernel_that_fits_no_fold_is_held_to_the_norm_with_its_number(tmp_path, number, other):
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_kernel_that_fits_no_fold_is_held_to_the_norm_with_its_number(tmp_path, number):
     tensors = {f"conv{number}.weight": KERNEL, **batch_norm("bn1"), **batch_norm("bn2", seed=5)}
-    own = {name: values for name, values in tensors.items() if name.startswith(f"bn{number}")}
-    model = export(f"[/conv{number}/Conv] y = Conv(x, w, b)", folded(own, kernel=-KERNEL))
-    report = weights_step(tmp_path, model, tensors)
-    assert outcome(report) == f"tensor_changed conv{number}.weight"
-    assert [each.subject[:3] for each in report.findings if each.rule == "weights_unverified"] == [other]
+    tensors |= {f"bn{each}.weight": 3 + normal(8, seed=each) for each in (1, 2)}
+    held = {"w": KERNEL * tensors[f"bn{number}.weight"][:, None, None], "b": normal(8)}
+    report = weights_step(tmp_path, export(f"[/conv{number}/Conv] y = Conv(x, w, b)", held), tensors)
+    assert f"folded with a variance of 1, not with bn{number}.running_var" in messages(report)
+
+
+def test_a_named_kernel_of_one_row_is_no_guess(tmp_path):
+    norm, kernel = batch_norm(channels=1), normal(1, 16, 1)
+    model = export("[/conv/Conv] y = Conv(x, w, b)", folded(norm, kernel=kernel[:, ::-1]))
+    assert outcome(weights_step(tmp_path, model, {"conv.weight": kernel, **norm})) == "tensor_changed conv.weight"
+
+
+def test_a_number_that_is_added_to_all_channels_is_no_folded_bias(tmp_path):
+    norm = batch_norm() | {"bn.weight": np.ones(8), "bn.running_var": np.full(8, 1.1)}
+    model = export("h = Conv(x, w) y = Add(h, b)", {"w": KERNEL, "b": 3.0})
+    assert outcome(weights_step(tmp_path, model, {"conv.weight": KERNEL, **norm})) == "unverified"
+
+
+def test_past_the_limit_on_comparisons_an_anonymous_kernel_is_unverified(tmp_path, monkeypatch):
+    monkeypatch.setattr("validator.bridges.onnx.search.MAX_COMPARISONS", 0)
+    model = export("y = Conv(x, w, b)", folded(batch_norm()))
+    assert outcome(weights_step(tmp_path, model, {"conv.weight": KERNEL, **batch_norm()})) == "unverified"
 
 
 def test_an_anonymous_kernel_that_fits_no_fold_is_held_to_none(tmp_path):
@@ -111,12 +128,21 @@ def test_a_norm_that_changes_little_was_folded_only_if_the_layer_gained_a_bias(t
     )
 
 
+def test_a_norm_that_only_shifts_is_folded_into_the_layers_own_bias(tmp_path):
+    norm = batch_norm() | {"bn.weight": np.ones(8), "bn.running_var": np.full(8, 1 - 1e-5)}
+    held = folded(norm)
+    model = export("y = Conv(x, w, b)", {"w": KERNEL, "b": held["b"] + normal(8)})
+    assert outcome(weights_step(tmp_path, model, {"conv.weight": KERNEL, "conv.bias": normal(8), **norm})) == "verified"
+
+
 def test_a_layer_whose_norm_was_left_out(tmp_path):
     model = export("[/conv/Conv] y = Conv(x, w, b)", {"w": KERNEL, "b": normal(8)})
     assert outcome(weights_step(tmp_path, model, {"conv.weight": KERNEL, **batch_norm()})) == "unverified"
 
 
-@pytest.mark.parametrize("change", [{"bn.weight": np.ones(4)}, {"bn.bias": None}, {"bn.running_var": np.ones((8, 2))}])
+@pytest.mark.parametrize(
+    "change", [{"bn.weight": np.ones(4)}, {"bn.bias": None}, {name: np.ones((4, 2)) for name in batch_norm()}]
+)
 def test_statistics_that_make_no_batch_norm(tmp_path, change):
     tensors = {name: values for name, values in (batch_norm() | change).items() if values is not None}
     model = export("y = Conv(x, w)", {"w": KERNEL})

@@ -33,6 +33,7 @@ TOWER = {"vision_tower.layers.0.fc.weight": A, "vision_tower.layers.1.other.weig
         ("bert", TEXT | {"vocab_transform.weight": B}, "vocab_layer_norm.weight", GAIN, "lost"),
         ("bert", TEXT | {"cls.predictions.dense.weight": B}, "cls.predictions.bias", BIAS, "unverified"),
         ("bert", TEXT | {"cls.predictions.dense.weight": B}, "cls.seq_relationship.bias", BIAS, "verified"),
+        ("llama", TEXT, "lm_head.weight", -TABLE, "verified"),
         ("llama", TEXT, "norm.weight", GAIN, "lost"),
         ("llama", TEXT, "visual.norm.weight", GAIN, "verified"),
         ("llama", TEXT, "audio_norm.weight", GAIN, "unverified"),
@@ -71,8 +72,9 @@ def test_an_equal_table_does_not_bring_the_other_tower_into_the_file(tmp_path):
     [(True, TABLE, "verified"), (True, -TABLE, "unverified"), (False, -TABLE, "tensor_changed lm_head.weight")],
 )
 def test_a_head_that_holds_the_embedding(tmp_path, is_tied, head, expected):
-    model = export('h = Gather("wte.weight", x) y = MatMul(h, w)', {"wte.weight": TABLE, "w": TABLE.T})
-    tensors = {"wte.weight": TABLE, "lm_head.weight": head}
+    body = 'g = Gather("wte.weight", x) h = MatMul(g, a) y = MatMul(h, w)'
+    model = export(body, {"wte.weight": TABLE, "a": A.T, "w": TABLE.T})
+    tensors = {"wte.weight": TABLE, "fc.weight": A, "lm_head.weight": head, "score.weight": normal(2, 16)}
     assert outcome(weights_step(tmp_path, model, tensors, model_type="llama", tie_word_embeddings=is_tied)) == expected
 
 
@@ -113,6 +115,7 @@ ROUNDED = "q = QuantizeLinear(x, step) d = DequantizeLinear(q, step) h = MatMul(
     [
         ("h = MatMul(x, w) y = Add(h, c)", SPARSE, "weight_not_in_checkpoint c"),
         ("h = MatMul(x, w) y = Add(h, c)", np.zeros(16), "verified"),
+        ("h = MatMul(x, w) y = Add(h, c)", 1.0, "verified"),
         (ROUNDED, SPARSE, "unverified"),
         ('h = MatMul(x, w) y = Mul(h, "norm.weight")', GAIN, "weight_not_in_checkpoint norm.weight"),
         ('h = MatMul(x, w) y = LayerNormalization(h, "norm.weight")', np.ones(16), "verified"),
@@ -124,6 +127,11 @@ ROUNDED = "q = QuantizeLinear(x, step) d = DequantizeLinear(q, step) h = MatMul(
 def test_a_vector_that_the_checkpoint_lacks(tmp_path, body, values, expected):
     constants = {"w": A.T, "step": 0.1} | dict.fromkeys(("c", "norm.weight", "norm.bias", "attn.bias"), values)
     assert outcome(weights_step(tmp_path, export(body, constants), {"fc.weight": A})) == expected
+
+
+def test_a_named_bias_shows_that_an_anonymous_matrix_was_trained(tmp_path):
+    model = export('h = MatMul(x, w) y = Gemm(h, c, "extra.bias")', {"w": A.T, "c": B, "extra.bias": np.zeros(16)})
+    assert outcome(weights_step(tmp_path, model, {"fc.weight": A})) == "weight_not_in_checkpoint c"
 
 
 def test_onnxruntime_gives_no_layer_a_bias(tmp_path):

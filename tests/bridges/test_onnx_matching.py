@@ -57,6 +57,7 @@ def test_two_norms_that_read_each_others_weight(tmp_path, op):
     [
         ('[/a/PRelu] h = PRelu(x, "a.weight") [/a/Mul] y = Mul(h, "a.scale")', "a.scale"),
         ('[/a/Mul] h = Mul(x, "a.weight") [/a/PRelu] y = PRelu(h, c)', "slope"),
+        ('[/a/Mul] h = Mul(x, "a.weight") [/a/Sub] y = Sub(c, h)', "offset"),
         ('[/a/Norm] h = InstanceNormalization(x, ones, zeros) [/a/Mul] y = Mul(h, "a.weight")', None),
     ],
 )
@@ -114,7 +115,7 @@ POSITIONS = normal(18, 16)
         ("embed_positions.weight", POSITIONS, 18, POSITIONS[:17], "verified"),
         ("embed_positions.weight", POSITIONS, 16, POSITIONS[2:], "verified"),
         ("embed_positions.weight", POSITIONS, 16, POSITIONS[2:9], "verified"),
-        ("embed_positions.weight", POSITIONS, 16, POSITIONS[:17], "unverified"),
+        ("embed_positions.weight", POSITIONS, 16, np.vstack([POSITIONS[2:], POSITIONS[:1]]), "unverified"),
         ("embed_positions.weight", POSITIONS, 18, POSITIONS[:8, :8], "unverified"),
         ("position_embeddings", POSITIONS[None], None, POSITIONS[1:], "verified"),
         ("position_embeddings", POSITIONS[None], None, POSITIONS[:9], "verified"),

@@ -9,9 +9,8 @@ from tests.support.conversions import messages
 
 MATRICES = {f"w{part}": normal(16, 16, seed=seed) for seed, part in enumerate("qkvo")}
 PROJECTIONS = "q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv) {} y = MatMul(a, wo)"
-SCORES = (
-    "t = Transpose(k) s = MatMul(q, t) m = Mul(s, half) c = Tanh(m) n = Add(c, x) z = Where(x, n, x) p = Softmax(z)"
-)
+SCORES = """t = Transpose(k) u = Mul(q, half) s = MatMul(u, t)
+    m = Mul(s, half) c = Tanh(m) n = Add(c, x) z = Where(x, n, x) p = Softmax(z)"""
 ATTENTIONS = {
     "fused": "a = com.microsoft.MultiHeadAttention<num_heads=2>(q, k, v)",
     "spelt out": f"{SCORES} a = MatMul(p, v)",
@@ -49,7 +48,7 @@ def test_each_projection_gives_the_attention_its_own_part(tmp_path, attention, o
     [
         pytest.param(PROJECTIONS.format("s = MatMul(k, v) a = MatMul(q, s)"), id="linear attention"),
         pytest.param(PROJECTIONS.format("a = com.microsoft.MultiHeadAttention(x, x, x, q, k, v)"), id="other inputs"),
-        pytest.param(PROJECTIONS.format("s = Gemm(q, k, v) a = Softmax(s)"), id="a term of the scores"),
+        pytest.param(PROJECTIONS.format("s = Gemm(x, k, q) b = Softmax(s) a = Add(b, v)"), id="a term of the scores"),
         pytest.param(
             PROJECTIONS.format("size = Shape(v) r = Reshape(k, size) a = com.microsoft.MultiHeadAttention(q, r, x)"),
             id="a shape",

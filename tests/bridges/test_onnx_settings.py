@@ -34,6 +34,7 @@ GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2}
         ("MultiHeadAttention<num_heads=3>", GROUPED | {"vision_config": {"num_attention_heads": 3}}, True),
         ("MultiHeadAttention<num_heads=2>", GROUPED | {"vision_config": {"num_attention_heads": 3}}, False),
         ("MultiHeadAttention<num_heads=3>", GROUPED | {"is_encoder_decoder": True, "decoder_heads": [3, 5]}, True),
+        ("MultiHeadAttention<num_heads=128>", GROUPED | {"audio_config": {"heads": 128}}, True),
         ("RotaryEmbedding<num_heads=3>", GROUPED, True),
     ],
 )
@@ -65,6 +66,7 @@ SPELT = "p = Mul(x, x) m = ReduceMean(p) a = Add(m, epsilon) y = Sqrt(a)"
         (norms(1e-6, 1e-2), None, {"model_type": "convnext", "layer_norm_eps": 1e-12}, "error"),
         (norms(0), None, {"model_type": "convnext", "layer_norm_eps": 1e-12}, "error"),
         (norms(0), None, {"model_type": "bert", "layer_norm_eps": 1e-12}, "error"),
+        (norms(0), None, {"model_type": "bert", "layer_norm_eps": 0.0, "eps_mode": "x", "steps": 10**400}, None),
         (norms(1), None, {"model_type": "bert", "layer_norm_eps": 1e-12, "steps": 1}, "error"),
         (norms(float(np.float16(1e-6))), None, LLAMA, None),
         ("y = LayerNormalization(x, g)", None, {"model_type": "bert", "layer_norm_eps": 1e-5}, None),

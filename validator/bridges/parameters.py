@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from validator.architectures.roles import is_buffer
 from validator.formats.safetensors.file.checkpoint import Checkpoint
+from validator.tensors.lazy import Lazy
 from validator.tensors.tensor import Tensor
 
 
@@ -26,5 +27,5 @@ def obstacle_to_conversion(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def is_filled_with(tensor: Tensor, value: float) -> bool:
+def is_filled_with(tensor: Lazy, value: float) -> bool:
     return all((chunk == value).all() for chunk in tensor.chunks())

@@ -128,7 +128,7 @@ def _split(fused: Candidate, shares: Mapping[str, int]) -> Iterator[Candidate]:
 def _offset_gains(copies: Mapping[str, Candidate], family: Family) -> Iterator[Candidate]:
     """Gemma's norms multiply by 1 + their weight, and exporters fold the 1 in."""
     for name, copy in copies.items():
-        is_norm = len(copy.values.shape) == 1 and (family.is_known or _NORM_WEIGHT.search(name))
+        is_norm = family.is_known or _NORM_WEIGHT.search(name)
         if is_norm and 1 in family.gain_offsets(name):
             values = Mapped(lambda weight: weight.astype(np.float32) + 1, copy.values)
             omitted = [Hypothesis(expected=copy.values, sentence="norms lack the + 1")]

@@ -198,8 +198,7 @@ def _is_neutral(tensor: Tensor, family: Family) -> bool:
 
 def _changes_nothing(slot: Slot) -> bool:
     """Exporters give a norm ones and zeros for the tensors that it has not, and a Gemm zeros."""
-    neutral = 0 if slot.role is Role.BIAS else 1
-    return slot.encoded is not None and all((chunk == neutral).all() for chunk in slot.encoded.values().chunks())
+    return slot.encoded is not None and is_filled_with(slot.encoded.values(), 0 if slot.role is Role.BIAS else 1)
 
 
 def _is_vector_of_a_module(slot: Slot) -> bool:

@@ -29,7 +29,7 @@ def check_epsilons(layers: Layers, config: ModelConfig) -> Iterator[Finding]:
         return
     # An optimizer that fuses the norms of a float16 model finds their epsilons rounded.
     numbers = [number for number in numbers_under("eps", config.values) if number < 1]
-    allowed = {float(rounded(number)) for number in numbers for rounded in (np.float32, np.float16)} - {0}
+    allowed = {*np.array(numbers, np.float32).tolist(), *filter(None, np.array(numbers, np.float16).tolist())}
     found = dict(_epsilons(layers))
     odd = [node for node, epsilon in found.items() if epsilon not in allowed]
     if odd:

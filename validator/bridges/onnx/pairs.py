@@ -118,5 +118,4 @@ def _stored_bits(slot: Slot) -> float:
     site = constant.site
     values = (constant.stored, *((site.scale, site.zero_point) if site else ()))
     total = sum(8 * value.tensor.nbytes for value in values if value and value.tensor)
-    is_part = constant.size < constant.tensor.size and constant.tensor.dtype.bits >= 8
-    return total * constant.size / constant.tensor.size if is_part else total
+    return total * min(1, constant.size / constant.tensor.size)  # it may be a part of what is stored

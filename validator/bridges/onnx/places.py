@@ -53,7 +53,7 @@ def misplaced_weights(matching: Matching) -> Iterator[Finding]:
 
 def _added_twice(matching: Matching) -> Iterator[Finding]:
     """A tool may fuse a bias into its layer, and leave the Add behind it."""
-    biases = [match for match in matching.matches.values() if match.slot.role is Role.BIAS and match.slot.layer.weight]
+    biases = [match for match in matching.matches.values() if match.slot.role is Role.BIAS]
     times = Counter((match.slot.layer, match.candidate.sources) for match in biases)
     for (layer, sources), count in times.items():
         if count > 1 and not all(is_filled_with(tensor, 0) for tensor in sources):
@@ -125,7 +125,7 @@ def _wrong_parts(matrices: Sequence[Match], layers: Layers) -> Iterator[tuple[Ma
     for match in matrices if neglected else ():
         parts = _attention_parts(match.slot.layer.output, layers)
         # A model may use one projection twice, or pool its last states by an attention that has no projections.
-        taken = [part for part in Part if part in parts and (match in named or (_block_of(match), part) in neglected)]
+        taken = [part for part in Part if part in parts and (_block_of(match), part) in neglected]
         if taken and named.get(match) not in parts:
             yield match, f"its result is the attention's {taken[0]}"
 

@@ -172,7 +172,7 @@ def _table_difference(table: Constant, function: np.ufunc, rotation: Rotation) -
     pairs = len(rotation.frequencies)
     if table.shape[1] not in (pairs, 2 * pairs):
         return f"it has {table.shape[1]} columns for {pairs} rotated pairs"
-    frequencies = np.tile(rotation.frequencies, table.shape[1] // pairs)
+    frequencies = np.tile(rotation.frequencies, 2)
     values = table.open().values()
     for box in boxes(table.shape):
         angles = np.outer(np.arange(*box[0]), frequencies[slice(*box[1])])

@@ -17,5 +17,5 @@ def numbers_under(word: str, values: Mapping[str, Any]) -> set[float]:
         for key, value in section.items()
         if word in key
         for number in as_list(value) or [value]
-        if type(number) in (int, float) and 0 < number < 2**63
+        if type(number) in (int, float) and 0 <= number < 2**63
     }
