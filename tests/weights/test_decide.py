@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.weight_pairs import cast, coded, deviation, in_blocks, moved, weight
+from tests.support.weight_pairs import cast, coded, deviation, in_blocks, lazy, moved, weight
 from validator.tensors.dtypes import FLOAT8E4M3FN, FLOAT16, UINT4
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import CHUNK
@@ -27,6 +27,7 @@ FOREIGN_CODE_BOOK = replace(CODE_BOOK, expected=coded([-2, 1]).expected)
 FLOAT8 = coded([-3, 1], dtype=FLOAT8E4M3FN)
 HALVES = cast([1], [1], FLOAT16)
 
+ONES = lazy(1, (1, 2))
 ONE_EXACT_INPUT = InputChannels(total=100, exact=1, dead=0)
 
 
@@ -46,9 +47,9 @@ def in_words(verdict):
     return f"{words}, unanchored" if verdict.unanchored else words
 
 
-def ruling(pair=OWN_SCALES, promise=Rounding.UNKNOWN, *, fitted=False, **measured):
+def ruling(pair=OWN_SCALES, promise=Rounding.UNKNOWN, **measured):
     """Decide on a tensor that measures as `deviation` has it, but for the given figures."""
-    comparison = GridComparison(replace(pair, rounding=promise, fitted=fitted))
+    comparison = GridComparison(replace(pair, rounding=promise))
     return in_words(decide_on_deviation(comparison, deviation(**measured)))
 
 
@@ -143,12 +144,17 @@ class TestLocalDamage:
         assert ruling(total=10_000, off=50, **stray) == "tuned"
         assert ruling(total=10_000, off=51, **stray) == "tuned"
 
-    def test_under_fitted_factors_a_tenth_of_the_codes_and_over_two_steps(self):
-        assert ruling(fitted=True, off=999, max_steps=2.01) == "local"
-        assert ruling(fitted=True, off=1000, max_steps=2.01) == "local"
-        assert ruling(fitted=True, off=1001, max_steps=2.01) == "tuned"
-        assert ruling(fitted=True, off=1000, max_steps=2.0) == "tuned"
-        assert ruling(fitted=True, off=1000, max_steps=1.9) == "tuned"
+    @pytest.mark.parametrize("promise", Rounding)
+    def test_factors_that_were_estimated_may_leave_stray_codes(self, promise):
+        stray = {"far": 0, "off": 2, "off_blocks": 2, "max_steps": 0.53}
+        assert ruling(replace(FOREIGN_SCALES, gain=ONES, uncertainty=ONES), promise, **stray) == "tuned"
+        assert ruling(replace(FOREIGN_SCALES, gain=ONES), promise, **stray) == "local"
+        assert ruling(replace(FOREIGN_SCALES, uncertainty=ONES), promise, **stray) == "local"
+
+    def test_but_no_far_ones_and_no_broken_promise(self):
+        estimated = replace(OWN_SCALES, gain=ONES, uncertainty=ONES)
+        assert ruling(estimated, off=2, far=2, off_blocks=2, far_blocks=2) == "local"
+        assert ruling(estimated, Rounding.NEAREST, far=0) == "not as promised"
 
 
 class TestScalesAndZeroPoints:
@@ -168,9 +174,6 @@ class TestScalesAndZeroPoints:
         assert ruling(grid_error=3301, best_zero_points=800) == "other zero points"
         assert ruling(grid_error=3300, best_zero_points=800) == "tuned"
         assert ruling(grid_error=3301) == "tuned"
-
-    def test_neither_counts_under_fitted_factors(self):
-        assert ruling(fitted=True, grid_error=9000, best_scales=800, best_zero_points=800) == "tuned"
 
 
 RUINS = {
@@ -234,9 +237,8 @@ class TestPromises:
         assert ruling(OWN_SCALES, promise, far=0) == with_own_scales
         assert ruling(FOREIGN_SCALES, promise, far=0) == with_foreign_scales
 
-    def test_the_promise_binds_neither_a_cast_nor_a_fit(self):
+    def test_the_promise_does_not_bind_a_cast(self):
         assert ruling(HALVES, Rounding.NEAREST, far=0) == "tuned"
-        assert ruling(FOREIGN_SCALES, Rounding.NEAREST, fitted=True) == "tuned"
 
     def test_drift_is_slight_up_to_half_the_power_of_rounding(self):
         assert ruling(FOREIGN_SCALES, Rounding.NEAREST, grid_error=1199) == "not as promised"

@@ -8,7 +8,7 @@ import pytest
 from tests.support.weight_pairs import cast, coded, in_blocks, lazy, moved, weight
 from validator.tensors.lazy import CHUNK
 from validator.weights.causes import Cause, Diagnosis
-from validator.weights.correspond import Counterpart, Line, Unpaired, Use
+from validator.weights.correspond import Counterpart, Line, Unpaired
 from validator.weights.decide import MAY_BE_TUNED, decide
 from validator.weights.excuse import Excuse, Grounds
 from validator.weights.outcomes import GUESSED, outcome_of, outcome_of_absent
@@ -107,13 +107,6 @@ class TestPeers:
     def test_weights_are_the_matrices_that_were_converted(self):
         members = [member(EXACT, pair) for pair in (SOUND, coded([1, 2]), cast(CODES, CODES))]
         assert Peers(members).sample == members[:1]
-
-    def test_the_biases_that_a_correction_can_reach(self):
-        def bias(verdict, values=(1, 2), is_corrigible=True):
-            return member(verdict, coded(values), use=lambda: Use(member(EXACT), is_corrigible))
-
-        unreached = [bias(WRONG, CODES), bias(WRONG, [1]), bias(WRONG, is_corrigible=False)]
-        assert Peers([bias(WRONG), *unreached, bias(EXACT)]).biases_moved == [True, False]
 
     def test_evidence_is_sought_once_among_the_vectors(self):
         asked = []

@@ -14,7 +14,7 @@ from validator.tensors.lazy import CHUNK
 from validator.weights.correspond import Counterpart
 from validator.weights.excuse import Excuse, Grounds
 
-SOUND = coded([1, 2])
+SOUND = coded([[1, 2], [3, 4]])
 WRONG = cast([1, 2], [5, 7])
 
 
@@ -52,8 +52,8 @@ def test_a_stream_is_told_that_the_large_tensors_come_first(monkeypatch):
     announced = []
     monkeypatch.setattr("validator.weights.step.STREAMED", {"model": None})
     monkeypatch.setattr("validator.tensors.prefetch.in_this_order", lambda order: nullcontext(announced.extend(order)))
-    checked(*[coded(np.ones(size)) for size in (CHUNK - 1, CHUNK)])
-    assert [expected.shape for expected, _ in announced] == [(1, CHUNK), (1, CHUNK - 1)]
+    checked(*[coded(np.ones((2, size // 2))) for size in (CHUNK - 2, CHUNK)])
+    assert [expected.shape for expected, _ in announced] == [(2, CHUNK // 2), (2, CHUNK // 2 - 1)]
 
 
 def test_a_tensor_that_failed_takes_the_first_excuse_that_applies():

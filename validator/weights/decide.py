@@ -46,7 +46,7 @@ def decide(pair: WeightPair) -> Verdict:
             return _decide_on_blocks(pair, stored.measure(pair))
         if pair.must_be_identical and _is_identical(stored, pair):
             return IDENTICAL
-        return decide_on_codes(GridComparison(pair))
+        return _decide_on_codes(pair)
 
 
 def _is_identical(stored: Encoded, pair: WeightPair) -> bool:
@@ -57,16 +57,16 @@ def _is_identical(stored: Encoded, pair: WeightPair) -> bool:
     return all(np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in chunks)
 
 
-def decide_on_codes(comparison: GridComparison) -> Verdict:
+def _decide_on_codes(pair: WeightPair) -> Verdict:
+    comparison = GridComparison(pair)
     rounded = screen(comparison)
     if rounded is None:
         verdict = decide_on_deviation(comparison, measure_deviation(comparison))
         return with_range_checked(comparison, verdict) if verdict.sound else verdict
     # Every code is the nearest, or saturated. That leaves the range to be wrong.
     verdict = Verdict(State.EXACT, sqnr(rounded.signal, rounded.noise), rounded.max_steps)
-    size = comparison.pair.size
     # Of two values, one can be the tail that calibration clipped.
-    if size > 2 and rounded.clipped > thresholds.MAX_CLIPPED_SHARE * size:
+    if pair.size > 2 and rounded.clipped > thresholds.MAX_CLIPPED_SHARE * pair.size:
         return replace(verdict, state=State.WRONG, diagnosis=Diagnosis(Cause.SCALE_TOO_SMALL, "most"))
     if rounded.cut_steps > thresholds.MAX_CUT_STEPS and scale_origin(comparison) is ScaleOrigin.THIS_SOURCE:
         return replace(verdict, state=State.WRONG, diagnosis=Diagnosis(Cause.CUT_OFF))
@@ -77,37 +77,34 @@ def decide_on_deviation(comparison: GridComparison, error: Deviation) -> Verdict
     """Some codes are not the nearest. Tell damage and wrong parameters from tuning."""
     stored = comparison.stored
     grid = error.grid
-    is_fitted = comparison.pair.fitted
-    promise = comparison.pair.rounding
-    if is_fitted:
-        few_are_off = error.off <= thresholds.FITTED_LOCAL_SHARE * error.codes.total
-        local = few_are_off and error.max_steps > thresholds.FITTED_LOCAL_STEPS
-        promise = Rounding.UNKNOWN if promise is Rounding.NEAREST else promise
-    else:
-        local = _is_local_damage(error, is_float=stored.is_float)
+    pair = comparison.pair
+    # Factors that were estimated can put a value on the other side of a tie.
+    is_misestimated = error.has_stray_codes and pair.gain is not None and pair.uncertainty is not None
+    local = not is_misestimated and _is_local_damage(error, is_float=stored.is_float)
     wrong = Verdict(State.WRONG, sqnr(error.signal, error.noise), error.max_steps, error, local=local)
 
     is_costly = grid.excess > thresholds.COSTLY_EXCESS * grid.rounding
-    if not is_fitted and (local or is_costly) and grid.is_mended_by(grid.with_best_scales):
+    if (local or is_costly) and grid.is_mended_by(grid.with_best_scales):
         return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_SCALES), other_scales=True)
     beyond_a_rounded_zero_point = grid.excess > thresholds.ROUNDED_ZERO_POINT_STEPS**2 * error.codes.total
-    if not is_fitted and beyond_a_rounded_zero_point and grid.is_mended_by(grid.with_best_zero_points):
+    if beyond_a_rounded_zero_point and grid.is_mended_by(grid.with_best_zero_points):
         return replace(wrong, diagnosis=Diagnosis(Cause.OTHER_ZERO_POINTS))
     if local:
         return wrong
 
     if not error.far.total:
         # Every code is one of the two neighbours: AdaRound, or a cast that cuts off instead of rounding.
-        is_presumed = promise is Rounding.USUALLY_NEAREST and not _is_anchored(comparison, error, promise)
-        if not stored.is_float and (promise is Rounding.NEAREST or is_presumed):
+        is_presumed = pair.rounding is Rounding.USUALLY_NEAREST and not _is_anchored(comparison, error)
+        if (pair.rounding is Rounding.NEAREST or is_presumed) and not (stored.is_float or is_misestimated):
             return replace(wrong, state=State.DOUBTFUL, doubt=NOT_AS_PROMISED)
         return replace(wrong, state=State.TUNED)
     # Nothing tunes a cast.
     if stored.scale is None or error.correlation < thresholds.MIN_CORRELATION or error.decodes_to_non_finite:
         return wrong
-    if _has_ruined_blocks(error) and not may_have_dropped_inputs(error):
+    # GPTQ zeroes the weights of input channels that calibration never saw active.
+    if _has_ruined_blocks(error) and not (error.inputs and error.inputs.dead and _starts_exact(error)):
         return wrong
-    return _decide_on_tuning(comparison, error, promise, wrong)
+    return _decide_on_tuning(comparison, error, wrong)
 
 
 def _is_most(part: float, total: float) -> bool:
@@ -118,10 +115,9 @@ def _is_local_damage(error: Deviation, *, is_float: bool) -> bool:
     """GPTQ and AdaRound move many codes a little, everywhere. Damage moves a few codes, or moves them far."""
     blocks = error.blocks
     if not error.far.total:
-        few_blocks = blocks.off <= max(1, thresholds.STRAY_BLOCK_SHARE * blocks.total)
         # Tuning flips the codes nearest to a tie. Positions spread evenly, so this many are nearer than the worst one.
         nearer_to_a_tie = error.codes.total * 2 * (error.max_steps - HALF_STEP)
-        return few_blocks and nearer_to_a_tie > thresholds.STRAY_ODDS * error.off
+        return error.has_stray_codes and nearer_to_a_tie > thresholds.STRAY_ODDS * error.off
     mostly_exact = _is_most(error.codes.total - error.off, error.codes.total)
     if mostly_exact and error.is_gross and _is_most(error.far.total, error.off):
         return True
@@ -149,13 +145,9 @@ def _has_ruined_blocks(error: Deviation) -> bool:
     return few_are_far and they_leap and error.is_gross
 
 
-def may_have_dropped_inputs(error: Deviation) -> bool:
-    """GPTQ zeroes the weights of input channels that calibration never saw active."""
-    return error.inputs is not None and error.inputs.dead > 0 and _starts_exact(error)
-
-
-def _decide_on_tuning(comparison: GridComparison, error: Deviation, promise: Rounding, wrong: Verdict) -> Verdict:
+def _decide_on_tuning(comparison: GridComparison, error: Deviation, wrong: Verdict) -> Verdict:
     """Some codes are far, all over the tensor. Can a quantizer have tuned them from this source?"""
+    promise = comparison.pair.rounding
     grid = error.grid
     rms_steps = error.rms_steps
     if not comparison.stored.grid.uniform and grid.rounding:
@@ -171,7 +163,7 @@ def _decide_on_tuning(comparison: GridComparison, error: Deviation, promise: Rou
 
     if promise is Rounding.NEAREST and grid.excess <= thresholds.SLIGHT_DRIFT_POWER * grid.rounding:
         return doubtful(doubt=NOT_AS_PROMISED)
-    if not is_promised and not _is_anchored(comparison, error, promise):
+    if not is_promised and not _is_anchored(comparison, error):
         is_presumed = promise is Rounding.USUALLY_NEAREST
         has_drifted = is_presumed and grid.excess > thresholds.PRESUMED_DRIFT_POWER * grid.rounding
         if promise is Rounding.NEAREST or has_drifted or is_code_book or not is_close:
@@ -193,12 +185,12 @@ def _decide_on_tuning(comparison: GridComparison, error: Deviation, promise: Rou
     return doubtful(doubt=SHOWS_NO_TUNING if is_close else MAY_BE_TUNED)
 
 
-def _is_anchored(comparison: GridComparison, error: Deviation, promise: Rounding) -> bool:
+def _is_anchored(comparison: GridComparison, error: Deviation) -> bool:
     """Whether something in the tensor ties it to this source. Unless rounding to nearest is promised, it is enough
     that its scales cannot speak against that."""
-    if comparison.pair.fitted or _starts_exact(error):
+    if _starts_exact(error):
         return True
-    if promise is Rounding.NEAREST:
+    if comparison.pair.rounding is Rounding.NEAREST:
         return scale_origin(comparison) is ScaleOrigin.THIS_SOURCE
     has_other_zero_points = error.grid.is_mended_by(error.grid.with_best_zero_points)
     return has_other_zero_points or scale_origin(comparison) is not ScaleOrigin.ELSEWHERE
@@ -229,7 +221,7 @@ def _decide_on_blocks(pair: WeightPair, evidence: BlockEvidence) -> Verdict:
         return wrong
     # It may be tuned throughout, so it is judged as the same codes are in any other format.
     if pair.stored.encoded() is not None:
-        verdict = decide_on_codes(GridComparison(pair))
+        verdict = _decide_on_codes(pair)
         # The format found flaws by finer means than the grid has, so they stand unless tuning accounts for them.
         return wrong if verdict.exact or verdict.unanchored else replace(verdict, evidence=evidence)
     if evidence.damaged or evidence.far or evidence.cause is not None:

@@ -100,6 +100,11 @@ class Deviation:
         return math.sqrt(self.codes.square_steps / self.codes.total)
 
     @property
+    def has_stray_codes(self) -> bool:
+        """The codes that are off are neighbours, and lie in a few blocks."""
+        return not self.far.total and self.blocks.off <= max(1, thresholds.STRAY_BLOCK_SHARE * self.blocks.total)
+
+    @property
     def is_gross(self) -> bool:
         """The far codes are off by an amount that compares with the weights themselves."""
         typical_weight = self.signal / self.codes.total

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from validator.tensors.dtypes import FLOAT16, DType, as_float32
 from validator.tensors.encoded import Encoded
-from validator.tensors.lazy import Array, Box, Lazy
+from validator.tensors.lazy import Array, Box
 from validator.weights import thresholds
 from validator.weights.pair import Rounding, WeightPair
 
@@ -112,13 +111,6 @@ class GridComparison:
         self.shape = stored.shape
         self.slack = Slack.of(stored, pair.source_dtype)
         self._ends = ends
-
-    def against(self, expected: Lazy, uncertainty: Lazy | None = None, *, fitted: bool = False) -> GridComparison:
-        """Compare the same codes with other values, which were computed."""
-        pair = self.pair
-        magnitude = pair.magnitude or expected
-        changed = replace(pair, expected=expected, magnitude=magnitude, uncertainty=uncertainty, fitted=fitted)
-        return GridComparison(changed, self.ends)
 
     @property
     def relative_slack(self) -> float:

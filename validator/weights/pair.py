@@ -158,8 +158,6 @@ class WeightPair:
     """If the expected values were computed in floats: the size of the terms, which bounds that computation's error."""
     uncertainty: Lazy | None = None
     """By how much each expected value may be off, if it holds an estimated factor."""
-    fitted: bool = False
-    """The expected values were fitted to this very tensor, so no code need be exactly the nearest."""
     gain: Lazy | None = None
     """What a rescale multiplied each of the source's values by."""
     doubt: Excuse | None = None

@@ -53,10 +53,6 @@ GROSS_ERROR_POWER = 0.25
 STRAY_BLOCK_SHARE = 0.01
 # Ratio. Tuning flips the codes nearest to a tie first. It does not pass over this many of them for each that it flips.
 STRAY_ODDS = 100
-# Share of the codes, and steps. Fitted factors are good to a fraction of a step, so they leave few codes off and
-# none by two steps.
-FITTED_LOCAL_SHARE = 0.1
-FITTED_LOCAL_STEPS = 2.0
 
 # Wrong scales and zero points.
 
@@ -118,13 +114,5 @@ ROTATED_POWER_CHANGE = 0.1
 
 # Fitting a factor to each channel.
 
-# Ratio of opposed to agreeing signs. Positive factors oppose none and unrelated values half; this lies midway.
-MAX_OPPOSED_SIGNS = 1 / 3
-# Share of the error's power. Fitting trims any error a little; a true rescale leaves less than this of it.
-LEFT_AFTER_RESCALE = 0.75
-# Share of the codes that were off. A rescale with some damage in it leaves less than this of them off.
-OFF_AFTER_RESCALE = 0.25
 # Relative error. More doubt than this about a factor would hide damage.
 MAX_FACTOR_DOUBT = 0.1
-# Standard deviations. A fit is repeated without the values that it missed by more.
-OUTLIER_SIGMAS = 3.0
