@@ -13,6 +13,7 @@ from validator.tensors.dtypes import FLOAT16
 from validator.tensors.lazy import CHUNK
 from validator.weights.correspond import Counterpart
 from validator.weights.excuse import Excuse, Grounds
+from validator.weights.verdict import State, Verdict
 
 SOUND = coded([[1, 2], [3, 4]])
 WRONG = cast([1, 2], [5, 7])
@@ -54,6 +55,18 @@ def test_a_stream_is_told_that_the_large_tensors_come_first(monkeypatch):
     monkeypatch.setattr("validator.tensors.prefetch.in_this_order", lambda order: nullcontext(announced.extend(order)))
     checked(*[coded(np.ones((2, size // 2))) for size in (CHUNK - 2, CHUNK)])
     assert [expected.shape for expected, _ in announced] == [(2, CHUNK // 2), (2, CHUNK // 2 - 1)]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "is_sought"),
+    [(Verdict(State.TUNED), False), (Verdict(State.TUNED, unanchored=True), True), (Verdict(State.WRONG), True)],
+)
+def test_a_rescale_is_sought_only_if_some_tensor_is_not_settled(verdict, is_sought):
+    asked = []
+    each = Counterpart.of(SOUND)
+    each.verdict = verdict
+    checked(SOUND, each, links=lambda pairs: asked.append(pairs) or ())
+    assert bool(asked) is is_sought
 
 
 def test_a_tensor_that_failed_takes_the_first_excuse_that_applies():
