@@ -160,3 +160,31 @@ def test_a_key_without_a_setting_is_an_error_unless_the_setting_may_be_spelt_oth
 ):
     (found,) = findings(tmp_path, name, config, keys)
     assert (found.severity, found.subject.partition(".")[2]) == (verdict, *keys)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "key", "value", "is_harmful"),
+    [
+        ("GraniteForCausalLM", {}, "rope.scaling.finetuned", False, True),
+        ("Llama4ForCausalLM", {}, "attention.sliding_window", 0, True),
+        ("MiniCPMV4_6ForConditionalGeneration", {}, "nextn_predict_layers", 0, False),
+        (OLMO, OWN_CODE, "attention.clamp_kqv", 0.0, False),
+    ],
+    ids=str,
+)
+def test_a_default_that_is_written_out_passes_unless_llama_cpp_then_acts_otherwise(
+    tmp_path, name, config, key, value, is_harmful
+):
+    """With these llama.cpp runs Granite without rotary positions, and aborts on Llama 4."""
+    found = [(each.severity, each.subject.partition(".")[2]) for each in findings(tmp_path, name, config, {key: value})]
+    assert found == ([("error", key)] if is_harmful else [])
+
+
+def test_a_key_without_a_setting_passes_if_the_tensors_bear_it_out(tmp_path):
+    config = {"model_type": "llama", "num_local_experts": None}
+    assert "llama.expert_count" not in {each.subject for each in findings(tmp_path, "MixtralForCausalLM", config)}
+
+
+def test_a_key_that_only_one_version_reads_still_counts(tmp_path):
+    found = said(tmp_path, "BertForSequenceClassification", {"classifier_pooling": []}, {"classifier.pooling_type": 1})
+    assert found == {("warning", OPEN, "bert.classifier.pooling_type")}

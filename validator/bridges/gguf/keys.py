@@ -66,7 +66,7 @@ def compare_keys(model: GgufModel, checkpoint: Checkpoint, files: SideFiles, *, 
                 subject = full_name(metadata, file.loader, name)
                 yield SETTING_NOT_ACCOUNTED_FOR.at(subject, f"{described(name, file)}, and {reason}")
             continue
-        if not any(_stands_for(name, file, value) for value in allowed.values):
+        if not any(_stands_for(name, actual, value) for value in allowed.values):
             differing[name] = _Wanted(allowed.values[0], source.origin)
 
     right = {**file.keys, **{name: wanted.value for name, wanted in differing.items()}}
@@ -95,11 +95,15 @@ def compare_keys(model: GgufModel, checkpoint: Checkpoint, files: SideFiles, *, 
             yield HYPERPARAMETER_CHANGED.at(subject, message)
 
 
-def _stands_for(name: str, file: Loading, value: Any) -> bool:
-    """Tell whether a key has this value. A default that is written out stands for None."""
-    stored = file.keys.get(name)
-    default = file.loader.keys.get(name, Key()).default
-    return same_value(stored, value) or (value is None and not isinstance(default, str) and same_value(stored, default))
+def _stands_for(name: str, versions: list[Loading], value: Any) -> bool:
+    """Tell whether a key has this value. One that changes nothing stands for None."""
+    return same_value(versions[0].keys.get(name), value) or (value is None and _is_idle(name, versions))
+
+
+def _is_idle(name: str, versions: list[Loading]) -> bool:
+    """A default that is written out need not be idle: a window of 0 switches Llama 4's chunks off."""
+    without = [each.with_keys({key: value for key, value in each.keys.items() if key != name}) for each in versions]
+    return effect_of(name, versions, without) is Effect.NONE
 
 
 def _allowed(architecture: str, name: str, source: SourceSettings, files: SideFiles) -> AnyOf:
@@ -134,10 +138,9 @@ def _why_open(name: str, versions: list[Loading]) -> str | None:
         return "llama.cpp has no key of this name"
     if file.loader.tensors and not any(loading.reads(name) for loading in versions):
         return None
-    without = [each.with_keys({key: value for key, value in each.keys.items() if key != name}) for each in versions]
-    if effect_of(name, versions, without) is Effect.NONE:  # it only writes the default out
+    if _is_idle(name, versions) or _sizes_a_tensor(name, file):
         return None
-    return None if _sizes_a_tensor(name, file) else "it is not known which setting of the checkpoint it stands for"
+    return "it is not known which setting of the checkpoint it stands for"
 
 
 def _sizes_a_tensor(name: str, file: Loading) -> bool:
