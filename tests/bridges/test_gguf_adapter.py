@@ -43,6 +43,11 @@ def test_the_converters_file_is_verified(pair, kind):
     assert (errors(report), warnings(report), report.incomplete, verified(report)) == (set(), set(), False, 1)
 
 
+def test_only_the_rows_of_a_change_are_permuted(pair):
+    rows = check(*pair("llama"), only=["weights"]).step("weights").facts.tensors
+    assert {row.name for row in rows if row.detail == "permuted"} == {f"{Q}.lora_b", "blk.0.attn_k.weight.lora_b"}
+
+
 def test_rows_that_were_not_permuted_are_named(pair):
     model, source = pair("llama")
     peft = safetensors.numpy.load_file(source / "adapter_model.safetensors")
@@ -143,3 +148,9 @@ def test_doras_magnitudes_are_lost(pair):
     name = "base_model.model.model.layers.0.self_attn.q_proj.lora_magnitude_vector"
     edit_adapter(source, lambda tensors: {name: np.ones(32, np.float32)})
     assert errors(check(model, source, only=["weights"])) == {("tensor_missing", name)}
+
+
+def test_one_lost_matrix_of_a_change_is_named(pair):
+    model, source = pair("ranks")
+    edit_gguf(model, tensors={f"{Q}.lora_a": None})
+    assert errors(check(model, source, only=["weights"])) == {("tensor_missing", f"{Q}.lora_a")}

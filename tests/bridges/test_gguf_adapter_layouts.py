@@ -89,6 +89,30 @@ def test_a_change_that_cannot_be_followed_is_no_error(checked, architecture, ran
     assert reason in reasons(report)
 
 
+def test_a_fused_weights_change_is_cut_as_the_file_has_it(checked):
+    module = "model.layers.0.self_attn.qkv_proj"
+    down, up = matrices(module)
+    parts = zip("qkv", np.split(up, [8, 12]), strict=True)
+    report = checked("phi3", {module: RANK}, {f"blk.0.attn_{kind}.weight": (down, rows) for kind, rows in parts})
+    assert (errors(report), verified(report), report.incomplete) == (set(), 1, False)
+
+
+def test_changes_of_weights_that_the_file_joins_are_not_followed(checked):
+    ranks = {f"model.layers.0.self_attn.{kind}_proj": RANK for kind in "qkv"}
+    report = checked("qwen2", ranks, {"blk.0.attn_qkv.weight": (matrices(UP)[0], np.ones((48, RANK), np.float32))})
+    assert (errors(report), report.incomplete) == (set(), True)
+
+
+def test_a_wrong_part_of_a_change_that_is_cut_and_permuted_fails(checked):
+    module, config = (
+        "model.layers.0.self_attn.W_pack",
+        {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4},
+    )
+    down, up = matrices(module)
+    report = checked("baichuan", {module: RANK}, {"blk.0.attn_q.weight": (down, -up[:8])}, config=config)
+    assert "blk.0.attn_q.weight.lora_b" in {subject for _, subject in errors(report)}
+
+
 def test_no_cause_is_named_that_does_not_fit(checked):
     module, (down, up) = "model.layers.0.self_attn.q_proj", matrices("model.layers.0.self_attn.q_proj")
     report = checked("llama", {module: RANK}, {"blk.0.attn_q.weight": (-down, -up)}, config={"num_attention_heads": 2})

@@ -11,6 +11,7 @@ from tests.support.fingerprints import values_for, write_weights
 from tests.support.gguf_models import write
 from validator.bridges.gguf.converter import dense
 from validator.bridges.gguf.converter.conversion import conversion_of
+from validator.bridges.gguf.converter.converted import Converted
 from validator.bridges.gguf.converter.restore import restore
 from validator.registry import open_model
 from validator.tensors.lazy import InMemory
@@ -75,7 +76,7 @@ def test_experts_that_make_no_stack_have_no_place(follow, experts):
     assert (conversion.tensors, names(conversion.unplaced)) == ({}, list(sources))
 
 
-def test_a_tensor_of_which_only_some_parts_can_be_cut_has_no_place(follow):
+def test_a_tensor_that_cannot_be_cut_has_no_place(follow):
     name = "model.layers.0.self_attn.kv_b_proj.weight"
     conversion = follow("deepseek2", {name: (8, 4)}, {}, qk_nope_head_dim=8, v_head_dim=0)
     assert (conversion.tensors, names(conversion.unplaced)) == ({}, [name])
@@ -99,10 +100,37 @@ def test_a_fused_matrix_is_cut_as_the_file_has_it(follow, parts, is_cut):
     assert np.array_equal(joined, values_for(name, (8, 4)))
 
 
-def test_biases_are_not_joined_if_one_is_missing(follow):
-    sources = {f"model.layers.0.self_attn.{kind}_proj.bias": (4,) for kind in "qv"}
-    conversion = follow("qwen2", sources, {"blk.0.attn_qkv.bias": (12,)})
-    assert shapes(conversion) == {"blk.0.attn_q.bias": (4,), "blk.0.attn_v.bias": (4,)}
+@pytest.mark.parametrize(("kinds", "right"), [("qkv", {"qkv": 8}), ("qv", {"q": 4, "v": 2})])
+def test_biases_are_joined_if_all_are_there(follow, kinds, right):
+    sources = {f"model.layers.0.self_attn.{kind}_proj.bias": (4 if kind == "q" else 2,) for kind in kinds}
+    conversion = follow("qwen2", sources, {"blk.0.attn_qkv.bias": (8,)})
+    assert shapes(conversion) == {f"blk.0.attn_{kind}.bias": (size,) for kind, size in right.items()}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "modules", "kind"),
+    [
+        ("granite", ["shared_mlp.output_linear"], "ffn_down"),
+        ("granite", ["shared_mlp.output_linear", "block_sparse_moe.output_linear"], "ffn_down_shexp"),
+        ("qwen2moe", ["mlp.shared_expert.down_proj"], "ffn_down_shexp"),
+    ],
+)
+def test_only_granites_shared_expert_may_be_the_whole_feed_forward_part(follow, architecture, modules, kind):
+    conversion = follow(architecture, {f"model.layers.0.{module}.weight": (4, 4) for module in modules}, {})
+    assert f"blk.0.{kind}.weight" in conversion.tensors
+
+
+def test_a_step_that_was_left_out_can_be_told_in_the_parts_of_a_tensor(follow):
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    gate = follow("gpt-oss", {name: (2, 4, 4)}, {}).tensors["blk.0.ffn_gate_exps.weight"]
+    assert np.array_equal(gate.untransformed.array(), values_for(name, (2, 4, 4))[:, ::2])
+
+
+@pytest.mark.parametrize(
+    ("parts", "name"), [(["a.0.b", "a.1.b"], "a.*.b"), (["a.0.b", "c.a.1.b"], "a.0.b, c.a.1.b")], ids=str
+)
+def test_a_stack_goes_by_what_the_names_of_its_parts_share(parts, name):
+    assert Converted.stack_of([tensor(part, [1]) for part in parts]).name == name
 
 
 @pytest.mark.parametrize(
@@ -110,7 +138,7 @@ def test_biases_are_not_joined_if_one_is_missing(follow):
     [
         (["no", "a", "b", "yes"], None, [3, 0]),
         (["a", "b", "yes", "c"], 1, [2, 1]),
-        (["a", "b", "yes", "c"], None, [2, 0]),
+        (["a", "b", "c", "d"], None, [0, 0]),
         (["no", "a", "b", "c", "yes"], None, None),
         (["a", "b", "yes", "c"], -1, None),
     ],

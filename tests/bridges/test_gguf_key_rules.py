@@ -65,6 +65,8 @@ def test_the_converters_keys_follow_from_the_config_alone(name):
         ("llama", "context_length", {"max_position_embeddings": 2**40, "seq_length": 64}, [2**40, 64]),
         ("llama", "leading_dense_block_count", {"mlp_layer_types": ["dense", "dense", "sparse"]}, [2]),
         ("llama", "rope.scaling.yarn_log_multiplier", {"rope_scaling": {"mscale_all_dim": 0.5}}, [0.05]),
+        ("mistral3", "attention.temperature_length", {**LONGROPE, "llama_4_scaling_beta": 0.1}, [256]),
+        ("nemotron_h", "block_count", {"num_hidden_layers": None, "hybrid_override_pattern": "M-M*-"}, [5]),
         ("qwen2", "attention.sliding_window", {"sliding_window": 8, "use_sliding_window": True}, [8]),
         ("qwen3vl", "n_deepstack_layers", {"vision_config": {"deepstack_visual_indexes": [5, 11]}}, [2]),
         ("chatglm", "rope.freq_base", {"rope_ratio": 50}, [500_000]),
@@ -124,6 +126,15 @@ def test_layers_for_further_tokens_are_counted_by_their_tensors_if_the_config_do
     names = ("model.layers.7.mlp.weight", "mtp.layers.0.a.weight", "mtp.layers.0.b.weight", "mtp.layers.1.a.weight")
     source = settings("qwen35", SIZES, tensors=dict.fromkeys(names))
     assert expected("qwen35", "nextn_predict_layers", source).values == (2, None)
+
+
+def test_layers_for_further_tokens_count_as_blocks():
+    assert expected("qwen35", "block_count", settings("qwen35", SIZES, {"nextn_predict_layers": 1})).values == (4,)
+
+
+def test_a_dense_model_may_have_any_keys_for_experts():
+    source = settings("granite", {"num_local_experts": 0}, {"expert_count": 8}, stored=EXPERTS[:1])
+    assert expected("granite", "expert_count", source).values == (8,)
 
 
 def test_a_window_that_is_switched_off_is_no_setting():

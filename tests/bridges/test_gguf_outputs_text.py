@@ -91,5 +91,6 @@ def test_a_special_token_of_the_prompt_must_not_be_spelt_out(compare):
     assert finding.message.endswith('in 1 of 2 tokens: first it gives nothing for 2 "<|turn|>"')
 
 
-def test_only_the_special_tokens_of_the_prompt_count_and_not_how_often(compare):
-    assert said(compare({PROMPT: "<|turn|><|turn|>other</s>"})) == []
+@pytest.mark.parametrize("taken_for", ["<|turn|>other</s>", "<|turn|><|turn|></s>"])
+def test_only_the_special_tokens_of_the_prompt_count_and_not_how_often(compare, taken_for):
+    assert said(compare({PROMPT: taken_for})) == []

@@ -12,6 +12,7 @@ from tests.support.conversions import (
     edit_json,
     errors,
     families,
+    is_clean,
     messages,
     read_checkpoint,
     read_gguf,
@@ -32,10 +33,6 @@ def pair(tmp_path):
         return folder / "mmproj-F16.gguf", folder
 
     return make
-
-
-def is_clean(report):
-    return not (errors(report) or warnings(report) or report.incomplete)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -159,6 +156,7 @@ def test_an_unknown_kind_is_partial(pair, kind):
     report = check(model, source)
     assert (errors(report), report.incomplete) == (set(), True)
     assert "architecture_unknown" in warnings(report)
+    assert "gguf_tensor_added" not in warnings(report)
 
 
 def test_an_unknown_kind_is_no_free_pass(pair):

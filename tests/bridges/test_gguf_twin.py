@@ -90,11 +90,11 @@ def test_of_an_unknown_converter_it_takes_the_rounded_matrices_in_the_sources_or
         (MATRIX, with_rows(12, NOISE), True),
         (MATRIX, with_rows(18, NOISE), False),
         (with_rows(99, 0 * NOISE), with_rows(99, 0 * NOISE)[ORDER], True),
-        (MATRIX, with_rows(1, NOISE)[ORDER], False),
+        (MATRIX, with_rows(1, MATRIX + 1.3 * NOISE)[ORDER], False),
         (with_rows(1, MATRIX[1:] + 0.1 * NOISE[1:]), with_rows(1, NOISE)[ORDER], False),
         (MATRIX.reshape(3, -1, 64), MATRIX[ORDER].reshape(3, -1, 64), False),
     ],
-    ids=["4% spoilt", "6% spoilt", "rows of zeros", "a row lost", "one row for two", "a stack"],
+    ids=["4% spoilt", "6% spoilt", "rows of zeros", "a row spoilt", "one row for two", "a stack"],
 )
 def test_rows_that_are_not_the_sources_leave_a_doubt(twin_of, source, stored, is_followed):
     twin = twin_of("future", {UP: source}, {UP: stored})

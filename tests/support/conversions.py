@@ -102,6 +102,10 @@ def warnings(report):
     return {finding.rule for finding in report.findings if finding.severity is Severity.WARNING}
 
 
+def is_clean(report):
+    return not (errors(report) or warnings(report) or report.incomplete)
+
+
 def messages(report):
     return " ".join(finding.message for finding in report.findings if finding.severity is not Severity.NOTE)
 

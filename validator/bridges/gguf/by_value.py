@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
+from validator.architectures.llama_cpp.operations import span
 from validator.bridges.samples import MAX_COMPARISONS, MAX_DISTANCE, MIN_VALUES, SampleIndex, sample_of, squeezed
 from validator.formats.gguf.blocks import codecs
 from validator.formats.gguf.file.tensor_info import TensorInfo
-from validator.tensors.lazy import Array, Box, Joined, Lazy, Shape, Window, whole, with_span
+from validator.tensors.lazy import Array, Box, Joined, Lazy, Shape
 from validator.tensors.tensor import Tensor
 
 
@@ -49,7 +50,7 @@ class ExpertsAsStored(Lazy):
         values = codecs.values_of(self._stored)
         order = []
         for position in range(len(self._experts)):
-            expert = Window(values, with_span(whole(self.shape), 0, position, position + 1))
+            expert = span(values, 0, position, position + 1)
             distances = index.distances(sample_of(expert.reshaped(self.shape[1:])))
             order.append(int(distances.argmin()) if distances.min() < MAX_DISTANCE else position)
         return Joined([self._experts[position].reshaped((1, *self.shape[1:])) for position in order], 0)

@@ -9,9 +9,10 @@ from math import prod
 
 import numpy as np
 
+from validator.architectures.llama_cpp.operations import span
 from validator.bridges.gguf.converter.conversion import Conversion
 from validator.bridges.gguf.converter.converted import NO_SOURCE, Converted
-from validator.tensors.lazy import Array, Box, InMemory, Lazy, RowMajor, Shape, Window, boxes, slices, whole, with_span
+from validator.tensors.lazy import Array, Box, InMemory, Lazy, RowMajor, Shape, boxes, slices
 from validator.tensors.tensor import Tensor
 
 Holder = tuple[Converted, Lazy]
@@ -29,8 +30,7 @@ def restore(conversion: Conversion, stored: Mapping[str, Lazy]) -> dict[str, Laz
         values = stored[name].reshaped(shape)
         if converted.how == "stacked":
             for position, source in enumerate(converted.sources):
-                member = Window(values, with_span(whole(shape), 0, position, position + 1))
-                restored[source.name] = member.reshaped(source.shape)
+                restored[source.name] = span(values, 0, position, position + 1).reshaped(source.shape)
         elif not converted.how:
             restored.setdefault(converted.sources[0].name, values)
         else:
