@@ -113,6 +113,9 @@ class Lazy:
     def chunks(self) -> Iterator[Array]:
         return (self.full(box) for box in boxes(self.shape))
 
+    def is_all(self, value: float) -> bool:
+        return all((chunk == value).all() for chunk in self.chunks())
+
     def flat(self, start: int, stop: int) -> Array:
         """Read a run of the elements in row-major order, through the smallest box that holds it."""
         box = list(whole(self.shape))

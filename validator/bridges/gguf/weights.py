@@ -7,12 +7,11 @@ from dataclasses import replace
 from itertools import chain
 
 from validator.bridges.gguf.converter.conversion import Conversion, conversion_of
-from validator.bridges.gguf.converter.converted import Converted
 from validator.bridges.gguf.converter.unknown import foreign_matrices
 from validator.bridges.gguf.expectations import CONVERT_AGAIN, expectations_of
-from validator.bridges.parameters import is_filled_with, obstacle_to_conversion, parameters
-from validator.formats.gguf.checks.weights.tensors import added_tensor, check_tensors
-from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
+from validator.bridges.parameters import obstacle_to_conversion, parameters
+from validator.formats.gguf.checks.weights.tensors import added_tensor, check_tensors, lost_tensor
+from validator.formats.gguf.file.reader import GgufModel
 from validator.formats.gguf.file.types import PACKAGE_MISSING, block_types
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.job import Job
@@ -92,22 +91,15 @@ def without_counterpart(conversion: Conversion, model: GgufModel) -> Iterator[Un
         Unpaired(Line.of(tensor), None, "no tensor of the model was found for it") for tensor in conversion.unplaced
     )
     for name, converted in conversion.tensors.items():
-        if name not in model.tensors:
-            yield from _rule_on_absent(name, converted, model)
-
-
-def _rule_on_absent(name: str, converted: Converted, model: GgufModel) -> Iterator[Unpaired]:
-    first, *others = converted.sources
-    if gap := model.gap:
-        yield from (Unpaired(Line.of(source), None, gap) for source in converted.sources)
-    elif name.endswith(".bias") and all(is_filled_with(source, 0) for source in converted.sources):
-        yield from (Unpaired(Line.of(source), matters=False) for source in converted.sources)
-    else:
-        message = f"the checkpoint has {converted.name}, but the model has no tensor for it"
-        if name == OUTPUT:
-            message += f", so llama.cpp would use {EMBEDDING} in its place"
-        yield Unpaired(Line.of(first), True, message, CONVERT_AGAIN, subject=name)
-        yield from (Unpaired(Line.of(source), matters=True) for source in others)
+        if name in model.tensors:
+            continue
+        lines = [Line.of(source) for source in converted.sources]
+        if name.endswith(".bias") and not model.gap and all(source.is_all(0) for source in converted.sources):
+            yield from (Unpaired(line, matters=False) for line in lines)
+        else:
+            lost = lost_tensor(name, lines[0], f"the checkpoint has {converted.name}", model, CONVERT_AGAIN)
+            yield lost
+            yield from (Unpaired(line, lost.matters, model.gap or "") for line in lines[1:])
 
 
 def _without_source(conversion: Conversion, model: GgufModel, names: list[str]) -> Iterator[Unpaired]:

@@ -124,7 +124,7 @@ def _permute(items: Shape, perm: Sequence[int]) -> Shape:
 def is_neutral(constant: Constant) -> bool:
     """Tell whether it is all zeros or all ones, which optimizers drop from an Add or Mul. Raises DECODE_ERRORS."""
     values = constant.open().values()
-    return any(all((chunk == neutral).all() for chunk in values.chunks()) for neutral in (0, 1))
+    return values.is_all(0) or values.is_all(1)
 
 
 def _open_stored(tensor: Tensor) -> Encoded:

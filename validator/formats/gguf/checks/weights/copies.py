@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from validator.formats.gguf.blocks import codecs
@@ -15,11 +13,7 @@ from validator.formats.gguf.file.types import GgmlType
 from validator.tensors.computed import Margin
 from validator.tensors.lazy import Array, Lazy
 from validator.tensors.tensor import DecodedBlocks, Tensor
-
-
-class Change(NamedTuple):
-    blocks: int
-    description: str
+from validator.weights.pair import BlockEvidence
 
 
 def is_copy(tensor: TensorInfo, expectation: Expectation) -> bool:
@@ -31,28 +25,30 @@ def is_copy(tensor: TensorInfo, expectation: Expectation) -> bool:
     return stored.is_float and stored.bits > source.bits and not expectation.is_conversion
 
 
-def describe_change(tensor: TensorInfo, expectation: Expectation) -> Change | None:
-    """Say how a copy differs from its source; None if it equals that or a sound alternative."""
+def compare_copy(tensor: TensorInfo, expectation: Expectation) -> BlockEvidence:
+    """A copy must equal its source or a sound alternative. If it does not, say how it differs from the nearest."""
     changes = []
     for values in expectation.sound_values:
         change = _change(tensor, values, expectation.margin)
         if change is None:
-            return None
+            return BlockEvidence(signal=0, noise=0, blocks=tensor.block_count, identical=True)
         changes.append(change)
-    least = min(changes)
-    if tensor.type.dtype == expectation.dtype:
-        return Change(least.blocks, f"it is still {tensor.type.name}, but {least.description}")
-    return Change(least.blocks, f"{tensor.type.name} can hold its source exactly, but {least.description}")
+    damaged, difference = min(changes)
+    lead = "it is still {}" if tensor.type.dtype == expectation.dtype else "{} can hold its source exactly"
+    description = f"{lead.format(tensor.type.name)}, but {difference}"
+    return BlockEvidence(signal=0, noise=0, blocks=tensor.block_count, damaged=damaged, description=description)
 
 
-def _change(tensor: TensorInfo, values: Lazy, margin: Margin) -> Change | None:
+def _change(tensor: TensorInfo, values: Lazy, margin: Margin) -> tuple[int, str] | None:
+    """Count the blocks that differ, and describe them."""
     ggml_type = tensor.type
     total = Differences()
     first = ""
     for found in tensor.block_chunks():
         expected = _as_blocks(values, ggml_type, total.blocks, len(found))
         if any(margin):
-            expected = _accept_close(ggml_type, found, expected, margin)
+            is_close = np.isclose(codecs.decode(ggml_type, found), codecs.decode(ggml_type, expected), *margin)
+            expected = np.where(is_close, found, expected)
         differences, differing = compare(found, expected)
         if len(differing) and not first:
             at = int(differing[0])
@@ -63,7 +59,7 @@ def _change(tensor: TensorInfo, values: Lazy, margin: Margin) -> Change | None:
         return None
     blocks = share(total.differing_blocks, total.blocks)
     bits = share(total.differing_bits, total.bits)
-    return Change(total.differing_blocks, f"{blocks} {ggml_type.unit} differ, in {bits} bits; the first is {first}")
+    return (total.differing_blocks, f"{blocks} {ggml_type.unit} differ, in {bits} bits; the first is {first}")
 
 
 def _as_blocks(values: Lazy, ggml_type: GgmlType, first: int, count: int) -> Array:
@@ -72,11 +68,6 @@ def _as_blocks(values: Lazy, ggml_type: GgmlType, first: int, count: int) -> Arr
     if isinstance(source, Tensor) and source.dtype == ggml_type.dtype:
         return source.blocks(first, count)
     return codecs.encode(ggml_type, values.flat(first, first + count))
-
-
-def _accept_close(ggml_type: GgmlType, found: Array, expected: Array, margin: Margin) -> Array:
-    is_close = np.isclose(codecs.decode(ggml_type, found), codecs.decode(ggml_type, expected), *margin)
-    return np.where(is_close, found, expected)
 
 
 def _show(ggml_type: GgmlType, block: Array) -> str:

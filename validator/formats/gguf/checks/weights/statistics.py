@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 
 from validator.formats.gguf.blocks.differences import Differences, share
-from validator.formats.gguf.checks.weights.stored import MeasuredEvidence
+from validator.formats.gguf.checks.weights.faults import MeasuredEvidence
 from validator.formats.gguf.evidence.plan import Encoder
 from validator.formats.gguf.evidence.tally import Example
 from validator.report import Finding
@@ -22,10 +22,6 @@ class BlockStatistics:
 
     def __init__(self, rows: Iterable[DifferingTensor]) -> None:
         self._rows = sorted(rows, key=lambda row: (-row.bad_share, -row.differing_share, row.name))
-
-    @classmethod
-    def of(cls, tensors: Iterable[MeasuredEvidence]) -> BlockStatistics:
-        return cls(map(_row, tensors))
 
     def added_to(self, facts: WeightsFacts) -> WeightsFacts:
         rows = self._rows
@@ -42,25 +38,16 @@ class BlockStatistics:
         )
 
     def notes(self) -> Iterator[Finding]:
-        yield from self._harmless_differences()
-        yield from self._without_reference()
-        yield from self._sampled()
-
-    def _harmless_differences(self) -> Iterator[Finding]:
         sound = [row for row in self._rows if row.sound]
         differences = _differences(sound)
         if differences.differing_blocks:
             yield rules.BLOCKS_DIFFER.at(sound[0].name, f"in the sound tensors, {differences}")
-
-    def _without_reference(self) -> Iterator[Finding]:
         rows = [row for row in self._rows if row.reference is None]
         if rows:
             types = ", ".join(sorted({row.type for row in rows}))
             tensors = f"{len(rows):,} of {len(self._rows):,} tensors ({types})"
             message = f"{tensors} were decoded and judged with no reference encoder"
             yield rules.REFERENCE_PARTIAL.at(rows[0].name, message)
-
-    def _sampled(self) -> Iterator[Finding]:
         rows = [row for row in self._rows if row.reference == Encoder.LIBGGML]
         compared = sum(row.rows_compared for row in rows)
         total = sum(row.rows for row in rows)
@@ -87,14 +74,11 @@ def _counts(total: int, bad: int, differences: Differences) -> BlockCounts:
     )
 
 
-def _row(tensor: MeasuredEvidence) -> DifferingTensor:
-    plan = tensor.measurement.plan
-    tally = tensor.measurement.tally
-    bad_blocks = 0
-    worst = tally.worst_differing
-    if tensor.fault:
-        bad_blocks = tensor.fault.bad_blocks
-        worst = tensor.fault.worst
+def row_of(evidence: MeasuredEvidence, *, is_excused: bool) -> DifferingTensor:
+    """`is_excused`: the judge has put any fault down to tuning."""
+    plan = evidence.measurement.plan
+    tally = evidence.measurement.tally
+    bad_blocks, worst = (0, tally.worst_differing) if is_excused else (evidence.bad_blocks, evidence.worst)
     return DifferingTensor(
         **asdict(_counts(tally.blocks, bad_blocks, tally.differences)),
         name=plan.tensor.name,
@@ -104,7 +88,7 @@ def _row(tensor: MeasuredEvidence) -> DifferingTensor:
         rows_compared=tally.rows_compared,
         worst_block=_worst_block(worst) if worst else None,
         compared_bits=tally.differences.bits,
-        sound=tensor.fault is None,
+        sound=is_excused or not evidence.is_faulty,
     )
 
 

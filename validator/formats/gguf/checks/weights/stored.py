@@ -8,10 +8,9 @@ import numpy as np
 
 from validator.formats.gguf.blocks import codecs
 from validator.formats.gguf.blocks.views import as_encoded
-from validator.formats.gguf.checks.weights import wording
-from validator.formats.gguf.checks.weights.copies import describe_change
-from validator.formats.gguf.checks.weights.faults import Fault, find_fault, is_reproduced
-from validator.formats.gguf.evidence.flaws import Flaw, Uncertainty
+from validator.formats.gguf.checks.weights.copies import compare_copy
+from validator.formats.gguf.checks.weights.faults import MeasuredEvidence, evidence_of
+from validator.formats.gguf.evidence.flaws import Uncertainty
 from validator.formats.gguf.evidence.measure import Measurement, measure, probe
 from validator.formats.gguf.evidence.plan import Plan
 from validator.formats.gguf.expected import Expectation
@@ -19,22 +18,16 @@ from validator.formats.gguf.file.tensor_info import TensorInfo
 from validator.tensors.dtypes import DType
 from validator.tensors.encoded import Encoded
 from validator.tensors.lazy import Lazy, Shape, boxes
-from validator.weights.causes import Cause
 from validator.weights.pair import BlockEvidence, WeightPair
-
-MOVED_CODES = Flaw.FAR | Flaw.NOT_NEAREST
-
-
-@dataclass(frozen=True, kw_only=True)
-class MeasuredEvidence(BlockEvidence):
-    measurement: Measurement
-    fault: Fault | None
 
 
 @dataclass(frozen=True)
-class _Stored:
+class Blocks:
     tensor: TensorInfo
     expectation: Expectation
+    plan: Plan | None
+    """None if the tensor's type holds its source exactly."""
+    may_be_tuned: bool
 
     @property
     def shape(self) -> Shape:
@@ -52,91 +45,37 @@ class _Stored:
             return as_encoded(self.tensor)
         return Encoded.plain(self.tensor.data)
 
-
-@dataclass(frozen=True)
-class Copy(_Stored):
-    """A tensor whose type holds its source exactly."""
-
     def measure(self, pair: WeightPair) -> BlockEvidence:
-        change = describe_change(self.tensor, self.expectation)
-        blocks = self.tensor.block_count
-        if change is None:
-            return BlockEvidence(signal=0, noise=0, blocks=blocks, identical=True)
-        return BlockEvidence(signal=0, noise=0, blocks=blocks, damaged=change.blocks, description=change.description)
+        if self.plan is None:
+            return compare_copy(self.tensor, self.expectation)
+        if pair.expected is not self.expectation.values:
+            return self._evidence(measure(_plan_for(self.plan, pair)))
+        _, *other_sources = self.expectation.encoder_inputs(self.tensor.type)
+        direct = self._evidence(measure(self.plan, other_sources))
+        if direct.is_faulty or (self.plan.can_reproduce and not direct.reproduced):
+            return self._as_requantized(self.plan, direct) or direct
+        return direct
 
+    def _evidence(self, measurement: Measurement) -> MeasuredEvidence:
+        return evidence_of(measurement, may_be_tuned=self.may_be_tuned)
 
-@dataclass(frozen=True)
-class Encoding(_Stored):
-    """A tensor that was quantized, or cast to another float type."""
-
-    plan: Plan
-    may_be_tuned: bool
-    """Something other than llama.cpp's encoders may have chosen the file's codes."""
-
-    def measure(self, pair: WeightPair) -> MeasuredEvidence:
-        made_from = ""
-        if pair.expected is self.expectation.values:
-            _, *other_sources = self.expectation.encoder_inputs(self.tensor.type)
-            measurement = measure(self.plan, other_sources)
-            if find_fault(measurement) or (self.plan.can_reproduce and not is_reproduced(measurement)):
-                measurement, made_from = self._as_requantized(measurement) or (measurement, "")
-        else:
-            measurement = measure(_plan_for(self.plan, pair))
-        tally = measurement.tally
-        fault = find_fault(measurement)
-        evidence = MeasuredEvidence(
-            measurement=measurement,
-            fault=fault,
-            signal=tally.signal,
-            noise=tally.error,
-            blocks=tally.blocks,
-            reproduced=is_reproduced(measurement),
-            exact=tally.equals_reference,
-            made_from=made_from,
-            description=wording.describe_ruin(self.tensor.type, tally),
-            hint=wording.GIVE_MORE_BITS,
-        )
-        if fault:
-            return self._with_fault(evidence, fault)
-        if tally.unjudged_blocks:
-            return replace(evidence, unjudged=f"the source of {tally.unjudged_blocks:,} blocks is not finite")
-        return evidence
-
-    def _as_requantized(self, direct: Measurement) -> tuple[Measurement, str] | None:
+    def _as_requantized(self, plan: Plan, direct: MeasuredEvidence) -> MeasuredEvidence | None:
         """Find a finer type whose rounding of the source the tensor is a faultless encoding of, and nearer to.
 
         Rounding makes values tie, which hides flaws in the order of codes. Only the true type also lessens the error.
         """
-        if self.plan.layout is None or not self.plan.layout.levels:
+        if plan.layout is None or not plan.layout.levels:
             return None
-        worst = direct.tally.worst_of(direct.flaws_that_count)
-        row = worst.index // self.plan.blocks_per_row if worst else 0  # where damage would show again
+        worst = direct.measurement.tally.worst_of(direct.measurement.flaws_that_count)
+        row = worst.index // plan.blocks_per_row if worst else 0  # where damage would show again
         for values, name in self.expectation.requantized(self.tensor.type, finer=True).items():
-            plan = replace(self.plan, source=values)
-            sample = probe(plan, row)
-            if find_fault(sample) or not (find_fault(direct) or is_reproduced(sample)):
-                continue
-            found = measure(plan)
-            if not find_fault(found) and found.tally.error < direct.tally.error:
-                return found, name
+            other = replace(plan, source=values)
+            sample = self._evidence(probe(other, row))
+            if not sample.is_faulty and (direct.is_faulty or sample.reproduced):
+                found = self._evidence(measure(other))
+                if not found.is_faulty and found.noise < direct.noise:
+                    return replace(found, made_from=name)
         return None
-
-    def _with_fault(self, evidence: MeasuredEvidence, fault: Fault) -> MeasuredEvidence:
-        evidence = replace(evidence, description=fault.description, doubt=fault.doubt, hint=fault.hint)
-        if fault.worst:
-            evidence = replace(evidence, worst_value=fault.worst.index * len(fault.worst.source) + fault.worst.furthest)
-        if not fault.bad_blocks:
-            return replace(evidence, cause=Cause.UNKNOWN)
-        # The judge weighs moved codes as it does in any format. Other flaws it takes as they are.
-        if not self.may_be_tuned and fault.flaws != Flaw.NOT_NEAREST:
-            return replace(evidence, damaged=fault.bad_blocks)
-        tally = evidence.measurement.tally
-        moved = tally.count(MOVED_CODES)
-        damaged = fault.bad_blocks - moved
-        if moved and self.may_be_tuned and not evidence.reproduced:
-            # Where a refitted scale could excuse it, a moved code is no defect. It still shows how far tuning reaches.
-            moved = tally.count(MOVED_CODES | Flaw.OFF_REFERENCE)
-        return replace(evidence, not_nearest=moved, far=tally.count(Flaw.FAR), damaged=damaged)
 
 
 def _plan_for(plan: Plan, pair: WeightPair) -> Plan:

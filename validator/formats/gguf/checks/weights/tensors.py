@@ -8,22 +8,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from validator.architectures.gguf_links import gguf_links
 from validator.formats.gguf.blocks import codecs
 from validator.formats.gguf.blocks.layouts import LAYOUTS
 from validator.formats.gguf.blocks.views import as_encoded
 from validator.formats.gguf.checks.weights import importance, wording
 from validator.formats.gguf.checks.weights.copies import is_copy
-from validator.formats.gguf.checks.weights.statistics import BlockStatistics
-from validator.formats.gguf.checks.weights.stored import Copy, Encoding, MeasuredEvidence
+from validator.formats.gguf.checks.weights.faults import MeasuredEvidence
+from validator.formats.gguf.checks.weights.statistics import BlockStatistics, row_of
+from validator.formats.gguf.checks.weights.stored import Blocks
 from validator.formats.gguf.evidence.flaws import DEFECTS
 from validator.formats.gguf.evidence.measure import probe
 from validator.formats.gguf.evidence.plan import Plan, Planner, records_imatrix, sampling_stride
 from validator.formats.gguf.expected import Expectation
 from validator.formats.gguf.file.imatrix import open_imatrix
-from validator.formats.gguf.file.reader import EMBEDDING, GgufModel
+from validator.formats.gguf.file.reader import EMBEDDING, OUTPUT, GgufModel
 from validator.formats.gguf.file.tensor_info import TensorInfo, without_leading_ones
 from validator.formats.gguf.file.types import PACKAGE_MISSING, block_types
 from validator.formats.gguf.reference.libggml import Libggml
@@ -35,7 +34,7 @@ from validator.rules.weights import WEIGHT_MISMATCH
 from validator.weights.causes import Cause
 from validator.weights.correspond import Correspondence, Counterpart, Line, Unpaired
 from validator.weights.links import by_name
-from validator.weights.pair import Certainty, Hypothesis, Label, Rounding, WeightPair, channels_of, is_matrix
+from validator.weights.pair import Certainty, Hypothesis, Label, Rounding, channels_of, is_matrix
 from validator.weights.step import check_weights
 from validator.weights.summary import Class, overall_weighted_sqnr
 
@@ -62,7 +61,7 @@ def check_tensors(
         if obstacle := tensor.obstacle or _why_incomparable(tensor, expectation):
             absent.append(incomparable(tensor, expectation, obstacle))
         else:
-            comparable[name] = expectation.reshaped(without_leading_ones(expectation.values.shape))
+            comparable[name] = expectation.reshaped(without_leading_ones(expectation.shape))
 
     findings = list(rest.findings)
     with contextlib.ExitStack() as stack:
@@ -75,7 +74,8 @@ def check_tensors(
             findings.append(rules.REFERENCE_PARTIAL.at("imatrix", UNUSED_IMATRIX))
         if model.metadata is not None and records_imatrix(model):
             findings += importance.unused_matrix(plans.values(), model.path.as_posix())
-        pairs = [Counterpart.of(pair) for pair in _pairs(model, comparable, plans)]
+        rounding = _promised_rounding(model, plans.get(EMBEDDING))
+        pairs = [_pair(model.tensors[name], each, plans.get(name), rounding) for name, each in comparable.items()]
         found = replace(rest, pairs=pairs, absent=absent, findings=findings)
         result = _with_block_statistics(check_weights(job, _with_wiring(found, model)), pairs)
         if imatrix and (facts := result.facts_as(WeightsFacts)):
@@ -103,19 +103,19 @@ def _with_block_statistics(result: StepResult, pairs: Iterable[Counterpart]) -> 
     facts = result.facts
     assert isinstance(facts, WeightsFacts)
     classes = {row.name: row.verdict for row in facts.tensors or ()}
-    upheld = []
-    for each in pairs:
-        if each.name in classes and isinstance(evidence := each.verdict.evidence, MeasuredEvidence):
-            is_sound = classes[each.name] in (Class.QUANTIZED, Class.EXPLAINED)
-            upheld.append(replace(evidence, fault=None) if is_sound else evidence)
-    statistics = BlockStatistics.of(upheld)
+    measured = ((each.verdict.evidence, classes[each.name]) for each in pairs if each.name in classes)
+    statistics = BlockStatistics(
+        row_of(evidence, is_excused=kind in (Class.QUANTIZED, Class.EXPLAINED))
+        for evidence, kind in measured
+        if isinstance(evidence, MeasuredEvidence)
+    )
     notes = () if facts.part else statistics.notes()  # a merge makes them, from all parts
     return replace(result, findings=(*result.findings, *notes), facts=statistics.added_to(facts))
 
 
 def incomparable(tensor: TensorInfo, expectation: Expectation, obstacle: str) -> Unpaired:
     """Its values cannot be compared, but its shape can."""
-    shape = without_leading_ones(expectation.values.shape)
+    shape = without_leading_ones(expectation.shape)
     nbytes = expectation.nbytes or expectation.size  # an unknown type has no size
     line = Line(tensor.name, expectation.size, nbytes, is_matrix(shape), 8 * tensor.nbytes, stored_as=tensor.type.name)
     if shape == tensor.shape or expectation.is_guessed:
@@ -124,11 +124,19 @@ def incomparable(tensor: TensorInfo, expectation: Expectation, obstacle: str) ->
     return Unpaired(line, True, message, wording.QUANTIZE_AGAIN, WEIGHT_MISMATCH)
 
 
+def lost_tensor(name: str, line: Line, origin: str, model: GgufModel, hint: str = "") -> Unpaired:
+    """Rule on a tensor that the model should have under this name. `origin` says what the source has."""
+    if model.gap:
+        return Unpaired(line, None, model.gap)
+    instead = f", so llama.cpp would use {EMBEDDING} in its place" if name == OUTPUT else ""
+    return Unpaired(line, True, f"{origin}, but the model has no tensor for it{instead}", hint, subject=name)
+
+
 def added_tensor(tensor: TensorInfo, reason: str, *, is_certain: bool = True) -> Unpaired:
     """Rule on a tensor that comes from none of the source's. llama.cpp applies it, or else refuses the file."""
-    line = Line(tensor.name, tensor.size, tensor.nbytes, is_matrix(tensor.shape))
+    line = Line.of(tensor.data)
     is_readable = not tensor.obstacle and codecs.can_decode(tensor.type)
-    if tensor.name.endswith(".bias") and is_readable and not any(map(np.any, codecs.values_of(tensor).chunks())):
+    if tensor.name.endswith(".bias") and is_readable and codecs.values_of(tensor).is_all(0):
         return Unpaired(line, False, "it adds zero")
     is_second_scale = tensor.name.endswith((".scale", ".input_scale"))
     return Unpaired(line, (is_certain and not is_second_scale) or None, reason, rule=rules.TENSOR_ADDED)
@@ -158,19 +166,6 @@ def _plans(model: GgufModel, expectations: Mapping[str, Expectation], planner: P
     return {plan.tensor.name: replace(plan, row_stride=stride) for plan in plans}
 
 
-def _pairs(model: GgufModel, expectations: Mapping[str, Expectation], plans: Mapping[str, Plan]) -> list[WeightPair]:
-    rounding = _promised_rounding(model, plans.get(EMBEDDING))
-    may_be_tuned = rounding is not Rounding.NEAREST
-    pairs = []
-    for name, expectation in expectations.items():
-        tensor = model.tensors[name]
-        if name in plans:
-            pairs.append(_pair(Encoding(tensor, expectation, plans[name], may_be_tuned), rounding))
-        else:
-            pairs.append(_pair(Copy(tensor, expectation), Rounding.NEAREST))
-    return pairs
-
-
 def _promised_rounding(model: GgufModel, embedding: Plan | None) -> Rounding:
     """Say what the file shows of its quantizer. Few files tell whether that was llama.cpp's or one that tunes."""
     if records_imatrix(model):  # as only llama-quantize does
@@ -183,21 +178,20 @@ def _promised_rounding(model: GgufModel, embedding: Plan | None) -> Rounding:
     return Rounding.UNKNOWN
 
 
-def _pair(stored: Copy | Encoding, rounding: Rounding) -> WeightPair:
-    tensor = stored.tensor
-    expectation = stored.expectation
+def _pair(tensor: TensorInfo, expectation: Expectation, plan: Plan | None, rounding: Rounding) -> Counterpart:
     source_name = "" if expectation.name == tensor.name else expectation.name
-    return expectation.beside(
-        stored,
+    pair = expectation.beside(
+        Blocks(tensor, expectation, plan, may_be_tuned=rounding is not Rounding.NEAREST),
         name=tensor.name,
         channels=channels_of(tensor.shape),
         match=Certainty.CONVERTED_SOMEHOW if expectation.is_guessed else Certainty.CERTAIN,
-        rounding=rounding,
+        rounding=rounding if plan else Rounding.NEAREST,
         uncertainty=None,  # the plan has it
         hypotheses=partial(_hypotheses, tensor, expectation),
         label=Label(source_name, scheme=tensor.type.name, place=source_name, doubt_hint=wording.COMPARE_PERPLEXITY),
         stored_bits=8 * tensor.nbytes,
     )
+    return Counterpart.of(pair)
 
 
 def _hypotheses(tensor: TensorInfo, expectation: Expectation) -> Iterator[Hypothesis]:
