@@ -44,7 +44,8 @@ TENSOR_LEFT_OVER = Rule(
     Severity.ERROR,
     "A layer has a tensor that its scheme does not use.",
     "vLLM refuses a tensor that it has no parameter for, and transformers drops it. A tensor that is no part of a "
-    "quantized layer and only has no counterpart in the source is a warning.",
+    "quantized layer and only has no counterpart in the source is a warning, unless it is a bias that the config "
+    "makes transformers add.",
     "Save the model again. If the tensor belongs there, `quantization_config` declares the wrong scheme.",
 )
 CONFIG_MISSING = Rule(

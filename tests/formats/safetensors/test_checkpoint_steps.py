@@ -154,6 +154,15 @@ class TestTensors:
         checked = Checked(model)
         assert (checked.errors, checked.warnings) == (set(), warnings)
 
+    @pytest.mark.parametrize(("value", "errors"), [(0, set()), (1, {"safetensors_tensor_left_over"})])
+    def test_added_bias_that_the_config_switches_on(self, model, tmp_path, value, errors):
+        source = copy_fixture("source", tmp_path / "bare")
+        (source / "config.json").unlink()
+        with edit_tensors(model) as tensors:
+            tensors[f"{LAYER}.bias"] = np.full(96, value, BF16)
+        edit_config(model, mlp_bias=True)
+        assert Checked(model, source).errors == errors
+
     def test_float_tensors_renamed_to_qweight(self, tmp_path):
         model = copy_fixture("awq", tmp_path)
         with edit_tensors(model) as tensors:
