@@ -8,7 +8,6 @@ import pytest
 from tests.support.conversions import tensor
 from tests.support.gguf_models import write
 from validator.bridges.gguf import by_value
-from validator.bridges.parameters import is_filled_with
 from validator.bridges.samples import SampleIndex, corner, squeezed
 from validator.registry import open_model
 
@@ -62,4 +61,4 @@ def test_a_tensor_that_is_cut_off_matches_nothing(tmp_path):
 
 @pytest.mark.parametrize(("last", "is_filled"), [(0, True), (1, False)])
 def test_a_tensor_is_filled_only_to_its_last_value(last, is_filled):
-    assert is_filled_with(tensor("bias", np.append(np.zeros(2**18 + 1), last)), 0) == is_filled
+    assert tensor("bias", np.append(np.zeros(2**18 + 1), last)).is_all(0) == is_filled

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from validator.architectures.roles import is_buffer
 from validator.formats.safetensors.file.checkpoint import Checkpoint
-from validator.tensors.lazy import Lazy
 from validator.tensors.tensor import Tensor
 
 
@@ -25,7 +24,3 @@ def obstacle_to_conversion(checkpoint: Checkpoint) -> str | None:
         if tensor.problem:
             return f"the source's {tensor.name} cannot be read: {tensor.problem.message}"
     return None
-
-
-def is_filled_with(tensor: Lazy, value: float) -> bool:
-    return all((chunk == value).all() for chunk in tensor.chunks())

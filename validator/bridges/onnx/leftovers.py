@@ -11,7 +11,6 @@ from validator.architectures.families import Family
 from validator.architectures.roles import leaf, parent, task_head
 from validator.bridges.onnx.matching import Matching
 from validator.bridges.onnx.slots import Role, Slot
-from validator.bridges.parameters import is_filled_with
 from validator.bridges.samples import squeezed
 from validator.formats.onnx.checks.weights.promise import quantizer_of
 from validator.formats.onnx.graph.constants import Constant
@@ -193,12 +192,12 @@ def _is_neutral(tensor: Tensor, family: Family) -> bool:
     if len(tensor.shape) > 1:
         return False
     adds = tensor.name.endswith(("bias", "beta", "running_mean"))
-    return is_filled_with(tensor, 0 if adds else 1 - min(family.gain_offsets(tensor.name)))
+    return tensor.is_all(0 if adds else 1 - min(family.gain_offsets(tensor.name)))
 
 
 def _changes_nothing(slot: Slot) -> bool:
     """Exporters give a norm ones and zeros for the tensors that it has not, and a Gemm zeros."""
-    return slot.encoded is not None and is_filled_with(slot.encoded.values(), 0 if slot.role is Role.BIAS else 1)
+    return slot.encoded is not None and slot.encoded.values().is_all(0 if slot.role is Role.BIAS else 1)
 
 
 def _is_vector_of_a_module(slot: Slot) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from validator.bridges.onnx.matching import Basis, Match, Matching
 from validator.bridges.onnx.slots import Role, Slot
-from validator.formats.onnx.checks.weights.in_graph import InGraph
+from validator.formats.onnx.checks.weights.in_graph import InGraph, Siblings
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
 from validator.formats.onnx.match import operands
 from validator.formats.onnx.match.layers import Layer
@@ -18,7 +18,7 @@ from validator.formats.onnx.match.operands import Operand, input_factors
 from validator.formats.onnx.schemes.producer import Producer, producer_of
 from validator.tensors.dtypes import FLOAT
 from validator.tensors.lazy import InMemory, Shape
-from validator.weights.correspond import Line, Use
+from validator.weights.correspond import Line
 from validator.weights.excuse import RESCALED, SMOOTHED
 from validator.weights.pair import Certainty, Channels, Label, Rounding, WeightPair, channels_of
 
@@ -28,26 +28,17 @@ HINT = "Export the model again from this checkpoint, and quantize that export."
 class SlotCounterpart(InGraph):
     """The export's own graph shows which layers can exchange a factor."""
 
-    __slots__ = ("_key", "_layers", "_weights")
+    __slots__ = ("_key",)
 
-    def __init__(self, match: Match, matching: Matching, weights: dict[Layer, SlotCounterpart]) -> None:
-        """`weights` is shared by all, and comes to hold the weight of each layer."""
+    def __init__(self, match: Match, matching: Matching, siblings: Siblings) -> None:
         slot = match.slot
-        in_layer = LayerMatch(slot.layer, slot.layer, certain=True)
-        in_layer.smoothing = _smoothing(slot, matching)
+        in_layer = LayerMatch(slot.layer, slot.layer, certain=True, smoothing=_smoothing(slot, matching))
         pair = _weight_pair(match, matching, in_layer.smoothing)
-        super().__init__(pair.name, pair.size, Operand(slot.constant, slot.constant, _role(slot), in_layer), pair)
+        super().__init__(pair.name, Operand(slot.constant, slot.constant, _role(slot), in_layer), siblings, pair)
         constant, candidate = slot.constant, match.candidate
         # A fused Attention reads three parts of one constant, which may all be parts of one tensor too.
         held = constant.stored, constant.shape, constant.perm, constant.site and constant.site.scale, slot.layer.part
         self._key = candidate.name, candidate.source_name, *held
-        self._layers = matching.layers
-        self._weights = weights
-        if self.is_weight:
-            weights[slot.layer] = self
-
-    def use(self) -> Use:
-        return self.use_in(self._layers, self._weights.get(self.match.source) if self.match else None)
 
     def identity(self) -> Hashable:
         """Both branches of a merged decoder read the same constant in the same way."""

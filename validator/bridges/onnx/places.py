@@ -10,7 +10,6 @@ from enum import StrEnum
 from validator.architectures.roles import leaf
 from validator.bridges.onnx.matching import Basis, Match, Matching
 from validator.bridges.onnx.slots import Role
-from validator.bridges.parameters import is_filled_with
 from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.graph import traits, walk
 from validator.formats.onnx.match.layers import Layers
@@ -56,7 +55,7 @@ def _added_twice(matching: Matching) -> Iterator[Finding]:
     biases = [match for match in matching.matches.values() if match.slot.role is Role.BIAS]
     times = Counter((match.slot.layer, match.candidate.sources) for match in biases)
     for (layer, sources), count in times.items():
-        if count > 1 and not all(is_filled_with(tensor, 0) for tensor in sources):
+        if count > 1 and not all(tensor.is_all(0) for tensor in sources):
             yield WEIGHT_MISPLACED.at(sources[0].name, f"it is added {count} times to the result of {layer.node.label}")
 
 

@@ -10,11 +10,12 @@ from validator.bridges.onnx.matching import Matching
 from validator.bridges.onnx.pairs import SlotCounterpart
 from validator.bridges.onnx.places import misplaced_weights
 from validator.bridges.parameters import obstacle_to_conversion, parameters
+from validator.formats.onnx.checks.weights.in_graph import Siblings
 from validator.formats.onnx.checks.weights.links import links_of
 from validator.formats.onnx.checks.weights.promise import quantizer_of
 from validator.formats.onnx.file.model import OnnxModel
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
-from validator.formats.onnx.match.layers import Layer, Layers
+from validator.formats.onnx.match.layers import Layers
 from validator.formats.safetensors.file.checkpoint import Checkpoint
 from validator.job import Job
 from validator.report import StepName, StepResult
@@ -34,16 +35,15 @@ def correspond(job: Job[OnnxModel, Checkpoint]) -> Correspondence:
     matching = matching_of(job)
     # sentence-transformers keeps its Dense layers in folders of their own, and exports them with the model.
     leftovers = Leftovers(matching, parameters(checkpoint), is_whole_source="modules.json" not in checkpoint.file_names)
-    matches = list(matching.matches.values())
-    weights: dict[Layer, SlotCounterpart] = {}
-    pairs = [SlotCounterpart(match, matching, weights) for match in matches if match.slot.encoded is not None]
-    undecodable = [
-        Unpaired(Line.of(match.candidate.sources[0]), None, f"{match.slot.name} cannot be decoded")
-        for match in matches
-        if match.slot.encoded is None
-    ]
+    siblings = Siblings(matching.layers)
+    undecodable = []
+    for slot, match in matching.matches.items():
+        if slot.encoded is None:
+            undecodable.append(Unpaired(Line.of(match.candidate.sources[0]), None, f"{slot.name} cannot be decoded"))
+        else:
+            siblings.pairs.append(SlotCounterpart(match, matching, siblings))
     return Correspondence(
-        pairs=pairs,
+        pairs=siblings.pairs,
         absent=[*undecodable, *leftovers.absent()],
         added=list(leftovers.added()),
         sizes=FileSizes(checkpoint.size, job.quantized.size),

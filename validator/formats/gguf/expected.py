@@ -9,7 +9,7 @@ from validator.formats.gguf.evidence.flaws import Uncertainty
 from validator.formats.gguf.file.types import BF16, F16, GgmlType, block_types
 from validator.tensors.computed import Margin, margin_of
 from validator.tensors.dtypes import BFLOAT16, FLOAT16, as_float32
-from validator.tensors.lazy import Array, Lazy, Mapped, RowMajor
+from validator.tensors.lazy import Array, Lazy, RowMajor
 from validator.weights.derived import Derived
 
 # The block types that a file can be made from, and that are encoded here without libggml.
@@ -55,7 +55,7 @@ class Expectation(Derived):
             return inputs
         # A computed value may have more digits than its source's type.
         halves = [half for half in (F16, BF16) if half != stored_type and (self.how or half.dtype is not self.dtype)]
-        return inputs + [_rounded(values, half) for values in inputs for half in halves]
+        return inputs + [_Rounded(values, half) for values in inputs for half in halves]
 
     def requantized(self, stored_type: GgmlType, *, finer: bool) -> dict[Lazy, str]:
         """Give the values as files of other block types would hold them: those with more bits, or those without."""
@@ -64,13 +64,15 @@ class Expectation(Derived):
         kinds = (kind for kind in block_types().values() if kind.name in _INTERMEDIATE_TYPES and kind != stored_type)
         stored_bytes = stored_type.block_bytes / stored_type.block_values
         return {
-            _Requantized(self.values, kind): kind.name
+            _Rounded(self.values, kind): kind.name
             for kind in kinds
             if (kind.block_bytes / kind.block_values > stored_bytes) == finer and self.size % kind.block_values == 0
         }
 
 
-class _Requantized(RowMajor):
+class _Rounded(RowMajor):
+    """Values as a file of this type holds them."""
+
     def __init__(self, values: Lazy, kind: GgmlType) -> None:
         self.shape = values.shape
         self._values = values
@@ -81,7 +83,3 @@ class _Requantized(RowMajor):
         skipped = start % block
         whole_blocks = self._values.flat(start - skipped, stop + -stop % block)
         return codecs.round_to(self._kind, as_float32(whole_blocks))[skipped : skipped + stop - start]
-
-
-def _rounded(values: Lazy, half: GgmlType) -> Lazy:
-    return Mapped(lambda part: codecs.round_to(half, as_float32(part)), values)

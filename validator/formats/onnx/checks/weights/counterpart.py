@@ -5,18 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import permutations
 from typing import Self
 
 from validator.formats.onnx.checks.weights import surroundings
 from validator.formats.onnx.checks.weights.coverage import left_float
-from validator.formats.onnx.checks.weights.in_graph import InGraph, by_layer
+from validator.formats.onnx.checks.weights.in_graph import InGraph, Siblings
 from validator.formats.onnx.checks.weights.promise import rounding_of
 from validator.formats.onnx.file.model import Value
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constant
 from validator.formats.onnx.match.counterparts import Counterparts
-from validator.formats.onnx.match.layers import SCALE_SHIFT, Layer
+from validator.formats.onnx.match.layers import SCALE_SHIFT
 from validator.formats.onnx.match.operands import Operand, Role, ShapeMismatch
 from validator.formats.onnx.schemes.producer import producer_of
 from validator.rules.weights import WEIGHT_MISMATCH
@@ -47,21 +46,15 @@ _LEFT_TO_THE_GRAPH = Excuse(Grounds.REWRITE, "rewritten", proven=True)
 _ADDED_AGAIN_HINT = "Remove the bias input of that operator, or the Add: the quantizer fused the bias and kept the Add."
 
 
-class Context:
+class Context(Siblings):
     """What all counterparts of two graphs share."""
 
     def __init__(self, found: Counterparts) -> None:
+        super().__init__(found.matching.target)
         self.matching = found.matching
         self.producer = producer_of(found.matching.target.model)
         self.pairs = [OperandCounterpart(operand, self) for operand in found.operands if operand.found]
         self._stored_bits = _stored_bits(found.operands)
-
-    @cached_property
-    def _by_layer(self) -> dict[Layer, list[InGraph]]:
-        return by_layer(self.pairs)
-
-    def in_layers(self, layers: Iterable[Layer]) -> list[InGraph]:
-        return [each for layer in layers for each in self._by_layer.get(layer, ())]
 
     def lines(self, operand: Operand) -> list[Line]:
         node = operand.match.source.node if operand.match else None
@@ -93,11 +86,11 @@ class Context:
 class OperandCounterpart(InGraph):
     """Its `operand` is as it was measured: perhaps unfolded, or transposed."""
 
-    __slots__ = ("_context", "_listed", "_moved")
+    __slots__ = ("_listed", "_moved")
+    siblings: Context
 
     def __init__(self, operand: Operand, context: Context) -> None:
-        super().__init__(operand.source.stored.name, operand.source.size, operand)
-        self._context = context
+        super().__init__(operand.source.stored.name, operand, context)
         self._listed = operand
         self._moved = ""
 
@@ -119,7 +112,7 @@ class OperandCounterpart(InGraph):
         return Label(stored_name=self.found.stored.name, place=place, source_shape=self.read.tensor.shape)
 
     def lines(self) -> Sequence[Line]:
-        return self._context.lines(self._listed)
+        return self.siblings.lines(self._listed)
 
     def identity(self) -> Hashable:
         return self._pair or self.operand.identity
@@ -131,7 +124,7 @@ class OperandCounterpart(InGraph):
         """Floats that the graph quantizes as it runs are taken as they are stored. Raises one of DECODE_ERRORS."""
         frame = operand.frame(unrounded=True)
         match = Certainty.CERTAIN if self.is_certain else Certainty.GUESSED
-        rounding = rounding_of(self._context.producer, self.found) if frame.channels else Rounding.UNKNOWN
+        rounding = rounding_of(self.siblings.producer, self.found) if frame.channels else Rounding.UNKNOWN
         return frame.beside(frame.found, channels=frame.channels, match=match, rounding=rounding, label=label)
 
     def measure(self) -> Verdict:
@@ -148,7 +141,7 @@ class OperandCounterpart(InGraph):
             if (other := self._verdict_of(unfolded)).sound:
                 self.operand = unfolded
                 return other
-        if surroundings.may_be_transposed(operand, self._context.matching):
+        if surroundings.may_be_transposed(operand, self.siblings.matching):
             for transposed in _transpositions(operand):
                 if (other := self._verdict_of(transposed)).sound or other.local:
                     self.operand = transposed
@@ -175,13 +168,12 @@ class OperandCounterpart(InGraph):
 
     def use(self) -> Use:
         match = self.match
-        in_layer = self._context.in_layers([match.source] if match else ())
-        use = self.use_in(self._context.matching.target, next((each for each in in_layer if each.is_weight), None))
+        use = super().use()
         error = self.verdict.deviation
         if self.read.parts and error and error.correlation >= thresholds.MIN_CORRELATION:
             return use._replace(doubt=_ROUNDED_TERMS)
         is_changed_constant = not self.is_weight and self.verdict.state is State.WRONG
-        is_rewritten = is_changed_constant and match and surroundings.is_beside_rewrite(match, self._context.matching)
+        is_rewritten = is_changed_constant and match and surroundings.is_beside_rewrite(match, self.siblings.matching)
         if is_setting(self.operand) and (is_rewritten or not self.is_certain):
             return use._replace(doubt=_LEFT_TO_THE_GRAPH)
         if is_rewritten:

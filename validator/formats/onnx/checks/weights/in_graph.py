@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -23,13 +24,29 @@ from validator.weights.pair import WeightPair
 from validator.weights.scales import coarse_below
 
 
-class InGraph(Counterpart):
-    __slots__ = ("operand",)
+class Siblings:
+    """All counterparts in one model, whose layers these are."""
 
-    def __init__(self, name: str, size: int, operand: Operand, pair: WeightPair | None = None) -> None:
+    def __init__(self, layers: Layers) -> None:
+        self.layers = layers
+        self.pairs: list[InGraph] = []
+
+    @cached_property
+    def _by_layer(self) -> dict[Layer, list[InGraph]]:
+        return by_layer(self.pairs)
+
+    def in_layers(self, layers: Iterable[Layer]) -> list[InGraph]:
+        return [each for layer in layers for each in self._by_layer.get(layer, ())]
+
+
+class InGraph(Counterpart):
+    __slots__ = ("operand", "siblings")
+
+    def __init__(self, name: str, operand: Operand, siblings: Siblings, pair: WeightPair | None = None) -> None:
         """Where there is only one graph, its layer and its constant stand on both sides of `operand`."""
-        super().__init__(name, size, pair)
+        super().__init__(name, pair.size if pair else operand.source.size, pair)
         self.operand = operand
+        self.siblings = siblings
 
     @property
     def role(self) -> Role:
@@ -54,13 +71,14 @@ class InGraph(Counterpart):
     def is_weight(self) -> bool:
         return self.role is Role.WEIGHT
 
-    def use_in(self, layers: Layers, weight: Counterpart | None) -> Use:
-        """`layers` are the model's, and `weight` is that of this tensor's layer."""
+    def use(self) -> Use:
         match = self.match
         if match is None:
             return Use()
+        layers = self.siblings.layers
+        weights = (each for each in self.siblings.in_layers([match.source]) if each.is_weight)
         return Use(
-            weight=weight if self.role is Role.BIAS else None,
+            weight=next(weights, None) if self.role is Role.BIAS else None,
             is_corrigible=surroundings.has_rounded_operand(layers, match.target),
             input_grid=surroundings.input_grid(layers, match.target) if self.role is Role.BIAS else None,
             is_bound=match.source.kind in traits.BOUNDING,
