@@ -39,6 +39,11 @@ def test_a_joined_bias_has_zeros_for_a_projection_without_one(tmp_path, key_bias
     assert_verdict(weights_step(tmp_path, [("Add", {"attn.qkv_proj.bias": joined}, {})], tensors), is_sound)
 
 
+def test_the_projection_without_a_bias_may_come_first(tmp_path):
+    steps = [("Add", {"attn.kv_proj.bias": np.r_[np.zeros(32), normal(32)]}, {})]
+    assert_verdict(weights_step(tmp_path, steps, {"attn.v_proj.bias": normal(32)}), is_sound=True)
+
+
 @pytest.mark.parametrize("is_sound", [True, False])
 @pytest.mark.parametrize(
     ("fused", "parts"),

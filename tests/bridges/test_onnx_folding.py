@@ -135,14 +135,18 @@ def test_a_norm_that_only_shifts_is_folded_into_the_layers_own_bias(tmp_path):
     assert outcome(weights_step(tmp_path, model, {"conv.weight": KERNEL, "conv.bias": normal(8), **norm})) == "verified"
 
 
+def test_matrices_make_no_batch_norm(tmp_path):
+    tensors = {name: values.reshape(4, 2) for name, values in batch_norm().items()}
+    model = export("y = Conv(x, w, b)", folded(batch_norm()))
+    assert outcome(weights_step(tmp_path, model, {"conv.weight": KERNEL, **tensors})) == "tensor_changed conv.weight"
+
+
 def test_a_layer_whose_norm_was_left_out(tmp_path):
     model = export("[/conv/Conv] y = Conv(x, w, b)", {"w": KERNEL, "b": normal(8)})
     assert outcome(weights_step(tmp_path, model, {"conv.weight": KERNEL, **batch_norm()})) == "unverified"
 
 
-@pytest.mark.parametrize(
-    "change", [{"bn.weight": np.ones(4)}, {"bn.bias": None}, {name: np.ones((4, 2)) for name in batch_norm()}]
-)
+@pytest.mark.parametrize("change", [{"bn.weight": np.ones(4)}, {"bn.bias": None}])
 def test_statistics_that_make_no_batch_norm(tmp_path, change):
     tensors = {name: values for name, values in (batch_norm() | change).items() if values is not None}
     model = export("y = Conv(x, w)", {"w": KERNEL})

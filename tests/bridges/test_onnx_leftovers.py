@@ -85,6 +85,7 @@ def test_a_head_that_holds_the_embedding(tmp_path, is_tied, head, expected):
         ("Mul(a, c)", normal(2, 8, seed=9), "tensor_missing layers.1.norm.weight"),
         ("Mul(a, c)", normal(2, 4, 2, seed=9), "unverified"),
         ("MatMul(a, c)", normal(16, 4, seed=9), "unverified"),
+        ("com.microsoft.QMoE(a, c)", np.ones((16, 4), np.uint8), "unverified"),
         ("Mul(a, c)", 2.0, "tensor_missing layers.1.norm.weight"),
     ],
 )

@@ -151,8 +151,9 @@ def test_all_of_a_tensor_is_judged_if_the_graph_takes_a_view_of_it(tmp_path, bod
     )
 
 
-def test_a_table_may_be_stored_as_the_transpose_that_a_tied_head_reads(tmp_path):
-    model = export("table = Transpose(w) y = Gather(table, x)", {"w": A.T})
+@pytest.mark.parametrize(("view", "stored"), [("Transpose(w)", A.T), ("Reshape(w, shape)", A.reshape(-1))])
+def test_a_table_is_judged_as_its_rows_are_looked_up(tmp_path, view, stored):
+    model = export(f"table = {view} y = Gather(table, x)", {"w": stored, "shape": [16, 16]})
     assert outcome(weights_step(tmp_path, model, {"wte.weight": A})) == "verified"
 
 
@@ -161,6 +162,11 @@ def test_a_quantized_vector_is_decoded_before_the_graph_reshapes_it(tmp_path):
     body = 'floats = DequantizeLinear("a.weight", step) view = Reshape(floats, shape) y = Mul(x, view)'
     model = export(body, {"a.weight": codes, "step": 0.02, "shape": [16, 1, 1]})
     assert outcome(weights_step(tmp_path, model, {"a.weight": G})) == "verified"
+
+
+def test_an_empty_constant_is_no_cut_of_a_position_table(tmp_path):
+    model = export('a = Add(x, "wpe.weight") y = MatMul(a, w)', {"wpe.weight": POSITIONS[:0], "w": A.T})
+    assert outcome(weights_step(tmp_path, model, {"fc.weight": A, "wpe.weight": POSITIONS})) == "unverified"
 
 
 def test_an_empty_constant_and_a_float_table_of_the_models_own_are_no_weights(tmp_path):

@@ -55,6 +55,28 @@ def test_a_weight_that_two_layers_share_is_judged_behind_the_smoothing_of_each(t
     assert outcome(weights_step(tmp_path, model, {"fc.weight": WEIGHT})) == "tensor_changed fc.weight"
 
 
+@pytest.mark.parametrize(("power", "is_sound"), [(1, True), (0, False)])
+def test_a_norm_that_was_smoothed_has_its_bias_rescaled_too(tmp_path, power, is_sound):
+    tensors = {"norm.weight": 1 + WEIGHT[0], "norm.bias": WEIGHT[1], "fc.weight": WEIGHT}
+    held = {"norm.weight": tensors["norm.weight"] / FACTORS, "norm.bias": WEIGHT[1] / FACTORS**power}
+    body = 'h = LayerNormalization(x, "norm.weight", "norm.bias") y = Gemm<transB=1>(h, "fc.weight")'
+    report = weights_step(tmp_path, export(body, held | {"fc.weight": WEIGHT * FACTORS}), tensors)
+    assert (report.ok, report.incomplete) == (is_sound, False)
+
+
+@pytest.mark.parametrize(
+    ("before", "is_sound"),
+    [("q = QuantizeLinear(x, one, zero) h = DequantizeLinear(q, one, zero)", True), ("h = Tanh(x)", False)],
+)
+def test_a_calibrated_quantizer_may_correct_a_bias_for_the_rounding_of_its_weight(tmp_path, before, is_sound):
+    weight, bias = rounded(WEIGHT), normal(64, seed=1)
+    error = weight["codes"] * weight["step"] - WEIGHT.T
+    held = weight | {"b": bias - np.full(64, 9.0) @ error, "one": 0.1, "zero": np.uint8(0)}
+    model = export(f"{DECODED} {before} y = Gemm(h, w, b)", held)
+    report = weights_step(tmp_path, model, {"fc.weight": WEIGHT, "fc.bias": bias})
+    assert outcome(report) == ("verified" if is_sound else "tensor_changed fc.bias")
+
+
 def test_only_a_matrix_undoes_a_factor_on_its_input(tmp_path):
     model = export('a = Mul(x, f) y = Add(a, "table")', {"f": FACTORS, "table": WEIGHT})
     assert outcome(weights_step(tmp_path, model, {"table": WEIGHT})) == "verified"

@@ -85,11 +85,12 @@ def _joins(copies: Mapping[str, Candidate]) -> Iterator[Candidate]:
     for name, copy in copies.items():
         *path, module, kind = ("", "", *name.split("."))
         for joined, siblings in _JOINS:
-            if module != siblings[0]:
+            if module not in siblings:
                 continue
             parent = "".join(f"{part}." for part in path if part)
             parts = [copies.get(f"{parent}{sibling}.{kind}") for sibling in siblings]
-            if candidate := _join(f"{parent}{joined}.{kind}", copy, parts):
+            is_first = next(filter(None, parts), None) is copy
+            if is_first and (candidate := _join(f"{parent}{joined}.{kind}", copy, parts)):
                 yield candidate
 
 

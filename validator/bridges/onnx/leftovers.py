@@ -184,7 +184,8 @@ class Leftovers:
 def _has_hidden_weights(spare: list[Slot], layers: Layers) -> bool:
     """Tell whether the model has weights that were not recognized, such as those of a fused operator or a function."""
     is_fused = any(slot.is_layer_weight or slot.constant.is_quantized or len(slot.shape) > 2 for slot in spare)
-    return is_fused or bool(layers.model.proto.functions)
+    has_unknown_codes = any(not each.is_weight for layer in layers.all for each in layer.operands.values())
+    return is_fused or has_unknown_codes or bool(layers.model.proto.functions)
 
 
 def _is_neutral(tensor: Tensor, family: Family) -> bool:

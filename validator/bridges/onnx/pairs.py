@@ -51,7 +51,7 @@ class SlotCounterpart(InGraph):
 def _role(slot: Slot) -> operands.Role:
     if slot.role in (Role.MATRIX, Role.KERNEL):
         return operands.Role.WEIGHT
-    return operands.Role.BIAS if slot.role is Role.BIAS and slot.layer.weight else operands.Role.OTHER
+    return operands.Role.BIAS if slot.role is Role.BIAS else operands.Role.OTHER
 
 
 def _weight_pair(match: Match, matching: Matching, smoothing: Layer | None) -> WeightPair:
