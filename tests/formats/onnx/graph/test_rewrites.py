@@ -308,3 +308,12 @@ def test_smaller_values_are_tried_although_all_sizes_are_fixed(tmp_path):
     body = "s = Mul(x, two) y = LayerNormalization<epsilon={}>(s, gain)"
     model, source = (graph(body.format(epsilon), "float[4, 8] x", **ARRAYS) for epsilon in (0.003, 0.00001))
     assert [finding.subject for finding in step(tmp_path, model, source).findings] == ["y"]
+
+
+def test_a_table_of_few_positions_may_be_sliced_instead(tmp_path):
+    """onnxruntime does this from O2 on. The two differ only for lengths at which the source does not run."""
+    arrays = {"table": weights(77, 8), "zero": np.array(0), "one": np.array(1), "first": np.array([0])}
+    length = "s = Shape(x) n = Gather(s, one) "
+    source = graph(length + "r = Range(zero, n, one) p = Gather(table, r) y = Add(x, p)", **arrays)
+    sliced = graph(length + "e = Unsqueeze(n, first) p = Slice(table, first, e) y = Add(x, p)", **arrays)
+    assert_equal(tmp_path, sliced, source)

@@ -96,9 +96,11 @@ class Probes:
             return 0.0
         expected_type = self.simulation.type_of(expected)
         try:
-            if self.simulation.type_of(found).shape != expected_type.shape:
-                return inf
+            is_alike = self.simulation.type_of(found).shape == expected_type.shape
         except DoesNotFit:
+            is_alike = False
+        if not is_alike:
+            self._check_fit(expected)
             return inf
         if self.rounding_of(found) > MAX_ROUNDING:
             raise NotEvaluated("it reads a coarsely quantized constant that was not matched to one of the source")
@@ -108,6 +110,15 @@ class Probes:
             return closeness.distance(*self._values(found, expected))
         except DoesNotFit:
             return inf
+
+    def _check_fit(self, expected: Term) -> None:
+        """Raise DoesNotFit if the source has a shape but no value for this trial, as past its table of positions."""
+        try:
+            self.simulation.value_of(expected)
+        except DoesNotFit:
+            raise
+        except NotEvaluated:
+            return
 
     def _values(self, found: Term, expected: Term) -> tuple[Array, Array]:
         try:
