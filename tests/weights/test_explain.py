@@ -9,7 +9,7 @@ from tests.support.weight_pairs import cast, coded, lazy, moved, weight
 from validator.tensors.dtypes import FLOAT8E4M3FN, FLOAT16, INT4, INT8, INT16, INT32
 from validator.weights.correspond import Counterpart, Use
 from validator.weights.decide import decide
-from validator.weights.explain import bias, mask
+from validator.weights.explain import mask
 from validator.weights.scales import coarse_below
 from validator.weights.scaling import decibels_lost
 
@@ -101,10 +101,3 @@ def test_masks(before, after, use, is_mask):
 def test_what_is_no_mask_wherever_it_is_used(pair, use):
     with np.errstate(all="ignore"):
         assert mask.explain(Counterpart.of(pair), use) is None
-
-
-def test_a_bias_that_is_one_multiple_of_its_source():
-    values = np.arange(1.0, 7.0)
-    assert bias.multiple_of_source(cast(values, 3 * values)) == pytest.approx(3)
-    assert bias.multiple_of_source(cast(values, values[::-1])) is None
-    assert bias.multiple_of_source(cast(values[:5], 3 * values[:5])) is None

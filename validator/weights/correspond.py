@@ -56,7 +56,7 @@ class InputGrid(NamedTuple):
     """The largest magnitude that they can hold."""
     step: float
     is_padded: bool = False
-    """The layer also reads zeros around it."""
+    """The layer also reads zeros around it, and its quantizer may have been misled by them."""
 
 
 class Use(NamedTuple):

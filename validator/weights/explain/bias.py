@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from validator.tensors.lazy import CHUNK, Array, boxes, broadcast_index, whole
+from validator.tensors.lazy import Array, boxes, broadcast_index, whole
 from validator.weights.causes import UNDIAGNOSED, Cause, Diagnosis
 from validator.weights.correspond import Counterpart, InputGrid, Quantizer, Use
 from validator.weights.excuse import RESCALED, Excuse, Grounds
 from validator.weights.measure import HALF_STEP, Cells, GridComparison, power
 from validator.weights.outcomes import wrong_outcome
-from validator.weights.pair import WeightPair
 from validator.weights.peers import Peers
 from validator.weights.thresholds import MAX_UNANNOUNCED_POWER
 from validator.weights.verdict import State
@@ -177,12 +176,3 @@ def _reordered(cells: Cells) -> Diagnosis | None:
     codes, position = np.sort(cells.codes, None), np.sort(cells.position, None)
     is_sorted_away = power(codes - position) < LEFT_BY_SORTING * power(cells.codes - cells.position)
     return Diagnosis(Cause.BIAS_REORDERED) if is_sorted_away or np.array_equal(codes, np.rint(position)) else None
-
-
-def multiple_of_source(pair: WeightPair) -> float | None:
-    """Find the one factor by which all of a bias is off, if there is one."""
-    if not MIN_LINE_VALUES <= pair.size <= CHUNK:
-        return None
-    decoded, expected = pair.stored.values().array(), pair.expected.array()
-    ratio = _slope(decoded, expected)
-    return ratio if power(decoded - ratio * expected) < LEFT_BY_LINE * power(decoded - expected) else None

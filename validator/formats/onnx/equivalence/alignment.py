@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from math import inf, prod
 
 from validator.formats.onnx.equivalence import approximations, closeness
+from validator.formats.onnx.equivalence.bounds import BOUNDING, untried_bounds
 from validator.formats.onnx.equivalence.clamps import Clamps, is_clamp
 from validator.formats.onnx.equivalence.culprits import Couple
 from validator.formats.onnx.equivalence.displacements import Displacements
@@ -46,6 +48,8 @@ class Alignment:
         self._depths: dict[Term | None, int] = {}
         """How many layers in a row each probe has passed through."""
         self._approximations: dict[Term, Approximation] = {}
+        self._bounding: dict[Term, Term] = {}
+        """The probe of each term with a bound that was not found by its structure."""
         self._frontier: Frontier | None = None
 
     def run(self) -> Outcome:
@@ -66,12 +70,21 @@ class Alignment:
                 self._verdicts.give_up("the graphs differ in too many places")
                 break
             position = restart
+        return self._outcome()
+
+    def _outcome(self) -> Outcome:
         differences, gaps = self._verdicts.results()
-        # On the way to a difference, values are displaced as a matter of course.
-        stale, unproven = ((), ()) if differences else self._displacements.results()
-        approximated = tuple(self._approximations.values())
-        evaluated = bool(self._probes.originals)
-        return Outcome(differences, (*gaps, *unproven), approximated, tuple(stale), evaluated=evaluated)
+        outcome = Outcome(
+            differences, gaps, tuple(self._approximations.values()), evaluated=bool(self._probes.originals)
+        )
+        if differences or not outcome.evaluated:
+            return outcome
+        # The values agreed. That says nothing of rounding, nor of bounds that they did not reach.
+        stale, unproven = self._displacements.results()
+        twins = {self._images[term] for term in self._bounding}
+        expected = (term for term in self._views.source.terms if term in twins or term not in self._simulation.matched)
+        untried = untried_bounds(self._bounding, expected, self._simulation, self._clamps)
+        return replace(outcome, gaps=(*gaps, *unproven, *untried), stale_ranges=tuple(stale))
 
     @cached_property
     def _positions(self) -> dict[Term, int]:
@@ -96,6 +109,7 @@ class Alignment:
         twin = twin or self._twin_through_clamps(term, inputs)
         if twin is not None:
             self._probes.rounding.pop(term, None)
+            self._bounding.pop(term, None)
             self._match(term, twin)
             return None
         return self._align_by_value(term, self._probes.create(term, inputs))
@@ -139,6 +153,8 @@ class Alignment:
     def _align_by_value(self, term: Term, probe: Term) -> Couple | None:
         partner = self._partner(term)
         self._images[term] = probe
+        if term.op in BOUNDING:
+            self._bounding[term] = probe
         self._unclamped.pop(term, None)
         self._probes.rounding[term] = max(map(self._probes.rounding_of, term.operands), default=0.0)
         self._depths[probe] = max((self._depths.get(given, 0) for given in probe.inputs), default=0)

@@ -69,6 +69,12 @@ class Clamps:
         site, fixed = next((held for term in unclamped for held in self._ranges(term)), (None, None))
         return RemovedClamp(clamp, bounds, site, fixed)
 
+    def can_pass(self, term: Term, bound: float) -> bool:
+        """Tell whether a term's values can lie on both sides of a bound, going by what makes and what rounds them."""
+        data = next((given for given in term.operands if given.literal is None), None)
+        ranges = (Clamp(fixed.low, fixed.high) for held in (term, data) for _, fixed in self._ranges(held))
+        return all(low < bound < high for low, high in (_natural_bounds(data), *ranges))
+
     def _ranges(self, term: Term | None) -> list[tuple[Site, Range]]:
         """Without a zero point, only the node that writes the codes tells their type."""
         sites = self._target.quantizations.get(term, ()) if term else ()
@@ -83,13 +89,15 @@ def is_clamp(term: Term) -> bool:
 def is_redundant(clamp: Term) -> bool:
     """Tell whether a clamp can cut nothing, by the operator that it follows."""
     bounds = _bounds(clamp)
-    before = clamp.input(0)
-    while before is not None and before.op in traits.PICK_VALUES:
-        before = before.input(0)
-    if bounds is None or before is None:
-        return False
-    held = _bounds(before) if is_clamp(before) else _NATURAL_BOUNDS.get(before.op)
-    return _is_enforced(bounds, [held or NO_CLAMP])
+    return bounds is not None and _is_enforced(bounds, [_natural_bounds(clamp.input(0))])
+
+
+def _natural_bounds(term: Term | None) -> Clamp:
+    while term is not None and term.op in traits.PICK_VALUES:
+        term = term.input(0)
+    if term is None:
+        return NO_CLAMP
+    return (_bounds(term) if is_clamp(term) else _NATURAL_BOUNDS.get(term.op)) or NO_CLAMP
 
 
 def _bounds(clamp: Term) -> Clamp | None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from validator.formats.onnx.equivalence import closeness
 from validator.formats.onnx.equivalence.culprits import Couple
+from validator.formats.onnx.equivalence.evaluation.call import NotEvaluated
 from validator.formats.onnx.equivalence.outcome import Place
 from validator.formats.onnx.equivalence.probes import Probes
 from validator.formats.onnx.equivalence.terms import Literal, Term, cone
@@ -28,7 +29,10 @@ class Doubts:
         self._probes = probes
 
     def is_negligible(self, couple: Couple) -> bool:
-        """Tell whether a distance is too small to count, or no larger than the rounding of constants explains."""
+        """Tell whether a distance is too small to count, or no larger than the rounding of constants explains.
+
+        Raises NotEvaluated, also where rounding would explain any distance.
+        """
         distance = self._probes.distance(*couple)
         if distance <= self._probes.tolerance(couple.found, closeness.NEGLIGIBLE):
             return True
@@ -38,7 +42,10 @@ class Doubts:
             return False
         shaken = {term: self._shaken(term) for term in sorted(rounded, key=lambda term: term.index)}
         effect = self._probes.distance(self._probes.replaced(couple.found, shaken), couple.found)
-        return distance <= closeness.PEAK_TO_SPREAD / 2 * effect
+        is_explained = distance <= closeness.PEAK_TO_SPREAD / 2 * effect
+        if is_explained and distance > _TUNING:
+            raise NotEvaluated("the rounding of its constants alone gives unrelated values")
+        return is_explained
 
     def _shaken(self, constant: Term) -> Term:
         """Return a constant moved at random by as much as it was rounded."""

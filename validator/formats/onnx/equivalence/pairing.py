@@ -15,7 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
+from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constant, Constants
+from validator.formats.onnx.graph.walk import reached
 from validator.formats.onnx.match.counterparts import counterparts
 from validator.formats.onnx.match.layers import Layer, Layers
 from validator.formats.onnx.match.matching import Match
@@ -74,6 +76,7 @@ class Pairing:
         self.source = Side(self._source_layers.model, self._source_layers.constants)
         self.target = Side(self._target_layers.model, self._target_layers.constants)
         self._by_target: dict[Value, list[Operand]] = {}
+        self._only_into_layers: dict[Node, bool] = {}
         self._operands = pairs.operands
         derived: dict[Match, list[Operand]] = {}
         for operand in pairs.operands:
@@ -133,7 +136,7 @@ class Pairing:
                 self.target.weights[_use(match.target)] = weight
 
     def _leave_out_folded(self, match: Match, operands: list[Operand]) -> None:
-        if match.smoothing is not None:
+        if match.smoothing is not None and self._feeds_only_layers(match.smoothing.node):
             self.target.skipped.add(match.smoothing.node)
         is_only_smoothed = all(operand.how == "smoothed" for operand in operands)
         if is_only_smoothed:
@@ -144,6 +147,23 @@ class Pairing:
         if match.source.weight is None:  # a BatchNormalization that became a Conv
             self.source.skipped.add(match.source.node)
             self.target.skipped.add(match.target.node)
+
+    def _feeds_only_layers(self, node: Node) -> bool:
+        """Tell whether all that read a node's result have a weight, which can undo a factor. A residual sum cannot."""
+        if node not in self._only_into_layers:
+            layers = self._target_layers
+
+            def passes(each: Node) -> bool:
+                return each is node or each in layers.plumbing or each.op in traits.RESHAPES
+
+            def undoes(each: Node) -> bool:
+                return each.op in traits.SHAPE_ONLY or bool((layer := layers.at(each)) and layer.weight)
+
+            found = reached([node], lambda each: each.output.consumers if each.output and passes(each) else ())
+            self._only_into_layers[node] = all(
+                bool(each.output and not each.output.is_output) if passes(each) else undoes(each) for each in found
+            )
+        return self._only_into_layers[node]
 
     @staticmethod
     def _skip_bias_adds(layers: Layers, side: Side) -> None:

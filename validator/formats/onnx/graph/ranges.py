@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
-from validator.formats.onnx.file.model import OnnxModel, Value
+from validator.formats.onnx.file.model import Node, OnnxModel, Value
+from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import DECODE_ERRORS, Constants
 from validator.formats.onnx.schemes.site import Site
 from validator.tensors import dtypes
@@ -17,6 +19,7 @@ from validator.tensors.lazy import CHUNK, Array
 
 # A range is shifted by up to a step to put zero on a code, and its scale may have been rounded to float16.
 _SLACK_STEPS = 1 + 2 * dtypes.FLOAT16.roundoff
+_CARRY_THE_FIRST = traits.KEEP_CODES | traits.CASTS | {"TopK"}
 
 
 class Clamp(NamedTuple):
@@ -68,6 +71,15 @@ class Range(NamedTuple):
         """Codes that are floats lie further apart the larger they are."""
         position = np.array(bound / self.step if self.step else 0.0)
         return _SLACK_STEPS * abs(self.step) * float(self.grid.gap(position))
+
+
+def carried_inputs(node: Node) -> Sequence[Value | None]:
+    """Return the inputs whose values a plain operator puts out unchanged, so that it can run on codes."""
+    if node.op in traits.CONCATS | traits.EXTREMES:
+        return node.inputs
+    if node.op in traits.CHOICES:
+        return node.inputs[1:]
+    return node.inputs[:1] if node.op in _CARRY_THE_FIRST else ()
 
 
 def small_constant(value: Value | None, model: OnnxModel) -> Array | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from math import isclose
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ from validator.formats.onnx.checks.invariants.scope import Scope, scalar_operand
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import Constants
-from validator.formats.onnx.graph.walk import upstream
+from validator.formats.onnx.graph.ranges import carried_inputs
+from validator.formats.onnx.graph.walk import MAX_VISITS, origin
 from validator.formats.onnx.schemes import dynamic, float_inputs, float_op
 from validator.formats.onnx.schemes.site import Site
 from validator.report import Finding, Severity
@@ -38,28 +40,38 @@ class _Parameters(NamedTuple):
 
 def check(scope: Scope) -> Iterator[Finding]:
     for reader in scope.sites:
-        if reader.writes or reader.data.producer is None:
-            continue
-        writer = _writer(scope, reader.data)
-        if writer is None or not scope.fits(writer, reader):
+        if not reader.writes and reader.data.producer is not None:
+            yield from islice(_mismatches(scope, reader), 1)
+
+
+def _mismatches(scope: Scope, reader: Site) -> Iterator[Finding]:
+    for writer in _writers(scope, reader.data):
+        if not scope.fits(writer, reader):
             continue
         if (reader.axis, reader.block) != (writer.axis, writer.block):
             yield from _compare_axes(scope, writer, reader)
         if writer.node.op == "DynamicQuantizeLinear":
-            yield from _compare_wiring(writer, reader)
+            yield from _compare_wiring(scope, writer, reader)
         elif not _are_same(reader.scale, writer.scale) or not _are_same(reader.zero_point, writer.zero_point):
             yield from _compare_values(scope, writer, reader)
 
 
-def _writer(scope: Scope, codes: Value) -> Site | None:
-    """Find the site that made some codes, looking past the operators that only move them."""
-    arrives_as: Value | None = codes
-    for node in upstream(codes, traits.KEEP_CODES):
+def _writers(scope: Scope, codes: Value) -> Iterator[Site]:
+    """Find the sites that made some codes, looking past the operators that only move, join or pick them."""
+    values = [codes]
+    for value in islice(values, MAX_VISITS):
+        node = value.producer
         if node in scope.by_node:
-            site = scope.written(node)
-            return site if site and site.data is arrives_as else None
-        arrives_as = node.input(0)
-    return None
+            if node and (site := scope.written(node)) and site.data is value:
+                yield site
+        elif node and not (node.op in traits.CASTS and _is_narrow(scope, value, node.input(0))):
+            values += filter(None, carried_inputs(node))
+
+
+def _is_narrow(scope: Scope, result: Value, given: Value | None) -> bool:
+    """Tell whether a cast may change codes. The graph step follows those."""
+    to = scope.inference.type_of(result).dtype
+    return to is None or (to.bits < dtypes.INT32.bits and to is not scope.inference.type_of(given).dtype)
 
 
 def _are_same(first: Value | None, second: Value | None) -> bool:
@@ -94,7 +106,7 @@ def _direction(site: Site) -> str:
     return f"axis {site.axis}"
 
 
-def _compare_wiring(writer: Site, reader: Site) -> Iterator[Finding]:
+def _compare_wiring(scope: Scope, writer: Site, reader: Site) -> Iterator[Finding]:
     """Parameters that are computed as the model runs are right if they are wired to the right node."""
     for value in filter(None, (reader.scale, reader.zero_point, *_rescaling_factors(reader))):
         producer = value.producer
@@ -103,7 +115,20 @@ def _compare_wiring(writer: Site, reader: Site) -> Iterator[Finding]:
         if producer.input(0) is not writer.node.input(0):
             message = f"{_between(writer, reader)} with {value.name}, which belongs to {producer.label}"
             yield QDQ_MISMATCH.at(reader.data.name, message)
-            return
+    has_fixed_zero = reader.zero_point is None or scope.constants.is_constant(reader.zero_point)
+    if has_fixed_zero and not _starts_at_zero(scope, writer, reader):
+        message = f"{_between(writer, reader)} with a fixed zero point, or none; expected the one that it computes"
+        yield QDQ_MISMATCH.at(reader.data.name, message)
+    if reader.node.op not in dynamic.INTEGER_OPS and reader.scale and scope.constants.is_constant(reader.scale):
+        message = f"{_between(writer, reader)} with a fixed scale; expected the one that it computes"
+        yield QDQ_MISMATCH.at(reader.data.name, message)
+
+
+def _starts_at_zero(scope: Scope, writer: Site, reader: Site) -> bool:
+    """Values that cannot be negative always get the zero point 0."""
+    given, zeros = writer.node.input(0), scope.zero_points(reader)
+    maker = origin(given, traits.PICK_VALUES | traits.AVERAGE_POOLS).producer if given else None
+    return bool(maker and maker.op in traits.PROBABILITIES | {"Relu"} and zeros is not None and not zeros.any())
 
 
 def _rescaling_factors(activation: Site) -> Sequence[Value | None]:

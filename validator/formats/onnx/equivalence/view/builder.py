@@ -16,6 +16,7 @@ from validator.formats.onnx.equivalence.view.codes import INTEGER_PRODUCTS, Code
 from validator.formats.onnx.equivalence.view.forms import Forms, known_attributes
 from validator.formats.onnx.equivalence.view.fusions import EXPANSIONS, MICROSOFT, Operand
 from validator.formats.onnx.equivalence.view.literals import Literals
+from validator.formats.onnx.equivalence.view.units import Units
 from validator.formats.onnx.file.model import Graph, Node, OnnxModel, Value
 from validator.formats.onnx.graph import inlining, traits
 from validator.formats.onnx.graph.constants import Constant
@@ -102,6 +103,7 @@ class _Builder:
         self._side = side
         self._in_source = in_source
         self._view = View(model, Codes(model, side.constants))
+        self._units = Units(model, self, self._leaf)
         self._values: dict[Value, Operand] = {}
         self._operands: Sequence[Operand] = ()
         self._rescalings: dict[Node, Rescaling] = {}
@@ -142,7 +144,7 @@ class _Builder:
         self.attributes = node.attributes
         if (node.domain, node.op) in OPERATORS:
             return self._quantized(node)
-        self._operands = [self._read(node, value) for value in node.inputs]
+        self._operands = self._units.operands(node, [self._read(node, value) for value in node.inputs])
         if node in self._rescalings:
             return [self._rescaled(self._rescalings[node])]
         if node in self._side.skipped:
@@ -198,7 +200,7 @@ class _Builder:
         data = self.input(0)
         if node.op == "Dropout" and self._may_be_true(self.input(2)):
             return self.term("Dropout", *self._operands)
-        if node.op in traits.COPIES:
+        if node.op in traits.COPIES or self._units.holds_codes(node.output):
             return data
         types = self._model.derived(Inference)
         to = types.type_of(node.output).dtype
@@ -217,8 +219,9 @@ class _Builder:
 
     def _quantized(self, node: Node) -> Sequence[Operand]:
         op = OPERATORS[node.domain, node.op].acts_as
-        self._operands = [self._read(node, value) for value in float_inputs(node)]
+        self._operands = [self._read_codes(node, value) for value in float_inputs(node)]
         results: Sequence[Operand]
+        self._units.note(self._view.codes.sites[node])
         if node.op == "DynamicQuantizeLinear":
             return [self.input(0), self.term(terms.DYNAMIC_SCALE, self.input(0))]
         if op == "Identity" or node in self._side.skipped:
@@ -229,11 +232,19 @@ class _Builder:
             results = self._operator(MICROSOFT if op in _CONTRIB_ONLY else "", op)
         for site in self._view.codes.sites[node]:
             held = results[0] if site.writes else self._values.get(site.data)
-            if isinstance(held, Term):
+            if isinstance(held, Term) and site.data not in self._units.computed:
                 self._view.quantizations.setdefault(held, []).append(site)
         if node.op in INTEGER_PRODUCTS and node in self._side.skipped:
             self._note_rescaling(node)
         return results
+
+    def _read_codes(self, node: Node, value: Value | None) -> Operand:
+        operand = self._read(node, value)
+        if value in self._units.computed:
+            for site in self._view.codes.sites[node]:
+                if site.data is value:
+                    return self._units.decoded(operand, site)
+        return operand
 
     def _note_rescaling(self, product: Node) -> bool:
         rescaling = self._view.codes.rescaling(product)

@@ -55,7 +55,9 @@ class Codes:
         found = dynamic.rescaling(product)
         if found is None:
             return None
-        *_, last = downstream(product.output, traits.CASTS)
+        *casts, last = downstream(product.output, traits.CASTS)
+        if any(map(_wraps, casts)):
+            return None
         if last is not found.mul:
             bias = self._bias_in_steps(last, found)
             is_scaled = all(site.scale for site in self.sites[product])
@@ -134,3 +136,9 @@ class Codes:
         if constant is None or len(constant.shape) > 1:
             return None
         return read_small(constant)
+
+
+def _wraps(cast: Node) -> bool:
+    """Tell whether a cast is to integers that cannot hold the sums of a product."""
+    to = dtypes.by_code(cast.integer("to", 0))
+    return to.is_integer and to.bits < dtypes.INT32.bits

@@ -179,12 +179,17 @@ def _has_layout_of(constant: Constant, pair: Pair) -> bool:
 
 def _is_vouched_for(pair: Pair, constant: Constant) -> bool:
     """Tell whether the `weights` step answers for a constant's values. A setting must be the source's, but rounded."""
-    if pair.is_learned or constant.size > _SETTING_SIZE or constant.is_quantized:
+    if pair.is_learned or constant.size > _SETTING_SIZE:
         return True
     found = read_small(constant)
     expected = read_small(pair.source)
     if found is None or expected is None:
         return False
+    if constant.is_quantized:
+        encoded = constant.open()
+        if encoded.scale is None or not encoded.grid.uniform:
+            return True
+        return bool((np.abs(found.ravel() - expected.ravel()) <= np.abs(encoded.scale.array()).ravel()).all())
     dtype = constant.tensor.dtype
     if dtype.bits > 16:
         return found.tobytes() == expected.tobytes()
