@@ -127,7 +127,7 @@ def _unsound(each: Counterpart, verdict: Verdict, peers: Peers) -> Outcome:
     elif _is_proven(verdict, diagnosis, excuses, is_certain=is_certain):
         return wrong_outcome(pair, verdict, diagnosis)
     if not excuses:
-        blames_all = diagnosis.cause is not Cause.OTHER_CHECKPOINT and peers.mostly_wrong
+        blames_all = diagnosis.cause not in (Cause.OTHER_CHECKPOINT, Cause.RESCALE_NOT_UNDONE) and peers.mostly_wrong
         return wrong_outcome(pair, verdict, Diagnosis(Cause.MOST_LAYERS_DIFFER) if blames_all else diagnosis)
     if evident := evident_fault(pair):
         return wrong_outcome(pair, verdict, evident)

@@ -14,8 +14,9 @@ from validator.tensors.lazy import Array, InMemory, Lazy, Mapped, boxes
 from validator.weights.excuse import SMOOTHED
 from validator.weights.measure import finite, power
 from validator.weights.pair import WeightPair
-from validator.weights.thresholds import MAX_FACTOR_DOUBT
 
+# Relative error. However little is known of a factor, a value that was zeroed or negated must stand out.
+MAX_FACTOR_DOUBT = 0.5
 # Values. A ratio of powers from this many is good to a tenth of a decibel.
 SAMPLE = 2**15
 
@@ -53,7 +54,7 @@ def rescaled(
     )
     codes = pair.stored.encoded()
     step = codes.scale if codes and codes.scale and codes.grid.uniform else InMemory(np.zeros((), np.float32), shape)
-    uncertainty: Lazy = Mapped(_margin if pair.is_matrix else _share, expected, tolerance_of(scalings, pair), step)
+    uncertainty: Lazy = Mapped(_margin, expected, tolerance_of(scalings, pair), step)
     if pair.uncertainty:
         uncertainty = Mapped(np.add, uncertainty, scaled(pair.uncertainty, scalings))
     if offset:
@@ -65,13 +66,11 @@ def rescaled(
     return replace(pair.expecting(expected, explanation), magnitude=magnitude, uncertainty=uncertainty, gain=gain)
 
 
-def _share(values: Array, tolerance: Array, step: Array) -> Array:
-    """A rescaled weight may have passed through float16, which rounds the tiniest by more than any share."""
-    return np.asarray(np.abs(values) * np.fmin(tolerance, 1e30) + FLOAT16.underflow)
-
-
 def _margin(values: Array, tolerance: Array, step: Array) -> Array:
-    """A channel that is all but lost in rounding hardly shows its factor, so its codes may be a step further off."""
+    """A channel that is all but lost in rounding hardly shows its factor, so its codes may be a step further off.
+
+    A rescaled weight may also have passed through float16, which rounds the tiniest by more than any share.
+    """
     most = MAX_FACTOR_DOUBT * np.abs(values) + np.abs(step)
     return np.asarray(np.fmin(np.abs(values) * tolerance, most) + FLOAT16.underflow)
 

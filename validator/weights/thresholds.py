@@ -111,8 +111,3 @@ LEFT_AFTER_SORTING = 1 / 3
 ROTATED_LENGTH_SPREAD = 1 / 3
 # Share of the tensor's power that a rotation and the rounding after it may add or take.
 ROTATED_POWER_CHANGE = 0.1
-
-# Fitting a factor to each channel.
-
-# Relative error. More doubt than this about a factor would hide damage.
-MAX_FACTOR_DOUBT = 0.1

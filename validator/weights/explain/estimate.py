@@ -35,11 +35,9 @@ LEFT_IF_FOLLOWED = 0.5
 MAX_CLIPPING = 2.0
 # Share of a weight's relative rounding error. Clipping and tuning shrink channels by less, and not at random.
 SYSTEMATIC_SHARE = 0.1
-# Of fitting both sides of a dense weight in turn. Each gains a digit or two.
-ROUNDS = 4
-# The weight in a fit of a saturated code, which only says that the value was at least this large.
-SATURATED_WEIGHT = 1e-6
-# That of a value whose other factor is not known, and the error that stands for such a guess.
+# Of fitting the two sides of a weight in turn. Every two gain about a digit, and float32 has seven.
+MAX_TURNS = 20
+# The weight in a fit of a value whose other factor is not known, and the error that stands for such a guess.
 LAST_RESORT = 1e-30
 GUESSED = 1e3
 # A channel of zeros takes any factor. This one is as good as infinite, and still fits float32.
@@ -72,7 +70,7 @@ class Estimate(NamedTuple):
 
     @property
     def is_rescaled(self) -> bool:
-        return self.is_informative and self.distance > TYPICAL_SIGMAS**2 * np.count_nonzero(self.known)
+        return self.is_informative and self.distance > TYPICAL_SIGMAS**2 * int(self.known.sum())
 
     def take(self, index: Array) -> Estimate:
         return Estimate(self.log[index], self.error[index])
@@ -80,13 +78,14 @@ class Estimate(NamedTuple):
     def over(self, other: Estimate) -> Estimate:
         return Estimate(self.log - other.log, np.hypot(self.error, other.error))
 
-    def follows(self, other: Estimate) -> bool:
-        """Whether the factors of the more precise of the two explain the other, and by more than chance."""
+    def follows(self, other: Estimate, sigmas: float = EXTREME_SIGMAS) -> bool:
+        """Whether the factors of the more precise of the two explain the other, by so much more than no factors do."""
         left = self.over(other)
         coarser = max(self, other, key=lambda each: np.median(each.error))
         without = Estimate(coarser.log, left.error).distance
-        explains = left.distance < max(LEFT_IF_FOLLOWED * without, float(left.known.sum()))
-        return left.is_informative and explains and without - left.distance > EXTREME_SIGMAS**2
+        chance = float(np.count_nonzero(left.known))
+        explains = left.distance < max(LEFT_IF_FOLLOWED * without, chance)
+        return explains and without - left.distance > sigmas**2
 
     def improved(self, other: Estimate, channels: Array, *, divides: bool) -> Estimate:
         """Take each factor from what shows it best. If nothing shows it well, keep it within the other's bounds."""
@@ -165,14 +164,19 @@ def estimate_factors(pair: WeightPair, shape: Shape, others: Sequence[Scaling] =
 def both_sides(pair: WeightPair) -> list[Scaling]:
     """Fit factors to a weight's inputs and outputs in turn. Give none unless they vary by more than rounding."""
     assert pair.channels is not None
-    scalings: list[Scaling] = []
+    fitted: dict[int, Scaling] = {}
     varies = False
-    for shape in pair.channels[::-1] * ROUNDS:
-        estimate = estimate_factors(pair, shape, scalings[-1:])
-        estimate.log[np.isinf(estimate.error)] = 0
-        scalings = [*scalings[-1:], estimate.scaling(shape)]
-        varies |= bool((np.abs(estimate.log - np.median(estimate.log)) > EXTREME_SIGMAS * estimate.error).any())
-    return scalings if varies else []
+    for turn in range(MAX_TURNS):
+        side = turn % 2
+        shape = pair.channels[side]
+        logs, errors = estimate_factors(pair, shape, [fitted[1 - side]] if turn else ())
+        logs[np.isinf(errors)] = 0
+        varies |= bool((np.abs(logs - np.median(logs)) > EXTREME_SIGMAS * errors).any())
+        last = fitted.get(side)
+        fitted[side] = Scaling(np.exp(logs).astype(np.float32).reshape(shape), np.zeros(()))
+        if last and (np.abs(np.log(last.factor).ravel() - logs) < SYSTEMATIC_SHARE * errors).all():
+            break
+    return list(fitted.values()) if varies else []
 
 
 def _precision(stored: Encoded, box: Box, decoded: Array) -> tuple[Array | float, Array]:
@@ -182,7 +186,4 @@ def _precision(stored: Encoded, box: Box, decoded: Array) -> tuple[Array | float
     codes = stored.codes.full(box)
     scale = stored.scale.read(box).astype(np.float64)
     weight = scale**-2
-    if stored.dtype.bits > 4:  # with fewer, the end codes are too many to do without
-        low, high = stored.grid.range
-        weight = np.where((codes <= low + 1) | (codes >= high), SATURATED_WEIGHT, 1.0) * weight
     return weight, np.asarray((scale * stored.grid.gap(codes)) ** 2 / 12)

@@ -7,7 +7,7 @@ that is off can only make a tensor fail.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import chain, islice
@@ -19,7 +19,7 @@ from validator.weights.causes import Cause, Diagnosis
 from validator.weights.correspond import Correspondence, Counterpart
 from validator.weights.decide import decide
 from validator.weights.excuse import Excuse, Grounds
-from validator.weights.explain.estimate import Estimate, as_computed, estimate_factors
+from validator.weights.explain.estimate import EXTREME_SIGMAS, Estimate, as_computed, estimate_factors
 from validator.weights.links import NO_CHANNEL, End, Link
 from validator.weights.outcomes import wrong_outcome
 from validator.weights.pair import WeightPair
@@ -56,8 +56,8 @@ def explain(found: Correspondence, measure: Callable[[], bool]) -> None:
     links = [link for link in links if not all(end.tensor.is_settled for end in link.witnesses)]
     # A weight between two links shows the factors of either only once it has those of the other.
     for _ in range(MAX_ROUNDS):
-        producers = {end.tensor for link in links for end in link.producers}
-        leading = [link for link in links if not link.doubt and any(end.tensor in producers for end in link.readers)]
+        ends = Counter(end.tensor for link in links for end in link.witnesses)
+        leading = [link for link in links if not link.doubt and any(ends[end.tensor] > 1 for end in link.readers)]
         for link in leading:
             _give(link.witnesses, search.made(link))
         for link in reversed(links):
@@ -99,8 +99,7 @@ class _Search:
         """A bias may also have been corrected, so it only stands in where no weight shows a factor."""
         guess = Estimate.unknown(link.size)
         for bias in link.biases[:1]:
-            logs, errors = self._seen(bias)
-            guess.log[bias.in_link] = np.where(np.isinf(errors), 0, logs)
+            guess.log[:] = guess.improved(self._seen(bias), bias.in_link, divides=False).log
         return guess
 
     def made(self, link: Link) -> Estimate:
@@ -126,7 +125,9 @@ class _Search:
         for end in others:
             seen = self._seen(end)
             theirs = made.take(end.in_link)
-            if seen.follows(theirs):
+            if seen.follows(
+                theirs, 0 if _hides_factors(first.tensor) and _hides_factors(end.tensor) else EXTREME_SIGMAS
+            ):
                 followers.append(end)
             if ratio := seen.over(theirs).mismatch():
                 faults.append((end.tensor, _why_not_cancelled(first.tensor, made, seen, ratio)))
@@ -142,7 +143,8 @@ class _Search:
         if is_used:
             self.used[link] = [] if link.doubt else faults
             _give([first, *(followers if link.doubt else others)], best)
-            _give(link.biases, Estimate(*np.where(best.known, best, self._guess(link))))
+            biases = [end for end in link.biases if best.is_rescaled or not end.tensor.verdict.exact]
+            _give(biases, Estimate(*np.where(best.known, best, self._guess(link))))
         return is_used
 
     def apply(self) -> None:
@@ -182,6 +184,11 @@ def _is_changed_vector(each: Counterpart) -> bool:
     return not each.is_matrix and each.verdict.differs
 
 
+def _hides_factors(each: Counterpart) -> bool:
+    """A mild factor shows only faintly in a rounded matrix, and one that is taken for granted there does no harm."""
+    return each.is_matrix and not each.pair.kept_its_type and not (each.is_settled and each.verdict.exact)
+
+
 def _is_wrong_throughout(each: Counterpart) -> bool:
     return each.has_failed and each.is_matrix and not (each.verdict.local or each.excuse or each.fault)
 
@@ -208,7 +215,7 @@ def _may_be_undone(link: Link, made: Estimate) -> bool:
     if made.mismatch():
         return link.may_have_partner
     logs = (sign * np.log(abs(scalar)) for scalar in link.scalars for sign in (1, -1))
-    return any(made.follows(Estimate(np.full(link.size, log), np.zeros(link.size))) for log in logs)
+    return made.is_rescaled and any(not made._replace(log=made.log - log).is_rescaled for log in logs)
 
 
 def _why_not_cancelled(producer: Counterpart, made: Estimate, seen: Estimate, ratio: float) -> str:

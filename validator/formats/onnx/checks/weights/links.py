@@ -36,6 +36,8 @@ class _Flow(NamedTuple):
     width: int = 0
     links: tuple[tuple[Link, int], ...] = ()
     """Those whose factors it carries, each with the channel at which it starts."""
+    axis: int = 0
+    """The one that holds them, counted from the end; 0 if that is not known."""
     is_image: bool = False
     """Flattening it repeats each channel's factor."""
     is_lost: bool = False
@@ -72,7 +74,7 @@ class _Walk:
         own = self.layers.by_node.get(node, ())
         if weights := self._with_role(own, Role.WEIGHT):
             for weight in weights:
-                self._through_weight(weight)
+                self._through_weight(weight, inputs)
         elif op not in traits.SHAPE_ONLY:
             flows = [self._flow(value) for value in (dependencies(node) if node.subgraphs else inputs)] or [_Flow()]
             flow = self._through_layer(own[0], op, flows) if own else self._through_operator(node, op, flows)
@@ -85,7 +87,7 @@ class _Walk:
     def _flow(self, value: Value | None) -> _Flow:
         flow = self.flows.get(value, _Flow())
         links = ((self._merged_into(link), start) for link, start in flow.links)
-        return flow._replace(links=tuple(dict.fromkeys(each for each in links if not each[0].obstacle)))
+        return flow._replace(links=tuple(each for each in links if not each[0].obstacle))
 
     def _merged_into(self, link: Link) -> Link:
         while link in self.merged:
@@ -93,16 +95,20 @@ class _Walk:
         return link
 
     def _send(self, value: Value | None, flow: _Flow) -> None:
-        if value is not None:
-            self.flows[value] = flow
-            if (value.is_output and value.graph.owner is None) or len(flow.links) > MAX_JOINED:
-                _stop(f"the graph output {value.name}" if value.is_output else value.name, flow._replace(is_lost=False))
+        if value is None:
+            return
+        self.flows[value] = flow
+        if len(flow.links) > MAX_JOINED:
+            _stop(value.name, flow._replace(is_lost=False))
+        elif value.is_output and value.graph.owner is None:
+            _stop(f"the graph output {value.name}", flow)
 
     def _produce(self, end: End, biases: Iterable[InGraph], explanation: str) -> _Flow:
-        size = prod(end.shape)
-        ends = [End(each, each.pair.expected.shape) for each in biases if each.size == size]
-        self.links.append(Link([end], biases=ends, explanation=explanation))
-        return _Flow(size, ((self.links[-1], 0),))
+        link = Link([end], biases=[End(each, each.pair.expected.shape) for each in biases], explanation=explanation)
+        if any(bias.tensor.size != link.size for bias in link.biases):
+            link.obstacle = "its bias has no value for each of them"
+        self.links.append(link)
+        return _Flow(link.size, ((link, 0),))
 
     def _read(self, reader: InGraph, shape: Shape, flow: _Flow, *, divides: bool = True) -> None:
         repeats, rest = divmod(prod(shape), flow.width or prod(shape) + 1)
@@ -126,12 +132,16 @@ class _Walk:
             own.obstacle = "nothing before it undoes that"
         self.links.append(own)
 
-    def _through_weight(self, weight: InGraph) -> None:
+    def _through_weight(self, weight: InGraph, inputs: Sequence[Value | None]) -> None:
         match = weight.match
         channels = weight.pair.channels
         assert match is not None and channels is not None
         layer = match.source
+        axis = (layer if layer.weight else match.target).channel_axis  # a BatchNormalization may have become a Conv
         arriving = self._flow(layer.data)
+        if arriving.axis not in (0, axis):
+            _stop(layer.node.label, arriving)
+            arriving = _Flow()
         if self.matching:
             route = upstream(match.target.data, traits.COMMUTE_WITH_SCALING | traits.CASTS)
             before = next(filter(None, map(self.matching.target.at, route)), None)
@@ -139,7 +149,12 @@ class _Walk:
                 arriving = self._past_spare(before, arriving)
         self._read(weight, channels.inputs, arriving)
         flow = self._produce(End(weight, channels.outputs), self._with_role([layer], Role.BIAS), EQUALIZED)
-        flow = flow._replace(is_image=layer.kind != LINEAR)
+        flow = flow._replace(axis=axis, is_image=layer.kind != LINEAR)
+        # A fused operator may add another activation to its product, or end in a function of it.
+        terms = [value for value in inputs[2:] if value and not self.layers.constants.get(value)]
+        function = layer.node.attributes.get("activation")
+        if layer.output and (terms or function not in (None, b"Relu", b"LeakyRelu")):
+            _stop(layer.node.label, flow, *map(self._flow, terms))
         if self.matching and (after := self.matching.undoing(match)):
             flow = self._past_spare(after, flow)
         if match.result is None and layer.part != _VALUES_AT["Attention"]:  # a projection of fused attention
@@ -167,21 +182,20 @@ class _Walk:
             return flow
         pair = gain[0].pair
         if pair.size == 1:
-            return _lost(
-                layer.node.label, flow, scalar=float((pair.stored.values().array() / pair.expected.array()).item())
-            )
+            return _lost(layer.node.label, flow, float((pair.stored.values().array() / pair.expected.array()).item()))
         if pair.is_matrix:
             return _lost(layer.node.label, flow, has_partner=True) if gain[0].verdict.differs else flow
         if flow.links:
             self._read(gain[0], pair.expected.shape, flow, divides=op != "Div")
-        return self._produce(End(gain[0], pair.expected.shape, divides=op == "Div"), shift, SMOOTHED)
+        produced = self._produce(End(gain[0], pair.expected.shape, divides=op == "Div"), shift, SMOOTHED)
+        return produced._replace(is_image=flow.is_image)
 
     def _past_spare(self, layer: Layer, flow: _Flow) -> _Flow:
         """Pass a layer that only one model has. Without a second graph, a scalar is just part of the architecture."""
         if any(constant.size != 1 for constant in layer.constants):
             return _lost(layer.node.label, flow, has_partner=True)
         if self.matching and layer.kind in traits.SCALINGS:
-            return _lost(layer.node.label, flow, scalar=float(layer.constants[0].array().item()))
+            return _lost(layer.node.label, flow, float(layer.constants[0].array().item()))
         return flow
 
     def _through_operator(self, node: Node, op: str, flows: list[_Flow]) -> _Flow:
@@ -189,10 +203,10 @@ class _Walk:
         # Quark also equalizes across the Clip of a ReLU6.
         if node in self.layers.plumbing or op in traits.COMMUTE_WITH_SCALING | {"Div"}:
             _stop(node.label, *(() if node in self.layers.plumbing else others))
-            return first
+            return _rearranged(node, op, first)
         if op in _VALUES_AT and len(flows) > _VALUES_AT[op] and flows[_VALUES_AT[op]].width:
             _stop(node.label, *flows[: _VALUES_AT[op]])
-            return flows[_VALUES_AT[op]]
+            return flows[_VALUES_AT[op]]._replace(axis=0)
         widths = [flow.width for flow in flows]
         if op == "Concat" and node.integer("axis", 0) == 1 and all(widths):
             starts = np.cumsum([0, *widths]).tolist()
@@ -200,14 +214,14 @@ class _Walk:
                 (link, start + shift) for flow, shift in zip(flows, starts, strict=False) for link, start in flow.links
             )
             return _together(flows)._replace(width=starts[-1], links=tuple(links))
-        if op == "Mul":
+        if op == "Mul" and all(flow.width == max(widths) for flow in flows if flow.links):
             return _together(flows)
         if op in traits.SUMS | traits.VARIADIC_SUMS and self._merge(flows):
             return first
         if op in _CHANGED_BY_A_FACTOR | {"MatMul"}:
             _stop(node.label, *flows)
-            return _Flow(max(widths), is_image=first.is_image)
-        return _lost(node.label, _together(flows))
+            return _Flow(max(widths), axis=first.axis, is_image=first.is_image)
+        return _lost(node.label, _together(flows)._replace(axis=0))
 
     def _merge(self, flows: list[_Flow]) -> bool:
         """A sum keeps a factor that all of its terms have."""
@@ -232,11 +246,24 @@ def _is_usable(each: InGraph) -> bool:
         return False
 
 
+def _rearranged(node: Node, op: str, flow: _Flow) -> _Flow:
+    """Follow the channels' axis. A reshape is taken to keep their order, as those of attention and flattening do."""
+    if op in traits.RESHAPES | traits.SUM_REDUCTIONS | traits.EXTREME_REDUCTIONS:
+        return flow._replace(axis=0)
+    if op != "Transpose":
+        return flow
+    perm = node.integers("perm") or []
+    if flow.axis and len(perm) + flow.axis in perm:
+        return flow._replace(axis=perm.index(len(perm) + flow.axis) - len(perm), is_image=False)
+    return _lost(node.label, flow._replace(axis=0)) if flow.is_image or flow.axis else flow  # as in a channel shuffle
+
+
 def _together(flows: list[_Flow]) -> _Flow:
     """Carry the factors of all of them."""
     return _Flow(
         max(flow.width for flow in flows),
         tuple(each for flow in flows for each in flow.links),
+        min(flow.axis for flow in flows),
         any(flow.is_image for flow in flows),
         any(flow.is_lost for flow in flows),
         any(flow.may_have_partner for flow in flows),
@@ -251,17 +278,15 @@ def _stop(place: str, *flows: _Flow) -> None:
             link.obstacle = link.obstacle or f"the factors reach {place}, which does not undo them"
 
 
-def _lost(place: str, flow: _Flow, *, has_partner: bool = False, scalar: float | None = None) -> _Flow:
+def _lost(place: str, flow: _Flow, *scalars: float, has_partner: bool = False) -> _Flow:
     """Note that factors arrive where they cannot be followed for certain."""
-    scalars = () if scalar is None else (scalar,)
     for link, _ in flow.links:
         link.doubt = link.doubt or _lost_at(place)
         link.may_have_partner |= has_partner
         link.scalars += scalars
-    is_lost = flow.is_lost or scalar is None
-    return flow._replace(
-        is_lost=is_lost, may_have_partner=flow.may_have_partner or has_partner, scalars=flow.scalars + scalars
-    )
+    links = tuple(dict.fromkeys(flow.links))
+    has_partner |= flow.may_have_partner
+    return flow._replace(links=links, is_lost=True, may_have_partner=has_partner, scalars=flow.scalars + scalars)
 
 
 def _lost_at(place: str) -> str:
