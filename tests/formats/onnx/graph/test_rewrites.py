@@ -317,3 +317,30 @@ def test_a_table_of_few_positions_may_be_sliced_instead(tmp_path):
     source = graph(length + "r = Range(zero, n, one) p = Gather(table, r) y = Add(x, p)", **arrays)
     sliced = graph(length + "e = Unsqueeze(n, first) p = Slice(table, first, e) y = Add(x, p)", **arrays)
     assert_equal(tmp_path, sliced, source)
+
+
+WINDOWS = {
+    "subtracted": "l = Sub(column, n) b = Greater(row, l)",
+    "compared": "l = Sub(column, row) b = Less(l, n)",
+    "cut out": "o = Shape(scores) ones = Expand(one, o) t = Trilu<upper=0>(ones, n) b = Cast<to=9>(t)",
+    "one position": "l = Sub(column, row) e = Equal(l, n) b = Not(e)",
+}
+
+
+def windowed(window, size):
+    positions = "s = Shape(x) length = Gather(s, step) row = Range(start, length, step) column = Unsqueeze(row, second)"
+    scores = " xt = Transpose<perm=[0, 2, 1]>(x) scores = MatMul(x, xt) "
+    masked = " m = Where(b, scores, fill) p = Softmax(m) y = MatMul(p, x)"
+    numbers = {"start": np.array(0), "step": np.array(1), "n": np.array(size), "fill": np.float32(-1e4)}
+    return graph(positions + scores + window + masked, one=np.float32(1), second=np.array([1]), **numbers)
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize(("size", "rule"), [(100, "graph_differs"), (1024, "graph_not_compared")])
+def test_another_window_is_never_equal_however_long(tmp_path, window, size, rule):
+    result = step(tmp_path, windowed(WINDOWS[window], size), windowed(WINDOWS[window], 4096))
+    assert {finding.rule for finding in result.findings} == {rule}
+
+
+def test_a_long_window_may_be_written_otherwise(tmp_path):
+    assert_equal(tmp_path, windowed(WINDOWS["compared"], 4096), windowed(WINDOWS["subtracted"], 4096))

@@ -37,6 +37,8 @@ class Simulation:
     def __init__(self, inputs: Inputs, shared: Container[Term], budget: Budget) -> None:
         self.matched: set[Term] = set()
         """Source terms that the quantized model has too. A layer among them is not run: its result is made up."""
+        self.length = inputs.trial.length
+        """Of a sequence whose length the model leaves open."""
         self._inputs = inputs
         self._shared_weights = shared
         self._budget = budget
