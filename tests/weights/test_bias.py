@@ -129,6 +129,10 @@ class TestSize:
         source = np.where(np.arange(64), 100 * SOURCE, 5 * NOISE / times)
         assert verdict(layer(cast(source, source + 5 * NOISE), grid=PADDED)) == expected
 
+    def test_and_corrects_no_bias_with_a_zero_in_it(self):
+        source, shift = np.where(np.arange(64), [100 * SOURCE, 5 * NOISE], 0)
+        assert verdict(layer(cast(source, source + shift), grid=PADDED)) == "unverified"
+
     def test_a_weight_of_several_chunks_is_read_whole(self):
         weight = np.tile(WEIGHT, (1, CHUNK // 2048))
         shift = -(weight.round() - weight).sum(1)
@@ -179,6 +183,9 @@ class TestWhoCouldHaveMovedIt:
     def test_one_that_changed_the_weight_is_held_to_the_same_size(self, weight, shift, expected):
         assert verdict(moved(shift * NOISE, 1, weight=weight), quantizer=ONNXRUNTIME) == expected
 
+    def test_none_if_it_is_no_layers_bias(self):
+        assert bias.explain(moved(0.01 * NOISE, 1), Use(), CALIBRATED, Peers([])) is None
+
     def test_none_where_nothing_is_rounded(self):
         assert verdict(moved(0.01 * NOISE, 1, is_corrigible=False)) == "wrong"
 
@@ -214,14 +221,26 @@ class TestPatterns:
             (1.5 * SOURCE + 0.048 * NOISE, "times the source's"),
             (1.5 * SOURCE + 0.053 * NOISE, None),
             (np.roll(SOURCE, 1), "Cause: its values are the source's in another order"),
-            (np.roll(SOURCE, 1) + 0.01 * NOISE, "Cause: its values are the source's in another order"),
-            (np.roll(SOURCE, 1) + 0.03 * NOISE, None),
             (np.where(np.arange(64) == 7, 0.1, SOURCE), "]"),
         ],
     )
     def test_in_floats(self, values, cause):
         result = outcome(layer(cast(SOURCE, values), grid=InputGrid(peak=12.8, step=0.1)))
         assert result.finding.message.endswith(cause) if cause else result.kind == "explained"
+
+    @pytest.mark.parametrize(("noise", "expected"), [(0.0099, "wrong"), (0.0101, "explained")])
+    def test_a_reordering_may_have_been_rounded(self, noise, expected):
+        source = np.arange(64.0)
+        pair = cast(source, source[np.arange(64) ^ 1] + noise * np.sign(NOISE))
+        assert verdict(layer(pair)) == expected
+
+    @pytest.mark.parametrize(("far", "expected"), [(16, "wrong"), (12, "explained")])
+    def test_codes_that_mostly_moved_by_one_are_reordered_only_by_chance(self, far, expected):
+        source = np.arange(64)
+        assert verdict(layer(coded(source, source ^ np.where(source < far, 2, 1), INT32))) == expected
+
+    def test_a_bias_that_is_cut_off_has_no_excuse(self):
+        assert verdict(layer(coded(400 * SOURCE, dtype=INT8))) == "wrong"
 
     def test_no_correction_gives_nan(self):
         assert verdict(moved(np.where(np.arange(64) == 7, np.nan, 0.1 * NOISE), 1)) == "wrong"
@@ -248,12 +267,18 @@ class TestPatterns:
         pair = cast(SOURCE[:values], (1.5 * SOURCE + noise * NOISE)[:values])
         assert verdict(layer(pair, coded(WEIGHT[:values]))) == expected
 
+    @pytest.mark.parametrize(("miss", "expected"), [(0.0009, "wrong"), (0.0011, "explained")])
+    def test_that_is_to_a_thousandth(self, miss, expected):
+        source = np.array([-0.3, -0.1, 0.1, 0.3])
+        pair = cast(source, source + 0.5 * unit(source) + 0.5 * miss * np.array([1, -1, -1, 1]))
+        assert verdict(layer(pair, coded(WEIGHT[:4]))) == expected
+
     @pytest.mark.parametrize(
         ("steps", "weight", "expected"),
-        [(2, None, "explained"), (3, None, "wrong"), (3, SMOOTHED, "explained"), (3000, SMOOTHED, "wrong")],
+        [(2, None, "explained"), (3, None, "wrong"), (990, SMOOTHED, "explained"), (1010, SMOOTHED, "wrong")],
     )
     def test_a_few_codes_may_stray_a_little_or_beside_a_changed_weight(self, steps, weight, expected):
-        codes = np.rint(1e4 * SOURCE)
+        codes = np.rint(1000 * SOURCE)
         pair = coded(codes / 100, codes + steps * (np.arange(64) == 7), INT32, scale=0.01)
         assert verdict(layer(pair, weight)) == expected
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from validator.tensors.lazy import Array, boxes, broadcast_index, whole
-from validator.weights.causes import UNDIAGNOSED, Cause, Diagnosis
+from validator.weights.causes import Cause, Diagnosis
 from validator.weights.correspond import Counterpart, InputGrid, Quantizer, Use
+from validator.weights.deviation import Deviation
 from validator.weights.excuse import RESCALED, Excuse, Grounds
 from validator.weights.measure import HALF_STEP, Cells, GridComparison, power
 from validator.weights.outcomes import wrong_outcome
 from validator.weights.peers import Peers
 from validator.weights.thresholds import MAX_UNANNOUNCED_POWER
-from validator.weights.verdict import State
+from validator.weights.verdict import State, Verdict
 
 # Share of the difference's power that a straight line may leave, to count as its cause. A correction follows the data,
 # so a line leaves nearly all of it. Among fewer than so many values the line must fit all but exactly.
@@ -92,14 +93,7 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
     is_proven = not obstacle and left <= max(HALF_STEP**2 * step, tenth if may_be_padding else min(tenth, step))
     reason = f"it moved, though {obstacle}" if obstacle else "it moved by more than its layer's rounding explains"
 
-    diagnosis = None
-    if verdict.local or verdict.other_scales:  # beside a changed weight, a few values may move and the rest stay
-        has_strayed = not verdict.other_scales and error.max_steps <= MAX_STRAY_STEPS
-        diagnosis = None if has_strayed or (weight_changed and is_proven) else verdict.diagnosis
-    if error.decodes_to_non_finite:
-        diagnosis = UNDIAGNOSED
-    elif not verdict.local and error.far.total >= int(PATTERN_SHARE * bias.pair.size):
-        diagnosis = diagnosis or _zeroed(cells) or _scaled(cells) or _reordered(cells)
+    diagnosis = _pattern(verdict, error, cells, may_stray=weight_changed and is_proven)
     if not diagnosis and weight.verdict.state is State.WRONG:
         return _WITH_ITS_WEIGHT
     is_gross = not (diagnosis or is_proven) and bias.is_certain and left > tenth
@@ -149,6 +143,18 @@ def _why_not_corrected(quantizer: Quantizer) -> str:
     return "" if quantizer.corrects_biases else "its quantizer corrects no bias"
 
 
+def _pattern(verdict: Verdict, error: Deviation, cells: Cells, *, may_stray: bool) -> Diagnosis | None:
+    """Find what no correction does. Beside a changed weight, a few values may stray by less than a typical one."""
+    if error.decodes_to_non_finite or (verdict.other_scales and not may_stray):
+        return verdict.diagnosis
+    if verdict.local:
+        is_small = may_stray and error.noise < error.signal / cells.error.size
+        return None if is_small or error.max_steps <= MAX_STRAY_STEPS else verdict.diagnosis
+    if error.far.total < int(PATTERN_SHARE * cells.error.size):
+        return None
+    return _zeroed(cells) or _scaled(cells) or _reordered(cells)
+
+
 def _zeroed(cells: Cells) -> Diagnosis | None:
     zeroed = np.count_nonzero((cells.decoded == 0) & (cells.steps > ZEROED_FROM_STEPS))
     if not cells.decoded.any():
@@ -159,7 +165,7 @@ def _zeroed(cells: Cells) -> Diagnosis | None:
 def _scaled(cells: Cells) -> Diagnosis | None:
     """See whether one straight line accounts for the difference."""
     decoded, expected = cells.decoded.astype(np.float64), cells.expected.astype(np.float64)
-    slope = _slope(decoded - decoded.mean(), expected - expected.mean())
+    slope = _slope(decoded, expected - expected.mean())
     offset = float(decoded.mean() - slope * expected.mean())
     allowed = (LEFT_BY_LINE if decoded.size >= MIN_LINE_VALUES else LEFT_BY_SHORT_LINE) * power(cells.error)
     if decoded.size <= 2 or not power(decoded - slope * expected - offset) < allowed:
