@@ -7,6 +7,7 @@ from tests.support.conversions import (
     check,
     edit_checkpoint,
     edit_gguf,
+    errors,
     is_clean,
     messages,
     read_checkpoint,
@@ -102,3 +103,12 @@ def test_the_converter_computes_in_float16_only_if_the_checkpoint_has_it(pair, d
     )
     edit_gguf(model, tensors={"blk.0.ssm_a": read_gguf(model)[1]["blk.0.ssm_a"] * np.float32(1 + roundings * 2**-11)})
     assert is_clean(weights(model, checkpoint)) == is_verified
+
+
+def test_experts_that_may_be_in_a_lost_shard_are_only_unverified(pair):
+    model, checkpoint = pair("mixtral")
+    edit_gguf(model, {"split.count": 2, "split.no": 0}, {"blk.0.ffn_up_exps.weight": None})
+    report = weights(model, checkpoint)
+    assert (errors(report), report.incomplete) == (set(), True)
+    reasons = {row.detail for row in report.step("weights").facts.tensors if row.verdict == "unverified"}
+    assert reasons == {"the other shards of model.gguf cannot be found"}

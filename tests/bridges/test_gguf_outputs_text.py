@@ -1,6 +1,7 @@
 """How `--run` rules on llama.cpp's token ids and chat prompt, with a stand-in for it that errs in chosen ways."""
 
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -27,8 +28,16 @@ def tokenizer(tmp_path_factory):
     return replace(read_tokenizer(SideFiles(folder, folder)), framings=[Framing((0,), ())])
 
 
+@pytest.fixture(scope="module")
+def ids_of(tokenizer):
+    """Each text is encoded once, since that starts a process."""
+    return cache(lambda text, framed: encode(tokenizer, [text], framed=framed)[0])
+
+
 @pytest.fixture
-def compare(tokenizer, monkeypatch):
+def compare(tokenizer, ids_of, monkeypatch):
+    monkeypatch.setattr(outputs, "encode", lambda _, texts, framed=True: [ids_of(text, framed) for text in texts])
+
     def evidence_on(ids=None, prompt=PROMPT, template=TEMPLATE, stored=TEMPLATE, inputs="default"):
         """`ids` has the texts that llama.cpp takes for others. It puts no BOS before a prompt that has none."""
         source = replace(tokenizer, templates={"default": template} if template else {})
@@ -39,7 +48,7 @@ def compare(tokenizer, monkeypatch):
             return prompt
 
         def tokenize(text):
-            return encode(source, [(ids or {}).get(text, text)], framed=text != prompt)[0]
+            return ids_of((ids or {}).get(text, text), text != prompt)
 
         monkeypatch.setattr(outputs, "default_text", lambda: DEFAULT_TEXT)
         monkeypatch.setattr(outputs, "read_tokenizer", lambda files: source)
