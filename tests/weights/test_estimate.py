@@ -8,7 +8,7 @@ import pytest
 from tests.support.weight_pairs import cast, coded, lazy, weight
 from validator.tensors.dtypes import BFLOAT16, FLOAT, FLOAT16, INT4, INT16
 from validator.weights.explain.estimate import Estimate, as_computed, both_sides, estimate_factors
-from validator.weights.scaling import Scaling, rescaled, scaled
+from validator.weights.scaling import Scaling, decibels_lost, rescaled, scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -193,3 +193,7 @@ class TestApplying:
     def test_a_norm_takes_its_factor_on_its_gain(self):
         pair = rescaled(cast([0.5], [2]), [scaling(2)], offset=1)
         assert (pair.expected.array().item(), pair.magnitude.array().item()) == (2, 4)
+
+    @pytest.mark.parametrize(("source", "stored"), [([0, 0], [1, 1]), ([1, 1], [2, 4])])
+    def test_without_a_signal_or_an_error_no_decibels_are_lost(self, source, stored):
+        assert decibels_lost(rescaled(cast(source, stored), [scaling([2, 4])])) == 0

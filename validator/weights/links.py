@@ -64,6 +64,10 @@ class Link:
         return [*self.producers, *self.readers]
 
     @property
+    def ends(self) -> list[End]:
+        return [*self.witnesses, *self.biases]
+
+    @property
     def size(self) -> int:
         return len((self.producers or self.readers)[0].in_link)
 

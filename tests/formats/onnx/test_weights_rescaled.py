@@ -38,11 +38,15 @@ class Net(models.Builder):
         self.factors[name] = factors
         return self.random(name, (16,), 0.1, 1)
 
+    def swapped(self, x):
+        return self.op("Transpose", x, perm=[0, 2, 1])
+
     def reshape(self, x, *shape):
         return self.op("Reshape", x, self.constant(f"shape{len(self.nodes)}", np.int64(shape)))
 
     def pair(self):
         source = self.model({"x": (TensorProto.FLOAT, self.shape)}, "y", None)
+        source.opset_import.add(domain="com.microsoft", version=1)
         model = onnx.load_from_string(source.SerializeToString())
         for name, factors in self.factors.items():
             models.edit(model, name, lambda values, factors=factors: values * factors)
@@ -57,8 +61,8 @@ def chain(net, groups=1):
     between(net, lambda x: net.op("Relu", net.layer(net.op("Relu", x), "c", F, G, groups)), after=G)
 
 
-def residual(net, added=F):
-    between(net, lambda x: net.op("Add", x, net.layer(net.op("Relu", net.layer(x, "c", F, G)), "d", G, added)))
+def residual(net, added=F, op="Add"):
+    between(net, lambda x: net.op(op, x, net.layer(net.op("Relu", net.layer(x, "c", F, G)), "d", G, added)))
 
 
 def gated(net, gate=ONES):
@@ -70,15 +74,9 @@ def gated(net, gate=ONES):
 
 
 def attention(net, queries=ONES):
-    keys = net.op("Transpose", net.layer("x", "k"), perm=[0, 2, 1])
+    keys = net.swapped(net.layer("x", "k"))
     scores = net.op("Softmax", net.op("MatMul", net.layer("x", "q", outputs=queries), keys))
-    heads = [0, 2, 1]
-
-    def mix(values):
-        there = net.op("Transpose", net.reshape(values, 1, 16, 16), perm=heads)
-        return net.op("MatMul", scores, net.op("Transpose", there, perm=heads))
-
-    between(net, mix)
+    between(net, lambda values: net.op("MatMul", scores, net.swapped(net.swapped(net.reshape(values, 1, 16, 16)))))
 
 
 def flattened(net, spread):
@@ -118,6 +116,21 @@ def added_by_gemm(net):
     net.layer(net.op("Gemm", x, net.random("a.weight", (16, 16)), x), "b", inputs=F)
 
 
+def fused(net, activation):
+    net.factors["a.weight"] = F
+    inputs = net.reshape("x", 16, 16), net.random("a.weight", (16, 16))
+    net.layer(net.op("FusedGemm", *inputs, domain="com.microsoft", activation=activation), "b", inputs=F)
+
+
+def branches(net, after):
+    def either(x):
+        output = helper.make_tensor_value_info("passed", TensorProto.FLOAT, None)
+        branch = helper.make_graph([helper.make_node("Relu", [x], ["passed"])], "branch", [], [output])
+        return net.op("If", net.constant("flag", True), then_branch=branch, else_branch=branch)
+
+    between(net, either, after=after)
+
+
 def with_scalar_bias(net):
     net.factors["a.weight"] = F
     x = net.op("MatMul", "x", net.random("a.weight", (16, 16)))
@@ -138,6 +151,9 @@ CANCELLING = {
     "one factor for all": (TOKENS, lambda net: between(net, lambda x: net.op("Relu", x), 2 * ONES, 2 * ONES)),
     "pooling": (IMAGE, lambda net: between(net, lambda x: net.op("MaxPool", x, kernel_shape=[2, 2]))),
     "residual": (TOKENS, residual),
+    "sum": (TOKENS, lambda net: residual(net, op="Sum")),
+    "there and back": (TOKENS, lambda net: between(net, lambda x: net.swapped(net.swapped(x)))),
+    "fused Relu": (TOKENS, lambda net: fused(net, "Relu")),
     "gate": (TOKENS, gated),
     "two factors": (
         TOKENS,
@@ -164,11 +180,13 @@ LEFT_OVER = {
     "square": (TOKENS, lambda net: between(net, lambda x: net.op("Mul", x, x))),
     "denominator": (TOKENS, lambda net: between(net, lambda x: net.op("Div", "x", x))),
     "scores": (TOKENS, lambda net: attention(net, G)),
-    "other axis": (TOKENS, lambda net: between(net, lambda x: net.op("Transpose", x, perm=[0, 2, 1]))),
+    "other axis": (TOKENS, lambda net: between(net, net.swapped)),
     "flatten": (IMAGE, lambda net: flattened(net, np.tile)),
     "concat": (IMAGE, lambda net: concatenated(net, np.r_[F, ONES])),
     "norm without its shift": (TOKENS, lambda net: norm(net, ONES)),
     "later bias": (TOKENS, times("Add", ONES)),
+    "fused Tanh": (TOKENS, lambda net: fused(net, "Tanh")),
+    "other factors behind a branch": (TOKENS, lambda net: branches(net, G)),
     "scalar bias": (TOKENS, with_scalar_bias),
     "added by Gemm": (TOKENS, added_by_gemm),
     "half that nothing undoes": (TOKENS, lambda net: halves(net, ONES)),
@@ -176,6 +194,7 @@ LEFT_OVER = {
 NOT_FOLLOWED = {
     "shuffle": (IMAGE, lambda net: shuffled(net, F)),
     "halves": (TOKENS, lambda net: halves(net, F)),
+    "branches": (TOKENS, lambda net: branches(net, F)),
 }
 
 
@@ -193,7 +212,7 @@ def cancels(source, model):
 
 
 def rounded(model):
-    return models.dynamic(model, weight_type="QUInt8")
+    return models.dynamic(model, weight_type="QUInt8", extra_options={"DefaultTensorType": TensorProto.FLOAT})
 
 
 @pytest.mark.parametrize("quantize", [rounded, models.float16])

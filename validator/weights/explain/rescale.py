@@ -53,7 +53,7 @@ def explain(found: Correspondence, measure: Callable[[], bool]) -> None:
     is_expected = is_declared or any(search.review(link, insist=False) for link in after_gains)
     if not is_expected:
         measure()
-    links = [link for link in links if not all(end.tensor.is_settled for end in link.witnesses)]
+    links = [link for link in links if not all(end.tensor.is_settled for end in link.ends)]
     # A weight between two links shows the factors of either only once it has those of the other.
     for _ in range(MAX_ROUNDS):
         ends = Counter(end.tensor for link in links for end in link.witnesses)
@@ -77,7 +77,7 @@ class _Search:
         self.links = list(found.links(found.pairs))
         self.ends: defaultdict[Counterpart, dict[End, Link]] = defaultdict(dict)
         for link in self.links:
-            for end in (*link.witnesses, *link.biases):
+            for end in link.ends:
                 self.ends[end.tensor][end] = link
         self.offsets: dict[Counterpart, float] = {}
         """What is added to a norm's weight to give its gain."""
@@ -138,7 +138,7 @@ class _Search:
         else:
             is_used = {*link.producers[1:]} < {*followers} or (insist and (bool(faults) or best.is_rescaled))
         self.used.pop(link, None)
-        for end in (*link.witnesses, *link.biases):
+        for end in link.ends:
             end.scaling = None
         if is_used:
             self.used[link] = [] if link.doubt else faults

@@ -153,7 +153,7 @@ class _Walk:
         # A fused operator may add another activation to its product, or end in a function of it.
         terms = [value for value in inputs[2:] if value and not self.layers.constants.get(value)]
         function = layer.node.attributes.get("activation")
-        if layer.output and (terms or function not in (None, b"Relu", b"LeakyRelu")):
+        if layer.output and (terms or function not in (None, "Relu", "LeakyRelu")):
             _stop(layer.node.label, flow, *map(self._flow, terms))
         if self.matching and (after := self.matching.undoing(match)):
             flow = self._past_spare(after, flow)
