@@ -60,6 +60,9 @@ class TestFitting:
         logs, errors = estimate_factors(coded([[10.0, 10.0], [0, 0], [5, 5]], [[0, 0], [0, 0], [-5, -5]]), (3, 1))
         assert (logs[:2].tolist(), errors.tolist()) == ([pytest.approx(np.log(0.1 / 12**0.5)), 60], [np.inf] * 3)
 
+    def test_and_one_that_noise_hides(self):
+        assert estimate_factors(coded([[10.0] * 3], [[50, -50, 1]]), (1, 1)).error == np.inf
+
     def test_so_does_a_float_that_vanished(self):
         logs, _ = estimate_factors(cast([[1.0, 1.0]] * 2, [[0, 0]] * 2, FLOAT16), (2, 1))
         assert np.exp(logs) == pytest.approx([FLOAT16.underflow] * 2)

@@ -173,11 +173,12 @@ class TestChains:
         result = judged(pairs, NamedLink("a", ("b", "c"), EVERY), between("b", "d"))
         assert set(classes(result).values()) == {"explained"}
 
-    def test_a_fault_before_a_rescale_does_not_spoil_it(self):
+    @pytest.mark.parametrize("others", [(F,), (F, G)])
+    def test_a_fault_before_a_rescale_does_not_spoil_it(self, others):
         first, second, reader = matrix("a", outputs=1.2), matrix("v"), matrix("b", outputs=G)
         added = Link([End(first, (32, 1)), End(second, (32, 1))], [End(reader, (1, 32), divides=True)])
-        named = [between("b", "c"), between("l0", "l1"), between("l1", "l2")]
-        pairs = [first, second, reader, matrix("c", 1 / G, spread=3), *self.chain(F, G)]
+        named = [between("b", "c"), *(between(f"l{index}", f"l{index + 1}") for index in range(len(others)))]
+        pairs = [first, second, reader, matrix("c", 1 / G, spread=3), *self.chain(*others)]
         result = checked(*pairs, links=lambda pairs: [added, *by_name(lambda _: named, pairs)])
         assert errors(result) == {"a": "weight_mismatch"}
 

@@ -187,6 +187,10 @@ LEFT_OVER = {
     "later bias": (TOKENS, times("Add", ONES)),
     "fused Tanh": (TOKENS, lambda net: fused(net, "Tanh")),
     "other factors behind a branch": (TOKENS, lambda net: branches(net, G)),
+    "gain along another axis": (
+        TOKENS,
+        lambda net: between(net, lambda x: net.op("Mul", net.swapped(x), net.vector("gain", 1 / F)), after=ONES),
+    ),
     "scalar bias": (TOKENS, with_scalar_bias),
     "added by Gemm": (TOKENS, added_by_gemm),
     "half that nothing undoes": (TOKENS, lambda net: halves(net, ONES)),

@@ -155,8 +155,8 @@ def estimate_factors(pair: WeightPair, shape: Shape, others: Sequence[Scaling] =
     # The quantizer multiplied and stored in the model's own float type, which is as if it had a slightly other factor.
     roundoff = max(pair.source_dtype.roundoff, stored.dtype.roundoff if stored.is_float else 0, RECOMPUTING_ERROR)
     error = per_weight * np.hypot((prod(sample) / prod(shape)) ** -0.5, SYSTEMATIC_SHARE) + roundoff / 2
+    is_shown = (factor > 0) & (error < 1)  # or else it cannot be told from zero
     error = np.hypot(error, doubt / power)  # along a chain of layers, errors add up
-    is_shown = (factor > 0) & np.isfinite(error)
     logs = np.log(np.where(is_shown, factor, np.sqrt(rounding / power)))
     return Estimate(np.fmin(logs, MAX_LOG), np.where(is_shown, error, np.inf))
 

@@ -110,7 +110,10 @@ class _Walk:
         self.links.append(link)
         return _Flow(link.size, ((link, 0),))
 
-    def _read(self, reader: InGraph, shape: Shape, flow: _Flow, *, divides: bool = True) -> None:
+    def _read(self, reader: InGraph, shape: Shape, axis: int, flow: _Flow, *, divides: bool = True) -> None:
+        if flow.axis not in (0, axis):
+            _stop(reader.name, flow)
+            flow = _Flow()
         repeats, rest = divmod(prod(shape), flow.width or prod(shape) + 1)
         lines_up = not rest and (repeats == 1 or flow.is_image)
         has_partner = flow.may_have_partner
@@ -139,15 +142,12 @@ class _Walk:
         layer = match.source
         axis = (layer if layer.weight else match.target).channel_axis  # a BatchNormalization may have become a Conv
         arriving = self._flow(layer.data)
-        if arriving.axis not in (0, axis):
-            _stop(layer.node.label, arriving)
-            arriving = _Flow()
         if self.matching:
             route = upstream(match.target.data, traits.COMMUTE_WITH_SCALING | traits.CASTS)
             before = next(filter(None, map(self.matching.target.at, route)), None)
             if before and before not in self.matching.taken and before is not match.smoothing:
                 arriving = self._past_spare(before, arriving)
-        self._read(weight, channels.inputs, arriving)
+        self._read(weight, channels.inputs, axis, arriving)
         flow = self._produce(End(weight, channels.outputs), self._with_role([layer], Role.BIAS), EQUALIZED)
         flow = flow._replace(axis=axis, is_image=layer.kind != LINEAR)
         # A fused operator may add another activation to its product, or end in a function of it.
@@ -185,10 +185,12 @@ class _Walk:
             return _lost(layer.node.label, flow, float((pair.stored.values().array() / pair.expected.array()).item()))
         if pair.is_matrix:
             return _lost(layer.node.label, flow, has_partner=True) if gain[0].verdict.differs else flow
+        shape = pair.expected.shape
+        axis = gain[0].read.shape.index(pair.size) - len(gain[0].read.shape) if op in traits.SCALINGS else 0
         if flow.links:
-            self._read(gain[0], pair.expected.shape, flow, divides=op != "Div")
-        produced = self._produce(End(gain[0], pair.expected.shape, divides=op == "Div"), shift, SMOOTHED)
-        return produced._replace(is_image=flow.is_image)
+            self._read(gain[0], shape, axis, flow, divides=op != "Div")
+        produced = self._produce(End(gain[0], shape, divides=op == "Div"), shift, SMOOTHED)
+        return produced._replace(axis=axis, is_image=flow.is_image)
 
     def _past_spare(self, layer: Layer, flow: _Flow) -> _Flow:
         """Pass a layer that only one model has. Without a second graph, a scalar is just part of the architecture."""
