@@ -1,10 +1,11 @@
 """Damage each tensor of tiny models in each way, on all five routes, and count the harmful edits that fail.
 
-    python benchmarks/sweep.py [onnx | export | gguf | conversion | safetensors]...
+    python benchmarks/sweep.py [onnx | export | gguf | conversion | safetensors | ranges]...
 
 onnxruntime, llama.cpp and transformers say which edits do harm. An edit that does none on these few inputs may still
 do some on others, so those are not counted as false alarms. Exits 1 if under 99% of the harmful edits fail, if one of
-them is `success`, or if a sound model fails.
+them is `success`, or if a sound model fails. `ranges` edits the ranges of activations, which need `--run`: it is left
+out by default, and exits 1.
 """
 
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from tests.support.sweep import SUBJECTS
+from tests.support.sweep import NOT_CAUGHT, SUBJECTS
 
 DEMANDED = 0.99
 
@@ -23,7 +24,7 @@ def main(routes: list[str]) -> int:
     totals: Counter[str | None] = Counter()
     print("| Route | Model | Sound | Edits | Harmful | Failed | Partial | Success |\n|---|---|---|--:|--:|--:|--:|--:|")
     for route in routes:
-        for title, make in SUBJECTS[route].items():
+        for title, make in (SUBJECTS | NOT_CAUGHT)[route].items():
             with tempfile.TemporaryDirectory() as folder:
                 subject = make(Path(folder))
                 sound = subject.status(subject.write(subject.tensors))

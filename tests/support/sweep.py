@@ -58,6 +58,8 @@ def _stored_like(values, like):
 class Subject:
     """A sound quantized model. A subclass has its `tensors`, the biases that it is `lacking`, and its `source`."""
 
+    harmless_db = HARMLESS_DB
+
     def __init__(self, folder):
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
@@ -116,7 +118,7 @@ class Subject:
         path = self.write(self.edited(edit))
         outputs = self.run(path)
         is_harmless = outputs is not None and np.sum((outputs - sound) ** 2) <= np.sum(sound**2) / 10 ** (
-            HARMLESS_DB / 10
+            self.harmless_db / 10
         )
         return None if is_harmless else self.status(path)
 
@@ -165,6 +167,25 @@ class Onnx(Subject):
         limits["pixel_values"] = lambda images: np.tile(images[:, :3], (4, 4))
         feeds = models.samples(self.model, 2)
         return [{name: limits.get(name, np.asarray)(values) for name, values in feed.items()} for feed in feeds]
+
+
+class Ranges(Onnx):
+    """The ranges of activations alone. Any change to one rounds the values anew, so only gross harm counts."""
+
+    harmless_db = 15
+
+    def __init__(self, make, folder):
+        whole = make(folder)
+        super().__init__(folder, whole.model, whole.source)
+        arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in self.model.graph.initializer}
+        rounding = (node for node in self.model.graph.node if node.op_type == "QuantizeLinear")
+        self.tensors = {node.input[1]: arrays[node.input[1]] for node in rounding if node.input[0] not in arrays}
+
+    def edits(self):
+        return [Edit(factor, name) for name in self.tensors for factor in ("0.0625", "0.25", "64")]
+
+    def edited(self, edit):
+        return self.tensors | {edit.name: self.tensors[edit.name] * np.float32(edit.kind)}
 
 
 def _is_weight(name, values, arrays):
@@ -318,4 +339,11 @@ SUBJECTS = {
     "gguf": {kind: partial(Gguf, kind, from_checkpoint=False) for kind in ("Q8_0", "Q4_0")},
     "conversion": {kind: partial(Gguf, kind, from_checkpoint=True) for kind in ("Q8_0", "Q4_0")},
     "safetensors": {"FP8": Fp8Checkpoint},
+}
+# What is known to pass without `--run`, and is swept only to say how often.
+NOT_CAUGHT = {
+    "ranges": {
+        title: partial(Ranges, SUBJECTS["onnx"][title])
+        for title in ("transformer, static", "CNN with BatchNorm, static", "transformer, NNCF")
+    }
 }
