@@ -166,6 +166,10 @@ class TestComparing:
         bounds = estimate([-1 + 2 * divides, -1, 1, -1 + 2 * divides], [np.inf, np.inf, np.inf, 9])
         assert estimate([0] * 4, [0.1, 1, 1, 1]).improved(bounds, np.arange(4), divides=divides).log.tolist() == logs
 
+    def test_a_bias_may_take_any_factor_within_six_sigmas(self):
+        near = estimate([1] * 4, [0.1, 0.1, 0.25, 0.1]).nearest_to(estimate([1.5, -9, 9]), np.arange(3))
+        assert (near.log, near.error.any()) == (pytest.approx([1.5, 0.4, 9, 1]), False)
+
 
 class TestApplying:
     def test_the_tolerance_is_six_sigmas(self):

@@ -87,7 +87,7 @@ class Estimate(NamedTuple):
         explains = left.distance < max(LEFT_IF_FOLLOWED * without, chance)
         return explains and without - left.distance > sigmas**2
 
-    def improved(self, other: Estimate, channels: Array, *, divides: bool) -> Estimate:
+    def improved(self, other: Estimate, channels: Array, divides: bool) -> Estimate:
         """Take each factor from what shows it best. If nothing shows it well, keep it within the other's bounds."""
         places = np.append(np.arange(self.log.size), channels)
         both = Estimate(np.append(self.log, other.log), np.append(self.error, other.error))
@@ -96,6 +96,13 @@ class Estimate(NamedTuple):
         bounds = np.isinf(other.error) & ~best.known[channels]
         (np.maximum if divides else np.minimum).at(best.log, channels[bounds], other.log[bounds])
         return best
+
+    def nearest_to(self, other: Estimate, channels: Array) -> Estimate:
+        """Give the factors within this estimate's tolerance that come nearest to the other's, as if they were exact."""
+        logs = self.log.copy()
+        reach = np.where(self.known, EXTREME_SIGMAS * self.error, np.inf)[channels]
+        logs[channels] += np.clip(other.log - logs[channels], -reach, reach)
+        return Estimate(logs, np.zeros_like(logs))
 
     def mismatch(self) -> float | None:
         """Give the ratio by which the factors depart from 1, if rounding, clipping and tuning cannot explain it.

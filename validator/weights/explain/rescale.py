@@ -95,22 +95,14 @@ class _Search:
         estimate = Estimate(-logs if end.divides else logs, errors)
         return estimate if end.channels is None else estimate.take(end.channels != NO_CHANNEL)
 
-    def _guess(self, link: Link) -> Estimate:
-        """A bias may also have been corrected, so it only stands in where no weight shows a factor."""
-        guess = Estimate.unknown(link.size)
-        for bias in link.biases[:1]:
-            guess.log[:] = guess.improved(self._seen(bias), bias.in_link, divides=False).log
-        return guess
-
     def made(self, link: Link) -> Estimate:
         """Estimate its factors from its first end. Of the ways to read a norm, take what a reader agrees with best."""
         first, *others = link.witnesses
         each = first.tensor
-        guess = self._guess(link)
         readings = {}
         for offset in self.found.gain_offsets(each.name) if others and not each.is_matrix else (0.0,):
             self.offsets[each] = offset
-            readings[offset] = guess.improved(self._seen(first), first.in_link, divides=first.divides)
+            readings[offset] = Estimate.unknown(link.size).improved(self._seen(first), first.in_link, first.divides)
         if len(readings) > 1:
             readers = list(map(self._seen, others[:MAX_ASKED]))
             self.offsets[each] = min(readings, key=lambda key: min(one.over(readings[key]).distance for one in readers))
@@ -132,7 +124,7 @@ class _Search:
             if ratio := seen.over(theirs).mismatch():
                 faults.append((end.tensor, _why_not_cancelled(first.tensor, made, seen, ratio)))
             elif end in followers or not link.doubt:
-                best = best.improved(seen, end.in_link, divides=end.divides)
+                best = best.improved(seen, end.in_link, end.divides)
         if link.doubt:
             is_used = bool(followers) or _may_be_undone(link, made)
         else:
@@ -143,8 +135,9 @@ class _Search:
         if is_used:
             self.used[link] = [] if link.doubt else faults
             _give([first, *(followers if link.doubt else others)], best)
-            biases = [end for end in link.biases if best.is_rescaled or not end.tensor.verdict.exact]
-            _give(biases, Estimate(*np.where(best.known, best, self._guess(link))))
+            for bias in link.biases:
+                if best.is_rescaled or not bias.tensor.verdict.exact:
+                    _give([bias], best.nearest_to(self._seen(bias), bias.in_link))
         return is_used
 
     def apply(self) -> None:
