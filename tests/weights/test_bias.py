@@ -178,10 +178,18 @@ class TestWhoCouldHaveMovedIt:
         result = outcome(moved(-share * unit(RESPONSE), 1), quantizer=quantizer)
         assert (result.kind, reason in result.finding.message) == (expected, True)
 
-    @pytest.mark.parametrize("weight", [TUNED, SMOOTHED], ids=["tuned", "smoothed"])
     @pytest.mark.parametrize(("shift", "expected"), [(1, "explained"), (2, "wrong")])
-    def test_one_that_changed_the_weight_is_held_to_the_same_size(self, weight, shift, expected):
-        assert verdict(moved(shift * NOISE, 1, weight=weight), quantizer=ONNXRUNTIME) == expected
+    def test_one_that_tuned_the_weight_is_held_to_the_same_size(self, shift, expected):
+        assert verdict(moved(shift * NOISE, 1, weight=TUNED), quantizer=ONNXRUNTIME) == expected
+
+    @pytest.mark.parametrize(
+        ("weight", "steps", "expected"),
+        [(SMOOTHED, 2, "explained"), (SMOOTHED, 3, "unverified"), (None, 2, "unverified")],
+    )
+    def test_a_rescale_only_rounds_it_twice(self, weight, steps, expected):
+        codes = np.rint(1000 * SOURCE)
+        pair = coded(codes / 100, codes + steps * np.sign(NOISE), INT32, scale=0.01)
+        assert verdict(layer(pair, weight), quantizer=ONNXRUNTIME) == expected
 
     def test_none_if_it_is_no_layers_bias(self):
         assert bias.explain(moved(0.01 * NOISE, 1), Use(), CALIBRATED, Peers([])) is None

@@ -72,7 +72,7 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
     """Prove a bias to be corrected if:
 
     1. its layer's weight or input is quantized;
-    2. the weight was tuned or rescaled, or the model was calibrated by a tool that may correct biases;
+    2. the weight was tuned, or the model was calibrated by a tool that may correct biases;
     3. it moved throughout, and is not zeroed, reordered or a linear function of its source;
     4. what one mean input leaves of the shift is within half a step of the inputs, or a step and a tenth of the bias.
 
@@ -84,8 +84,9 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
         return None
     if not (use.is_corrigible and (weight.verdict.sound or weight.verdict.differs)):
         return _WITH_ITS_WEIGHT if not weight.verdict.sound and verdict.state is State.WRONG else None
-    weight_changed = not weight.verdict.exact or weight.explanation in RESCALED
-    obstacle = "" if weight_changed else _why_not_corrected(quantizer)
+    is_tuned, is_rescaled = not weight.verdict.exact, weight.explanation in RESCALED
+    is_rounded_twice = is_rescaled and error.max_steps <= MAX_STRAY_STEPS
+    obstacle = "" if is_tuned or is_rounded_twice else _why_not_corrected(quantizer)
     shift = _Shift(bias, weight, grid)
     cells, left = shift.cells, shift.unexplained(grid.peak if grid and not obstacle else 0)
     tenth, step = MAX_UNANNOUNCED_POWER * error.signal, shift.explicable(SPREAD_OF_MEANS)
@@ -93,7 +94,7 @@ def explain(bias: Counterpart, use: Use, quantizer: Quantizer, peers: Peers) -> 
     is_proven = not obstacle and left <= max(HALF_STEP**2 * step, tenth if may_be_padding else min(tenth, step))
     reason = f"it moved, though {obstacle}" if obstacle else "it moved by more than its layer's rounding explains"
 
-    diagnosis = _pattern(verdict, error, cells, may_stray=weight_changed and is_proven)
+    diagnosis = _pattern(verdict, error, cells, may_stray=(is_tuned or is_rescaled) and is_proven)
     if not diagnosis and weight.verdict.state is State.WRONG:
         return _WITH_ITS_WEIGHT
     is_gross = not (diagnosis or is_proven) and bias.is_certain and left > tenth
