@@ -84,15 +84,6 @@ SCHEME_UNKNOWN = Rule(
     "Its weights and scales were not checked, so the result is `partial`. The other steps ran.",
     "docs/safetensors.md lists the layouts that can be checked.",
 )
-RESCALING_MISMATCH = Rule(
-    "rescaling_does_not_cancel",
-    Severity.ERROR,
-    "SmoothQuant's or AWQ's factors do not cancel between two layers.",
-    "These methods divide a norm, or a matrix's rows, by a factor for each channel, and multiply the columns of every "
-    "matrix that reads them. If one side was not saved, or a reader was left out, the layer computes something else.",
-    "Save the norms from the model that the quantizer returned, and list every reader of a norm in its mappings, "
-    "routers and ignored layers too.",
-)
 ADAPTER_NOT_MERGED = Rule(
     "adapter_not_merged",
     Severity.ERROR,

@@ -26,6 +26,15 @@ TENSOR_MISSING = Rule(
     "The runtime computes without it or puts another in its place, and does not always say so.",
     "Quantize again from this source, and check any tool that prunes, splits or merges the file.",
 )
+RESCALING_MISMATCH = Rule(
+    "rescaling_does_not_cancel",
+    Severity.ERROR,
+    "The factors of SmoothQuant, AWQ or equalization do not cancel between two layers.",
+    "These methods divide a norm, or a matrix's rows, by a factor for each channel, and multiply the columns of every "
+    "matrix that reads them. If one side was not saved, or a reader was left out, the layer computes something else.",
+    "Save the norms from the model that the quantizer returned, and list every reader of a norm in its mappings, "
+    "routers and ignored layers too.",
+)
 WEIGHT_RUINED = Rule(
     "weight_ruined",
     Severity.WARNING,

@@ -14,7 +14,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from validator.rules.safetensors import RESCALING_MISMATCH
+from validator.rules.weights import RESCALING_MISMATCH
 from validator.weights.causes import Cause, Diagnosis
 from validator.weights.correspond import Correspondence, Counterpart
 from validator.weights.decide import decide
