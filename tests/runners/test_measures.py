@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -13,9 +14,10 @@ from validator.report.facts.weights import WeightsFacts
 from validator.runners.divergence import NO_TOKEN, Divergence
 from validator.runners.rounding import Rounding, StaticRange
 from validator.saved.baseline import against
-from validator.settings import Override, Settings
+from validator.settings import Override, RunSettings, Settings
 from validator.severities import settle
-from validator.steps.outputs.passages import Prose, cut, default_text
+from validator.steps.outputs.language import evidence_on
+from validator.steps.outputs.passages import Prose, cut, default_text, prose_for
 from validator.tensors import dtypes
 from validator.tensors.encoded import Grid
 
@@ -48,7 +50,7 @@ def test_each_group_gets_its_own_scale():
 
 @pytest.mark.parametrize("multiple", [1, 4])
 def test_passages_fit_the_context_and_lose_no_text_between_them(multiple):
-    passages = cut(Prose(default_text(), False, 100, 50), lambda text: tuple(text.encode()), multiple)
+    passages = cut(Prose((default_text(),), False, 100, 50), lambda text: tuple(text.encode()), multiple)
     assert all(len(tokens) <= 100 and len(tokens) % multiple == 0 for tokens in passages.tokens)
     joined = "".join("".join(passage.text for passage in passages.items).split())
     assert "".join(default_text().split()).startswith(joined)
@@ -57,8 +59,53 @@ def test_passages_fit_the_context_and_lose_no_text_between_them(multiple):
 
 
 def test_a_long_text_is_cut_short():
-    passages = cut(Prose("word " * 10**6, True, 64, 3), lambda text: tuple(map(len, text.split())))
+    passages = cut(Prose(("word " * 10**6,), True, 64, 3), lambda text: tuple(map(len, text.split())))
     assert (len(passages.items), passages.is_cut_short) == (3, True)
+
+
+def packed(samples, passages=8, multiple=1):
+    """Each character is a token, and a passage has room for 200."""
+    return cut(Prose(tuple(samples), True, 200, passages), lambda text: tuple(text.encode()), multiple)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "expected"),
+    [
+        ([80, 80, 80, 80, 80], ["ab", "cd", "e"]),
+        ([150, 150], ["a", "b"]),
+        ([5, 5], ["ab"]),
+        ([300, 60], ["a", "ab"]),
+        ([10, 300], ["ab", "b"]),  # the first alone is too short for a passage
+    ],
+)
+@pytest.mark.parametrize("multiple", [1, 4])
+def test_a_passage_ends_where_a_sample_does(lengths, expected, multiple):
+    passages = packed([letter * length for letter, length in zip("abcde", lengths, strict=False)], multiple=multiple)
+    assert ["".join(line[0] for line in each.text.split("\n")) for each in passages.items] == expected
+    assert (passages.sample_count, passages.is_cut_short) == (len(lengths), False)
+    assert all(len(tokens) % multiple == 0 for tokens in passages.tokens)
+
+
+@pytest.mark.parametrize(("samples", "count"), [(["a" * 80] * 9, 4), (["a" * 180, "b" * 30], 1)])
+def test_the_report_says_how_many_samples_were_run(samples, count):
+    trial = SimpleNamespace(job=SimpleNamespace(settings=Settings()), caveats=[])
+    evidence = evidence_on(trial, Prose(tuple(samples), True, 200, 2), packed(samples, passages=2))
+    assert evidence.sample_count == count
+    assert trial.caveats == [f"only the first {count} of {len(samples)} samples were run"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", b"One.\nTwo?"),
+        ("a.txt", "One. \r\n\r\n  \r\nTwo?\t\r\n".encode("utf-16")),
+        ("a.jsonl", b'{"text": "One."}\n""\n"Two?"\n'),
+    ],
+)
+def test_a_language_model_gets_one_sample_a_line(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    settings = Settings(workspace=tmp_path, run=RunSettings(inputs=tmp_path / name))
+    assert prose_for(settings, None).samples == ("One.", "Two?")
 
 
 def measured(kl, size=1000, digest="same"):

@@ -45,12 +45,12 @@ def read_texts(path: Path, workspace: Path) -> list[Text]:
     return samples
 
 
-def read_prose(path: Path, workspace: Path) -> str:
-    """Read a .txt file as one text, or join the samples of a .jsonl file. Raises UsageError."""
-    text = _read(path, workspace)
-    if path.suffix.lower() == ".txt":
-        return text.strip()
-    return "\n".join(part for sample in _samples(text, path) for part in sample)
+def read_prose(path: Path, workspace: Path) -> list[str]:
+    """Read the samples for a language model, however many there are. A pair is two lines. Raises UsageError."""
+    samples = ["\n".join(parts).strip() for parts in _samples(_read(path, workspace), path)]
+    if not any(samples):
+        raise unreadable_inputs(path, "it holds no text")
+    return list(filter(None, samples))
 
 
 def _read(path: Path, workspace: Path) -> str:

@@ -33,6 +33,8 @@ class Evidence:
     """They stand under the user's bounds too."""
     default_verdict: list[Finding] = field(default_factory=list)
     undone: list[str] = field(default_factory=list)
+    sample_count: int | None = None
+    """How many of the user's samples were run."""
     runtime_kl: float | None = None
     departure: str | None = None
     """The first block that departs from the source's."""
@@ -63,9 +65,11 @@ def evidence_on(trial: Trial, prose: Prose, passages: Passages) -> Evidence:
     """Start the evidence of a run on this text."""
     if trial.job.settings.run.inputs and not prose.is_given:
         trial.caveats.append("the inputs are not text, so the default text was used")
-    if passages.is_cut_short:
+    if prose.is_given and passages.sample_count < len(prose.samples):
+        trial.caveats.append(f"only the first {passages.sample_count:,} of {len(prose.samples):,} samples were run")
+    elif passages.is_cut_short:
         trial.caveats.append(f"the text was cut off after {plural(len(passages.items), 'passage')}")
-    return Evidence("given" if prose.is_given else "default")
+    return Evidence("given", sample_count=passages.sample_count) if prose.is_given else Evidence("default")
 
 
 def conclude(trial: Trial, comparison: Comparison, evidence: Evidence) -> StepResult:
@@ -82,7 +86,7 @@ def conclude(trial: Trial, comparison: Comparison, evidence: Evidence) -> StepRe
     facts = replace(
         facts,
         inputs=evidence.inputs,
-        num_samples=len(comparison.source),
+        num_samples=evidence.sample_count or len(comparison.source),
         runtime_kl_divergence=evidence.runtime_kl and figures.rounded(evidence.runtime_kl),
         first_departing_layer=evidence.departure,
         caveats=tuple(trial.caveats),

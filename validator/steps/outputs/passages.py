@@ -1,10 +1,12 @@
-"""The text that a language model is run on, cut into passages that fit its context."""
+"""The samples that a language model is run on, packed into passages that fit its context."""
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
+from itertools import accumulate
 from typing import NamedTuple
 
 from validator.runners.failures import Blocked
@@ -15,8 +17,8 @@ from validator.settings import Settings
 # llama-perplexity's context. The source's logits for a passage take up to half a gibibyte of disk.
 PASSAGE_TOKENS = 512
 MAX_PASSAGES = 8
-# A last passage under this length is left out: it would cost another pass over the weights, and add little.
-SHORTEST_REST = 64
+# No passage but the only one is under this length: it would cost another pass over the weights, and add little.
+SHORTEST_PASSAGE = 64
 # More than any text has on average, so that the first try at a passage is too long rather than too short.
 CHARACTERS_PER_TOKEN = 8
 # A passage that was too long is cut to this share of what should fit, so that the next try mostly does.
@@ -29,7 +31,7 @@ class Passage(NamedTuple):
 
 
 class Prose(NamedTuple):
-    text: str
+    samples: tuple[str, ...]
     is_given: bool
     passage_tokens: int
     max_passages: int
@@ -41,18 +43,20 @@ def default_text() -> str:
 
 
 def prose_for(settings: Settings, context_length: int | None) -> Prose:
-    """Take the user's text, or else the default one. Raises UsageError."""
+    """Take the user's samples, or else the default text as one. Raises UsageError."""
     run = settings.run
     given = read_prose(run.inputs, settings.workspace) if run.inputs and is_text(run.inputs) else None
     length = run.dims.get("sequence", PASSAGE_TOKENS)
     if context_length and context_length > 0:
         length = min(length, context_length)
-    return Prose(given or default_text(), given is not None, length, run.dims.get("batch", MAX_PASSAGES))
+    return Prose(tuple(given or [default_text()]), given is not None, length, run.dims.get("batch", MAX_PASSAGES))
 
 
 class Passages(NamedTuple):
     items: list[Passage]
-    is_cut_short: bool = False
+    sample_count: int
+    """How many samples the passages reach."""
+    is_cut_short: bool
     """The text has more passages than are run."""
 
     @property
@@ -61,23 +65,40 @@ class Passages(NamedTuple):
 
 
 def cut(prose: Prose, encode: Callable[[str], Tokens], multiple: int = 1) -> Passages:
-    """Cut passages off the text's start. The number of tokens in each is a multiple of `multiple`. Raises Blocked."""
-    rest = prose.text
+    """Fill passages with the samples in their order, each on a line of its own. Raises Blocked.
+
+    A passage ends where a sample does, unless that would leave it too short: then the next one has the rest of the
+    sample. Its last few tokens may go, to leave a multiple of `multiple`.
+    """
+    text = "\n".join(prose.samples)
+    ends = [length - 1 for length in accumulate(len(sample) + 1 for sample in prose.samples)]
+    encode = cache(encode)
+    length = prose.passage_tokens
+    shortest = min(SHORTEST_PASSAGE, length)
     found: list[Passage] = []
-    size = prose.passage_tokens * CHARACTERS_PER_TOKEN
-    while rest and len(found) < prose.max_passages:
-        passage = _longest_start(rest[:size], prose.passage_tokens, encode, multiple)
+    size = length * CHARACTERS_PER_TOKEN
+    start = stop = 0
+    has_more = True
+    while has_more and len(found) < prose.max_passages:
+        passage = _longest_start(text[start : start + size], length, encode, 1)
+        sample_end = None
+        if passage:
+            fitting = start + len(passage.text)
+            least = start + len(passage.text) * min(1, shortest / len(passage.tokens))
+            sample_end = max(ends[bisect_left(ends, least) : bisect_right(ends, fitting)], default=None)
+            passage = _longest_start(text[start : sample_end or fitting], length, encode, multiple)
         if passage is None and not found:
             raise Blocked("the tokenizer makes too few tokens of the text")
         if passage is None:
-            return Passages(found)
+            has_more = False
+            break
         found.append(passage)
-        rest = rest[len(passage.text) :].lstrip()
+        stop = sample_end or start + len(passage.text)
+        start = len(text) - len(text[stop:].lstrip())
         characters_per_token = len(passage.text) / len(passage.tokens)
-        size = int(characters_per_token * prose.passage_tokens * SAFE_SHARE)
-        if len(rest) < characters_per_token * min(SHORTEST_REST, prose.passage_tokens):
-            return Passages(found)
-    return Passages(found, is_cut_short=True)
+        size = int(characters_per_token * length * SAFE_SHARE)
+        has_more = len(text) - start >= characters_per_token * shortest
+    return Passages(found, bisect_left(ends, stop) + 1, is_cut_short=has_more)
 
 
 def _longest_start(text: str, length: int, encode: Callable[[str], Tokens], multiple: int) -> Passage | None:
