@@ -65,7 +65,7 @@ class TestFitting:
 
     def test_so_does_a_float_that_vanished(self):
         logs, _ = estimate_factors(cast([[1.0, 1.0]] * 2, [[0, 0]] * 2, FLOAT16), (2, 1))
-        assert np.exp(logs) == pytest.approx([FLOAT16.underflow] * 2)
+        assert np.exp(logs) == pytest.approx([FLOAT16.underflow / 3**0.5] * 2)
 
     def test_the_doubt_about_the_other_side_is_passed_on(self):
         pair = coded([[1e4] * 4], 20000, INT16)

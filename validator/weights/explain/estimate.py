@@ -38,7 +38,7 @@ SYSTEMATIC_SHARE = 0.1
 # Of fitting the two sides of a weight in turn. Every two gain about a digit, and float32 has seven.
 MAX_TURNS = 20
 # The weight in a fit of a value whose other factor is not known, and the error that stands for such a guess.
-LAST_RESORT = 1e-30
+LAST_RESORT = 1e-15
 GUESSED = 1e3
 # A channel of zeros takes any factor. This one is as good as infinite, and still fits float32.
 MAX_LOG = 60
@@ -139,24 +139,30 @@ def estimate_factors(pair: WeightPair, shape: Shape, others: Sequence[Scaling] =
     `others` are those that the tensor has along its other side, and `offset` is added to both sides first.
     """
     stored = as_computed(pair)
-    across = tuple(axis for axis, size in enumerate(shape) if size == 1)
-    sample = tuple(min(size, SAMPLE) if axis in across else size for axis, size in enumerate(stored.shape))
+    axes = list(range(len(shape)))
+    kept = [axis for axis in axes if shape[axis] > 1]
+    sample = tuple(size if axis in kept else min(size, SAMPLE) for axis, size in enumerate(stored.shape))
     expected = scaled(pair.expected, others)
     sums = np.zeros((5, *shape))
     for box in boxes(sample):
-        decoded = stored.decode(box).astype(np.float64)
-        weight, rounding = _precision(stored, box, decoded)
-        doubt = np.fmin(np.log1p(tolerance_of(others, pair).read(box)) / EXTREME_SIGMAS, GUESSED) if others else 0.0
-        values = expected.full(box).astype(np.float64) + offset
-        decoded += offset
-        weight = weight * np.where(doubt < MAX_ERROR, 1, LAST_RESORT)
-        square = weight * values * values
-        terms = (square, weight * values * decoded, weight * decoded * decoded, weight * rounding, square * doubt)
-        for total, term in zip(sums, terms, strict=True):
-            total[broadcast_index(shape, box)] += finite(np.broadcast_to(term, values.shape)).sum(across, keepdims=True)
+        decoded = stored.decode(box)
+        unit, step = _unit_and_step(stored, box, decoded)
+        doubt = np.zeros((1,) * len(shape))
+        if others:
+            doubt = np.fmin(np.log1p(tolerance_of(others, pair).read(box)) / EXTREME_SIGMAS, GUESSED)
+        weight = finite(np.where(doubt < MAX_ERROR, 1, LAST_RESORT) / unit)
+        values, decoded = (
+            finite(weight * (each + np.float64(offset) if offset else each)) for each in (expected.full(box), decoded)
+        )
+        step = np.broadcast_to(finite(weight * step), values.shape)
+        terms = ((values, values), (values, decoded), (decoded, decoded), (step, step), (values * doubt, values))
+        for total, (left, right) in zip(sums, terms, strict=True):
+            part = total[broadcast_index(shape, box)]
+            part += np.einsum(left, axes, right, axes, kept).reshape(part.shape)
     release_buffers()
     power, product, decoded_power, rounding, doubt = sums.reshape(5, -1)
 
+    rounding /= 12  # an error that is uniform over a step has that share of its square
     factor = product / power
     per_weight = np.sqrt(np.maximum(decoded_power - factor * product, rounding) / power) / np.abs(factor)
     # The quantizer multiplied and stored in the model's own float type, which is as if it had a slightly other factor.
@@ -186,11 +192,9 @@ def both_sides(pair: WeightPair) -> list[Scaling]:
     return list(fitted.values()) if varies else []
 
 
-def _precision(stored: Encoded, box: Box, decoded: Array) -> tuple[Array | float, Array]:
-    """Give each value's weight in a fit, and the mean square error of rounding, which even a code of zero has."""
-    if stored.scale is None:  # a float's step follows its size, and weighting by that would let the smallest decide
-        return 1.0, np.asarray((decoded * stored.dtype.roundoff) ** 2 / 3 + stored.dtype.underflow**2)
-    codes = stored.codes.full(box)
-    scale = stored.scale.read(box).astype(np.float64)
-    weight = scale**-2
-    return weight, np.asarray((scale * stored.grid.gap(codes)) ** 2 / 12)
+def _unit_and_step(stored: Encoded, box: Box, decoded: Array) -> tuple[Array | float, Array]:
+    """Give the unit in which each value counts in a fit, and the step by which it was rounded."""
+    if stored.scale is None:  # a float's step follows its size, and in that unit the smallest would decide
+        return 1.0, 2 * np.maximum(np.abs(decoded.astype(np.float64)) * stored.dtype.roundoff, stored.dtype.underflow)
+    scale = stored.scale.read(box)
+    return scale, scale if stored.grid.uniform else scale * stored.grid.gap(stored.codes.full(box))

@@ -57,7 +57,8 @@ def explain(found: Correspondence, measure: Callable[[], bool]) -> None:
     # A weight between two links shows the factors of either only once it has those of the other.
     for _ in range(MAX_ROUNDS):
         ends = Counter(end.tensor for link in links for end in link.witnesses)
-        leading = [link for link in links if not link.doubt and any(ends[end.tensor] > 1 for end in link.readers)]
+        chained = (link for link in links if not link.doubt and any(ends[end.tensor] > 1 for end in link.readers))
+        leading = [link for link in chained if not _is_unchanged(link.producers[0].tensor)]
         for link in leading:
             _give(link.witnesses, search.made(link))
         for link in reversed(links):
@@ -177,9 +178,14 @@ def _is_changed_vector(each: Counterpart) -> bool:
     return not each.is_matrix and each.verdict.differs
 
 
+def _is_unchanged(each: Counterpart) -> bool:
+    """A matrix is not read just to find out."""
+    return (each.is_measured or not each.is_matrix) and each.verdict.exact
+
+
 def _hides_factors(each: Counterpart) -> bool:
     """A mild factor shows only faintly in a rounded matrix, and one that is taken for granted there does no harm."""
-    return each.is_matrix and not each.pair.kept_its_type and not (each.is_settled and each.verdict.exact)
+    return each.is_matrix and not each.pair.kept_its_type and not _is_unchanged(each)
 
 
 def _is_wrong_throughout(each: Counterpart) -> bool:
