@@ -6,6 +6,7 @@ import pytest
 from validator.report import StepName
 from validator.report.facts.by_step import FACTS_BY_STEP, read_facts
 from validator.report.facts.integrity import IntegrityFacts
+from validator.report.facts.record import Facts
 from validator.report.facts.weights import ClassTotal, WeightsFacts, WorstLayer
 
 
@@ -46,3 +47,24 @@ def test_each_step_has_facts_that_can_be_read_back(step):
     blank = FACTS_BY_STEP[step]()
     assert type(blank).from_plain(dict(blank)) == blank
     assert not {field.name for field in fields(blank)} & {"get", "items", "keys", "values"}
+
+
+@pytest.mark.parametrize(
+    ("facts", "has_a_key"),
+    [
+        (Facts(), False),
+        (Facts(ignored_findings={}), True),
+        (WeightsFacts(), True),
+        (WeightsFacts.from_plain({}), False),
+        (Facts.from_plain({"unknown": None}), True),
+    ],
+)
+def test_facts_are_true_if_they_have_a_key(facts, has_a_key):
+    assert (bool(facts), len(facts) > 0) == (has_a_key, has_a_key)
+
+
+def test_records_of_one_class_with_the_same_values_are_equal():
+    total = ClassTotal(count=1, bytes=4)
+    assert len({total, ClassTotal(count=1, bytes=4), ClassTotal(count=1, bytes=8)}) == 2
+    assert total != {"count": 1, "bytes": 4}
+    assert repr(total) == "ClassTotal(count=1, bytes=4)"

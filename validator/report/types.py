@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from validator.report import json_v1_writer, summary
 from validator.report.facts.by_step import read_facts
-from validator.report.facts.record import Facts, Record
+from validator.report.facts.record import Facts, Record, record
 from validator.report.findings import Finding, Severity, total
 from validator.report.names import MERGE_STEP, StepName
 
@@ -83,7 +83,7 @@ class Comparison:
     fixed: tuple[Finding, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Origin(Record):
     """Where the two sides of a pair came from, where their paths do not tell."""
 

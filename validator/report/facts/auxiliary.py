@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from validator.report.facts.record import Facts, Record
+from validator.report.facts.record import Facts, Record, record
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class MismatchedFile(Record):
     path: str = ""
     reason: str = ""
     """`size_mismatch` or `hash_mismatch`."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class AuxiliaryFacts(Facts):
     """The counts are complete. The lists of files and folders stop at `Settings.max_examples`."""
 

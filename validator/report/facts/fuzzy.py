@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
-from validator.report.facts.record import Facts, Record, nullable
+from validator.report.facts.record import Facts, Record, nullable, record
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class NodePattern(Record):
     pattern: str = ""
     op_type_counts: Mapping[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class InitializerPattern(Record):
     pattern: str = ""
     dtype_counts: Mapping[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class FuzzyFacts(Facts):
     model_path: str = ""
     scheme: str = ""

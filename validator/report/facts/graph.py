@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from validator.report.facts.record import Facts, nullable
+from validator.report.facts.record import Facts, nullable, record
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class GraphFacts(Facts):
     compared_fraction: float | None = nullable()
     """The share of the source's nodes that were shown equal or different."""

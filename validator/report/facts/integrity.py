@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from validator.report.facts.record import Facts, nullable
+from validator.report.facts.record import Facts, nullable, record
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class IntegrityFacts(Facts):
     tensor_count: int = 0
     size_bytes: int | None = None

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from validator.report.facts.record import Facts, Record
+from validator.report.facts.record import Facts, Record, record
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Unchecked(Record):
     subject: str = ""
     reason: str = ""
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class UncheckedTensor(Record):
     name: str = ""
     reason: str = ""
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class InvariantsFacts(Facts):
     unchecked: tuple[Unchecked, ...] = ()
     unchecked_count: int = 0

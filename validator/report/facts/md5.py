@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from validator.report.facts.record import Facts, Record, nullable
+from validator.report.facts.record import Facts, Record, nullable, record
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class TensorMismatch(Record):
     name: str = ""
     reason: str = ""
@@ -16,7 +14,7 @@ class TensorMismatch(Record):
     output_md5: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Md5Facts(Facts):
     candidate_count: int = 0
     checked_count: int = 0

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from validator.report.facts.record import Facts, Record, nullable
+from validator.report.facts.record import Facts, Record, nullable, record
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class AddedDomain(Record):
     domain: str = ""
     version: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class MetadataFacts(Facts):
     source_model_path: str | None = nullable()
     quantized_model_path: str = ""

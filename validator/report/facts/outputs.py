@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from validator.report.facts.record import Facts, Record, nullable
+from validator.report.facts.record import Facts, Record, nullable, record
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class OutputDetail(Record):
     index: int = 0
     name: str = ""
@@ -28,7 +27,7 @@ class OutputDetail(Record):
     """For a waveform, which is judged by the magnitudes of its spectrum."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Exclusion(Record):
     """A node to leave in float, and what to expect once it and all before it are."""
 
@@ -38,7 +37,7 @@ class Exclusion(Record):
     size_bytes: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class OutputsFacts(Facts):
     is_valid: bool = False
     max_diff: float | None = nullable()

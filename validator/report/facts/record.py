@@ -7,10 +7,12 @@ from dataclasses import MISSING, Field, dataclass, field, fields
 from enum import Enum
 from functools import cache, cached_property
 from types import NoneType, UnionType
-from typing import Any, NamedTuple, Self, Union, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, Self, TypeVar, Union, dataclass_transform, get_args, get_origin, get_type_hints
 
 # No figure of a model comes near this. Below it, arithmetic and formatting are safe on a number from a saved report.
 LARGEST_NUMBER = 1e100
+
+R = TypeVar("R")
 
 _LEFT_OUT = object()
 _SCALARS = frozenset({NoneType, bool, int, float, str})
@@ -21,12 +23,31 @@ def nullable(*, beside: str | None = None) -> Any:
     return field(default=None, metadata={"nullable": True, "beside": beside})
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
+def record(cls: type[R]) -> type[R]:
+    """Declare a `Record`: a dataclass that the type checker holds frozen, and that inherits all but its `__init__`.
+
+    Python compiles each method of a dataclass as it is imported, and every check imports all records.
+    """
+    return dataclass(kw_only=True, eq=False, repr=False)(cls)
+
+
+@record
 class Record:
     """A JSON object with a field for each key."""
 
-    as_saved: Mapping[str, Any] | None = field(default=None, repr=False)
+    as_saved: Mapping[str, Any] | None = None
     """Where a saved report departs from the fields: its unknown, ill-typed and absent keys, to write back."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(getattr(self, key.name) for key in self._keys()))
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{key.name}={getattr(self, key.name)!r}" for key in self._keys())
+        return f"{type(self).__name__}({values})"
 
     def to_plain(self) -> dict[str, Any]:
         """Convert to dicts, lists and scalars. NaN and infinity stay as they are."""
@@ -56,12 +77,11 @@ class Record:
                 typed[name] = readers[name](value)
             except (KeyError, _IllTyped):
                 departures[name] = value
-        record = cls(**typed)
+        built = cls(**typed)
         for key in cls._keys():
-            is_written = getattr(record, key.name) is not None or key.writes_null(record)
-            if is_written != (key.name in saved):
+            if key.is_written(built) != (key.name in saved):
                 departures[key.name] = saved.get(key.name, _LEFT_OUT)
-        return cls(**typed, as_saved=departures) if departures else record
+        return cls(**typed, as_saved=departures) if departures else built
 
     @classmethod
     @cache
@@ -75,8 +95,8 @@ class Record:
         return {key.name: _reader(annotations[key.name]) for key in cls._keys()}
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Facts(Record, Mapping[str, Any]):
+@record
+class Facts(Mapping[str, Any], Record):
     """The facts of one step; by itself, of a step that has none. Users of the library read it as its JSON object."""
 
     ignored_findings: Mapping[str, int] | None = None
@@ -95,6 +115,10 @@ class Facts(Record, Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._json_object)
 
+    def __bool__(self) -> bool:
+        """Tell whether it has a key, without converting a row for each tensor."""
+        return len(self) > 0 if self.as_saved else any(key.is_written(self) for key in self._keys())
+
 
 class _Key(NamedTuple):
     name: str
@@ -107,9 +131,12 @@ class _Key(NamedTuple):
         default = declared.default if declared.default_factory is MISSING else declared.default_factory()
         return cls(declared.name, default, "nullable" in declared.metadata, declared.metadata.get("beside"))
 
-    def writes_null(self, record: Record) -> bool:
+    def is_written(self, owner: Record) -> bool:
+        return getattr(owner, self.name) is not None or self.writes_null(owner)
+
+    def writes_null(self, owner: Record) -> bool:
         if self.beside:
-            return getattr(record, self.beside) is not None
+            return getattr(owner, self.beside) is not None
         return self.nullable
 
 

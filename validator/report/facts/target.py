@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from validator.report.facts.record import Facts, Record
+from validator.report.facts.record import Facts, Record, record
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class TargetResult(Record):
     name: str = ""
     title: str = ""
@@ -19,7 +17,7 @@ class TargetResult(Record):
     limits_checked: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class TargetFacts(Facts):
     targets: tuple[TargetResult, ...] = ()
     """The runtimes that were asked for."""

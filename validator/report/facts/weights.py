@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
-from validator.report.facts.record import Facts, Record, nullable
+from validator.report.facts.record import Facts, Record, nullable, record
 
 # The verdicts of a tensor that a report treats apart.
 WRONG = "wrong"
@@ -14,13 +14,13 @@ UNVERIFIED = "unverified"
 REMOVED = "removed"
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class ClassTotal(Record):
     count: int = 0
     bytes: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class WorstLayer(Record):
     """The tensors that share a name pattern, and the one of them with the lowest SQNR."""
 
@@ -31,14 +31,14 @@ class WorstLayer(Record):
     max_steps: float | None = nullable()
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class UnverifiedTensor(Record):
     name: str = ""
     bytes: int = 0
     reason: str = ""
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class ErrorMap(Record):
     """Where a failed tensor's error lies: the tensor as a matrix, cut into a grid of at most 32 by 32 cells."""
 
@@ -52,7 +52,7 @@ class ErrorMap(Record):
     """The fault is in a few places, and the other cells hold only rounding noise."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class TensorRow(Record):
     """One float tensor of the source, and what became of it."""
 
@@ -91,14 +91,14 @@ class TensorRow(Record):
         return 2 if self.is_matrix else 3, self.sqnr_db
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class SavedOverride(Record):
     rule: str = ""
     severity: str | None = nullable()
     subjects: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class WeightsPart(Record):
     """Which share of the tensors a run judged, and the settings that a merge needs to judge their coverage."""
 
@@ -109,7 +109,7 @@ class WeightsPart(Record):
     overrides: tuple[SavedOverride, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class BlockCounts(Record):
     total: int = 0
     bad: int = 0
@@ -121,7 +121,7 @@ class BlockCounts(Record):
     differing_bits_share: float = 0.0
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class WorstBlock(Record):
     index: int = 0
     error_ratio: float | None = nullable()
@@ -130,7 +130,7 @@ class WorstBlock(Record):
     reference: str | None = nullable()
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class DifferingTensor(BlockCounts):
     """A GGUF tensor with blocks that are bad, or that the reference encoder writes otherwise."""
 
@@ -146,7 +146,7 @@ class DifferingTensor(BlockCounts):
     sound: bool | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class WeightsFacts(Facts):
     verified_fraction: float | None = nullable()
     """The share of the source's float weight bytes whose counterpart was read and judged."""
