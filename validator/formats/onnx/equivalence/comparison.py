@@ -1,22 +1,18 @@
-"""Compares two models in as many trials as it takes."""
+"""Compares two models: by their structure alone if that is the same, and else in trials."""
 
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from validator.formats.onnx.equivalence.alignment import Alignment
-from validator.formats.onnx.equivalence.evaluation import samples
-from validator.formats.onnx.equivalence.evaluation.cost import Budget
-from validator.formats.onnx.equivalence.evaluation.samples import Trial
-from validator.formats.onnx.equivalence.evaluation.simulation import Simulation
+from validator.formats.onnx.equivalence.clamps import Clamps
 from validator.formats.onnx.equivalence.outcome import Outcome
+from validator.formats.onnx.equivalence.terms import Term, key_of
 from validator.formats.onnx.equivalence.view.builder import Views
 from validator.formats.onnx.file.model import Node, OnnxModel
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(NamedTuple):
     outcome: Outcome
     node_count: int
     """The nodes of the source that compute something from which an output follows."""
@@ -26,47 +22,26 @@ class Comparison:
 def compare(source: OnnxModel, quantized: OnnxModel, rejected: Container[str] = ()) -> Comparison:
     """Compare what two models compute, given the source tensors that the `weights` step rejected. Raises TooLarge."""
     views = Views(source, quantized, rejected)
-    outcome = _Trials(views).run_all()
+    outcome = Outcome() if _have_the_same_terms(views) else _in_trials(views)
     nodes = {term.node for term in views.source.terms}
     uncompared = {term.node for gap in outcome.gaps for term in gap.terms if term.node}
     return Comparison(outcome, len(nodes), frozenset(uncompared))
 
 
-class _Trials:
-    def __init__(self, views: Views) -> None:
-        self._views = views
-        self._declared = samples.declared_inputs(views)
-        self._table_sizes = samples.table_sizes(views)
-        self._budget = Budget(len(views.source.terms) + len(views.target.terms))
-        self._tried: list[object] = []
-
-    def run_all(self) -> Outcome:
-        outcome = self._run(samples.SHORT)
-        assert outcome is not None
-        if outcome.evaluated:
-            outcome = self._after(outcome, samples.LONG)
-        for trial in samples.fallbacks(size for gap in outcome.gaps for size in gap.wanted_sizes or ()):
-            if any(gap.wanted_sizes is not None for gap in outcome.gaps):
-                outcome = self._after(outcome, trial)
-        return outcome
-
-    def _after(self, earlier: Outcome, trial: Trial) -> Outcome:
-        if earlier.differences or earlier.stale_ranges or (later := self._run(trial)) is None:
-            return earlier
-        return _combined(earlier, later)
-
-    def _run(self, trial: Trial) -> Outcome | None:
-        """Align the views, unless an earlier trial had the same setting."""
-        inputs = samples.Inputs(trial, self._declared, self._table_sizes)
-        if inputs.setting in self._tried:
-            return None
-        self._tried.append(inputs.setting)
-        return Alignment(self._views, Simulation(inputs, self._views.shared_weights, self._budget)).run()
+def _have_the_same_terms(views: Views) -> bool:
+    """Tell whether each output is the source's, operator for operator, with no range that stands in for a clamp."""
+    clamps = Clamps(views)
+    twins: dict[Term | None, Term] = {}
+    for term in views.target.terms:
+        inputs = tuple([twins.get(given, given) for given in term.inputs])
+        twin = views.source.by_key.get(key_of(term.form, inputs, term.slot))
+        if twin is None or clamps.implied(term, twin):
+            return False
+        twins[term] = twin
+    return all(twins.get(term, term) is expected for _, expected, term in views.paired_outputs())
 
 
-def _combined(earlier: Outcome, later: Outcome) -> Outcome:
-    """Keep the gaps that no trial has closed."""
-    still_open = frozenset().union(*(gap.terms for gap in later.gaps))
-    gaps = [gap._replace(terms=gap.terms & still_open) for gap in earlier.gaps]
-    approximations = {found.term: found for found in (*earlier.approximations, *later.approximations)}
-    return replace(later, gaps=tuple(gap for gap in gaps if gap.terms), approximations=tuple(approximations.values()))
+def _in_trials(views: Views) -> Outcome:
+    from validator.formats.onnx.equivalence.trials import Trials  # it brings in the evaluation of every operator
+
+    return Trials(views).run_all()
