@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from validator import registry
 from validator.formats import Check, Checks, Format
@@ -23,8 +23,7 @@ from validator.system.files import STREAMED, DataFile, size_of
 from validator.system.garbage import free_closed_models
 
 
-@dataclass(frozen=True)
-class Opened:
+class Opened(NamedTuple):
     format: Format[Any]
     model: Model
     sizes: Mapping[Path, int]

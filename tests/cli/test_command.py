@@ -179,6 +179,16 @@ def test_a_model_without_side_files_loads_nothing_that_compares_them():
     assert modules.isdisjoint(f"validator.{name}" for name in unneeded)
 
 
+def test_a_sound_model_in_its_own_folder_loads_no_tokenizer_and_evaluates_no_operator():
+    code = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from validator.cli import main; main()"
+    sound_pair("float/model.onnx", "int8/model.onnx")
+    done = python(code, "check", "int8/model.onnx", "--source", "float/model.onnx", capture_output=True)
+    modules = set(done.stdout.splitlines()[-1].split())
+    needed = {"steps.auxiliary.meaning", "formats.onnx.equivalence.comparison"}
+    unneeded = {"text.tokenizer", "loaders.transformers", "formats.onnx.equivalence.evaluation"}
+    assert (done.returncode, {name for name in needed | unneeded if f"validator.{name}" in modules}) == (0, needed)
+
+
 def test_an_ascii_locale_crashes_nothing():
     write("größe_int8.onnx")
     write("quantvet.toml", "[[models]]\nquantized = 'größe_int8.onnx'")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from validator.plan.address import is_remote, spelled
 from validator.plan.discovery import Discovery
@@ -32,8 +32,7 @@ FLOAT_NAME = "its name is that of a float model"
 MAX_RIVALS_NAMED = 4
 
 
-@dataclass(frozen=True)
-class Match:
+class Match(NamedTuple):
     """A model's source and why it is that one, or why there is none."""
 
     source: Path | None
@@ -50,8 +49,7 @@ def ambiguous(rivals: Sequence[Path]) -> Match:
     return Match(None, f"it could be {' or '.join(listed)}; name one with --source or in quantvet.toml", tuple(rivals))
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     path: Path
     folder_precision: Precision = Precision.UNSTATED
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from validator.plan.conventions import Match
 from validator.settings import Pair
 
 
-@dataclass(frozen=True)
-class NamedSource:
+class NamedSource(NamedTuple):
     path: Path
     """A model, or a folder or a glob in which to find one."""
     reason: str

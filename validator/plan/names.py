@@ -6,10 +6,10 @@ import os
 import re
 import unicodedata
 from collections.abc import Collection
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from validator.formats import Purpose
 from validator.formats.safetensors.file import names as checkpoint_names
@@ -72,8 +72,7 @@ class Precision(Enum):
     QUANTIZED = auto()
 
 
-@dataclass(frozen=True)
-class Name:
+class Name(NamedTuple):
     precision: Precision
     base: Base
     """Without the words for precision."""

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, fields
 from enum import Enum, auto
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
 
 class Kind(Enum):
@@ -34,8 +34,7 @@ class Kind(Enum):
 LISTS = (Kind.PATHS, Kind.GLOBS, Kind.TARGETS, Kind.RULE_IDS)
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     kind: Kind
     help: str
     """Shown by `--help` and in action.yml."""
@@ -58,7 +57,8 @@ class Option:
     """It has no effect unless the models are run."""
 
 
-@dataclass(frozen=True, kw_only=True)
+# This group and the next three only declare the fields of `Options`, so no methods are compiled for them.
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class Selection:
     """Which pairs to take. Relative paths start at the working directory."""
 
@@ -134,7 +134,7 @@ class Selection:
     ] = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class Checking:
     """How to check each pair."""
 
@@ -439,7 +439,7 @@ class Checking:
     ] = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class Comparing:
     """What to set the report beside."""
 
@@ -465,7 +465,7 @@ class Comparing:
     ] = "any"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class Recording:
     """What to write beside the report."""
 
@@ -522,8 +522,7 @@ class Options(Selection, Checking, Comparing, Recording):
         return self.paths_are_changes or self.changed_since is not None or self.changed is not None
 
 
-@dataclass(frozen=True)
-class Declared:
+class Declared(NamedTuple):
     """An option with the name and the default of its field."""
 
     name: str

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from validator.plan.address import is_remote, spelled
 from validator.plan.changes import changes_of
@@ -35,8 +36,7 @@ class NoModels(UsageError):
     """Nothing names a model, and the workspace holds none."""
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     pairs: list[Pair]
     """A model on the Hub stands here under its address; `Planner.fetched` makes it local."""
     shard: tuple[int, int] | None = None

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from validator.formats.gguf.format import GGUF
 from validator.formats.safetensors.file.names import is_pickle
@@ -35,8 +35,7 @@ _COMPANION_SUFFIXES = (
 )
 
 
-@dataclass(frozen=True)
-class Selected:
+class Selected(NamedTuple):
     models: list[Path]
     outright: frozenset[Path] = frozenset()
     """Those that a path stands for alone, as opposed to those that a search found."""

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _FOLDER = Path(__file__).parent
 
@@ -38,8 +37,7 @@ class Effect(StrEnum):
     """Documented as slow, or as depending on the version or the device."""
 
 
-@dataclass(frozen=True)
-class Condition:
+class Condition(NamedTuple):
     """A test of one property. Every part that is set must hold, and a property that is not known passes no test."""
 
     property: str
@@ -58,8 +56,7 @@ class Condition:
         return self.not_multiple_of is None or value % self.not_multiple_of != 0
 
 
-@dataclass(frozen=True)
-class Limit:
+class Limit(NamedTuple):
     scope: Scope
     when: tuple[Condition, ...]
     """All of these hold for what breaks the limit."""
@@ -73,8 +70,7 @@ class Limit:
     measured: bool = False
 
 
-@dataclass(frozen=True)
-class Profile:
+class Profile(NamedTuple):
     name: str
     title: str
     versions: str

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import re
 import zlib
 from functools import lru_cache
@@ -90,4 +89,6 @@ def python_string(text: str) -> str:
 
 def html_code(text: str) -> str:
     """A name for `<summary>`, where Markdown is not read."""
+    import html  # with its table of entities, which a terminal has no use for
+
     return f"<code>{html.escape(printable(text, MAX_NAME))}</code>"

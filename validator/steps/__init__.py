@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from validator.report import StepName
 from validator.settings import Settings
@@ -17,8 +17,7 @@ def _no_bounds(settings: Settings) -> list[str]:
     return []
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """When a step applies. What it does is up to each format."""
 
     name: StepName

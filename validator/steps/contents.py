@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from math import prod
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -28,8 +27,7 @@ Item = TypeVar("Item")
 _ADAPTER = re.compile("lora|adapter", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Matrix:
+class Matrix(NamedTuple):
     """A stored weight, as the test for constant weights reads it."""
 
     name: str
@@ -86,8 +84,7 @@ def _should_vary(weight: Matrix) -> bool:
     return long_axes >= 2 and prod(weight.shape) >= MIN_MATRIX_SIZE
 
 
-@dataclass(frozen=True)
-class Storage:
+class Storage(NamedTuple):
     """How weights are stored, as far as names tell it."""
 
     bits: int

@@ -8,8 +8,9 @@ from validator.loaders.llama_cpp_text import llama_text
 from validator.report import Finding, Severity
 from validator.rules import auxiliary as rules
 from validator.text.child import ChildUnavailable, TextError
+from validator.text.stored_templates import DEFAULT_TEMPLATE
 from validator.text.templates import render_samples, turn_endings
-from validator.text.tokenizer import DEFAULT_TEMPLATE, Storage, Tokenizer
+from validator.text.tokenizer import Storage, Tokenizer
 from validator.text.wording import quoted
 
 # Published models have up to three.

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from validator.text import child
 from validator.text.child import TextError
 from validator.text.conversations import ANSWER, ARGUMENT, CONVERSATIONS, NEXT_QUESTION, TOOL_RESULT
-from validator.text.tokenizer import DEFAULT_TEMPLATE, Tokenizer
+from validator.text.stored_templates import DEFAULT_TEMPLATE
+from validator.text.tokenizer import Tokenizer
 
 # What stands between two turns is a few tokens and at most a role's preamble.
 MAX_ENDING_CHARACTERS = 200

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from validator.text.wording import quoted
 
-DEFAULT_TEMPLATE = "default"
 WORD_START = "\u2581"
 """SentencePiece's spelling of a space."""
 # Of tokens, and of merges. The largest published vocabularies have 900,000 tokens, and each costs 200 bytes here.
@@ -18,11 +17,6 @@ MAX_TOKENS = 1_500_000
 
 Token = int | str
 """A token's id, or its text if the vocabulary lacks it."""
-
-
-def as_rendered(template: str) -> str:
-    """Jinja reads any line end as a newline, and drops one at the very end."""
-    return template.replace("\r\n", "\n").removesuffix("\n")
 
 
 class Algorithm(StrEnum):

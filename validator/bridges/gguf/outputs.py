@@ -37,8 +37,9 @@ from validator.tensors.dtypes import BFLOAT16, INT8
 from validator.tensors.encoded import Grid
 from validator.text.child import TextError
 from validator.text.encoding import encode
+from validator.text.stored_templates import DEFAULT_TEMPLATE
 from validator.text.templates import render
-from validator.text.tokenizer import DEFAULT_TEMPLATE, Tokenizer
+from validator.text.tokenizer import Tokenizer
 
 GgufJob = Job[GgufModel, Checkpoint]
 

@@ -10,8 +10,8 @@ import numpy as np
 from validator.formats.gguf.file.metadata import Metadata
 from validator.loaders.llama_cpp_text import Defaults, llama_text
 from validator.system import limits
+from validator.text.stored_templates import DEFAULT_TEMPLATE, as_rendered
 from validator.text.tokenizer import (
-    DEFAULT_TEMPLATE,
     MAX_TOKENS,
     WORD_START,
     Algorithm,
@@ -20,7 +20,6 @@ from validator.text.tokenizer import (
     Storage,
     Token,
     Tokenizer,
-    as_rendered,
 )
 
 PREFIX = "tokenizer.ggml."

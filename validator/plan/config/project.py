@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from validator.plan.address import address_of_page, is_address, parse_address
 from validator.plan.config.layers import Layer, unknown_rule, unknown_target, words_of
@@ -36,8 +36,7 @@ _NATIVE_CODE = {declared.name for declared in declared_in(Checking) if declared.
 _SEVERITIES = {"error": Severity.ERROR, "warning": Severity.WARNING, "note": Severity.NOTE, "off": None}
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """One `[[models]]` table."""
 
     patterns: tuple[Path, ...]

@@ -6,11 +6,11 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 from validator.job import DataPathsOf, Model
 from validator.settings import Settings
@@ -39,8 +39,7 @@ class TooManyFiles(Exception):
     """A folder holds more than MAX_FILES."""
 
 
-@dataclass(frozen=True)
-class Inventory:
+class Inventory(NamedTuple):
     """Names are relative to the folders, and sorted."""
 
     source: SideFiles
@@ -55,8 +54,7 @@ class Inventory:
         return sorted(set(self.expected).difference(self.missing))
 
 
-@dataclass(frozen=True)
-class _Listing:
+class _Listing(NamedTuple):
     root: Path
     names: frozenset[str]
     onnx_models: tuple[Path, ...]

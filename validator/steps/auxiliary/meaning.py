@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from validator.report import Finding, Severity
 from validator.rules import auxiliary as rules
@@ -10,7 +11,6 @@ from validator.steps.auxiliary.contents import Outcome
 from validator.steps.auxiliary.inventory import Inventory, Origin
 from validator.steps.side_files import folder
 from validator.steps.side_files.pooling import pooling_file
-from validator.steps.side_files.processors import PROCESSOR, has_processor_part
 
 # The files whose whole meaning is compared, so that their bytes need not be the same.
 _UNDERSTOOD = frozenset(
@@ -25,8 +25,7 @@ _NEEDED_ENDINGS = (*folder.PROCESSOR_CONFIGS, ".py", "modules.json", "/config.js
 _DOCUMENT_ENDINGS = (".md", ".png", ".jpg", ".pdf", "license", "notice")
 
 
-@dataclass(frozen=True)
-class Review:
+class Review(NamedTuple):
     missing: list[Finding]
     outcomes: list[Outcome]
     changes: list[Finding]
@@ -111,6 +110,8 @@ def _missing(name: str, inventory: Inventory, severity: Severity = Severity.ERRO
 
 
 def _missing_from_checkpoint(name: str, inventory: Inventory, origin: Origin) -> Finding:
+    from validator.steps.side_files.processors import PROCESSOR, has_processor_part
+
     copy = inventory.copy
     if name in folder.TOKENIZER_FILES and copy.has_vocabulary:
         return _missing_from_tokenizer(name, inventory)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from validator.rules.auxiliary import CONFIG_CHANGED, SIDE_FILE_MISSING
 from validator.steps.side_files.differences import Change, setting_differences
@@ -23,8 +23,7 @@ _SWITCHES = {
 }
 
 
-@dataclass(frozen=True)
-class Module:
+class Module(NamedTuple):
     kind: str
     """The name of its class, such as Pooling, Dense or Normalize."""
     config: str

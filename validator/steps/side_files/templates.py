@@ -7,7 +7,7 @@ from typing import Any
 from validator.steps.side_files import folder
 from validator.steps.side_files.folder import SideFiles
 from validator.system.documents import as_list, as_object
-from validator.text.tokenizer import DEFAULT_TEMPLATE, as_rendered
+from validator.text.stored_templates import DEFAULT_TEMPLATE, as_rendered
 
 
 def read_templates(files: SideFiles) -> tuple[dict[str, str], dict[str, str]]:

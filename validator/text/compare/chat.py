@@ -11,8 +11,8 @@ from validator.text.child import ChildUnavailable, TextError
 from validator.text.compare.sides import Results, Sides, Undone, error_if
 from validator.text.compare.vocabulary import MAX_SEARCHES
 from validator.text.conversations import IN_PARTS
+from validator.text.stored_templates import DEFAULT_TEMPLATE
 from validator.text.templates import Rendering, render_samples
-from validator.text.tokenizer import DEFAULT_TEMPLATE
 from validator.text.wording import MAX_CHARACTERS, quoted, shared_length
 
 # Each takes two child processes. Published models have up to three templates.

@@ -9,8 +9,9 @@ from validator.report import Finding, Severity
 from validator.rules.auxiliary import STOP_TOKENS_CHANGED, TOKENIZER_CHANGED
 from validator.text.child import TextError
 from validator.text.compare.sides import Sides, error_if
+from validator.text.stored_templates import DEFAULT_TEMPLATE
 from validator.text.templates import turn_endings
-from validator.text.tokenizer import DEFAULT_TEMPLATE, Algorithm, Framing, Token, Tokenizer
+from validator.text.tokenizer import Algorithm, Framing, Token, Tokenizer
 from validator.text.wording import MAX_TOKENS_SHOWN, quoted
 
 # llama.cpp does nothing with these but stop at them.

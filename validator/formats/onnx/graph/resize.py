@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import floor, prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,7 @@ _ATTRIBUTES = {
 }
 
 
-@dataclass(frozen=True)
-class Resizing:
+class Resizing(NamedTuple):
     node: Node
     shape: Shape
     """Of the result."""
