@@ -227,6 +227,41 @@ def test_transformers_reads_only_plain_utf8(tmp_path, name, encoding, words):
     assert any(words in found.message for found in result.findings)
 
 
+def with_code(config, name="own.Own", **settings):
+    return {"config.json": {**config, "auto_map": {"AutoModel": name}, **settings}, "own.py": b"class Own: ..."}
+
+
+PLAIN = {"config.json": LLAMA, "tokenizer_config.json": {}}
+GENERATE = {"custom_generate/generate.py": b"def generate(): ..."}
+
+
+@pytest.mark.parametrize(
+    ("source", "copy", "subject"),
+    [
+        (PLAIN, PLAIN | with_code(LLAMA), "config.json"),
+        (with_code(OWN), with_code(OWN, "own.Other"), "config.json"),
+        (with_code(OWN), with_code(OWN, "other/repo--own.Own", _name_or_path="org/repo"), "config.json"),
+        (PLAIN, PLAIN | {"config.json": {**LLAMA, "custom_pipelines": {"a": {"impl": "own.Own"}}}}, "config.json"),
+        (PLAIN, PLAIN | {"tokenizer_config.json": {"auto_map": {"A": [None, "own.Own"]}}}, "tokenizer_config.json"),
+        (PLAIN, PLAIN | {"tokenizer_config.json": {"auto_map": ["own.Own", None]}}, "tokenizer_config.json"),
+        (PLAIN, PLAIN | {"config.json": {**LLAMA, "dtype": "float16"}} | GENERATE, "custom_generate/generate.py"),
+        (with_code(OWN), with_code(OWN, auto_map=None), "config.json"),
+        (with_code(OWN), {"config.json": with_code(OWN)["config.json"]}, "config.json"),
+        (with_code(OWN) | GENERATE, with_code(OWN, dtype="float16") | GENERATE, None),
+        (with_code(OWN), with_code(OWN, "org/repo--own.Own", _name_or_path="org/repo"), None),
+        (with_code(LLAMA), {"config.json": LLAMA}, None),
+    ],
+)
+def test_code_that_only_one_side_runs_is_not_accounted_for(tmp_path, source, copy, subject):
+    result = compared(tmp_path, source, copy)
+    assert [found.subject for found in result.findings if found.rule == OPEN[0]] == ([subject] if subject else [])
+    assert (result.ok, result.incomplete) == (True, subject is not None)
+
+
+def test_an_export_does_not_run_the_code_of_its_config(tmp_path):
+    assert said(compared(tmp_path, PLAIN, PLAIN | with_code(LLAMA), Origin.EXPORTED)) == set()
+
+
 def test_auto_stands_for_a_number_only_where_the_class_works_one_out():
     def severities(model_type, key, value):
         source, copy = ({"model_type": model_type, key: each} for each in (value, "auto"))

@@ -44,7 +44,8 @@ SETTING_NOT_ACCOUNTED_FOR = Rule(
     Severity.WARNING,
     "A setting may matter, and it is not known whether it agrees with the source.",
     "Either a GGUF key cannot be traced to config.json, or only one side has a setting whose default is not known, "
-    "or llama.cpp computes the architecture otherwise than transformers does. The run is `partial`.",
+    "or llama.cpp computes the architecture otherwise than transformers does, or the model brings other code than its "
+    "source. The run is `partial`.",
     "Compare the setting yourself. For a GGUF file, a float GGUF as the source has every key compared.",
 )
 CLASSIFIER_INCOMPLETE = Rule(

@@ -10,6 +10,7 @@ from validator.steps.side_files import folder
 from validator.steps.side_files.config import config_changes
 from validator.steps.side_files.differences import Change
 from validator.steps.side_files.generation import generation_changes
+from validator.steps.side_files.own_code import code_changes
 from validator.steps.side_files.pooling import pooling_changes, pooling_file
 from validator.steps.side_files.processors import processor_changes
 from validator.steps.side_files.tokenizer_changes import tokenizer_changes
@@ -31,6 +32,7 @@ def changes_of_meaning(inventory: Inventory, differing: set[str], origin: Origin
     if not differing.isdisjoint((folder.MODULES, pooling_file(source))):
         found += pooling_changes(source, copy, is_needed=origin is not Origin.EXPORTED)
     findings = [change.finding for change in found]
+    findings += code_changes(source, copy, is_checkpoint=origin is Origin.SAVED_ANEW)
     # Where the whole tokenizer is missing, that is said once, and not of each of its parts.
     has_tokenizer = any(map(copy.has, folder.TOKENIZER_FILES)) or not source.has_vocabulary
     if any(map(folder.is_of_tokenizer, differing)) and (has_tokenizer or origin is Origin.COPIED):
