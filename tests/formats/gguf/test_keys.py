@@ -30,6 +30,16 @@ def alone(tmp_path, keys=(), tensors=TENSORS, **options):
     return step("integrity", write(tmp_path / "q.gguf", keys, tensors, **options), None)
 
 
+@pytest.mark.parametrize("kind", ["Model", "text", "mmproj"])
+@pytest.mark.parametrize(
+    ("key", "value", "rule"),
+    [(EPSILON, None, "required_key_missing"), ("tokenizer.ggml.model", "none such", "tokenizer_not_loadable")],
+)
+def test_a_type_that_llama_cpp_ignores_does_not_excuse_a_whole_model(tmp_path, kind, key, value, rule):
+    assert said(alone(tmp_path, {"general.type": kind})) == set()
+    assert said(alone(tmp_path, {"general.type": kind, key: value})) == {(rule, key, "error")}
+
+
 @pytest.mark.parametrize("key", ["llama.block_count", "llama.context_length", "llama.embedding_length", EPSILON])
 def test_a_required_key(tmp_path, key):
     assert said(alone(tmp_path, {key: None})) == {("required_key_missing", key, "error")}

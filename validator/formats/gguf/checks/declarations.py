@@ -61,8 +61,7 @@ def contradicted_declarations(model: GgufModel) -> Iterator[Finding]:
     yield from _token_ids(metadata)
     yield from _per_token_arrays(metadata)
     # An adapter or a control vector carries the keys of the model that it is for.
-    is_whole_model = metadata.text("general.type") in (None, "model") and model.gap is None
-    if metadata.architecture and is_whole_model:
+    if metadata.architecture and model.is_model and model.gap is None:
         declared = _Model(model.tensors, metadata, metadata.architecture)
         refused = list(refusals(model))
         is_loaded = are_tensors_followed(metadata) and all(each.severity is not Severity.ERROR for each in refused)

@@ -50,7 +50,7 @@ def check_alone(model: GgufModel, *, has_source: bool) -> Iterator[Finding]:
     yield from template_faults(templates, for_llama_cpp=True)
     has_vocabulary = keys.MODEL in metadata or keys.TOKENS in metadata
     needs_one = not has_source and EMBEDDING in model.tensors and bool(loaders(metadata.architecture or ""))
-    if not (has_vocabulary or needs_one) or not keys.is_language_model(metadata):
+    if not (has_vocabulary or needs_one) or not model.is_model:
         return
     refusals = [*_wrong_types(metadata), *_wrong_names(metadata)]
     yield from refusals

@@ -19,6 +19,7 @@ from validator.system.files import MAX_OPEN_FILES, DataFile, open_model_file
 MAX_SHARDS = 10_000
 EMBEDDING = "token_embd.weight"
 OUTPUT = "output.weight"
+_OUTER_NORMS = ("output_norm.weight", "token_embd_norm.weight", "enc.output_norm.weight")
 _SHARD_NAME = re.compile(
     r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL
 )
@@ -103,6 +104,16 @@ class GgufModel:
     def is_projector(self) -> bool:
         """It is an mmproj file: a vision or audio tower, and the layers that lead from it into a text model."""
         return self.metadata is not None and self.metadata.architecture == "clip"
+
+    @property
+    def is_model(self) -> bool:
+        """It is meant to load on its own. llama.cpp pays no heed to `general.type` when it loads a model, so another
+        type is believed only of a file that lacks the norm before or after the blocks, which a whole network has.
+        """
+        if self.metadata is None or self.is_adapter or self.is_projector:
+            return False
+        is_declared = self.metadata.text("general.type") in (None, "model")
+        return is_declared or any(name in self.tensors for name in _OUTER_NORMS)
 
     def close(self) -> None:
         for header in self.headers:
