@@ -200,6 +200,18 @@ def test_a_base_that_is_published_with_its_lora_file_has_not_forgotten_to_merge(
     assert verdict("Tiny-GGUF", "--source", "../run/adapter") == ("success", {})
 
 
+@pytest.mark.parametrize(("adapter", "expected"), [("run/adapter", {}), ("run/other", {"adapter_not_merged": "error"})])
+def test_only_the_lora_file_of_the_same_adapter_excuses_an_unmerged_model(adapter, expected):
+    converted("Tiny", FLOAT)
+    shutil.copytree("../run/base", "run/base")
+    for name in ("adapter", "other"):
+        shutil.copytree("../run/adapter", f"run/{name}")
+    shutil.copy("../run/lora-F16.gguf", "Tiny-GGUF")
+    sources = {FLOAT: "run/adapter", "Tiny-GGUF/lora-F16.gguf": adapter}
+    write("quantvet.toml", "".join(f'[[models]]\nquantized="{q}"\nsource="{s}"\n' for q, s in sources.items()))
+    assert verdict() == ("failed" if expected else "success", expected)
+
+
 @pytest.mark.parametrize("file", ["run/adapter/x-F16-LoRA.gguf", "run/adapter-F16.gguf", "run/gguf/tuned.gguf"])
 def test_a_lora_file_finds_its_adapter(file):
     take("adapters", "rslora", "run", {})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -62,11 +62,19 @@ class Companions:
         match = source_by_content(model, pools, self._inspector)
         return match if match and match.source else None
 
-    def ships_adapter(self, model: Path, source: Path) -> bool:
-        """Tell whether the source's adapter may be a LoRA file that is checked along with the model, its base."""
+    def ships_adapter(self, model: Path, source: Path, sources: Mapping[Path, Path]) -> bool:
+        """Tell whether the source's adapter may be a LoRA file that is checked along with the model, its base.
+
+        `sources` has the source of each file, by its absolute path. A LoRA file of another adapter does not count.
+        """
         if container_of(model) is not Container.GGUF or not self._is_adapter(source):
             return False
-        return self._checks_any(Purpose.ADAPTER, self._files_in(model.parent))
+
+        def may_be_its(file: Path) -> bool:
+            own = sources.get(absolute(file), source)
+            return absolute(own) == absolute(source) or not self._is_adapter(own)
+
+        return self._checks_any(Purpose.ADAPTER, list(filter(may_be_its, self._files_in(model.parent))))
 
     def _checks_any(self, purpose: Purpose, files: list[Path]) -> bool:
         return any(self.purpose(file) is purpose for file in files if absolute(file) in self._checked)

@@ -66,9 +66,11 @@ class Pairer:
 
     def finish(self, drafts: list[Draft]) -> Iterator[tuple[Draft, Pair]]:
         """Do what the drafts left open, and leave out the files that turn out to need no entry."""
-        for draft in _with_sources_marked(list(filter(None, map(self._with_source, drafts)))):
-            pair = draft.pair if draft.pair.unavailable else self._chain.followed(draft)
-            if pair.source and self.companions.ships_adapter(pair.quantized, pair.source):
+        drafts = _with_sources_marked(list(filter(None, map(self._with_source, drafts))))
+        pairs = [draft.pair if draft.pair.unavailable else self._chain.followed(draft) for draft in drafts]
+        sources = {absolute(pair.quantized): pair.source for pair in pairs if pair.source}
+        for draft, pair in zip(drafts, pairs, strict=True):
+            if pair.source and self.companions.ships_adapter(pair.quantized, pair.source, sources):
                 pair = replace(pair, ships_adapter=True)
             if not (draft.is_source and pair.source is None):
                 yield draft, pair
