@@ -138,3 +138,12 @@ def test_other_weights_in_the_folder(tmp_path, origin, name, rule, warnings):
     shutil.copyfile(FIXTURES / origin / "model.safetensors", model / name)
     assert said(model) == {(rule, name)}
     assert Checked(model).warnings == warnings
+
+
+@pytest.mark.parametrize(("ignore", "status"), [((), "partial"), (("consolidated*",), "success")])
+def test_a_copy_that_vllm_loads_instead_is_not_vouched_for(tmp_path, ignore, status):
+    model = copy_fixture("ct_w4a16", tmp_path)
+    shutil.copyfile(FIXTURES / "ct_awq" / "model.safetensors", model / "consolidated.safetensors")
+    checked = Checked(model, ignore=ignore)
+    assert checked.status == status
+    assert ("vLLM loads it" in str(checked.steps["integrity"].reason)) == (status == "partial")

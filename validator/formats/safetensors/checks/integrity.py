@@ -17,6 +17,7 @@ from validator.report.facts.integrity import IntegrityFacts
 from validator.rules import reading
 from validator.rules import safetensors as rules
 from validator.system.errors import Damage, ReadError
+from validator.system.patterns import glob_matcher
 
 MAX_NAMED = 3
 SAVE_AGAIN = "Save the checkpoint again with the safetensors package."
@@ -32,14 +33,15 @@ def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     layout = layout_of(model)
     findings += faults.findings_for(layout, faults.STRUCTURE)
     findings += loading.findings(job)
-    if "vllm" not in job.settings.targets:  # or the target step says so
-        findings += _consolidated_copy(model)
+    copy = companions.consolidated(model)
+    if copy and "vllm" not in job.settings.targets:  # or the target step says so
+        findings += _unusable_copy(copy)
     if not model.gap:
         findings += contents.lost_head(model, job.source)
         if job.source is None:  # with one, the other steps say what differs
             findings += contents.contradictions(model, layout)
     facts = IntegrityFacts(tensor_count=len(model.tensors), size_bytes=model.size, shard_count=len(model.shards))
-    unread = loading.unread_weights(model)
+    unread = loading.unread_weights(model) or _unread_copy(copy, job)
     return StepResult(StepName.INTEGRITY, tuple(findings), facts, unread, incomplete=unread is not None)
 
 
@@ -126,8 +128,16 @@ def _unused_files(model: Checkpoint) -> Iterator[Finding]:
         yield _listing(rules.FILE_UNUSED, unused[0], "the checkpoint does not include", unused)
 
 
-def _consolidated_copy(model: Checkpoint) -> Iterator[Finding]:
-    copy = companions.consolidated(model)
-    if copy and copy.state is not companions.State.UNCHECKED:
+def _unread_copy(copy: companions.Consolidated | None, job: Job[Checkpoint, Checkpoint]) -> str | None:
+    """Say so if vLLM loads other weights than those that are compared, unless the user left them out."""
+    if copy is None or copy.state is not companions.State.UNCHECKED or job.source is None:
+        return None
+    if glob_matcher(job.settings.ignore)(copy.name):
+        return None
+    return f"{copy.description}, though vLLM loads it in place of the checkpoint; delete it, or pass it to --ignore"
+
+
+def _unusable_copy(copy: companions.Consolidated) -> Iterator[Finding]:
+    if copy.state is not companions.State.UNCHECKED:
         message = f"{copy.description}, and vLLM loads it in place of the checkpoint"
         yield rules.FILE_UNUSED.at(copy.name, message, "Delete it, and params.json with it.")
