@@ -148,6 +148,16 @@ def test_one_code_off_by_one_shows_only_among_nearest_codes(tmp_path, choose_cod
     assert verdicts(tmp_path, layers) == everywhere(verdict)
 
 
+@pytest.mark.parametrize("factor", [-1, 3])
+@pytest.mark.parametrize("channel", [np.s_[:, 40], np.s_[40]], ids=["input", "output"])
+@pytest.mark.parametrize("route", ROUTES)
+def test_tuning_does_not_hide_a_channel_that_was_multiplied(tmp_path, route, channel, factor):
+    weight = source_weights()["up"].copy()
+    weight[channel] *= factor
+    layers = quantized(4, gptq) | {"up": quantize(weight, 4, gptq)}
+    assert classes(judge(tmp_path, route, layers | source_vectors()))["up"] in {"wrong", "unverified"}
+
+
 @pytest.mark.parametrize(
     ("bits", "drift", "signed", "verdict"),
     [(8, 0.02, False, ALL_WRONG), (4, 0.12, True, ALL_WRONG), (4, 0.02, True, UNVERIFIED)],
@@ -221,6 +231,12 @@ class TestExcuses:
     )
     def test_one_that_leaves_out_a_tensor_fails(self, tmp_path, route, changes, left_out):
         assert judge(tmp_path, route, rounded(changed(changes | {left_out: S[left_out]}))).failed
+
+    @pytest.mark.parametrize(("changes", "reader"), [(SMOOTHED, "up"), (EQUALIZED, "down")], ids=["norm", "up"])
+    def test_so_does_one_that_overshoots_in_one_channel(self, tmp_path, route, changes, reader):
+        grown = changes[reader] * np.where(np.arange(WIDTH) == FACTOR.argmax(), 1.5, 1)
+        step = judge(tmp_path, route, rounded(changed(changes | {reader: grown}), 8))
+        assert "rescaling_does_not_cancel" in models.rules(step)
 
     def test_no_factor_passes_the_gate(self, tmp_path, route):
         assert judge(

@@ -16,6 +16,7 @@ from validator.weights.decide import MAY_BE_TUNED, NOT_AS_PROMISED, SHOWS_NO_TUN
 from validator.weights.deviation import InputChannels, WorstBlock
 from validator.weights.measure import GridComparison
 from validator.weights.pair import Rounding, WeightPair
+from validator.weights.scales import has_shifted_channel
 from validator.weights.verdict import State
 
 # What the scales say: they span this source's extremes, or other values, or cannot tell.
@@ -100,6 +101,10 @@ class TestLocalDamage:
     def test_most_codes_that_are_off_must_be_far(self):
         assert ruling(off=4000, far=2001, far_noise=10**6) == "local"
         assert ruling(off=4000, far=2000, far_noise=10**6) == "tuned"
+
+    def test_most_inputs_are_exact(self):
+        assert ruling(inputs=InputChannels(100, exact=51, dead=0)) == "local"
+        assert ruling(inputs=InputChannels(100, exact=50, dead=0)) == "tuned"
 
     def test_a_tenth_of_the_blocks(self):
         assert ruling(off_blocks=99, far_blocks=99) == "local"
@@ -304,12 +309,44 @@ class TestTuning:
 
     def test_gptq_leaves_at_most_half_of_the_inputs_exact(self):
         assert ruling(FOREIGN_SCALES, inputs=InputChannels(100, exact=50, dead=0)) == "tuned"
-        assert ruling(FOREIGN_SCALES, inputs=InputChannels(100, exact=51, dead=0)) == "tuned, unanchored"
+        neighbours = {"pair": FOREIGN_SCALES, "promise": Rounding.USUALLY_NEAREST, "far": 0}
+        assert ruling(inputs=InputChannels(100, exact=50, dead=0), **neighbours) == "tuned"
+        assert ruling(inputs=InputChannels(100, exact=51, dead=0), **neighbours) == "not as promised"
 
     def test_chance_must_leave_an_input_exact_less_than_once_in_a_hundred_tensors(self):
         inputs = InputChannels(1000, exact=1, dead=0)  # ten values each, and 1000 * 0.31623**10 is 0.01
         assert ruling(FOREIGN_SCALES, inputs=inputs, off=6838) == "tuned"
         assert ruling(FOREIGN_SCALES, inputs=inputs, off=6837) == "tuned, unanchored"
+
+
+class TestShiftedChannels:
+    @staticmethod
+    def is_found(shifts, *, transposed=False, rows=2):
+        """Whether a last row is, whose source lies so many steps nearer to zero than its codes."""
+        signs = np.resize([1, 1, -1, -1], (rows, len(shifts)))
+        source = 9.0 * signs
+        source[-1] -= shifts * signs[-1]
+        pair = coded(source.T, 9 * signs.T) if transposed else coded(source, 9 * signs)
+        return has_shifted_channel(GridComparison(pair))
+
+    @pytest.mark.parametrize("transposed", [False, True])
+    @pytest.mark.parametrize(("shift", "found"), [(0.51, True), (0.49, False), (-0.51, True), (-0.49, False)])
+    def test_by_over_half_a_step(self, transposed, shift, found):
+        assert self.is_found(np.full(32, shift), transposed=transposed) is found
+
+    def test_and_six_standard_errors(self):
+        assert self.is_found(np.resize([1.26 - 1, 1.26 + 1], 64))
+        assert not self.is_found(np.resize([1.24 - 1, 1.24 + 1], 64))
+
+    def test_a_short_channel_shows_nothing(self):
+        assert not self.is_found(np.full(31, 2.0))
+
+    def test_the_first_256_values_of_every_channel_count(self):
+        assert self.is_found(np.r_[np.full(256, 2.0), np.full(256, -2.0)], rows=1025)
+        assert not self.is_found(np.r_[np.full(128, 2.0), np.full(128, -2.0)])
+
+    def test_a_dead_channel_is_not_one(self):
+        assert not has_shifted_channel(GridComparison(coded([[9.0] * 32, [5.0] * 32], [[9] * 32, [0] * 32])))
 
 
 class TestTensorsThatMeasureThemselves:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.weight_pairs import cast, coded, lazy, weight
+from tests.support.weight_pairs import cast, coded, in_blocks, lazy, weight
 from validator.tensors.dtypes import BFLOAT16, FLOAT, FLOAT16, INT4, INT16
 from validator.weights.explain.estimate import Estimate, as_computed, both_sides, estimate_factors
 from validator.weights.scaling import Scaling, decibels_lost, rescaled, scaled
@@ -51,6 +51,11 @@ class TestFitting:
     def test_a_code_books_gaps_are_its_steps(self):
         _, errors = estimate_factors(coded([[8.0] * 100], 8, INT4, levels=(0, 4, 8, 12), scale=0.5), (1, 1))
         assert errors == pytest.approx([0.02**0.5 / 12**0.5 / 2], rel=1e-3)
+
+    @pytest.mark.parametrize(("has_codes", "systematic"), [(True, 0.1), (False, 0.25)])
+    def test_a_type_without_a_zero_may_enlarge_a_channel_by_half_its_errors_power(self, has_codes, systematic):
+        pair = in_blocks(coded([[8.0] * 100], [[4, 12] * 50]), has_codes=has_codes)
+        assert estimate_factors(pair, (1, 1)).error == pytest.approx([0.5 * np.hypot(0.1, systematic)], rel=0.02)
 
     def test_a_float_is_as_precise_as_its_type(self):
         _, errors = estimate_factors(cast([[1.0] * 100] * 2, [[3.0] * 100] * 2, FLOAT16), (2, 1))
@@ -132,6 +137,11 @@ class TestComparing:
     )
     def test_a_mismatch_is_typical_or_beyond_what_clipping_does(self, logs, ratio):
         assert estimate(logs, 0.01).mismatch() == pytest.approx(ratio)
+
+    @pytest.mark.parametrize(("log", "growth", "found"), [(0.121, 1, True), (0.119, 1, False), (-0.121, 1, False)])
+    @pytest.mark.parametrize("sign", [1, -1])
+    def test_clipping_does_not_explain_a_channel_that_grew(self, log, growth, found, sign):
+        assert (estimate([0, 0, 0, sign * log], 0.01).mismatch(sign * growth) is not None) is found
 
     def test_channels_that_are_not_known_show_none(self):
         assert estimate([-9, 0, 9], [0.01, 1, 1]).mismatch() is None

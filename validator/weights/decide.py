@@ -16,7 +16,7 @@ from validator.weights.deviation import Deviation, measure_deviation
 from validator.weights.excuse import Excuse, Grounds
 from validator.weights.measure import HALF_STEP, GridComparison, sqnr
 from validator.weights.pair import BlockEvidence, BlockStored, Rounding, WeightPair
-from validator.weights.scales import ScaleOrigin, scale_origin, with_range_checked
+from validator.weights.scales import ScaleOrigin, has_shifted_channel, scale_origin, with_range_checked
 from validator.weights.screen import screen
 from validator.weights.verdict import IDENTICAL, State, Verdict
 
@@ -30,6 +30,7 @@ NOT_AS_PROMISED = Excuse(
 SHOWS_NO_TUNING = Excuse(
     Grounds.TUNING, "its codes are further off than rounding leaves them, and nothing in them shows tuning"
 )
+SHIFTED_CHANNEL = Excuse(Grounds.TUNING, "it looks tuned, but a whole row or column of it grew, shrank or changed sign")
 
 
 def decide(pair: WeightPair) -> Verdict:
@@ -104,7 +105,10 @@ def decide_on_deviation(comparison: GridComparison, error: Deviation) -> Verdict
     # GPTQ zeroes the weights of input channels that calibration never saw active.
     if _has_ruined_blocks(error) and not (error.inputs and error.inputs.dead and _starts_exact(error)):
         return wrong
-    return _decide_on_tuning(comparison, error, wrong)
+    verdict = _decide_on_tuning(comparison, error, wrong)
+    if verdict.sound and has_shifted_channel(comparison):
+        return replace(wrong, state=State.DOUBTFUL, doubt=SHIFTED_CHANNEL)
+    return verdict
 
 
 def _is_most(part: float, total: float) -> bool:
@@ -119,7 +123,7 @@ def _is_local_damage(error: Deviation, *, is_float: bool) -> bool:
         nearer_to_a_tie = error.codes.total * 2 * (error.max_steps - HALF_STEP)
         return error.has_stray_codes and nearer_to_a_tie > thresholds.STRAY_ODDS * error.off
     mostly_exact = _is_most(error.codes.total - error.off, error.codes.total)
-    if mostly_exact and error.is_gross and _is_most(error.far.total, error.off):
+    if (mostly_exact and error.is_gross and _is_most(error.far.total, error.off)) or _exact_inputs(error) > 1 / 2:
         return True
     # Tuning that moves some codes far moves many more by one.
     if _is_most(blocks.off - blocks.far, blocks.off):
@@ -198,12 +202,15 @@ def _is_anchored(comparison: GridComparison, error: Deviation) -> bool:
 
 def _starts_exact(error: Deviation) -> bool:
     """Whether some input channel is exact beyond chance. GPTQ rounds one plainly, and passes its error on."""
-    inputs = error.inputs
-    if inputs is None or not inputs.exact or _is_most(inputs.exact, inputs.total):
-        return False
-    nearest_share = 1 - error.off / error.codes.total
-    by_chance = inputs.total * nearest_share ** (error.codes.total / inputs.total)
-    return bool(by_chance * thresholds.EXACT_CHANNEL_ODDS < 1)
+    return 0 < _exact_inputs(error) <= 1 / 2
+
+
+def _exact_inputs(error: Deviation) -> float:
+    """Give the share of the input channels that are exact, or 0 if chance could have left one so."""
+    if (inputs := error.inputs) is None:
+        return 0
+    by_chance = inputs.total * (1 - error.off / error.codes.total) ** (error.codes.total / inputs.total)
+    return inputs.exact / inputs.total if by_chance * thresholds.EXACT_CHANNEL_ODDS < 1 else 0
 
 
 def _decide_on_blocks(pair: WeightPair, evidence: BlockEvidence) -> Verdict:

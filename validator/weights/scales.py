@@ -13,7 +13,7 @@ from validator.tensors.lazy import CHUNK, Array, boxes, extent
 from validator.weights import thresholds
 from validator.weights.blocks import block_counts, by_block, tiles
 from validator.weights.causes import Cause, Diagnosis
-from validator.weights.measure import GridComparison
+from validator.weights.measure import HALF_STEP, GridComparison
 from validator.weights.verdict import State, Verdict
 
 # Scales. To find out whether they are permuted, all of them are held in memory.
@@ -68,6 +68,24 @@ def _span_is_fixed(comparison: GridComparison, spans: Array) -> bool:
     if stored.scale_type.is_float and not stored.scale_type.is_wide_float:
         tolerance += stored.scale_type.roundoff
     return bool(np.count_nonzero(np.abs(spans - usual) <= usual * tolerance) > spans.size / 2)
+
+
+def has_shifted_channel(comparison: GridComparison) -> bool:
+    """Whether some row or column lies, on average, over half a step nearer to zero or further out than its source.
+
+    Rounding cannot do that, and the errors that GPTQ passes on take either direction. A channel of zeros is a dead one.
+    """
+    for axis, count in enumerate(comparison.shape):
+        sample = next(boxes(comparison.shape[:axis] + comparison.shape[axis + 1 :], thresholds.CHANNEL_SAMPLE))
+        size = prod(extent(sample))
+        for (span,) in boxes((count,), CHUNK // size) if size >= thresholds.SAME_VALUES_COUNT else ():
+            cells = comparison.cells((*sample[:axis], span, *sample[axis:]))
+            outward = np.copysign(cells.steps, cells.error) * np.sign(cells.expected)
+            outward, codes = (np.moveaxis(each, axis, 0).reshape(-1, size) for each in (outward, cells.codes))
+            least = np.abs(outward.mean(1)) - thresholds.EXTREME_SIGMAS * outward.std(1) / size**0.5
+            if (codes.any(1) & (least > HALF_STEP)).any():
+                return True
+    return False
 
 
 def coarse_below(stored: Encoded) -> float:

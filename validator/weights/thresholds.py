@@ -85,6 +85,10 @@ MAX_FINE_TUNING_POWER = 0.1
 MAX_UNANNOUNCED_POWER = 0.01
 # Ratio. An input channel that chance would leave exact once in this many tensors was rounded plainly on purpose.
 EXACT_CHANNEL_ODDS = 100
+# Standard errors. Fewer than one sound channel in a hundred million lies further out.
+EXTREME_SIGMAS = 6.0
+# Values of each channel. Among so many, those standard errors of a step come to under half a step.
+CHANNEL_SAMPLE = 256
 # Power, relative to plain rounding's. Drift of the source under this is slight: it costs less than a third of a bit.
 SLIGHT_DRIFT_POWER = 0.5
 # The same where the promise is only presumed: there the drift must do more harm than the quantization itself.

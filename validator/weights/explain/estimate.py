@@ -19,7 +19,7 @@ from validator.weights.diagnose import as_codes
 from validator.weights.measure import finite
 from validator.weights.pair import WeightPair
 from validator.weights.scaling import Scaling, scaled, tolerance_of
-from validator.weights.thresholds import RECOMPUTING_ERROR
+from validator.weights.thresholds import EXTREME_SIGMAS, RECOMPUTING_ERROR
 
 # Weights of each channel that an estimate reads. At four bits these give it to half a percent. The judge reads all.
 SAMPLE = 512
@@ -27,8 +27,6 @@ SAMPLE = 512
 MAX_ERROR = 0.25
 # Standard errors. Half of all sound channels lie within 0.67 of them, so a median of this is no chance.
 TYPICAL_SIGMAS = 2.0
-# Standard errors. Fewer than one sound channel in a hundred million lies further out.
-EXTREME_SIGMAS = 6.0
 # Share of the squared distance. A reader follows factors that explain most of how it differs from the source.
 LEFT_IF_FOLLOWED = 0.5
 # Ratio. AWQ's clipping cuts a group's range to half at the least, so it cannot shrink a channel by more.
@@ -104,10 +102,11 @@ class Estimate(NamedTuple):
         logs[channels] += np.clip(other.log - logs[channels], -reach, reach)
         return Estimate(logs, np.zeros_like(logs))
 
-    def mismatch(self) -> float | None:
+    def mismatch(self, growth: int = 0) -> float | None:
         """Give the ratio by which the factors depart from 1, if rounding, clipping and tuning cannot explain it.
 
-        What all channels have in common is left to the judge, who sees it as wrong scales.
+        What all channels have in common is left to the judge, who sees it as wrong scales. Clipping only shrinks, so
+        a logarithm with the sign of `growth` gets just twice the usual errors, which a few weights may understate.
         """
         if not self.is_informative:
             return None
@@ -115,7 +114,8 @@ class Estimate(NamedTuple):
         spread = np.abs(logs - np.median(logs))
         if np.median(spread / errors) > TYPICAL_SIGMAS:
             return float(np.exp(np.median(spread)))
-        extreme = spread[spread > log(MAX_CLIPPING) + EXTREME_SIGMAS * errors]
+        chance = EXTREME_SIGMAS * errors
+        extreme = spread[spread > chance + np.fmin(log(MAX_CLIPPING), np.where(growth * logs > chance, chance, np.inf))]
         return float(np.exp(extreme.max())) if extreme.size else None
 
     def scaling(self, shape: Shape = (-1,)) -> Scaling:
@@ -167,7 +167,9 @@ def estimate_factors(pair: WeightPair, shape: Shape, others: Sequence[Scaling] =
     per_weight = np.sqrt(np.maximum(decoded_power - factor * product, rounding) / power) / np.abs(factor)
     # The quantizer multiplied and stored in the model's own float type, which is as if it had a slightly other factor.
     roundoff = max(pair.source_dtype.roundoff, stored.dtype.roundoff if stored.is_float else 0, RECOMPUTING_ERROR)
-    error = per_weight * np.hypot((prod(sample) / prod(shape)) ** -0.5, SYSTEMATIC_SHARE) + roundoff / 2
+    # IQ1 to IQ3 have no zero, and so enlarge a channel that is left with little but its signs, whose error is 0.76.
+    systematic = SYSTEMATIC_SHARE if pair.stored.encoded() else np.maximum(SYSTEMATIC_SHARE, per_weight / 2)
+    error = per_weight * np.hypot((prod(sample) / prod(shape)) ** -0.5, systematic) + roundoff / 2
     is_shown = (factor > 0) & (error < 1)  # or else it cannot be told from zero
     error = np.hypot(error, doubt / power)  # along a chain of layers, errors add up
     logs = np.log(np.where(is_shown, factor, np.sqrt(rounding / power)))

@@ -19,11 +19,12 @@ from validator.weights.causes import Cause, Diagnosis
 from validator.weights.correspond import Correspondence, Counterpart
 from validator.weights.decide import decide
 from validator.weights.excuse import Excuse, Grounds
-from validator.weights.explain.estimate import EXTREME_SIGMAS, Estimate, as_computed, estimate_factors
+from validator.weights.explain.estimate import Estimate, as_computed, estimate_factors
 from validator.weights.links import NO_CHANNEL, End, Link
 from validator.weights.outcomes import wrong_outcome
 from validator.weights.pair import WeightPair
 from validator.weights.scaling import Scaling, rescaled
+from validator.weights.thresholds import EXTREME_SIGMAS
 from validator.weights.verdict import State
 
 # Factors are estimated anew if they rested on those of a link that turned out to have none. That seldom repeats.
@@ -122,7 +123,7 @@ class _Search:
                 theirs, 0 if _hides_factors(first.tensor) and _hides_factors(end.tensor) else EXTREME_SIGMAS
             ):
                 followers.append(end)
-            if ratio := seen.over(theirs).mismatch():
+            if ratio := seen.over(theirs).mismatch(growth=first.divides - end.divides):
                 faults.append((end.tensor, _why_not_cancelled(first.tensor, made, seen, ratio)))
             elif end in followers or not link.doubt:
                 best = best.improved(seen, end.in_link, end.divides)
