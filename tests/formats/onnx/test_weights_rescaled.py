@@ -89,6 +89,19 @@ def concatenated(net, after):
     between(net, lambda x: net.op("Concat", net.op("Tanh", net.layer("x", "c")), x, axis=1), after=after)
 
 
+def sum_over_concat(net):
+    def both(x):
+        joined = net.op("Concat", x, net.layer("x", "c", outputs=G), axis=1)
+        return net.op("Add", joined, net.layer("x", "d", outputs=np.r_[F, G]))
+
+    between(net, both, after=np.r_[F, G])
+
+
+def clipped(net, *bounds):
+    limits = [net.constant(f"bound{index}", np.float32(bound)) for index, bound in enumerate(bounds)]
+    between(net, lambda x: net.op("Clip", x, *limits))
+
+
 def norm(net, shift=F):
     x = net.op("LayerNormalization", "x", net.vector("gain", F), net.vector("shift", shift))
     net.layer(x, "b", inputs=F)
@@ -153,6 +166,8 @@ CANCELLING = {
     "residual": (TOKENS, residual),
     "sum": (TOKENS, lambda net: residual(net, op="Sum")),
     "there and back": (TOKENS, lambda net: between(net, lambda x: net.swapped(net.swapped(x)))),
+    "Clip at zero": (TOKENS, lambda net: clipped(net, 0)),
+    "Clip with no upper bound": (TOKENS, lambda net: clipped(net, 0, np.finfo(np.float32).max)),
     "fused Relu": (TOKENS, lambda net: fused(net, "Relu")),
     "gate": (TOKENS, gated),
     "two factors": (
@@ -199,6 +214,13 @@ NOT_FOLLOWED = {
     "shuffle": (IMAGE, lambda net: shuffled(net, F)),
     "halves": (TOKENS, lambda net: halves(net, F)),
     "branches": (TOKENS, lambda net: branches(net, F)),
+    "ReLU6": (TOKENS, lambda net: clipped(net, 0, 6)),
+    "Clip below zero": (TOKENS, lambda net: clipped(net, -0.5)),
+    "computed bound": (
+        TOKENS,
+        lambda net: between(net, lambda x: net.op("Clip", x, net.op("ReduceMin", "x", keepdims=0))),
+    ),
+    "sum over a concat": (IMAGE, sum_over_concat),
 }
 
 
@@ -239,6 +261,10 @@ def test_factors_that_cannot_be_followed_are_unverified(tmp_path, name):
     source, model = built(NOT_FOLLOWED[name])
     result = weights(tmp_path, rounded(model), source)
     assert models.rules(result) == {"weight_unexplained", "weights_unverified"}
+
+
+def test_a_clip_that_is_reached_does_not_let_factors_cancel():
+    assert not cancels(*built(NOT_FOLLOWED["Clip below zero"]))
 
 
 @pytest.mark.parametrize(

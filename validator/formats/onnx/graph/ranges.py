@@ -92,6 +92,17 @@ def small_constant(value: Value | None, model: OnnxModel) -> Array | None:
         return None
 
 
+def bounds_of(node: Node, model: OnnxModel) -> Clamp:
+    """Return those of a Relu or Clip. One that is computed as the model runs counts as none."""
+    if node.op == "Relu":
+        return RELU
+    low, high = (small_constant(node.input(index), model) for index in (1, 2))
+    return Clamp(
+        node.number("min", -inf) if low is None else float(low.min()),
+        node.number("max", inf) if high is None else float(high.max()),
+    )
+
+
 def stated_range(site: Site, model: OnnxModel) -> Range | None:
     """Return None if the parameters are computed as the model runs."""
     scale = small_constant(site.scale, model)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import re
 from typing import NamedTuple
 
 from validator.formats.onnx.file.model import Node, OnnxModel, Value
 from validator.formats.onnx.graph import traits
-from validator.formats.onnx.graph.ranges import NO_CLAMP, RELU, Clamp, Range, small_constant
+from validator.formats.onnx.graph.ranges import NO_CLAMP, RELU, Clamp, Range, bounds_of
 from validator.formats.onnx.graph.walk import sole_reader
 from validator.formats.onnx.schemes import float_op
 from validator.formats.onnx.schemes.site import Site
@@ -71,21 +70,11 @@ class Origins:
             return Origin(value.name, layer, value=value)
         if node.op not in traits.CLAMPS:
             return Origin(value.name, layer, is_bounded=node.op in traits.BOUNDED, value=value)
-        clamp = fixed.enforced(self._bounds(node))
+        assert self._source is not None
+        clamp = fixed.enforced(bounds_of(node, self._source))
         if clamp != NO_CLAMP:
             value = node.output
         return Origin(value.name, layer, clamp, value=value)
-
-    def _bounds(self, node: Node) -> Clamp:
-        assert self._source is not None
-        if node.op == "Relu":
-            return RELU
-        clamp = Clamp(node.number("min", -math.inf), node.number("max", math.inf))
-        if (low := small_constant(node.input(1), self._source)) is not None:
-            clamp = clamp._replace(low=float(low.min()))
-        if (high := small_constant(node.input(2), self._source)) is not None:
-            clamp = clamp._replace(high=float(high.max()))
-        return clamp
 
 
 def _count_clamps(model: OnnxModel) -> int:

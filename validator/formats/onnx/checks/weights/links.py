@@ -13,10 +13,12 @@ from validator.formats.onnx.checks.weights.in_graph import InGraph, by_layer
 from validator.formats.onnx.file.model import Node, Value
 from validator.formats.onnx.graph import traits
 from validator.formats.onnx.graph.constants import DECODE_ERRORS
+from validator.formats.onnx.graph.ranges import bounds_of
 from validator.formats.onnx.graph.walk import dependencies, upstream
 from validator.formats.onnx.match.layers import LINEAR, Layer, Layers
 from validator.formats.onnx.match.matching import Matching
 from validator.formats.onnx.match.operands import Role
+from validator.tensors.dtypes import FLOAT
 from validator.tensors.lazy import Shape
 from validator.weights.correspond import Counterpart
 from validator.weights.excuse import EQUALIZED, SMOOTHED
@@ -202,7 +204,8 @@ class _Walk:
 
     def _through_operator(self, node: Node, op: str, flows: list[_Flow]) -> _Flow:
         first, *others = flows
-        # Quark also equalizes across the Clip of a ReLU6.
+        if op == "Clip" and node not in self.layers.plumbing and _has_level(node, self.layers):
+            return _lost(node.label, _together(flows))
         if node in self.layers.plumbing or op in traits.COMMUTE_WITH_SCALING | {"Div"}:
             _stop(node.label, *(() if node in self.layers.plumbing else others))
             return _rearranged(node, op, first)
@@ -218,8 +221,8 @@ class _Walk:
             return _together(flows)._replace(width=starts[-1], links=tuple(links))
         if op == "Mul" and all(flow.width == max(widths) for flow in flows if flow.links):
             return _together(flows)
-        if op in traits.SUMS | traits.VARIADIC_SUMS and self._merge(flows):
-            return first
+        if op in traits.SUMS | traits.VARIADIC_SUMS and all(flow.links for flow in flows):
+            return first if self._merge(flows) else _lost(node.label, _together(flows), has_partner=True)
         if op in _CHANGED_BY_A_FACTOR | {"MatMul"}:
             _stop(node.label, *flows)
             return _Flow(max(widths), axis=first.axis, is_image=first.is_image)
@@ -246,6 +249,12 @@ def _is_usable(each: InGraph) -> bool:
         return can_be_rescaled(each) or each.size == 1
     except DECODE_ERRORS:
         return False
+
+
+def _has_level(clip: Node, layers: Layers) -> bool:
+    """A bound other than zero, as ReLU6's, cuts rescaled channels elsewhere. Whether they reach it takes data."""
+    is_computed = any(value and not layers.constants.get(value) for value in clip.inputs[1:])
+    return is_computed or any(0 < abs(bound) < FLOAT.largest for bound in bounds_of(clip, layers.model))
 
 
 def _rearranged(node: Node, op: str, flow: _Flow) -> _Flow:
