@@ -81,7 +81,7 @@ def test_a_fault_is_named(results, name, rule, words):
 def test_the_divergence_is_that_of_llama_perplexity(folder, source):
     """It scores the second half of each chunk, so with other positions the two agree only within their errors."""
     text = folder / "long.txt"
-    text.write_text(" ".join(f"{lm.TEXT} That was day {day * 37}." for day in range(8)))
+    text.write_text("\n".join(f"{lm.TEXT} That was day {day * 37}." for day in range(8)))
     model = lm.gguf(folder / "perplexity.gguf", "Q4_0")
     command = [LLAMA / "bin/llama-perplexity", "-t", "1", "-c", "128", "--kl-divergence-base", folder / "base"]
     subprocess.run([*command, "-m", source, "-f", text], check=True, capture_output=True)
@@ -90,7 +90,7 @@ def test_the_divergence_is_that_of_llama_perplexity(folder, source):
     figures = next(filter(None, (re.search(r"Mean +KLD: +(\S+) ± +(\S+)", log) for log in logs)))
     theirs, error = map(float, figures.groups())
     facts = lm.run({"model": model}, source, inputs=text)["model"].facts
-    assert facts["num_samples"] > 1
+    assert facts["num_samples"] == 8
     assert facts["kl_divergence"] == pytest.approx(theirs, abs=3 * (error + facts["kl_standard_error"]))
 
 

@@ -26,7 +26,9 @@ def test_one_edit_of_each_kind(tmp_path, route):
         trials = ((edit, subject.trial(edit)) for edit in [edit for edit in shuffled if edit.kind == kind][:4])
         harmful.update(islice(filter(itemgetter(1), trials), 1))
     assert len(harmful) > len(kinds) / 2
-    assert harmful == dict.fromkeys(harmful, "failed")
+    # A checkpoint cannot tell a scalar between two products of activations from a part of the architecture.
+    inside_attention = [edit for edit in harmful if route == "export" and "/attention/self/MatMul" in edit.name]
+    assert harmful == dict.fromkeys(harmful, "failed") | dict.fromkeys(inside_attention, "partial")
 
 
 @pytest.mark.parametrize(

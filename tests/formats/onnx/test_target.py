@@ -3,7 +3,6 @@
 import importlib.util
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -182,7 +181,7 @@ def test_every_limit_is_well_formed(tmp_path):
     assert set(TARGETS) == {"tensorrt", "qnn", "ryzen-ai", "openvino", "webgpu", "wasm", "cpu", "vllm"}
     for profile in map(load_profile, set(TARGETS) - {"vllm"}):
         for limit in profile.limits:
-            assert all(getattr(limit, field.name) for field in fields(limit) if field.name != "measured")
+            assert all(value for name, value in limit._asdict().items() if name != "measured")
             assert limit.source.startswith("https://")
             assert profile.tested or not limit.measured or limit in load_profile("cpu").limits
             assert all(hasattr(parts[limit.scope], condition.property) for condition in limit.when)
