@@ -110,10 +110,9 @@ def _with_worst_maps(rows: Sequence[TensorRow]) -> list[TensorRow]:
 
 
 def _totals(rows: Sequence[TensorRow], sizes: FileSizes) -> WeightsFacts:
-    counts: Counter[str] = Counter()
+    counts = Counter(row.verdict for row in rows)
     nbytes: Counter[str] = Counter()
     for row in rows:
-        counts[row.verdict] += 1
         nbytes[row.verdict] += row.source_bytes
     explanations = Counter(row.detail or "" for row in rows if row.verdict == Class.EXPLAINED)
     used = [row for row in rows if row.verdict != Class.REMOVED]

@@ -27,10 +27,6 @@ from validator.weights.summary import FileSizes
 def run(job: Job[OnnxModel, Checkpoint]) -> StepResult:
     if obstacle := obstacle_to_conversion(job.reference):
         return StepResult.blocked(StepName.WEIGHTS, obstacle)
-    return check_weights(job, correspond(job))
-
-
-def correspond(job: Job[OnnxModel, Checkpoint]) -> Correspondence:
     checkpoint = job.reference
     matching = matching_of(job)
     # sentence-transformers keeps its Dense layers in folders of their own, and exports them with the model.
@@ -42,7 +38,7 @@ def correspond(job: Job[OnnxModel, Checkpoint]) -> Correspondence:
             undecodable.append(Unpaired(Line.of(match.candidate.sources[0]), None, f"{slot.name} cannot be decoded"))
         else:
             siblings.pairs.append(SlotCounterpart(match, matching, siblings))
-    return Correspondence(
+    found = Correspondence(
         pairs=siblings.pairs,
         absent=[*undecodable, *leftovers.absent()],
         added=list(leftovers.added()),
@@ -52,6 +48,7 @@ def correspond(job: Job[OnnxModel, Checkpoint]) -> Correspondence:
         findings=[*misplaced_weights(matching), *leftovers.notes()],
         decode_errors=DECODE_ERRORS,
     )
+    return check_weights(job, found)
 
 
 def matching_of(job: Job[OnnxModel, Checkpoint]) -> Matching:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +54,7 @@ def widths_of(shapes: Mapping[str, Shape]) -> dict[str, int]:
     return {name: shapes[name][-1] for name, part in parts if part and part["reader"]}
 
 
-def _layers(pairs: Sequence[Counterpart]) -> Iterator[list[_Part]]:
+def _layers(pairs: Sequence[Counterpart]) -> Iterable[list[_Part]]:
     layers: dict[str, list[_Part]] = {}
     for each in pairs:
         module, _, kind = each.name.rpartition(".")
@@ -63,7 +63,7 @@ def _layers(pairs: Sequence[Counterpart]) -> Iterator[list[_Part]]:
             continue
         layer = module[: named.start()] + module[named.end() :]
         layers.setdefault(layer, []).append(_Part(each, -2 if each.is_matrix and not named["reader"] else -1))
-    return iter(layers.values())
+    return layers.values()
 
 
 def _padded(part: _Part, width: int, new_width: int) -> Lazy:

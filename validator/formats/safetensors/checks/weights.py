@@ -44,10 +44,6 @@ _SAVED_AS_FLOATS = Excuse(
 def run(job: Job[Checkpoint, Checkpoint]) -> StepResult:
     if not job.reference.tensors:
         return StepResult.blocked(StepName.WEIGHTS, "the source has no tensors")
-    return check_weights(job, correspond(job))
-
-
-def correspond(job: Job[Checkpoint, Checkpoint]) -> Correspondence:
     source = job.reference
     model = job.quantized
     layout = layout_of(model)
@@ -80,7 +76,7 @@ def correspond(job: Job[Checkpoint, Checkpoint]) -> Correspondence:
     added = (_rule_on_added(each, model) for each in spare if each.tensor not in dispensable and not _adds_zero(each))
     config = ModelConfig(dict(source.config))
     declared = ModelConfig(dict(model.config))
-    return Correspondence(
+    found = Correspondence(
         pairs=[Counterpart.of(pair) for pair in pairs],
         absent=absent,
         added=[] if source.gap else list(added),
@@ -91,6 +87,7 @@ def correspond(job: Job[Checkpoint, Checkpoint]) -> Correspondence:
         feed_forward_widths={declared.count(Setting.FEED_FORWARD_SIZE), declared.count(Setting.EXPERT_SIZE)},
         gap=layout.no_decoder or (source.gap and f"the source is not whole: {source.gap}"),
     )
+    return check_weights(job, found)
 
 
 def _pair(match: Match, stored: Weight, layout: Layout, divisor: Weight | None) -> WeightPair:

@@ -29,10 +29,6 @@ MIN_GAIN = 6
 
 
 def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
-    return check_weights(job, correspond(job))
-
-
-def correspond(job: Job[OnnxModel, OnnxModel]) -> Correspondence:
     source = job.reference
     model = job.quantized
     found = counterparts(source, model)
@@ -41,7 +37,7 @@ def correspond(job: Job[OnnxModel, OnnxModel]) -> Correspondence:
     absent = [each for operand in found.operands if operand.found is None for each in losses.rule_on(operand)]
     twins = {parts[0].name: parts for parts in model.sparse}
     sparse = [_sparse(parts, twins.get(parts[0].name)) for parts in source.sparse if _is_readable_float(parts[0])]
-    return Correspondence(
+    correspondence = Correspondence(
         pairs=[*context.pairs, *(each for each in sparse if isinstance(each, Counterpart))],
         absent=[*absent, *_unused(source, found.operands), *(each for each in sparse if isinstance(each, Unpaired))],
         sizes=FileSizes(source.size, model.size),
@@ -50,6 +46,9 @@ def correspond(job: Job[OnnxModel, OnnxModel]) -> Correspondence:
         findings=list(coverage.check(source, found, job.settings.quant_config)),
         decode_errors=DECODE_ERRORS,
     )
+    result = check_weights(job, correspondence)
+    context.pairs.clear()  # they refer to it, and the command collects no cycles while a model is open
+    return result
 
 
 def _links(matching: Matching, pairs: Sequence[Counterpart]) -> list[Link]:

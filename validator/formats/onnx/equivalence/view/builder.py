@@ -124,6 +124,7 @@ class _Builder:
         for value in self._model.graph.outputs:
             view.outputs[value.name] = self._result(value)
         view.terms = _needed(view)
+        del self._units  # it refers to this builder, whose tables would then outlast it
         return view
 
     def _add_graph(self, graph: Graph) -> None:

@@ -103,6 +103,8 @@ def _matrix_product(writer: Writer) -> Outputs:
     if writer.attributes.get("transBatchA") or writer.attributes.get("transBatchB"):
         return None
     result: Operand = writer.term("MatMul", _matrix(writer, 0, "transA"), _matrix(writer, 1, "transB"))
+    if not writer.attributes and writer.input(2) is None:
+        return [result]
     if not writer.is_bare():
         alpha = _number(writer, "alpha", 1.0)
         # QGemm adds its bias to the integer sums, before alpha is applied.

@@ -89,9 +89,13 @@ class Literals:
         return term
 
     def _key(self, constant: Constant) -> Hashable:
-        if constant.size <= _MERGED_SIZE and (values := read_small(constant)) is not None:
-            return _content(values)
-        return self._identity(constant)
+        if constant.size > _MERGED_SIZE:
+            return self._identity(constant)
+        tensor = constant.tensor
+        if not constant.links and tensor.dtype is dtypes.FLOAT and isinstance(tensor.payload, bytes):
+            return constant.shape, FLOAT.kind, tensor.payload  # its `_content`, without a copy
+        values = read_small(constant)
+        return self._identity(constant) if values is None else _content(values)
 
     def _identity(self, constant: Constant) -> Hashable:
         if constant.perm is not None and constant.site is None:

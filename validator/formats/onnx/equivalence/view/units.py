@@ -38,12 +38,12 @@ class Units:
 
     def operands(self, node: Node, given: Sequence[Operand]) -> Sequence[Operand]:
         """Return what a plain operator reads, and note what it gives."""
-        sites = [self._codes.get(value) for value in node.inputs] if self._codes else []
-        site = next(filter(None, sites), None)
-        if site is None:
+        if self._codes.keys().isdisjoint(node.inputs):
             if self.computed and not self.computed.isdisjoint(filter(None, node.inputs)):
                 self.computed.update(node.outputs)
             return given
+        sites = [self._codes.get(value) for value in node.inputs]
+        site = next(filter(None, sites))
         if node.subgraphs or node.op in traits.SHAPE_ONLY | {"ArgMax", "ArgMin"}:
             return given
         if self._keeps_codes(node, site):
