@@ -54,6 +54,12 @@ def test_each_projection_gives_the_attention_its_own_part(tmp_path, attention, o
             id="a shape",
         ),
         pytest.param(
+            PROJECTIONS.format(
+                "size = Shape(v) r = Reshape(x, size) b = com.microsoft.MultiHeadAttention(q, r, x) a = Add(b, k)"
+            ),
+            id="the shape of a key that has no projection",
+        ),
+        pytest.param(
             "q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv) a = com.microsoft.MultiHeadAttention(q, k, v) "
             "o = MatMul(a, wo) p = Softmax(x) y = MatMul(p, o)",
             id="pooling",

@@ -338,6 +338,9 @@ class TestShiftedChannels:
         assert self.is_found(np.resize([1.26 - 1, 1.26 + 1], 64))
         assert not self.is_found(np.resize([1.24 - 1, 1.24 + 1], 64))
 
+    def test_a_source_value_of_zero_does_not_hide_it(self):
+        assert self.is_found(np.r_[np.full(63, 2.0), 9.0])
+
     def test_a_short_channel_shows_nothing(self):
         assert not self.is_found(np.full(31, 2.0))
 

@@ -143,6 +143,9 @@ class TestComparing:
     def test_clipping_does_not_explain_a_channel_that_grew(self, log, growth, found, sign):
         assert (estimate([0, 0, 0, sign * log], 0.01).mismatch(sign * growth) is not None) is found
 
+    def test_a_channel_that_clipping_spared_has_not_grown(self):
+        assert estimate([-0.3, -0.3, -0.3, 0.01], 0.01).mismatch(growth=1) is None
+
     def test_channels_that_are_not_known_show_none(self):
         assert estimate([-9, 0, 9], [0.01, 1, 1]).mismatch() is None
 

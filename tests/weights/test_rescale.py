@@ -218,6 +218,21 @@ class TestNorms:
         result = judged(pairs, after_norm("n", "a", "b", is_certain=False))
         assert classes(result) == {"n": "unverified", "a": "explained", "b": "identical"}
 
+    @pytest.mark.parametrize("is_certain", [True, False])
+    def test_a_precise_reader_is_not_given_the_tolerance_of_a_rounded_norm(self, is_certain):
+        norm = Counted.of(cast(GAIN, Grid(BFLOAT16).nearest(GAIN / F), name="n.weight"))
+        pairs = [norm, matrix("a", F, is_float=True), matrix("b", F * np.where(EVERY == 3, 1.005, 1), is_float=True)]
+        assert len(errors(judged(pairs, after_norm("n", "a", "b", is_certain=is_certain)))) == 1
+
+    def test_an_uncertain_norm_does_not_blur_the_next_link(self):
+        damaged = matrix("b", outputs=G, is_float=True)
+        values = damaged.pair.stored.codes.array().copy()
+        values[3, 5] *= 1.05
+        damaged = Counted.of(cast(damaged.pair.expected.array(), values, name="b.weight"))
+        pairs = [*smoothed(), damaged, matrix("d", 1 / G, spread=3)]
+        result = judged(pairs, after_norm("n", "a", "b", is_certain=False), between("b", "d"))
+        assert list(errors(result)) == ["b"]
+
 
 class TestBlame:
     def cause(self, each):

@@ -40,7 +40,9 @@ def test_one_edit_of_each_kind(tmp_path, route):
     ],
 )
 def test_a_checkpoint_shows_what_scale_an_integer_product_needs(tmp_path, edit):
-    assert SUBJECTS["export"]["BERT, dynamic"](tmp_path).trial(edit) == "failed"
+    subject = SUBJECTS["export"]["BERT, dynamic"](tmp_path)
+    subject.harmless_db = 60  # the exchange leaves about 40 dB, more or less by the processor's integer kernels
+    assert subject.trial(edit) == "failed"
 
 
 def test_a_scale_that_is_applied_later_is_not_missing(tmp_path):
