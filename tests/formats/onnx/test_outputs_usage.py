@@ -71,6 +71,11 @@ def decoder(positions="queries_at", masks="causal, unpadded", window=LONGEST):
     return model
 
 
+def dynamic(model):
+    """Unsigned weights saturate on no processor."""
+    return models.dynamic(model, weight_type="QUInt8")
+
+
 def prompts(length=12, padded=0):
     tokens = np.random.default_rng(1).integers(WIDTH, size=(4, 1, length))
     mask = (np.arange(length) >= padded).astype(np.int64)[None]
@@ -80,7 +85,7 @@ def prompts(length=12, padded=0):
 
 @pytest.mark.parametrize("samples", [prompts(), None], ids=["given", "generated"])
 def test_a_sound_decoder_passes_though_its_dynamic_ranges_join_all_tokens(tmp_path, samples):
-    result = outputs(tmp_path, models.dynamic(decoder()), decoder(), samples)
+    result = outputs(tmp_path, dynamic(decoder()), decoder(), samples)
     assert (verdict(result), result.facts["caveats"]) == ({}, [])
 
 
@@ -93,14 +98,14 @@ def test_a_sound_decoder_passes_though_its_dynamic_ranges_join_all_tokens(tmp_pa
     ],
 )
 def test_what_broke_is_named_from_plain_prompts(tmp_path, fault, rule, words):
-    result = outputs(tmp_path, models.dynamic(decoder(**fault)), decoder(), prompts())
+    result = outputs(tmp_path, dynamic(decoder(**fault)), decoder(), prompts())
     assert verdict(result)[rule] == "error"
     assert words in message(result, rule)
 
 
 def test_a_cache_that_is_wrong_in_the_source_too_is_a_warning(tmp_path):
     source = decoder(positions="from_zero")
-    assert verdict(outputs(tmp_path, models.dynamic(source), source, prompts())) == {"cache_step_differs": "warning"}
+    assert verdict(outputs(tmp_path, dynamic(source), source, prompts())) == {"cache_step_differs": "warning"}
 
 
 @pytest.mark.parametrize(("window", "expected"), [(16, {}), (LONGEST, {"output_diverges": "error"})])
