@@ -348,6 +348,10 @@ class TestShiftedChannels:
         assert self.is_found(np.r_[np.full(256, 2.0), np.full(256, -2.0)], rows=1025)
         assert not self.is_found(np.r_[np.full(128, 2.0), np.full(128, -2.0)])
 
+    def test_a_channel_is_read_on_only_if_its_first_32_values_are_shifted(self):
+        assert self.is_found(np.r_[np.full(32, 0.51), np.full(224, 2.0)])
+        assert not self.is_found(np.r_[np.full(32, 0.49), np.full(224, 2.0)])
+
     def test_a_dead_channel_is_not_one(self):
         assert not has_shifted_channel(GridComparison(coded([[9.0] * 32, [5.0] * 32], [[9] * 32, [0] * 32])))
 

@@ -74,16 +74,21 @@ def has_shifted_channel(comparison: GridComparison) -> bool:
     """Whether some row or column lies, on average, over half a step nearer to zero or further out than its source.
 
     Rounding cannot do that, and the errors that GPTQ passes on take either direction. A channel of zeros is a dead one.
+    An eighth of the sample is read first: the least shift that counts is two of its standard errors over half a step.
     """
     for axis, count in enumerate(comparison.shape):
-        sample = next(boxes(comparison.shape[:axis] + comparison.shape[axis + 1 :], thresholds.CHANNEL_SAMPLE))
+        across = comparison.shape[:axis] + comparison.shape[axis + 1 :]
+        first, sample = (next(boxes(across, thresholds.CHANNEL_SAMPLE // share)) for share in (8, 1))
         size = prod(extent(sample))
         for (span,) in boxes((count,), CHUNK // size) if size >= thresholds.SAME_VALUES_COUNT else ():
-            cells = comparison.cells((*sample[:axis], span, *sample[axis:]))
-            outward = np.copysign(cells.steps, cells.error) * np.sign(cells.expected)
-            outward, codes = (np.moveaxis(each, axis, 0).reshape(-1, size) for each in (outward, cells.codes))
-            least = np.abs(outward.mean(1)) - thresholds.EXTREME_SIGMAS * outward.std(1) / size**0.5
-            if (codes.any(1) & (least > HALF_STEP)).any():
+            for box, sigmas in ((first, 0), (sample, thresholds.EXTREME_SIGMAS)):
+                cells = comparison.cells((*box[:axis], span, *box[axis:]))
+                outward = np.copysign(cells.steps, cells.error) * np.sign(cells.expected)
+                others = tuple(other for other in range(outward.ndim) if other != axis)
+                is_shifted = np.abs(outward.mean(others)) - sigmas * outward.std(others) / size**0.5 > HALF_STEP
+                if not is_shifted.any():
+                    break
+            if (is_shifted & cells.codes.any(others)).any():
                 return True
     return False
 
