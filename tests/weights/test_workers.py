@@ -21,11 +21,14 @@ def idle_cores(monkeypatch):
 
 
 def threads_of(work, sizes):
+    calls = []
+
     def run(item):
         work(item)
-        return item, threading.get_ident()
+        calls.append((item, threading.get_ident()))
 
-    items, threads = zip(*workers.in_parallel(run, range(len(sizes)), sizes, progress=lambda done: None), strict=True)
+    workers.in_parallel(run, dict(enumerate(sizes)), progress=lambda done: None)
+    items, threads = zip(*sorted(calls), strict=True)
     assert list(items) == list(range(len(sizes)))
     return set(threads)
 
@@ -80,5 +83,5 @@ def test_a_stream_has_one_reader(monkeypatch):
 def test_progress_is_the_share_of_the_values_that_is_done(monkeypatch):
     monkeypatch.setattr(workers, "_idle_cores", lambda: threading.Semaphore(0))
     done = []
-    workers.in_parallel(str, "ab", [LARGE, 3 * LARGE], done.append)
+    workers.in_parallel(str, {"a": LARGE, "b": 3 * LARGE}, done.append)
     assert done == [0.25, 1]

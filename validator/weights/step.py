@@ -56,7 +56,7 @@ def _measure(pairs: Sequence[Counterpart], found: Correspondence, what: str, pro
     originals = {each: firsts.setdefault(each.identity(), each) for each in pairs if not each.is_measured}
     if fresh := list(firsts.values()):
         with _fetched_ahead(fresh, found):
-            in_parallel(lambda each: each.verdict, fresh, [each.size for each in fresh], partial(progress, what))
+            in_parallel(lambda each: each.verdict, {each: each.size for each in fresh}, partial(progress, what))
     for each, original in originals.items():
         each.verdict = original.verdict
     return all(each.is_settled for each in pairs)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import filterfalse
 from typing import TypeVar
 
 import numpy as np
@@ -31,25 +32,23 @@ def _idle_cores() -> threading.Semaphore:
     return threading.Semaphore(min(MAX_THREADS, usable_cores()) - 1)
 
 
-def in_parallel(
-    work: Callable[[Item], Result], items: Sequence[Item], sizes: Sequence[int], progress: Callable[[float], None]
-) -> list[Result]:
-    """Call `work` for each item, and give the results in order. `sizes` are the items' numbers of values."""
-    total = max(1, sum(sizes))
+def in_parallel(work: Callable[[Item], object], sizes: Mapping[Item, int], progress: Callable[[float], None]) -> None:
+    """Call `work` for each item. `sizes` has the items, each with its number of values."""
+    total = max(1, sum(sizes.values()))
     done = 0
 
-    def run(index: int) -> Result:
+    def run(item: Item) -> None:
         nonlocal done
-        result = work(items[index])
+        work(item)
         release_buffers()
-        done += sizes[index]
+        done += sizes[item]
         progress(done / total)
-        return result
 
     # Small tensors are all Python, which runs on one thread at a time.
-    large = [index for index, size in enumerate(sizes) if size >= CHUNK and total >= WORTH_A_THREAD]
-    results = dict(zip(large, in_shares(run, large), strict=True))
-    return [results[index] if index in results else work(item) for index, item in enumerate(items)]
+    is_large = {item: size >= CHUNK and total >= WORTH_A_THREAD for item, size in sizes.items()}
+    in_shares(run, list(filter(is_large.get, sizes)))
+    for item in filterfalse(is_large.get, sizes):
+        work(item)
 
 
 def in_shares(work: Callable[[Item], Result], shares: Sequence[Item]) -> list[Result]:
