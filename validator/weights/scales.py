@@ -77,6 +77,7 @@ def has_shifted_channel(comparison: GridComparison) -> bool:
     An eighth of the sample is read first: the least shift that counts is two of its standard errors over half a step.
     """
     for axis, count in enumerate(comparison.shape):
+        others = tuple(other for other in range(len(comparison.shape)) if other != axis)
         across = comparison.shape[:axis] + comparison.shape[axis + 1 :]
         first, sample = (next(boxes(across, thresholds.CHANNEL_SAMPLE // share)) for share in (8, 1))
         size = prod(extent(sample))
@@ -84,7 +85,6 @@ def has_shifted_channel(comparison: GridComparison) -> bool:
             for box, sigmas in ((first, 0), (sample, thresholds.EXTREME_SIGMAS)):
                 cells = comparison.cells((*box[:axis], span, *box[axis:]))
                 outward = np.copysign(cells.steps, cells.error) * np.sign(cells.expected)
-                others = tuple(other for other in range(outward.ndim) if other != axis)
                 is_shifted = np.abs(outward.mean(others)) - sigmas * outward.std(others) / size**0.5 > HALF_STEP
                 if not is_shifted.any():
                     break

@@ -18,7 +18,7 @@ from validator.report import Finding, Severity, StepName, StepResult
 from validator.rules import md5 as rules
 from validator.settings import QuantConfig
 from validator.steps.md5 import NO_RULES, Mismatch, check_sample, digest, unmatched
-from validator.system.errors import Damage, ReadError
+from validator.system.errors import Damage
 from validator.tensors.tensor import Tensor
 
 
@@ -58,9 +58,8 @@ def run(job: Job[OnnxModel, OnnxModel]) -> StepResult:
 
 
 def _missing_files(model: OnnxModel) -> Iterator[str]:
-    for tensor in model.tensors:
-        problem = tensor.payload
-        if isinstance(problem, ReadError) and problem.file and problem.damage is not Damage.PAYLOAD_SIZE:
+    for problem in filter(None, (tensor.problem for tensor in model.tensors)):
+        if problem.file and problem.damage is not Damage.PAYLOAD_SIZE:
             yield problem.file
 
 
